@@ -1,0 +1,5 @@
+//! The `sjoule` command.
+
+fn main() -> std::process::ExitCode {
+    acct_gather_energy_sjoule::tool_main()
+}

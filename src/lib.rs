@@ -1,0 +1,10 @@
+//! Energy accounting for Slurm clusters: the `acct_gather_energy/sjoule` plugin and the `sjoule` tool.
+//!
+//! The plugin's interface is its C exports, and the tool's is its command line. This library offers
+//! Rust programs nothing but the tool's entry point. `docs/architecture.md` explains the structure.
+
+#[cfg(feature = "cli")]
+mod tool;
+
+#[cfg(feature = "cli")]
+pub use tool::main as tool_main;
