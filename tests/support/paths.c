@@ -1,0 +1,106 @@
+/* Preloaded: shows a test's files in place of the machine's meters, so that the product needs no
+ * test switch and no test can reach real hardware. */
+#include "settings.h"
+
+#include <dirent.h>
+#include <dlfcn.h>
+#include <stdarg.h>
+#include <sys/stat.h>
+
+#define REAL(function) ((__typeof__(&function))dlsym(RTLD_NEXT, #function))
+
+int bmc_attach(int fd);
+
+static const char *const HARDWARE[] = {
+    "/dev/ipmi", "/dev/nvidia", "/proc/driver/nvidia", "/sys/class/hwmon", "/sys/class/ipmi",
+    "/sys/class/powercap", "/sys/cray", "/sys/devices/virtual/powercap", "/sys/module",
+};
+
+static bool starts_with(const char *text, const char *start)
+{
+    return strncmp(text, start, strlen(start)) == 0;
+}
+
+static const char *redirect(const char *path, char moved[PATH_MAX])
+{
+    /* Rust probes for `statx` with a null path, which the C library declares impossible. */
+    const char *volatile maybe_null = path;
+    if (!maybe_null)
+        return path;
+    bool hardware = strcmp(path, "/dev") == 0 || strcmp(path, "/dev/") == 0;
+    for (size_t i = 0; i < sizeof HARDWARE / sizeof *HARDWARE; i++)
+        hardware |= starts_with(path, HARDWARE[i]);
+    if (!hardware)
+        return path;
+    snprintf(moved, PATH_MAX, "%s%s", node_root(), path);
+    return moved;
+}
+
+#define MOVED(path) redirect(path, (char[PATH_MAX]){0})
+
+static int open_at(int folder, const char *path, int flags, va_list rest)
+{
+    bool has_mode = (flags & O_CREAT) || (flags & O_TMPFILE) == O_TMPFILE;
+    int fd = (int)syscall(SYS_openat, folder, MOVED(path), flags, has_mode ? va_arg(rest, mode_t) : 0);
+    return fd >= 0 && starts_with(path, "/dev/ipmi") ? bmc_attach(fd) : fd;
+}
+
+#define OPEN(name, folder, ...)                                                                     \
+    int name(__VA_ARGS__, int flags, ...)                                                           \
+    {                                                                                               \
+        va_list rest;                                                                               \
+        va_start(rest, flags);                                                                      \
+        int fd = open_at(folder, path, flags, rest);                                                \
+        va_end(rest);                                                                               \
+        return fd;                                                                                  \
+    }
+
+OPEN(open, AT_FDCWD, const char *path)
+OPEN(open64, AT_FDCWD, const char *path)
+OPEN(openat, folder, int folder, const char *path)
+OPEN(openat64, folder, int folder, const char *path)
+
+int statx(int folder, const char *path, int flags, unsigned mask, struct statx *out)
+{
+    return REAL(statx)(folder, MOVED(path), flags, mask, out);
+}
+
+int stat(const char *path, struct stat *out)
+{
+    return fstatat(AT_FDCWD, MOVED(path), out, 0);
+}
+
+int stat64(const char *path, struct stat64 *out)
+{
+    return fstatat64(AT_FDCWD, MOVED(path), out, 0);
+}
+
+int lstat64(const char *path, struct stat64 *out)
+{
+    return fstatat64(AT_FDCWD, MOVED(path), out, AT_SYMLINK_NOFOLLOW);
+}
+
+int access(const char *path, int mode)
+{
+    return faccessat(AT_FDCWD, MOVED(path), mode, 0);
+}
+
+DIR *opendir(const char *path)
+{
+    return REAL(opendir)(MOVED(path));
+}
+
+ssize_t readlink(const char *path, char *target, size_t size)
+{
+    return readlinkat(AT_FDCWD, MOVED(path), target, size);
+}
+
+char *realpath(const char *path, char *out)
+{
+    char moved[PATH_MAX], *found = canonicalize_file_name(redirect(path, moved));
+    if (!found || !out)
+        return found;
+    strcpy(out, found);
+    free(found);
+    return out;
+}
