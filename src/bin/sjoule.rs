@@ -1,5 +1,5 @@
 //! The `sjoule` command.
 
-fn main() -> std::process::ExitCode {
+fn main() {
     acct_gather_energy_sjoule::tool_main()
 }

@@ -1,16 +1,83 @@
-//! The `sjoule` command: a file for each subcommand.
+//! The `sjoule` command: a file or folder for each subcommand.
 
-use std::process::ExitCode;
+mod generate;
+mod gpus;
+mod output;
+mod process;
+mod quantity;
 
-use clap::Parser;
+use std::io;
 
-/// Energy accounting for Slurm clusters.
+use clap::{Parser, Subcommand};
+
+/// The exit status of a request that was met, or a check that passed.
+const SUCCESS: u8 = 0;
+/// The exit status of a failed request or check. Wrong usage is 2, from clap.
+const FAILURE: u8 = 1;
+
+/// What a subcommand ends with: its exit status, or why it could not do its work.
+type Outcome = anyhow::Result<u8>;
+
+const EXAMPLES: &str = "\
+Examples:
+  sjoule doctor               why is a job's energy zero?
+  sjoule top                  what does this node draw now?
+  sjoule run -- ./solver      what does this command use?
+  sjoule report --by account  who used the cluster's energy?
+
+The exit status is 0 for success, 1 for a failed request or check, and 2 for wrong usage.";
+
+/// See, check and report the energy of Slurm nodes and jobs
 #[derive(Parser)]
-#[command(name = "sjoule", version, arg_required_else_help = true)]
-struct Arguments {}
+#[command(name = "sjoule", version, arg_required_else_help = true, max_term_width = 100)]
+#[command(after_help = EXAMPLES)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
 
-/// Runs the `sjoule` command with this process's arguments.
-pub fn main() -> ExitCode {
-    Arguments::parse();
-    ExitCode::SUCCESS
+#[derive(Subcommand)]
+enum Command {
+    Gpus(gpus::Arguments),
+    #[command(hide = true)]
+    Generate(generate::Arguments),
+}
+
+/// Runs the `sjoule` command with this process's arguments, and ends the process.
+pub fn main() -> ! {
+    let outcome = match Arguments::parse().command {
+        Command::Gpus(arguments) => gpus::run(&arguments),
+        Command::Generate(arguments) => generate::run(&arguments),
+    };
+    process::exit(outcome.unwrap_or_else(|error| {
+        let cause = error.downcast_ref::<io::Error>().map(io::Error::kind);
+        if cause == Some(io::ErrorKind::BrokenPipe) {
+            return SUCCESS;
+        }
+        let hint = if cause == Some(io::ErrorKind::PermissionDenied) { process::root_hint() } else { "" };
+        output::error(format_args!("{error:#}{hint}"));
+        FAILURE
+    }))
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn every_command_has_examples_and_they_parse() {
+        let tool = Arguments::command();
+        for command in tool.get_subcommands().filter(|command| !command.is_hide_set()).chain([&tool]) {
+            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            let examples: Vec<_> = help.lines().filter_map(|line| line.strip_prefix("  sjoule ")).collect();
+            assert!(!examples.is_empty(), "{} has no example", command.get_name());
+            for example in examples {
+                let words = example.split("  ").next().unwrap().split(' ').take_while(|&word| word != ">");
+                let parsed = Arguments::try_parse_from(["sjoule"].into_iter().chain(words));
+                assert!(parsed.is_ok(), "sjoule {example}");
+            }
+        }
+    }
 }

@@ -1,0 +1,74 @@
+//! `sjoule gpus --check`: whether each GPU is fit for a job.
+
+use serde::Serialize;
+
+use crate::gpu::inventory::{Error, Gpu, Inventory};
+use crate::tool::output::{self, cell, counted};
+use crate::tool::{FAILURE, Outcome, SUCCESS};
+
+#[derive(Serialize)]
+struct Check {
+    passed: bool,
+    /// What is wrong with the node, rather than with one GPU.
+    reason: Option<String>,
+    gpus: Vec<Verdict>,
+}
+
+#[derive(Serialize)]
+struct Verdict {
+    index: u32,
+    uuid: Option<String>,
+    passed: bool,
+    reason: String,
+}
+
+pub fn run(found: Result<Option<Inventory>, Error>, expected: Option<usize>, json: bool) -> Outcome {
+    let (gpus, reason) = match found {
+        Err(error) => (Vec::new(), Some(error.to_string())),
+        Ok(inventory) => {
+            let gpus: Vec<_> = inventory.unwrap_or_default().gpus.into_iter().map(judge).collect();
+            let reason = expected.filter(|&expected| expected != gpus.len()).map(|expected| {
+                format!(
+                    "expected {}, found {}; compare with `lspci -d 10de:`",
+                    counted(expected, "GPU"),
+                    gpus.len()
+                )
+            });
+            (gpus, reason)
+        }
+    };
+    let check = Check { passed: reason.is_none() && gpus.iter().all(|gpu| gpu.passed), reason, gpus };
+    if json {
+        output::json(&check)?;
+    } else if check.passed && check.gpus.is_empty() {
+        output::note("this node has no NVIDIA GPU; use --expect if it should");
+    } else {
+        let row = |passed, subject: String, reason: &str| {
+            [if passed { output::good("PASS") } else { output::bad("FAIL") }, cell(subject), cell(reason)]
+        };
+        let gpus = check.gpus.iter().map(|gpu| row(gpu.passed, format!("GPU {}", gpu.index), &gpu.reason));
+        let node = check.reason.iter().map(|reason| row(false, "node".to_owned(), reason));
+        output::print(output::table(&[""; 3], gpus.chain(node)))?;
+    }
+    Ok(if check.passed { SUCCESS } else { FAILURE })
+}
+
+fn judge(gpu: Gpu) -> Verdict {
+    let fault = match (gpu.error, gpu.ecc_uncorrected_errors, gpu.compute_mode) {
+        (Some(error), ..) => Some(error),
+        (_, Some(errors @ 1..), _) => Some(format!(
+            "{} since the driver was loaded; drain the GPU and run `nvidia-smi --gpu-reset`",
+            counted(errors, "uncorrected memory error")
+        )),
+        (.., Some("prohibited")) => {
+            Some("its compute mode admits no process; run `nvidia-smi --compute-mode=DEFAULT`".to_owned())
+        }
+        _ => None,
+    };
+    let sound = match gpu.ecc_uncorrected_errors {
+        Some(_) => "answers, and has no uncorrected memory error",
+        None => "answers, and does not count memory errors",
+    };
+    let passed = fault.is_none();
+    Verdict { index: gpu.index, uuid: gpu.uuid, passed, reason: fault.unwrap_or_else(|| sound.to_owned()) }
+}
