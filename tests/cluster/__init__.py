@@ -1,0 +1,1 @@
+"""Real Slurm on simulated nodes whose energy is known exactly. docs/testing.md is the guide."""
