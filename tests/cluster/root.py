@@ -18,6 +18,8 @@ CACHE = Path(os.environ.get("SJOULE_TEST_CACHE") or "/var/cache/sjoule-test")
 #: A file of apt sources to use instead of this machine's, for another release of Slurm.
 _SOURCES = os.environ.get("SJOULE_TEST_SOURCES")
 
+#: Raise this when a root that is already cached would no longer do.
+_RECIPE = 1
 # Older releases have all of Slurm's plugins in one package, hence the pattern.
 _PACKAGES = (
     "?essential",
@@ -47,7 +49,7 @@ def slurm_root(*extra_packages: str) -> Path:
         sys.exit("the test cluster needs root for its namespaces; run it through make, which uses sudo")
     packages = (*_PACKAGES, *extra_packages)
     origin = Path(_SOURCES).read_text() if _SOURCES else platform.freedesktop_os_release()["PRETTY_NAME"]
-    root = CACHE / f"root-{hashlib.sha256(repr((origin, packages)).encode()).hexdigest()[:12]}"
+    root = CACHE / f"root-{hashlib.sha256(repr((_RECIPE, origin, packages)).encode()).hexdigest()[:12]}"
     CACHE.mkdir(parents=True, exist_ok=True)
     with root.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -95,6 +97,8 @@ def _set_up(root: Path) -> None:
     for table in ("passwd", "group"):
         shutil.copy(root / f"usr/share/base-passwd/{table}.master", root / "etc" / table)
     (root / "usr/bin/awk").symlink_to("busybox")
+    for program in list(root.glob("usr/*bin/*-wlm")):
+        program.with_name(program.name.removesuffix("-wlm")).symlink_to(program.name)
     inside = f"ldconfig && mariadb-install-db {DATABASE} --skip-test-db --skip-name-resolve --force"
     script = 'mount --rbind /dev "$1/dev" && exec chroot "$1" env -i PATH=/usr/sbin:/usr/bin sh -c "$2"'
     _run("unshare", "--mount", "--net", "--pid", "--kill-child", "sh", "-c", script, "set-up", root, inside)

@@ -1,0 +1,142 @@
+"""Jobs and steps that load a node, with what Slurm charged them and what they truly used."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import threading
+import time
+from typing import NamedTuple
+
+from .bmc import TICK
+from .node import Node
+from .sandbox import Failure
+from .slurm import Cluster, wait_for
+
+#: A step's command that lasts until `Step.finish`.
+HOLD = "cat"
+#: The same, with a processor kept busy.
+SPIN = "sh -c 'while :; do :; done & cat; kill $!'"
+
+#: The longest that Slurm may wait for a reading, and so the latest that a step's first one may be.
+_PATIENCE = 0.25
+_labels = (f"step{number}" for number in itertools.count(1))
+_labels_lock = threading.Lock()
+
+
+class Bounds(NamedTuple):
+    """The joules that a right answer lies between."""
+
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.low:.0f} to {self.high:.0f} J"
+
+    def admit(self, joules: int | None) -> bool:
+        return joules is not None and self.low <= joules <= self.high
+
+
+def charges(cluster: Cluster, selection: str) -> dict[str, int | None]:
+    """ConsumedEnergyRaw by name, of the jobs and steps that sacct selects and shows as ended."""
+    rows = cluster.run(f"sacct --noheader --parsable2 --format=JobName,State,ConsumedEnergyRaw {selection}")
+    return {
+        name: int(joules) if joules else None
+        for name, state, joules in (row.split("|") for row in rows.splitlines())
+        if state not in ("PENDING", "RUNNING")
+    }
+
+
+def charge(cluster: Cluster, selection: str, name: str) -> int | None:
+    """Waits for the end of one job or step to reach the accounts."""
+    wait_for(f"{name} in sacct", lambda: name in charges(cluster, selection))
+    return charges(cluster, selection)[name]
+
+
+class Job:
+    """An allocation, by default of all of the cluster's nodes, whole."""
+
+    def __init__(self, cluster: Cluster, *nodes: Node, options: str = "--exclusive") -> None:
+        self.cluster, self.nodes = cluster, nodes or cluster.nodes
+        names = ",".join(node.name for node in self.nodes)
+        granted = cluster.run(f"salloc --no-shell --nodelist={names} --nodes={len(self.nodes)} {options}")
+        self.id: str = re.findall(r"Granted job allocation (\d+)", granted)[0]
+
+    def start(self, command: str = HOLD, watts: float = 800, options: str = "") -> Step:
+        """Starts a step, and returns once its task runs on every node."""
+        step = Step(self, command, watts, options)
+        step.await_tasks()
+        return step
+
+    def run(self, seconds: float, watts: float = 800, options: str = "") -> Step:
+        return Step(self, f"sleep {seconds}", watts, options).finish()
+
+
+class Step:
+    """One srun, whose task on each node draws `watts` while `command` runs."""
+
+    def __init__(self, job: Job, command: str, watts: float, options: str = "") -> None:
+        self.job = job
+        with _labels_lock:
+            self.label = next(_labels)
+        srun = f"srun --jobid={job.id} --job-name={self.label} --ntasks={len(job.nodes)} --overlap {options}"
+        self.launched = time.monotonic()
+        self._process = job.cluster.sandbox.spawn(f"exec {srun} load {self.label} {watts} {command}")
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
+        self._watcher.start()
+
+    def _watch(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as output:
+            self.output = output.read()
+        self._process.wait()
+        self.returned = time.monotonic()
+
+    def await_tasks(self) -> None:
+        wait_for(f"{self.label} to start", lambda: all(self.label in node.marks for node in self.job.nodes), 120)
+
+    def release(self) -> None:
+        """Lets a task that holds or spins end."""
+        assert self._process.stdin
+        self._process.stdin.close()
+
+    def finish(self, *, check: bool = True) -> Step:
+        self.release()
+        self._watcher.join(180)
+        if self._watcher.is_alive():
+            raise Failure(f"{self.label} does not end")
+        if check and self._process.returncode:
+            raise Failure(f"{self.label} ended with status {self._process.returncode}:\n{self.output}")
+        return self
+
+    def charge(self) -> int | None:
+        return charge(self.job.cluster, f"--jobs={self.job.id}", self.label)
+
+    def truth(self) -> float:
+        """The joules that its nodes used while its tasks ran."""
+        return sum(node.power.between(*node.marks[self.label]) for node in self.job.nodes)
+
+    def bounds(self, *nodes: Node, resolution: float = TICK) -> Bounds:
+        """For a finished step, on `nodes` or all of its own, whose meters move every `resolution` seconds."""
+        each = [
+            span_bounds(node, (self.launched, self.returned), node.marks[self.label], resolution)
+            for node in nodes or self.job.nodes
+        ]
+        return Bounds(*map(sum, zip(*each, strict=True)))
+
+    def check(self, *nodes: Node, resolution: float = TICK) -> None:
+        """Finishes the step, and requires that sacct charges it the energy of its nodes."""
+        bounds, charged = self.finish().bounds(*nodes, resolution=resolution), self.charge()
+        assert bounds.admit(charged), f"sacct has {charged} J for {self.label}, which used {bounds}"
+
+
+def span_bounds(node: Node, outer: tuple[float, float], marks: list[float], resolution: float = TICK) -> Bounds:
+    """Bounds from measured times alone, so that they hold on a loaded machine too.
+
+    What was measured began and ended somewhere between the `outer` times and the first and last of `marks`.
+    """
+    began, ended = marks[0], marks[-1]
+    first_reading = next((at for at in node.bmc.requests if at >= outer[0]), began)
+    began = min(max(began, first_reading), began + _PATIENCE, ended)
+    edges = 2 * resolution * node.power.peak(*outer) + 1  # and one joule of rounding
+    return Bounds(max(node.power.between(began, ended) - edges, 1), node.power.between(*outer) + edges)

@@ -1,0 +1,54 @@
+"""Runs the tests in test_*.py, several at a time, each in a cluster of its own."""
+
+import argparse
+import importlib
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from pathlib import Path
+
+from .root import slurm_root
+
+Test = Callable[[], None]
+
+
+def _find_tests() -> list[Test]:
+    files = sorted(Path(__file__).parent.glob("test_*.py"))
+    modules = [importlib.import_module(f".{file.stem}", __package__) for file in files]
+    return [test for module in modules for name, test in vars(module).items() if name.startswith("test_")]
+
+
+def _attempt(test: Test) -> tuple[bool, str]:
+    began = time.monotonic()
+    try:
+        test()
+    except Exception:
+        return False, f"FAILED  {test.__name__}\n{traceback.format_exc()}"
+    return True, f"ok      {test.__name__} ({time.monotonic() - began:.0f} s)"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", help="run only the tests that have one of these in their name")
+    parser.add_argument("--jobs", type=int, default=3, help="clusters at a time (default: %(default)s)")
+    options = parser.parse_args()
+    tests = [test for test in _find_tests() if any(word in test.__name__ for word in options.words or [""])]
+    if not tests:
+        parser.error("no test has such a name")
+    slurm_root()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # the clusters end with their processes
+    passed = 0
+    with ProcessPoolExecutor(options.jobs) as pool:
+        for attempt in as_completed([pool.submit(_attempt, test) for test in tests]):
+            succeeded, report = attempt.result()
+            passed += succeeded
+            print(report, flush=True)
+    print(f"{passed} passed, {len(tests) - passed} failed")
+    return 0 if passed == len(tests) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,91 @@
+"""Neither the users of a node nor a state folder that cannot be written get in the way of its jobs."""
+
+import time
+
+from .jobs import Job
+from .node import Node
+from .slurm import Cluster, cluster, wait_for
+
+_AS_NOBODY = "cd /run/sjoule/n1 && exec setpriv --reuid=65534 --regid=65534 --clear-groups"
+
+# These are in Perl because the root has no Python. Each prints one line once it is at work.
+_FLOOD = """
+    use Socket; $| = 1;
+    socket(my $socket, AF_UNIX, SOCK_DGRAM, 0) or die $!;
+    sub ask { send($socket, "x" x rand 100, 0, pack_sockaddr_un("refresh.sock")) }
+    defined ask or die $! for 1 .. 1000;
+    print "flooding\\n";
+    ask while 1;
+"""
+_SQUAT = """
+    use Socket; use Fcntl ":flock"; $| = 1;
+    my (@held, @names);
+    for my $name (".", glob "* */*") {
+        for my $type ((SOCK_DGRAM, SOCK_SEQPACKET) x 20) {
+            socket(my $socket, AF_UNIX, $type, 0) or die $!;
+            if (connect($socket, pack_sockaddr_un($name))) { push @held, $socket; push @names, $name }
+        }
+        if (open(my $file, "<", $name)) { flock($file, LOCK_EX | LOCK_NB); push @held, $file; push @names, $name }
+    }
+    print "@names\\n";
+    sleep;
+"""
+
+
+def _start_as_nobody(slurm: Cluster, program: str) -> str:
+    """Returns its first line. It runs until the cluster ends."""
+    wait_for("the sampler", slurm.sandbox.path("/run/sjoule/n1/summary").exists)
+    output = slurm.sandbox.spawn(f"{_AS_NOBODY} nice perl -e '{program}'").stdout
+    assert output
+    return output.readline().strip()
+
+
+def test_a_user_who_floods_the_socket_gets_one_reading_a_second() -> None:
+    with cluster(node := Node()) as slurm:
+        job = Job(slurm)
+        assert _start_as_nobody(slurm, _FLOOD) == "flooding"
+        began = time.monotonic()
+        wait_for("three readings", lambda: sum(at > began for at in node.bmc.requests) >= 3, 20)
+        time.sleep(2)
+        readings = sum(at > began for at in node.bmc.requests)
+        # One more for the fence post, and one for a background reading.
+        assert readings <= time.monotonic() - began + 2, f"{readings} readings in {time.monotonic() - began:.1f} s"
+        job.run(1).check()
+
+
+def test_a_user_who_holds_everything_open_and_stays_silent_stops_nothing() -> None:
+    with cluster(node := Node()) as slurm:
+        job = Job(slurm)
+        spanning = job.start()
+        held = set(_start_as_nobody(slurm, _SQUAT).split())
+        assert {"summary", "refresh.sock"} <= held, held
+        assert not {"ledger", "lock", "steps.sock"} & held, held
+        slurm.stop_slurmd(node)
+        slurm.start_slurmd(node)
+        job.run(1).check()
+        spanning.check()
+
+
+def _jobs_run_with_one_error(prepare: str, cause: str) -> None:
+    with cluster(node := Node()) as slurm:
+        slurm.stop_slurmd(node)
+        slurm.run(f"mkdir -p /run/sjoule && {prepare}", node.name)
+        slurm.start_slurmd(node)
+        job = Job(slurm)
+        for _ in range(3):
+            step = job.run(0.5)
+            charged = step.charge()
+            assert not charged or step.bounds().admit(charged), f"sacct has {charged} J for {step.bounds()}"
+        errors = wait_for("the error", lambda: slurm.errors(node))
+        assert len(errors) == 1, errors
+        assert "/run/sjoule" in errors[0], errors
+        assert cause in errors[0], errors
+
+
+def test_a_full_state_folder_gives_one_error_and_jobs_still_run() -> None:
+    fill = "mount -nt tmpfs -o size=4k,mode=755 full /run/sjoule && head -c 4096 /dev/zero >/run/sjoule/filler"
+    _jobs_run_with_one_error(fill, "No space left")
+
+
+def test_a_read_only_state_folder_gives_one_error_and_jobs_still_run() -> None:
+    _jobs_run_with_one_error("mount -nt tmpfs -o ro,mode=755 read-only /run/sjoule", "Read-only file system")
