@@ -6,6 +6,7 @@ import itertools
 import re
 import threading
 import time
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from .bmc import TICK
@@ -32,6 +33,10 @@ class Bounds(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.low:.0f} to {self.high:.0f} J"
+
+    @staticmethod
+    def total(parts: Iterable[Bounds]) -> Bounds:
+        return Bounds(*map(sum, zip(*parts, strict=True)))
 
     def admit(self, joules: int | None) -> bool:
         return joules is not None and self.low <= joules <= self.high
@@ -118,11 +123,10 @@ class Step:
 
     def bounds(self, *nodes: Node, resolution: float = TICK) -> Bounds:
         """For a finished step, on `nodes` or all of its own, whose meters move every `resolution` seconds."""
-        each = [
-            span_bounds(node, (self.launched, self.returned), node.marks[self.label], resolution)
-            for node in nodes or self.job.nodes
-        ]
-        return Bounds(*map(sum, zip(*each, strict=True)))
+        span = self.launched, self.returned
+        return Bounds.total(
+            span_bounds(node, span, node.marks[self.label], resolution) for node in nodes or self.job.nodes
+        )
 
     def check(self, *nodes: Node, resolution: float = TICK) -> None:
         """Finishes the step, and requires that sacct charges it the energy of its nodes."""

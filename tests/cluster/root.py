@@ -19,7 +19,7 @@ CACHE = Path(os.environ.get("SJOULE_TEST_CACHE") or "/var/cache/sjoule-test")
 _SOURCES = os.environ.get("SJOULE_TEST_SOURCES")
 
 #: Raise this when a root that is already cached would no longer do.
-_RECIPE = 1
+_RECIPE = 2
 # Older releases have all of Slurm's plugins in one package, hence the pattern.
 _PACKAGES = (
     "?essential",
@@ -102,6 +102,8 @@ def _set_up(root: Path) -> None:
     inside = f"ldconfig && mariadb-install-db {DATABASE} --skip-test-db --skip-name-resolve --force"
     script = 'mount --rbind /dev "$1/dev" && exec chroot "$1" env -i PATH=/usr/sbin:/usr/bin sh -c "$2"'
     _run("unshare", "--mount", "--net", "--pid", "--kill-child", "sh", "-c", script, "set-up", root, inside)
+    # slurmdbd would make its database, but MariaDB's client 3.4.10 is unusable after the first, failed connect.
+    (root / "var/lib/mysql/slurm_acct_db").mkdir()
 
 
 def _run(*command: str | Path, check: bool = True) -> None:

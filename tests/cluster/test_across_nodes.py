@@ -2,7 +2,7 @@
 
 import time
 
-from .jobs import Job, span_bounds
+from .jobs import Bounds, Job, span_bounds
 from .node import Node
 from .slurm import cluster
 
@@ -18,16 +18,15 @@ def _unlike_nodes(count: int) -> list[Node]:
 def test_a_node_that_dies_leaves_the_step_the_energy_of_the_others() -> None:
     *survivors, dying = nodes = _unlike_nodes(4)
     with cluster(*nodes) as slurm:
-        step = Job(slurm, options="--exclusive --no-kill").start(options="--no-kill")
-        time.sleep(2)
-        slurm.cut_power(dying)
+        step = Job(slurm).start()
+        time.sleep(4)
         died = time.monotonic()
-        slurm.run(f"scontrol update NodeName={dying.name} State=DOWN Reason=dead")
+        slurm.cut_power(dying)  # what it measured is lost with it
+        slurm.run(f"scontrol update NodeName={dying.name} State=DOWN Reason=dead")  # as after SlurmdTimeout
         charged = step.finish(check=False).charge()
-        # Slurm never hears what the dead node measured; were it to, that would be right too.
-        bounds = step.bounds(*survivors)
-        lost = span_bounds(dying, (step.launched, died), dying.marks[step.label])
-        assert bounds._replace(high=bounds.high + lost.high).admit(charged), f"sacct has {charged} J for {bounds}"
+        span = step.launched, time.monotonic()
+        bounds = Bounds.total(span_bounds(node, span, [node.marks[step.label][0], died]) for node in survivors)
+        assert bounds.admit(charged), f"sacct has {charged} J for {bounds}"
 
 
 def test_four_nodes_add_up_even_when_a_slurmd_dies_midway() -> None:
