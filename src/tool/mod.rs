@@ -5,6 +5,8 @@ mod gpus;
 mod output;
 mod process;
 mod quantity;
+mod report;
+mod text;
 
 use std::io;
 
@@ -20,9 +22,6 @@ type Outcome = anyhow::Result<u8>;
 
 const EXAMPLES: &str = "\
 Examples:
-  sjoule doctor               why is a job's energy zero?
-  sjoule top                  what does this node draw now?
-  sjoule run -- ./solver      what does this command use?
   sjoule report --by account  who used the cluster's energy?
 
 The exit status is 0 for success, 1 for a failed request or check, and 2 for wrong usage.";
@@ -38,6 +37,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    Report(report::Arguments),
     Gpus(gpus::Arguments),
     #[command(hide = true)]
     Generate(generate::Arguments),
@@ -46,6 +46,7 @@ enum Command {
 /// Runs the `sjoule` command with this process's arguments, and ends the process.
 pub fn main() -> ! {
     let outcome = match Arguments::parse().command {
+        Command::Report(arguments) => report::run(&arguments),
         Command::Gpus(arguments) => gpus::run(&arguments),
         Command::Generate(arguments) => generate::run(&arguments),
     };

@@ -59,7 +59,6 @@ pub fn printable(text: &str) -> Cow<'_, str> {
 }
 
 /// `text`, cut to at most `most` characters.
-#[allow(dead_code)]
 pub fn shortened(text: &str, most: usize) -> Cow<'_, str> {
     match text.char_indices().nth(most.saturating_sub(1)) {
         Some((end, _)) if text[end..].chars().nth(1).is_some() => Cow::Owned(format!("{}…", &text[..end])),
@@ -84,7 +83,10 @@ pub fn table<Row: Into<comfy_table::Row>>(titles: &[&str], rows: impl IntoIterat
         table.set_content_arrangement(ContentArrangement::Dynamic);
     }
     if titles.iter().any(|title| !title.trim_start_matches('>').is_empty()) {
-        let bold = |title: &&str| Cell::new(title.trim_start_matches('>')).add_attribute(Attribute::Bold);
+        let bold = |title: &&str| match title.trim_start_matches('>') {
+            "" => Cell::new(""),
+            title => Cell::new(title).add_attribute(Attribute::Bold),
+        };
         table.set_header(titles.iter().map(bold));
     }
     table.add_rows(rows);

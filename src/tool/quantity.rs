@@ -10,6 +10,14 @@ pub fn seconds(text: &str) -> Result<Duration, String> {
     }
 }
 
+/// Reads a price or a mass from the command line.
+pub fn amount(text: &str) -> Result<f64, String> {
+    match text.parse() {
+        Ok(amount) if (0.0..=1e9).contains(&amount) => Ok(amount),
+        _ => Err("give a number from 0 to 1000000000, with a decimal point and no unit".to_owned()),
+    }
+}
+
 /// "412 W".
 pub fn watts(watts: f64) -> String {
     format!("{watts:.*} W", usize::from(watts < 9.95))

@@ -1,0 +1,200 @@
+//! What the header line says: where each column is, and how a line is cut into cells.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+/// A column that a report uses.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Column {
+    JobId,
+    JobIdRaw,
+    JobName,
+    User,
+    Account,
+    Cluster,
+    Start,
+    Elapsed,
+    ElapsedRaw,
+    NNodes,
+    AllocNodes,
+    AllocTres,
+    ConsumedEnergy,
+    ConsumedEnergyRaw,
+}
+
+/// The titles, in lower case. `TRESUsageOut…` is not among them: its `energy=` is in watts.
+const TITLES: [(&str, Column); 14] = [
+    ("jobid", Column::JobId),
+    ("jobidraw", Column::JobIdRaw),
+    ("jobname", Column::JobName),
+    ("user", Column::User),
+    ("account", Column::Account),
+    ("cluster", Column::Cluster),
+    ("start", Column::Start),
+    ("elapsed", Column::Elapsed),
+    ("elapsedraw", Column::ElapsedRaw),
+    ("nnodes", Column::NNodes),
+    ("allocnodes", Column::AllocNodes),
+    ("alloctres", Column::AllocTres),
+    ("consumedenergy", Column::ConsumedEnergy),
+    ("consumedenergyraw", Column::ConsumedEnergyRaw),
+];
+
+/// The columns that users fill in. sacct prints them as they are, delimiters and all.
+const FREE_TEXT: [&str; 8] =
+    ["jobname", "comment", "constraints", "workdir", "submitline", "extra", "admincomment", "systemcomment"];
+
+pub type Cells<'a> = Vec<Cow<'a, [u8]>>;
+
+#[derive(Clone, Debug)]
+enum Cut {
+    At(Vec<u8>),
+    /// sacct's default: the bytes of each column, as the dashes under the header show them.
+    Fixed(Vec<Range<usize>>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Layout {
+    cut: Cut,
+    places: [Option<usize>; TITLES.len()],
+    /// The number of cells in a record.
+    pub width: usize,
+    /// The places of the columns that may hold anything.
+    pub free_text: Vec<usize>,
+}
+
+impl Layout {
+    /// The layout of which `line` is the header, if it is one.
+    pub fn of_header(line: &[u8]) -> Option<Self> {
+        // Whatever `--delimiter` was given stands between the first two titles.
+        let after_title = line.iter().skip_while(|byte| !byte.is_ascii_alphabetic());
+        let gap = after_title.skip_while(|byte| byte.is_ascii_alphabetic());
+        let own: Vec<u8> = gap
+            .take_while(|byte| !byte.is_ascii_alphabetic())
+            .filter(|byte| !b" \"".contains(byte))
+            .copied()
+            .collect();
+        let words =
+            line.split(|&byte| byte == b' ').filter(|word| !word.is_empty()).map(Cow::Borrowed).collect();
+        [own, b"|".into(), b"\t".into(), b";".into(), b",".into()]
+            .into_iter()
+            .filter(|delimiter| !delimiter.is_empty())
+            .map(|delimiter| (split(line, &delimiter), Cut::At(delimiter)))
+            .chain([(words, Cut::Fixed(Vec::new()))])
+            .filter_map(|(titles, cut)| Self::of_titles(&titles, cut))
+            .min_by_key(|layout| layout.places.iter().filter(|place| place.is_none()).count())
+    }
+
+    fn of_titles(titles: &Cells, cut: Cut) -> Option<Self> {
+        let mut layout =
+            Self { cut, places: [None; TITLES.len()], width: titles.len(), free_text: Vec::new() };
+        for (place, title) in titles.iter().enumerate() {
+            let letters = title.iter().filter(|byte| byte.is_ascii_alphanumeric());
+            let title: String = letters.map(|byte| char::from(byte.to_ascii_lowercase())).collect();
+            if title.starts_with(|first: char| first.is_ascii_digit()) {
+                return None; // a record, of a job that is named like a title
+            }
+            if let Some(&(_, column)) = TITLES.iter().find(|(known, _)| *known == title) {
+                layout.places[column as usize].get_or_insert(place);
+            }
+            if FREE_TEXT.contains(&title.as_str()) {
+                layout.free_text.push(place);
+            }
+        }
+        (layout.has(&[Column::JobId, Column::JobIdRaw]) && layout.width > 1).then_some(layout)
+    }
+
+    /// Whether the columns have fixed widths that are not known yet.
+    pub fn needs_dashes(&self) -> bool {
+        matches!(&self.cut, Cut::Fixed(spans) if spans.is_empty())
+    }
+
+    /// Takes the widths from the line under the header. Says whether it is a run of dashes for each title.
+    pub fn measure(&mut self, dashes: &[u8]) -> bool {
+        let mut start = 0;
+        let mut spans = Vec::new();
+        for run in dashes.trim_ascii_end().split(|&byte| byte == b' ') {
+            spans.push(start..start + run.len());
+            start += run.len() + 1;
+        }
+        let fits = spans.len() == self.width && dashes.iter().all(|byte| b"- ".contains(byte));
+        self.cut = Cut::Fixed(spans);
+        fits
+    }
+
+    pub fn place(&self, column: Column) -> Option<usize> {
+        self.places[column as usize]
+    }
+
+    /// Whether there is any of `columns`.
+    pub fn has(&self, columns: &[Column]) -> bool {
+        columns.iter().any(|&column| self.place(column).is_some())
+    }
+
+    /// What stands between cells, unless they have fixed widths.
+    pub fn delimiter(&self) -> Option<&[u8]> {
+        match &self.cut {
+            Cut::At(delimiter) => Some(delimiter),
+            Cut::Fixed(_) => None,
+        }
+    }
+
+    /// The cells of `line`, which may be more or fewer than a record has.
+    pub fn cells<'a>(&self, line: &'a [u8]) -> Cells<'a> {
+        match &self.cut {
+            Cut::At(delimiter) => split(line, delimiter),
+            Cut::Fixed(spans) => {
+                let reached = spans.iter().take_while(|span| span.start <= line.len());
+                reached.map(|span| Cow::Borrowed(&line[span.start..span.end.min(line.len())])).collect()
+            }
+        }
+    }
+
+    /// Whether each cell of `line` stands under its title. An editor may have re-spaced fixed columns.
+    pub fn is_aligned(&self, line: &[u8]) -> bool {
+        match &self.cut {
+            Cut::At(_) => true,
+            Cut::Fixed(spans) => {
+                let end = spans.last().map_or(0, |span| span.end);
+                spans.iter().all(|span| line.get(span.end).is_none_or(|&byte| byte == b' '))
+                    && line.trim_ascii_end().len() <= end
+            }
+        }
+    }
+}
+
+/// Cuts `line` at each `delimiter`. sacct quotes nothing and spreadsheets quote some cells, so a
+/// quotation mark is special only where it and its partner enclose a whole cell.
+fn split<'a>(line: &'a [u8], delimiter: &[u8]) -> Cells<'a> {
+    let mut cells = Vec::with_capacity(16);
+    let mut rest = line;
+    loop {
+        let quoted = if delimiter.len() == 1 { unquote(rest, delimiter) } else { None };
+        let (cell, end) = quoted.unwrap_or_else(|| {
+            let is_delimiter = |&at: &usize| rest[at] == delimiter[0] && rest[at..].starts_with(delimiter);
+            let end = (0..rest.len()).find(is_delimiter).unwrap_or(rest.len());
+            (Cow::Borrowed(&rest[..end]), end)
+        });
+        cells.push(cell);
+        match rest.get(end + delimiter.len()..) {
+            Some(after) => rest = after,
+            None => return cells,
+        }
+    }
+}
+
+/// The content of the quoted cell at the start of `text`, and where the cell ends.
+fn unquote<'a>(text: &[u8], delimiter: &[u8]) -> Option<(Cow<'a, [u8]>, usize)> {
+    let mut rest = text.strip_prefix(b"\"")?;
+    let mut content = Vec::new();
+    loop {
+        let quote = rest.iter().position(|&byte| byte == b'"')?;
+        content.extend_from_slice(&rest[..quote]);
+        rest = &rest[quote + 1..];
+        if rest.is_empty() || rest.starts_with(delimiter) {
+            return Some((Cow::Owned(content), text.len() - rest.len()));
+        }
+        rest = rest.strip_prefix(b"\"")?;
+        content.push(b'"');
+    }
+}

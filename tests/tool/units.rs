@@ -1,0 +1,28 @@
+//! The systemd units in plugin-conf/. They are only verified, and never started.
+
+use std::fs;
+use std::process::Command;
+
+use crate::support::repository;
+use crate::{Ran, SJOULE};
+
+#[test]
+fn systemd_finds_nothing_wrong_with_the_units() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut units = Vec::new();
+    for entry in fs::read_dir(repository().join("plugin-conf")).unwrap() {
+        let path = entry.unwrap().path();
+        if path.extension().is_some_and(|kind| kind == "service" || kind == "timer") {
+            // systemd looks for the program, which is not installed here.
+            let text = fs::read_to_string(&path)
+                .unwrap()
+                .replace("ExecStart=sjoule", &format!("ExecStart={SJOULE}"));
+            units.push(folder.path().join(path.file_name().unwrap()));
+            fs::write(units.last().unwrap(), text).unwrap();
+        }
+    }
+    assert_eq!(units.len(), 4);
+    let verified = Ran::of(Command::new("systemd-analyze").args(["verify", "--man=no"]).args(units));
+    // An unknown key is only a warning to systemd, which also warns of this machine's own units.
+    assert!(verified.status == Some(0) && !verified.stderr.contains("sjoule-"), "{verified}");
+}
