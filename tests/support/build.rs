@@ -9,9 +9,11 @@ pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
 }
 
-/// The plugin of this build. `cargo test` leaves it beside the test programs.
+/// The plugin in `$SJOULE_TEST_BUILD`, or else the one that `cargo test` left beside the test programs.
 pub fn plugin() -> PathBuf {
-    let plugin = std::env::current_exe().unwrap().with_file_name("libacct_gather_energy_sjoule.so");
+    let beside_us = || std::env::current_exe().unwrap().parent().unwrap().to_owned();
+    let folder = std::env::var_os("SJOULE_TEST_BUILD").map_or_else(beside_us, PathBuf::from);
+    let plugin = folder.join("libacct_gather_energy_sjoule.so");
     assert!(plugin.exists(), "cargo did not build {}", plugin.display());
     plugin
 }

@@ -144,6 +144,11 @@ impl Bmc {
         self.0.set_watts(watts);
     }
 
+    /// The true energy, on the counter's scale but without its wrap.
+    pub fn joules(&self) -> f64 {
+        self.0.millijoules() as f64 / 1000.0
+    }
+
     /// Moves the XCC counter, as a reset does, or to bring a wrap near.
     pub fn set_counter(&self, joules: u64) {
         self.0.restart_counter(self.0.load().0, joules * 1000);
@@ -257,6 +262,11 @@ impl Gpu {
         self.0.set_watts(watts);
     }
 
+    /// The true energy, on the counter's scale.
+    pub fn joules(&self) -> f64 {
+        self.0.millijoules() as f64 / 1000.0
+    }
+
     /// Restarts the energy counter at 0, as reloading the driver does.
     pub fn reset_counter(&self) {
         self.0.restart_counter(self.0.load().0, 0);
@@ -310,9 +320,13 @@ impl Settings {
         self.set("load", format!("{watts} {millijoules} {}", monotonic_micros()));
     }
 
+    fn millijoules(&self) -> u64 {
+        let (watts, millijoules, since) = self.load();
+        millijoules + watts * (monotonic_micros() - since) / 1000
+    }
+
     fn set_watts(&self, watts: u64) {
-        let (old_watts, millijoules, since) = self.load();
-        self.restart_counter(watts, millijoules + old_watts * (monotonic_micros() - since) / 1000);
+        self.restart_counter(watts, self.millijoules());
     }
 }
 

@@ -16,9 +16,14 @@
 
 enum { SETTING_MAX = 512 };
 
+/* From the environment, unless the compiler's command line fixes it. */
+#ifndef STAND_IN_NODE
+#define STAND_IN_NODE getenv("STAND_IN_NODE")
+#endif
+
 static inline const char *node_root(void)
 {
-    const char *root = getenv("STAND_IN_NODE");
+    const char *root = STAND_IN_NODE;
     if (!root) {
         fputs("a stand-in was loaded without STAND_IN_NODE\n", stderr);
         abort();

@@ -1,0 +1,118 @@
+"""Shares of a node, from the cgroups that real Slurm makes in a real kernel."""
+
+import subprocess
+import time
+from pathlib import Path
+
+from cluster.jobs import HOLD, Bounds, Job, Step
+from cluster.node import IDLE_WATTS
+
+from .guest import CPUS
+from .slurm import RESOLUTION, VmCluster, running_vm_cluster, vm_cluster
+
+_SHARE = f"EnergyAttribution=share\nEnergyIdleWatts={IDLE_WATTS}\nEnergyIPMIFrequency=1"
+#: Works in short-lived processes that are no descendants of the step, so that only its cgroup knows of them.
+_SPIN_AS_ORPHAN = "sh -c '(setsid sh -c \"while :; do /bin/true; done\" >/dev/null 2>&1 &); cat'"
+
+
+def _job(slurm: VmCluster, cpus: int, options: str = "") -> Job:
+    return Job(slurm, options=f"--ntasks=1 --cpus-per-task={cpus} --mem=100 {options}")
+
+
+def _seconds(step: Step) -> Bounds:
+    """How long a finished step was measured for."""
+    began, ended = step.job.nodes[0].marks[step.label]
+    return Bounds(ended - began - 2 * RESOLUTION, step.returned - step.launched + 2 * RESOLUTION)
+
+
+def _check(step: Step, low: float, high: float) -> None:
+    charged = step.charge()
+    assert Bounds(low, high).admit(charged), f"sacct has {charged} J for {step.label}, not {Bounds(low, high)}"
+
+
+def _check_steady(step: Step, watts: float) -> None:
+    _check(step, watts * _seconds(step).low, watts * _seconds(step).high)
+
+
+def _check_that_the_busy_job_pays(slurm: VmCluster) -> None:
+    sleeping = _job(slurm, 1).start(HOLD, watts=0)
+    busy = _job(slurm, 1).start(_SPIN_AS_ORPHAN, watts=4000)
+    time.sleep(5)
+    busy.finish()
+    sleeping.finish()
+    load = 4000 * (_seconds(busy).low + 2 * RESOLUTION)
+    # The sleeper's slurmstepd uses a little processor time, and so takes a little of the load.
+    _check(busy, 0.85 * load, load + IDLE_WATTS * _seconds(busy).high + 4000 * RESOLUTION)
+    _check(sleeping, IDLE_WATTS / CPUS * _seconds(sleeping).low, IDLE_WATTS * _seconds(sleeping).high + 0.15 * load)
+    whole = slurm.node.power.between(sleeping.launched - RESOLUTION, sleeping.returned + RESOLUTION)
+    assert (busy.charge() or 0) + (sleeping.charge() or 0) <= whole
+    assert not slurm.errors(slurm.node)
+
+
+def test_a_busy_job_pays_for_its_load_under_cgroup_v2() -> None:
+    with running_vm_cluster(_SHARE, cgroups=2) as slurm:
+        _check_that_the_busy_job_pays(slurm)
+
+
+def test_a_busy_job_pays_for_its_load_under_cgroup_v1() -> None:
+    with running_vm_cluster(_SHARE, cgroups=1) as slurm:
+        _check_that_the_busy_job_pays(slurm)
+
+
+def _check_that_idle_energy_goes_by_cores(cgroups: int) -> None:
+    with vm_cluster(_SHARE, cgroups) as slurm:
+        slurm.edit("cgroup.conf", r"\Z", "ConstrainCores=yes\n")
+        slurm.boot()
+        slurm.load_ipmi_driver()
+        slurm.start()
+        slurm.await_watts(IDLE_WATTS)
+        # One processor stays unallocated, and its part is charged to no job.
+        steps = {cpus: _job(slurm, cpus).start(watts=0) for cpus in (1, 2)}
+        time.sleep(12)
+        for step in steps.values():
+            step.release()
+        for cpus, step in steps.items():
+            _check_steady(step.finish(), IDLE_WATTS * cpus / CPUS)
+        Job(slurm).run(3).check(resolution=RESOLUTION)
+
+
+def test_idle_energy_goes_by_constrained_cores_under_cgroup_v2() -> None:
+    _check_that_idle_energy_goes_by_cores(2)
+
+
+def test_idle_energy_goes_by_constrained_cores_under_cgroup_v1() -> None:
+    _check_that_idle_energy_goes_by_cores(1)
+
+
+def _add_gpus(slurm: VmCluster, watts_by_minor: dict[int, int]) -> None:
+    """Gives the guest the stand-in NVML, whose settings tests/support/nvml.c describes."""
+    source, library = Path(__file__).parents[1] / "support/nvml.c", slurm.sandbox.path("/usr/lib/libnvidia-ml.so.1")
+    subprocess.run(["cc", "-shared", "-fPIC", '-DSTAND_IN_NODE="/run/gpus"', source, "-o", library], check=True)
+    settings: dict[str, object] = {"nvml/driver": "550.54.15", "nvml/count": len(watts_by_minor)}
+    for index, (minor, watts) in enumerate(watts_by_minor.items()):
+        gpu = {"index": index, "minor": minor, "uuid": f"GPU-{index}", "name": "A100", "pci": f"0:{index + 1}:0"}
+        gpu |= {"load": f"{watts} 0 0", "energy": "", "power": "", "pids": ""}
+        settings |= {f"gpu{index}/{name}": value for name, value in gpu.items()}
+    for name, value in settings.items():
+        slurm.sandbox.write(f"/opt/gpus/{name}", str(value))
+
+
+def test_a_gpu_s_energy_goes_to_the_job_that_its_device_is_confined_to() -> None:
+    with vm_cluster(f"{_SHARE}\nEnergyGPUs=separate", GresTypes="gpu") as slurm:
+        # NVML's order is not that of the device files.
+        _add_gpus(slurm, {1: 100, 0: 700})
+        slurm.edit("slurm.conf", "CPUs=", "Gres=gpu:2 CPUs=")
+        slurm.edit("cgroup.conf", r"\Z", "ConstrainCores=yes\nConstrainDevices=yes\n")
+        slurm.sandbox.write("/etc/slurm/gres.conf", "AutoDetect=off\nName=gpu File=/dev/nvidia[0-1]\n")
+        slurm.boot()
+        slurm.load_ipmi_driver()
+        # Devices that can be opened and that nothing else needs: those of /dev/full and /dev/random.
+        slurm.guest.run("cp -r /opt/gpus /run; cd /dev; mknod nvidia0 c 1 7; mknod nvidia1 c 1 8; cp -a null nvidiactl")
+        slurm.start()
+        slurm.await_watts(IDLE_WATTS + 800)
+        steps = {watts: _job(slurm, 2, "--gres=gpu:1").start(watts=0) for watts in (700, 100)}
+        time.sleep(8)
+        for step in steps.values():
+            step.release()
+        for watts, step in steps.items():
+            _check_steady(step.finish(), watts + IDLE_WATTS / 2)
