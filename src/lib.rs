@@ -3,7 +3,10 @@
 //! The plugin's interface is its C exports, and the tool's is its command line. This library offers
 //! Rust programs nothing but the tool's entry point. `docs/architecture.md` explains the structure.
 
+mod energy;
 mod gpu;
+#[cfg(test)]
+mod testing;
 #[cfg(feature = "cli")]
 mod tool;
 

@@ -1,0 +1,36 @@
+//! The rules of accounting, as functions of readings and times. Nothing here does I/O or reads a clock.
+//!
+//! A [`Reading`] advances a `Tally` for each of a meter's channels. The [`Ledger`] credits what they
+//! gained to the node and to each running step, and `sharing` divides that among jobs.
+//!
+//! Every type that derives `BorshSerialize` is part of a stored format: see `sampler::format`.
+#![forbid(unsafe_code)]
+
+mod account;
+mod counter;
+mod health;
+mod ledger;
+mod reading;
+mod sharing;
+mod split;
+mod summary;
+mod tally;
+mod units;
+
+use std::time::Duration;
+
+pub use health::{Fault, Health, Status};
+pub use ledger::{Attribution, Claim, GpuPolicy, Ledger, Notice, Rules, Statement, StepId};
+pub use reading::{Counter, GpuDevice, Odometer, Part, Reading, Role, Sample, Value, Wrap};
+pub use sharing::{JobId, JobUse};
+pub use summary::{Component, Summary};
+pub use units::{Energy, Fraction, Moment, Power};
+
+/// A reading younger than this serves as a reading of now. It is one tick of the XCC counter.
+pub const FRESH: Duration = Duration::from_millis(50);
+
+/// A counter's watts are taken over at least this long, so that its ticks do not show as noise.
+pub const POWER_WINDOW: Duration = Duration::from_secs(2);
+
+/// How long a silent meter's last power counts as recent.
+pub const RECENT: Duration = Duration::from_secs(60);

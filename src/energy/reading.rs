@@ -1,0 +1,139 @@
+//! What a meter says when it is read.
+
+use std::fmt;
+
+use borsh::{BorshDeserialize, BorshSerialize};
+
+use super::{Energy, Power};
+
+/// One answer of a meter: a sample for each of its channels.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Reading {
+    pub role: Role,
+    pub samples: Vec<Sample>,
+    /// Something odd that did not spoil the reading, for the log.
+    pub warning: Option<String>,
+    /// The processes on a GPU, where shares need them.
+    pub pids: Vec<u32>,
+}
+
+impl Reading {
+    pub fn new(role: Role, samples: Vec<Sample>) -> Self {
+        Self { role, samples, warning: None, pids: Vec::new() }
+    }
+
+    /// The reading of a meter that has one figure, for the whole node.
+    pub fn whole_node(value: Value) -> Self {
+        Self::new(Role::WholeNode, vec![Sample::counted("node", Part::Whole, Ok(value))])
+    }
+}
+
+impl fmt::Display for Reading {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("read")?;
+        self.samples.iter().try_for_each(|Sample { key, value, .. }| match value {
+            Ok(Value::Counter(counter)) => write!(f, " {key}={}", counter.energy),
+            Ok(Value::Watts(power, _)) => write!(f, " {key}={power}"),
+            Err(_) => write!(f, " {key}=nothing"),
+        })
+    }
+}
+
+/// What a meter covers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub enum Role {
+    /// The node, with its GPUs.
+    WholeNode,
+    /// The processors and perhaps their memory, but no GPU.
+    Processors,
+    /// One GPU. Its device number is unknown where the driver does not give it.
+    Gpu(Option<GpuDevice>),
+}
+
+/// The minor number of a GPU's device file. `/dev/nvidiaN` counts from 0 and `/dev/dri/renderDN` from
+/// 128, so one number tells both apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, BorshSerialize, BorshDeserialize)]
+pub struct GpuDevice(pub u8);
+
+/// One channel's part of a reading.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sample {
+    /// Names the channel within its meter, also across restarts. A GPU's is its UUID.
+    pub key: String,
+    pub part: Part,
+    /// Whether the channel adds to its meter's total. One that does not lies within another.
+    pub counted: bool,
+    /// The figure, or why this channel has none.
+    pub value: Result<Value, String>,
+}
+
+impl Sample {
+    pub fn counted(key: impl Into<String>, part: Part, value: Result<Value, String>) -> Self {
+        Self { key: key.into(), part, counted: true, value }
+    }
+
+    pub fn detail(key: impl Into<String>, part: Part, value: Result<Value, String>) -> Self {
+        Self { counted: false, ..Self::counted(key, part, value) }
+    }
+}
+
+/// Where a channel shows in the breakdown.
+#[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub enum Part {
+    /// Nowhere: it is not a component.
+    Whole,
+    Cpu,
+    Memory,
+    Gpu(String),
+    /// A label of `EnergyIPMIPowerSensors`.
+    Label(String),
+}
+
+impl Part {
+    pub fn name(&self) -> Option<&str> {
+        match self {
+            Self::Whole => None,
+            Self::Cpu => Some("cpu"),
+            Self::Memory => Some("memory"),
+            Self::Gpu(name) | Self::Label(name) => Some(name),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Value {
+    Counter(Counter),
+    Watts(Power, Option<Odometer>),
+}
+
+impl Value {
+    pub fn watts(power: Power) -> Self {
+        Self::Watts(power, None)
+    }
+
+    /// A counter too wide ever to wrap.
+    pub fn counter(energy: Energy) -> Self {
+        Self::Counter(Counter { energy, wrap: None })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Counter {
+    pub energy: Energy,
+    pub wrap: Option<Wrap>,
+}
+
+/// How a counter returns to zero.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Wrap {
+    pub range: Energy,
+    /// The most that this channel can draw, where that is far below a node's limit.
+    pub ceiling: Option<Power>,
+}
+
+/// A counter too coarse for steps, but good for bridging a gap.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Odometer {
+    pub energy: Energy,
+    pub resolution: Energy,
+}

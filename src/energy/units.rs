@@ -1,0 +1,217 @@
+//! Energy, power and time as integers. Arithmetic saturates, because readings are untrusted.
+
+use std::fmt;
+use std::iter::Sum;
+use std::ops::{Add, AddAssign, Mul, Sub, SubAssign};
+use std::time::Duration;
+
+use borsh::{BorshDeserialize, BorshSerialize};
+
+const MICRO: i64 = 1_000_000;
+
+/// `value * numerator / denominator`, rounded toward zero; 0 if the denominator is.
+fn scale(value: i64, numerator: i64, denominator: i64) -> i64 {
+    let product = i128::from(value) * i128::from(numerator);
+    product.checked_div(denominator.into()).unwrap_or(0).clamp(i64::MIN.into(), i64::MAX.into()) as i64
+}
+
+fn micros(span: Duration) -> i64 {
+    span.as_micros().try_into().unwrap_or(i64::MAX)
+}
+
+macro_rules! quantity {
+    ($(#[$doc:meta])* $name:ident, $symbol:literal) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, BorshSerialize, BorshDeserialize)]
+        pub struct $name(i64);
+
+        impl $name {
+            pub const ZERO: Self = Self(0);
+
+            pub const fn from_micro(millionths: u64) -> Self {
+                Self(if millionths > i64::MAX as u64 { i64::MAX } else { millionths as i64 })
+            }
+
+            pub const fn from_milli(thousandths: u64) -> Self {
+                Self::from_micro(thousandths.saturating_mul(1000))
+            }
+
+            /// From joules, or watts.
+            pub const fn from_whole(units: u64) -> Self {
+                Self::from_milli(units.saturating_mul(1000))
+            }
+
+            /// From joules, or watts. NaN gives zero.
+            pub fn from_f64(units: f64) -> Self {
+                Self((units * MICRO as f64).round() as i64)
+            }
+
+            /// In joules, or watts.
+            pub fn as_f64(self) -> f64 {
+                self.0 as f64 / MICRO as f64
+            }
+
+            /// To the nearest joule, or watt; 0 if negative.
+            pub fn whole(self) -> u64 {
+                (self.0.saturating_add(MICRO / 2) / MICRO).max(0) as u64
+            }
+
+            pub fn rounded(self) -> Self {
+                Self::from_whole(self.whole())
+            }
+
+            pub fn scaled(self, numerator: i64, denominator: i64) -> Self {
+                Self(scale(self.0, numerator, denominator))
+            }
+        }
+
+        impl Add for $name {
+            type Output = Self;
+            fn add(self, other: Self) -> Self {
+                Self(self.0.saturating_add(other.0))
+            }
+        }
+
+        impl Sub for $name {
+            type Output = Self;
+            fn sub(self, other: Self) -> Self {
+                Self(self.0.saturating_sub(other.0))
+            }
+        }
+
+        impl AddAssign for $name {
+            fn add_assign(&mut self, other: Self) {
+                *self = *self + other;
+            }
+        }
+
+        impl SubAssign for $name {
+            fn sub_assign(&mut self, other: Self) {
+                *self = *self - other;
+            }
+        }
+
+        impl Mul<Fraction> for $name {
+            type Output = Self;
+            fn mul(self, fraction: Fraction) -> Self {
+                self.scaled(fraction.0.into(), Fraction::ONE.0.into())
+            }
+        }
+
+        impl Sum for $name {
+            fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+                parts.fold(Self::ZERO, Add::add)
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                write!(f, "{} {}", self.whole(), $symbol)
+            }
+        }
+    };
+}
+
+quantity!(
+    /// Microjoules. Signed, because a measurement may take back part of an estimate.
+    Energy,
+    "J"
+);
+quantity!(
+    /// Microwatts.
+    Power,
+    "W"
+);
+
+impl Energy {
+    pub const UNLIMITED: Self = Self(i64::MAX);
+
+    /// The mean power of this much energy in `span`; zero for no time.
+    pub fn per(self, span: Duration) -> Power {
+        Power(scale(self.0, MICRO, micros(span)))
+    }
+
+    /// What part of `whole` this is, between none and all.
+    pub fn of(self, whole: Self) -> Fraction {
+        Fraction::new(self.0.max(0) as u64, whole.0.max(0) as u64)
+    }
+
+    /// How many times `unit` fits, to the nearest count.
+    pub fn in_units_of(self, unit: Self) -> i64 {
+        self.0.saturating_add(unit.0 / 2).checked_div(unit.0).unwrap_or(0)
+    }
+}
+
+impl Power {
+    /// The energy of this power from `from` to `to`: negative if `to` is the earlier.
+    pub fn between(self, from: Moment, to: Moment) -> Energy {
+        self * to.since(from) - self * from.since(to)
+    }
+
+    /// How long this power takes to use `energy`.
+    pub fn time_for(self, energy: Energy) -> Duration {
+        Duration::from_micros(scale(energy.0, MICRO, self.0).max(0) as u64)
+    }
+}
+
+impl Mul<Duration> for Power {
+    type Output = Energy;
+    fn mul(self, span: Duration) -> Energy {
+        Energy(scale(self.0, micros(span), MICRO))
+    }
+}
+
+/// A part of a whole, in billionths. It rounds down, so that parts never add up to more than the whole.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, BorshSerialize, BorshDeserialize)]
+pub struct Fraction(u32);
+
+impl Fraction {
+    pub const ONE: Self = Self(1_000_000_000);
+
+    /// `part / whole`, at most one; zero if `whole` is.
+    pub fn new(part: u64, whole: u64) -> Self {
+        let billionths = (u128::from(part.min(whole)) * u128::from(Self::ONE.0)).checked_div(whole.into());
+        Self(billionths.unwrap_or(0) as u32)
+    }
+
+    pub fn of_time(part: Duration, whole: Duration) -> Self {
+        Self::new(micros(part) as u64, micros(whole) as u64)
+    }
+
+    pub fn billionths(self) -> u64 {
+        self.0.into()
+    }
+
+    /// This fraction, moved `weight` of the way to `target`.
+    pub fn toward(self, target: Self, weight: Self) -> Self {
+        let (from, to) = (i64::from(self.0), i64::from(target.0));
+        Self((from + scale(to - from, weight.0.into(), Self::ONE.0.into())) as u32)
+    }
+}
+
+/// A time on the node's monotonic clock, in microseconds. All processes of one boot agree on it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, BorshSerialize, BorshDeserialize)]
+pub struct Moment(u64);
+
+impl Moment {
+    pub const BOOT: Self = Self(0);
+
+    /// The time that has passed since `earlier`; zero if that is in fact later.
+    pub fn since(self, earlier: Self) -> Duration {
+        Duration::from_micros(self.0.saturating_sub(earlier.0))
+    }
+}
+
+impl Add<Duration> for Moment {
+    type Output = Self;
+    fn add(self, span: Duration) -> Self {
+        Self(self.0.saturating_add(micros(span) as u64))
+    }
+}
+
+impl Sub<Duration> for Moment {
+    type Output = Self;
+    fn sub(self, span: Duration) -> Self {
+        Self(self.0.saturating_sub(micros(span) as u64))
+    }
+}
