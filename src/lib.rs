@@ -3,6 +3,7 @@
 //! The plugin's interface is its C exports, and the tool's is its command line. This library offers
 //! Rust programs nothing but the tool's entry point. `docs/architecture.md` explains the structure.
 
+mod config;
 mod energy;
 mod gpu;
 #[cfg(test)]

@@ -1,0 +1,145 @@
+//! The table of keys.
+
+use super::values::{self, ATTRIBUTIONS, GPU_POLICIES};
+use super::{PowerSensors, Settings};
+
+pub struct Key {
+    pub name: &'static str,
+    pub default: &'static str,
+    pub allowed: &'static str,
+    /// Stores a value; `None` if it is not allowed.
+    pub(super) set: fn(&mut Settings, &str) -> Option<()>,
+    /// The value in force; `None` where `default` describes it.
+    pub(super) show: fn(&Settings) -> Option<String>,
+}
+
+pub const KEYS: &[Key] = &[
+    Key {
+        name: "EnergySource",
+        default: "auto",
+        allowed: "auto, or a comma list of xcc, aem, cray, dcmi, nm, dell, sdr, hwmon, rapl and fake",
+        set: |settings, text| values::sources(text).map(|sources| settings.sources = sources),
+        show: |settings| settings.names_meters().then(|| settings.order().join(",")),
+    },
+    Key {
+        name: "EnergyGPUs",
+        default: "auto",
+        allowed: "auto, included, separate or ignore",
+        set: |settings, text| values::choice(GPU_POLICIES, text).map(|policy| settings.gpus = policy),
+        show: |settings| values::spelling(GPU_POLICIES, settings.gpus),
+    },
+    Key {
+        name: "EnergyAttribution",
+        default: "node",
+        allowed: "node or share",
+        set: |settings, text| values::choice(ATTRIBUTIONS, text).map(|choice| settings.attribution = choice),
+        show: |settings| values::spelling(ATTRIBUTIONS, settings.attribution),
+    },
+    Key {
+        name: "EnergyIdleWatts",
+        default: "learned",
+        allowed: "learned, or watts from 0 to 1000000",
+        set: |settings, text| {
+            values::unless("learned", text, |text| values::watts(text, 0.0)).map(|idle| settings.idle = idle)
+        },
+        show: |settings| settings.idle.map(|idle| idle.as_f64().to_string()),
+    },
+    Key {
+        name: "EnergyMaxWatts",
+        default: "30000",
+        allowed: "watts from 1 to 1000000",
+        set: |settings, text| values::watts(text, 1.0).map(|limit| settings.limit = limit),
+        show: |settings| Some(settings.limit.as_f64().to_string()),
+    },
+    Key {
+        name: "EnergyStateDir",
+        default: "/run/sjoule",
+        allowed: "an absolute path",
+        set: |settings, text| values::path(text).map(|path| settings.state_dir = path),
+        show: |settings| Some(settings.state_dir.display().to_string()),
+    },
+    Key {
+        name: "EnergyIPMIFrequency",
+        default: "auto",
+        allowed: "auto, or whole seconds from 1 to 86400",
+        set: |settings, text| {
+            values::unless("auto", text, values::seconds).map(|period| settings.bmc_period = period)
+        },
+        show: |settings| settings.bmc_period.map(|period| period.as_secs().to_string()),
+    },
+    Key {
+        name: "EnergyIPMITimeout",
+        default: "10",
+        allowed: "whole seconds from 1 to 86400",
+        set: |settings, text| values::seconds(text).map(|timeout| settings.timeout = timeout),
+        show: |settings| Some(settings.timeout.as_secs().to_string()),
+    },
+    Key {
+        name: "EnergyIPMIDriverDevice",
+        default: "auto",
+        allowed: "auto, or an absolute path",
+        set: |settings, text| values::unless("auto", text, values::path).map(|path| settings.device = path),
+        show: |settings| settings.device.as_ref().map(|path| path.display().to_string()),
+    },
+    Key {
+        name: "EnergyIPMICalcAdjustment",
+        default: "yes",
+        allowed: "yes or no",
+        set: |settings, text| values::choice(values::BOOLEANS, text).map(|yes| settings.extrapolate = yes),
+        show: |settings| values::spelling(values::BOOLEANS, settings.extrapolate),
+    },
+    Key {
+        name: "EnergyIPMIPowerSensors",
+        default: "none",
+        allowed: "none, or like Node=16,19;Socket0=16 (SDR record ids), Node=DCMI or Node=DCMI_ENHANCED",
+        set: |settings, text| {
+            values::unless("none", text, PowerSensors::parse).map(|sensors| settings.sensors = sensors)
+        },
+        show: |settings| settings.sensors.as_ref().map(ToString::to_string),
+    },
+    Key {
+        name: "EnergyXCCFake",
+        default: "no",
+        allowed: "yes or no",
+        set: |settings, text| values::choice(values::BOOLEANS, text).map(|yes| settings.fake = yes),
+        show: |settings| values::spelling(values::BOOLEANS, settings.fake),
+    },
+];
+
+/// The other keys of Slurm's xcc and ipmi plugins. They configure FreeIPMI, whose work the kernel's
+/// driver does here, but a key that no plugin registers is fatal to slurmd.
+pub const NEEDLESS_KEYS: [&str; 25] = [
+    "EnergyIPMIAssumeBmcOwner",
+    "EnergyIPMIAuthenticationType",
+    "EnergyIPMIBridgeSensors",
+    "EnergyIPMICipherSuiteId",
+    "EnergyIPMIDisableAutoProbe",
+    "EnergyIPMIDiscreteReading",
+    "EnergyIPMIDriverAddress",
+    "EnergyIPMIDriverType",
+    "EnergyIPMIEntitySensorNames",
+    "EnergyIPMIIgnoreNonInterpretableSensors",
+    "EnergyIPMIIgnoreScanningDisabled",
+    "EnergyIPMIInterpretOemData",
+    "EnergyIPMIk_g",
+    "EnergyIPMIk_g_len",
+    "EnergyIPMIPassword",
+    "EnergyIPMIPrivilegeLevel",
+    "EnergyIPMIProtocolVersion",
+    "EnergyIPMIRegisterSpacing",
+    "EnergyIPMIRereadSdrCache",
+    "EnergyIPMIRetransmissionTimeout",
+    "EnergyIPMISessionTimeout",
+    "EnergyIPMISharedSensors",
+    "EnergyIPMIUsername",
+    "EnergyIPMIVariable",
+    "EnergyIPMIWorkaroundFlags",
+];
+
+/// Not a setting: slurmd adds it to the table that it hands to each step, to name its state folder.
+pub const FOLDER_KEY: &str = "EnergyInternalFolder";
+
+/// Every key that acct_gather.conf may hold for this plugin.
+pub fn key_names() -> impl Iterator<Item = &'static str> {
+    KEYS.iter().map(|key| key.name).chain(NEEDLESS_KEYS)
+}

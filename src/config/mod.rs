@@ -1,0 +1,125 @@
+//! The settings of acct_gather.conf. One table of keys drives registration, parsing, display and the manual.
+#![forbid(unsafe_code)]
+
+mod keys;
+mod sensors;
+mod values;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use keys::NEEDLESS_KEYS;
+pub use keys::{FOLDER_KEY, KEYS, key_names};
+pub use sensors::{NodeSensors, PowerSensors};
+
+use crate::energy::{Attribution, GpuPolicy, Power, Rules};
+
+/// The meters that `EnergySource=auto` tries, best first.
+pub const AUTO_ORDER: [&str; 9] = ["xcc", "aem", "cray", "dcmi", "nm", "dell", "sdr", "hwmon", "rapl"];
+pub const FAKE: &str = "fake";
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Settings {
+    /// `EnergySource`; `None` for `auto`.
+    pub sources: Option<Vec<&'static str>>,
+    pub gpus: GpuPolicy,
+    pub attribution: Attribution,
+    pub idle: Option<Power>,
+    pub limit: Power,
+    pub state_dir: PathBuf,
+    /// Replaces the built-in periods between reads of the BMC.
+    pub bmc_period: Option<Duration>,
+    pub timeout: Duration,
+    pub device: Option<PathBuf>,
+    pub extrapolate: bool,
+    pub sensors: Option<PowerSensors>,
+    pub fake: bool,
+    /// Whether the site counts on a BMC, so that finding none is an error.
+    pub expects_bmc: bool,
+    /// The keys that were set and have no effect. Their values are never kept: some are passwords.
+    pub needless: Vec<&'static str>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            sources: None,
+            gpus: GpuPolicy::Auto,
+            attribution: Attribution::Node,
+            idle: None,
+            limit: Power::from_whole(30_000),
+            state_dir: "/run/sjoule".into(),
+            bmc_period: None,
+            timeout: Duration::from_secs(10),
+            device: None,
+            extrapolate: true,
+            sensors: None,
+            fake: false,
+            expects_bmc: false,
+            needless: Vec::new(),
+        }
+    }
+}
+
+/// A value that could not be used, and for which the default holds.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{key}={} is not valid: it must be {allowed}; using the default ({default})", value.escape_debug())]
+pub struct Problem {
+    pub key: &'static str,
+    pub value: String,
+    pub allowed: &'static str,
+    pub default: &'static str,
+}
+
+impl Settings {
+    /// Reads each key through `lookup`, which is given the name as [`KEYS`] spells it.
+    pub fn parse(lookup: impl Fn(&str) -> Option<String>) -> (Self, Vec<Problem>) {
+        let (mut settings, mut problems) = (Self::default(), Vec::new());
+        let mut bmc_keys = false;
+        for key in KEYS {
+            let Some(value) = lookup(key.name) else { continue };
+            bmc_keys |= key.name.starts_with("EnergyIPMI");
+            if (key.set)(&mut settings, value.trim()).is_none() {
+                problems.push(Problem { key: key.name, value, allowed: key.allowed, default: key.default });
+            }
+        }
+        settings.needless = NEEDLESS_KEYS.into_iter().filter(|name| lookup(name).is_some()).collect();
+        settings.expects_bmc = bmc_keys || !settings.needless.is_empty();
+        (settings, problems)
+    }
+
+    /// The meters that may give the node's total, best first.
+    pub fn order(&self) -> Vec<&'static str> {
+        match (&self.sources, self.sensors.as_ref().map(|sensors| &sensors.node)) {
+            (Some(sources), _) => sources.clone(),
+            _ if self.fake => vec![FAKE],
+            (_, Some(NodeSensors::Records(_))) => vec!["sdr"],
+            (_, Some(NodeSensors::Dcmi | NodeSensors::DcmiEnhanced)) => vec!["dcmi"],
+            (None, None) => AUTO_ORDER.into(),
+        }
+    }
+
+    /// Whether the site named its meters, rather than leaving the choice to the probes.
+    pub fn names_meters(&self) -> bool {
+        self.sources.is_some() || self.fake || self.sensors.is_some()
+    }
+
+    pub fn rules(&self) -> Rules {
+        Rules {
+            order: self.order().into_iter().map(String::from).collect(),
+            gpus: self.gpus,
+            attribution: self.attribution,
+            idle: self.idle,
+            limit: self.limit,
+            extrapolate: self.extrapolate,
+        }
+    }
+
+    /// Each key that has an effect, with its value, for `scontrol show config`.
+    pub fn shown(&self) -> impl Iterator<Item = (&'static str, String)> {
+        KEYS.iter().map(|key| (key.name, (key.show)(self).unwrap_or_else(|| key.default.into())))
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,69 @@
+//! The kinds of value that keys take. Each parser gives `None` for what it does not allow.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::{AUTO_ORDER, FAKE};
+use crate::energy::{Attribution, GpuPolicy, Power};
+
+/// Slurm's spellings. The first of each is the one that is shown.
+pub const BOOLEANS: &[(&str, bool)] = &[
+    ("yes", true),
+    ("no", false),
+    ("true", true),
+    ("false", false),
+    ("up", true),
+    ("down", false),
+    ("1", true),
+    ("0", false),
+];
+
+pub const GPU_POLICIES: &[(&str, GpuPolicy)] = &[
+    ("auto", GpuPolicy::Auto),
+    ("included", GpuPolicy::Included),
+    ("separate", GpuPolicy::Separate),
+    ("ignore", GpuPolicy::Ignore),
+];
+
+pub const ATTRIBUTIONS: &[(&str, Attribution)] =
+    &[("node", Attribution::Node), ("share", Attribution::Share)];
+
+pub fn choice<T: Copy>(choices: &[(&str, T)], text: &str) -> Option<T> {
+    choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(text)).map(|&(_, value)| value)
+}
+
+pub fn spelling<T: PartialEq>(choices: &[(&str, T)], value: T) -> Option<String> {
+    choices.iter().find(|(_, other)| *other == value).map(|&(word, _)| word.into())
+}
+
+/// `Some(None)` for `word`, which leaves a key unset; otherwise what `parse` makes of the text.
+pub fn unless<T>(word: &str, text: &str, parse: impl Fn(&str) -> Option<T>) -> Option<Option<T>> {
+    if text.eq_ignore_ascii_case(word) { Some(None) } else { parse(text).map(Some) }
+}
+
+pub fn sources(text: &str) -> Option<Option<Vec<&'static str>>> {
+    unless("auto", text, |text| {
+        let mut sources = Vec::new();
+        for word in text.split(',').map(str::trim).filter(|word| !word.is_empty()) {
+            let name = AUTO_ORDER.into_iter().chain([FAKE]).find(|name| name.eq_ignore_ascii_case(word))?;
+            if !sources.contains(&name) {
+                sources.push(name);
+            }
+        }
+        (!sources.is_empty()).then_some(sources)
+    })
+}
+
+pub fn seconds(text: &str) -> Option<Duration> {
+    let count = text.strip_suffix(['s', 'S']).unwrap_or(text).trim_end().parse().ok()?;
+    (1..=86_400).contains(&count).then(|| Duration::from_secs(count))
+}
+
+pub fn watts(text: &str, least: f64) -> Option<Power> {
+    let count = text.strip_suffix(['w', 'W']).unwrap_or(text).trim_end().parse().ok()?;
+    (least..=1e6).contains(&count).then(|| Power::from_f64(count))
+}
+
+pub fn path(text: &str) -> Option<PathBuf> {
+    (text.starts_with('/') && !text.contains(char::is_control)).then(|| text.into())
+}
