@@ -6,6 +6,9 @@
 mod config;
 mod energy;
 mod gpu;
+mod ipmi;
+mod meter;
+mod os;
 #[cfg(test)]
 mod testing;
 #[cfg(feature = "cli")]

@@ -1,0 +1,68 @@
+//! What can go wrong with a request, in words that an administrator can act on.
+
+use std::io;
+use std::path::PathBuf;
+use std::time::Duration;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("no IPMI device at {}; load the driver with `modprobe ipmi_si ipmi_devintf`", .0.display())]
+    NoDevice(PathBuf),
+    #[error("cannot open {}: {source}; {}", path.display(), open_remedy(source))]
+    Open { path: PathBuf, source: io::Error },
+    #[error("the BMC did not answer within {} s; {RESET}", .0.as_secs())]
+    Timeout(Duration),
+    #[error("the IPMI driver failed: {0}; look for `ipmi_si` in `dmesg`")]
+    Driver(io::Error),
+    #[error("the BMC {} (completion code {:#04X}){}", meaning(*.0), .0, remedy(*.0))]
+    Code(u8),
+    #[error("the BMC's reply of {0} bytes does not have the expected form; {FIRMWARE}")]
+    Length(usize),
+    #[error("the BMC's reply holds no measurement ({0}); {FIRMWARE}")]
+    Nonsense(&'static str),
+}
+
+const RESET: &str = "if this lasts, restart it with `ipmitool mc reset cold`";
+const FIRMWARE: &str = "if this lasts, update its firmware or choose another EnergySource";
+
+impl Error {
+    /// Whether the BMC is saying that it does not have, or will not give, what was asked for.
+    pub fn is_refusal(&self) -> bool {
+        matches!(self, Self::Code(code) if !self.is_passing() && *code != 0xFF)
+    }
+
+    /// Whether the BMC is saying that it cannot answer just now.
+    pub fn is_passing(&self) -> bool {
+        matches!(self, Self::Code(0xC0 | 0xC3 | 0xC4 | 0xCE | 0xD0..=0xD2))
+    }
+}
+
+fn open_remedy(error: &io::Error) -> &'static str {
+    match error.kind() {
+        io::ErrorKind::PermissionDenied => "this needs root",
+        io::ErrorKind::ResourceBusy => "the driver allows only 30 users: see who holds it with `fuser`",
+        _ => "reload the driver with `modprobe -r ipmi_si; modprobe ipmi_si`",
+    }
+}
+
+fn meaning(code: u8) -> &'static str {
+    match code {
+        0x6F => "has no licence for this",
+        0xC0 | 0xC4 => "is busy",
+        0xC1 | 0xC2 => "does not know the command",
+        0xC3 => "timed out",
+        0xC5 => "cancelled the reservation",
+        0xC7..=0xCA | 0xCC | 0xCD => "does not accept the request",
+        0xCB => "has no such sensor or record",
+        0xD0 | 0xD1 => "is being updated",
+        0xD2 => "is starting",
+        0xD3 => "cannot reach the controller",
+        0xD4 => "denies the command to the host",
+        0xD5 | 0xD6 => "cannot do this in its present state",
+        _ => "reports an error",
+    }
+}
+
+fn remedy(code: u8) -> String {
+    if matches!(code, 0xC0 | 0xC3 | 0xC4 | 0xCE | 0xFF) { format!("; {RESET}") } else { String::new() }
+}

@@ -1,0 +1,43 @@
+//! HPE Cray's power management counters.
+
+use super::sysfs::{self, Attribute};
+use super::{Meter, Opened, Site};
+use crate::energy::{Energy, Fault, Part, Reading, Role, Sample, Value};
+
+struct Cray {
+    node: Attribute,
+    details: Vec<(String, Part, Attribute)>,
+}
+
+pub fn open(site: &Site) -> Opened {
+    let folder = site.root.join("sys/cray/pm_counters");
+    let node = Attribute::open(folder.join("energy"))?;
+    let details = sysfs::names(&folder).into_iter().filter_map(|file| {
+        let part = match file.strip_suffix("_energy")? {
+            "cpu" => Part::Cpu,
+            "memory" => Part::Memory,
+            accelerator if accelerator.starts_with("accel") => Part::Gpu(accelerator.into()),
+            _ => return None,
+        };
+        let counter = Attribute::new(folder.join(&file));
+        Some((file, part, counter))
+    });
+    Ok(Box::new(Cray { node, details: details.collect() }))
+}
+
+fn joules(counter: &mut Attribute) -> Result<Value, String> {
+    counter.number().map(|joules| Value::counter(Energy::from_whole(joules)))
+}
+
+impl Meter for Cray {
+    /// `freshness` and `startup` are not needed: the ledger notices a counter that stands still or restarts.
+    fn read(&mut self) -> Result<Reading, Fault> {
+        let mut samples = vec![Sample::counted("node", Part::Whole, joules(&mut self.node))];
+        samples.extend(
+            self.details
+                .iter_mut()
+                .map(|(key, part, counter)| Sample::detail(&*key, part.clone(), joules(counter))),
+        );
+        Ok(Reading::new(Role::WholeNode, samples))
+    }
+}

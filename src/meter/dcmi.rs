@@ -1,0 +1,55 @@
+//! DCMI's power reading.
+
+use std::sync::Arc;
+
+use super::sdr::Sensors;
+use super::{Meter, Opened, Site, not_zero};
+use crate::config::NodeSensors;
+use crate::energy::{Fault, Reading, Value};
+use crate::ipmi::{Bmc, dcmi};
+
+struct Dcmi {
+    bmc: Arc<Bmc>,
+    /// The averaging period, in enhanced mode.
+    period: Option<u8>,
+    labels: Sensors,
+}
+
+pub fn open(site: &Site) -> Opened {
+    let bmc = site.greet_bmc(&[])?;
+    let sensors = site.settings.sensors.as_ref();
+    let mut period = None;
+    if sensors.is_some_and(|sensors| sensors.node == NodeSensors::DcmiEnhanced) {
+        period =
+            match bmc.insist(&dcmi::periods_request()).and_then(|reply| dcmi::decode_shortest_period(&reply))
+            {
+                Err(error) if error.is_passing() => return Err(error.into()),
+                // Some BMCs have the mode and list no periods. Zero means "now".
+                listed => listed.ok().flatten().or(Some(0)),
+            };
+    }
+    let labels = Sensors::look_up(&bmc, &[], sensors.map_or(&[], |sensors| &sensors.labels))?;
+    Ok(Box::new(Dcmi { bmc, period, labels }))
+}
+
+impl Meter for Dcmi {
+    fn read(&mut self) -> Result<Reading, Fault> {
+        let (power, measuring) = dcmi::decode_power(&self.bmc.ask(&dcmi::power_request(self.period))?)?;
+        if !measuring && not_zero(power).is_err() {
+            return Err(Fault::Unsupported(
+                "DCMI power reading is switched off in the BMC, or not wired up".into(),
+            ));
+        }
+        let mut reading = Reading::whole_node(Value::watts(not_zero(power)?));
+        reading.samples.extend(self.labels.read(&self.bmc)?);
+        if !measuring {
+            reading.warning =
+                Some("the BMC calls its power measurement inactive, but gives watts; using them".into());
+        }
+        Ok(reading)
+    }
+
+    fn requests(&self) -> u32 {
+        1 + self.labels.count()
+    }
+}

@@ -1,0 +1,31 @@
+//! Dell iDRAC.
+
+use std::sync::Arc;
+
+use super::{Meter, Opened, Site, not_zero};
+use crate::energy::{Fault, Reading, Value};
+use crate::ipmi::{Bmc, dell};
+
+/// The watt-hours are read with every so many readings, and with the first after a gap.
+const ODOMETER_EVERY: u32 = 30;
+
+struct Dell {
+    bmc: Arc<Bmc>,
+    /// Good readings in a row.
+    streak: u32,
+}
+
+pub fn open(site: &Site) -> Opened {
+    Ok(Box::new(Dell { bmc: site.greet_bmc(dell::MAKERS)?, streak: 0 }))
+}
+
+impl Meter for Dell {
+    fn read(&mut self) -> Result<Reading, Fault> {
+        let streak = std::mem::take(&mut self.streak);
+        let power = not_zero(dell::decode_power(&self.bmc.ask(&dell::power_request())?)?)?;
+        self.streak = (streak + 1) % ODOMETER_EVERY;
+        let odometer =
+            (streak == 0).then(|| dell::decode_odometer(&self.bmc.ask(&dell::odometer_request()).ok()?).ok());
+        Ok(Reading::whole_node(Value::Watts(power, odometer.flatten())))
+    }
+}

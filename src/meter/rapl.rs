@@ -1,0 +1,133 @@
+//! RAPL: the energy counters of Intel's and AMD's processors, through the kernel's powercap class.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use super::sysfs::{self, Attribute};
+use super::{Meter, Opened, Site};
+use crate::energy::{Counter, Energy, Fault, Part, Power, Reading, Role, Sample, Value, Wrap};
+
+/// No socket draws this much. A zone's range is so small that at a whole node's limit, every reset would
+/// pass for a wrap.
+const ZONE_CEILING: Power = Power::from_whole(2500);
+
+struct Rapl {
+    zones: Vec<Zone>,
+    skipped: Option<String>,
+}
+
+struct Zone {
+    /// Such as `package-0-die-1` or `package-0/dram`. Folder numbers say nothing about a zone.
+    key: String,
+    part: Part,
+    range: Energy,
+    counter: Attribute,
+}
+
+pub fn open(site: &Site) -> Opened {
+    let class = site.root.join("sys/class/powercap");
+    let mut folders = BTreeMap::new();
+    collect(&class, 0, &mut folders);
+    let names: BTreeMap<_, _> =
+        folders.iter().filter_map(|(id, folder)| Some((&**id, sysfs::text(folder.join("name"))?))).collect();
+
+    let mut rapl = Rapl { zones: Vec::new(), skipped: None };
+    for (&id, name) in &names {
+        let parent = id.rsplit_once(':').and_then(|(parent, _)| names.get(parent));
+        // Cores and the uncore lie within their package, and psys covers more than it says.
+        let (key, part) = match parent {
+            None if name.starts_with("package-") => (name.clone(), Part::Cpu),
+            _ if name == "dram" => (format!("{}/dram", parent.map_or(id, |package| package)), Part::Memory),
+            _ => continue,
+        };
+        // The same zone may show under a second control type, such as intel-rapl-mmio.
+        if rapl.zones.iter().all(|zone| zone.key != key) {
+            rapl.add(key, part, &folders[id])?;
+        }
+    }
+    let mut packages = rapl.zones.iter_mut().filter(|zone| zone.part == Part::Cpu).peekable();
+    if packages.peek().is_none() {
+        let remedy = "on a processor that has RAPL, load the driver with `modprobe intel_rapl_msr`";
+        return Err(Fault::Absent(format!("no package zone in {}; {remedy}", class.display())));
+    }
+    if packages.all(|zone| zone.counter.number() == Ok(0)) {
+        return Err(Fault::Unsupported(
+            "every package reads 0, so it measures nothing, as in a virtual machine".into(),
+        ));
+    }
+    Ok(Box::new(rapl))
+}
+
+/// Finds each zone once by its id, such as `intel-rapl:0:1`. They show both flat and nested.
+fn collect(folder: &Path, depth: u8, found: &mut BTreeMap<String, PathBuf>) {
+    for name in sysfs::names(folder).into_iter().filter(|name| name.starts_with("intel-rapl")) {
+        let path = folder.join(&name);
+        if depth < 2 {
+            collect(&path, depth + 1, found);
+        }
+        // The tilde sorts other control types after the MSR interface, which is the one to prefer.
+        found.entry(name.replace("rapl-", "rapl~")).or_insert(path);
+    }
+}
+
+impl Rapl {
+    fn add(&mut self, key: String, part: Part, folder: &Path) -> Result<(), Fault> {
+        let range = Attribute::new(folder.join("max_energy_range_uj")).number().map(Energy::from_micro);
+        let opened = Attribute::open(folder.join("energy_uj"))
+            .and_then(|counter| Ok((counter, range.map_err(Fault::Failing)?)));
+        let mut zone = match opened {
+            Ok((counter, range)) => Zone { key, part, range, counter },
+            // Without one of the packages, the total would be plausible and wrong.
+            Err(fault) if part == Part::Cpu => return Err(Fault::Failing(fault.to_string())),
+            Err(fault) => {
+                self.skipped = Some(format!("{key} is left out: {fault}"));
+                return Ok(());
+            }
+        };
+        match self.zones.iter_mut().position(|other| other.is_mirrored_by(&mut zone)) {
+            Some(index) => {
+                self.skipped =
+                    Some(format!("{} mirrors {}, and is counted once", zone.key, self.zones[index].key))
+            }
+            None if zone.part == Part::Memory && zone.counter.number() == Ok(0) => {
+                self.skipped = Some(format!("{} reads 0, and is left out", zone.key));
+            }
+            None => self.zones.push(zone),
+        }
+        Ok(())
+    }
+}
+
+impl Zone {
+    fn package(&self) -> Option<&str> {
+        self.key.split(['-', '/']).nth(1)
+    }
+
+    /// On some processors each die shows its whole package's counter.
+    fn is_mirrored_by(&mut self, other: &mut Self) -> bool {
+        self.part == other.part
+            && self.key.contains("-die-")
+            && self.package() == other.package()
+            && (0..2).any(|_| match (self.counter.number(), other.counter.number(), self.counter.number()) {
+                (Ok(before), Ok(between), Ok(after)) => (before..=after).contains(&between),
+                _ => false,
+            })
+    }
+
+    fn sample(&mut self) -> Sample {
+        let wrap =
+            (self.range > Energy::ZERO).then_some(Wrap { range: self.range, ceiling: Some(ZONE_CEILING) });
+        let value = self
+            .counter
+            .number()
+            .map(|micro| Value::Counter(Counter { energy: Energy::from_micro(micro), wrap }));
+        Sample::counted(&self.key, self.part.clone(), value)
+    }
+}
+
+impl Meter for Rapl {
+    fn read(&mut self) -> Result<Reading, Fault> {
+        let reading = Reading::new(Role::Processors, self.zones.iter_mut().map(Zone::sample).collect());
+        Ok(Reading { warning: self.skipped.clone(), ..reading })
+    }
+}

@@ -1,0 +1,163 @@
+//! Power sensors of the BMC's sensor data repository: those that the site names, or those that are found.
+
+use std::sync::Arc;
+
+use super::{Meter, Opened, Site, not_zero};
+use crate::config::{NodeSensors, PowerSensors};
+use crate::energy::{Fault, Part, Power, Reading, Role, Sample, Value};
+use crate::ipmi::sdr::{FULL_SENSOR, Repository, Sensor};
+use crate::ipmi::{Bmc, Error};
+
+const POWER_SUPPLY: u8 = 0x0A;
+const LIST_THEM: &str = "`ipmi-sensors` lists the record ids for EnergyIPMIPowerSensors";
+
+struct Sdr {
+    bmc: Arc<Bmc>,
+    sensors: Sensors,
+}
+
+pub fn open(site: &Site) -> Opened {
+    let bmc = site.greet_bmc(&[])?;
+    let sensors = match &site.settings.sensors {
+        Some(PowerSensors { node: NodeSensors::Records(node), labels }) => {
+            Sensors::look_up(&bmc, node, labels)?
+        }
+        _ => {
+            let records = Repository::reserve(&bmc)?.all(FULL_SENSOR)?;
+            let sensors = choose(records.iter().filter_map(|record| Sensor::decode(record).ok()).collect())?;
+            Sensors { sums: vec![(Part::Whole, (0..sensors.len()).collect())], sensors, skipped: None }
+        }
+    };
+    Ok(Box::new(Sdr { bmc, sensors }))
+}
+
+/// The sensors that add up to the node: one that says so, else the inputs of the power supplies.
+fn choose(all: Vec<Sensor>) -> Result<Vec<Sensor>, Fault> {
+    const WHOLE: [&str; 7] = ["total", "sys", "node", "platform", "consumption", "chassis", "power meter"];
+    const PARTS: [&str; 12] =
+        ["cpu", "proc", "mem", "dimm", "fan", "gpu", "pci", "out", "cap", "limit", "max", "peak"];
+    let named = |sensor: &Sensor, words: &[&str]| {
+        words.iter().any(|word| sensor.name.to_ascii_lowercase().contains(word))
+    };
+    let candidates = || all.iter().filter(|sensor| !named(sensor, &PARTS));
+    let supplies = || candidates().filter(|sensor| sensor.entity == POWER_SUPPLY);
+    let inputs: Vec<_> = supplies().filter(|sensor| named(sensor, &["in", "ac"])).collect();
+    let chosen = match candidates().find(|sensor| named(sensor, &WHOLE) && sensor.entity != POWER_SUPPLY) {
+        Some(whole) => vec![whole],
+        None if !inputs.is_empty() => inputs,
+        None if all.len() == 1 => candidates().collect(),
+        None => supplies().collect(),
+    };
+    match (chosen.is_empty(), all.is_empty()) {
+        (false, _) => Ok(chosen.into_iter().cloned().collect()),
+        (true, true) => Err(Fault::Unsupported("the BMC has no sensor that reads watts".into())),
+        (true, false) => {
+            let names: Vec<_> = all
+                .iter()
+                .take(8)
+                .map(|sensor| format!("{} \"{}\"", sensor.record_id, sensor.name))
+                .collect();
+            Err(Fault::Unsupported(format!(
+                "no power sensor is plainly the whole node's (there are {}); name them in EnergyIPMIPowerSensors",
+                names.join(", ")
+            )))
+        }
+    }
+}
+
+impl Meter for Sdr {
+    fn read(&mut self) -> Result<Reading, Fault> {
+        let reading = Reading::new(Role::WholeNode, self.sensors.read(&self.bmc)?);
+        Ok(Reading { warning: self.sensors.skipped.clone(), ..reading })
+    }
+
+    fn requests(&self) -> u32 {
+        self.sensors.count()
+    }
+}
+
+/// Sums of sensors. One that is in several sums is read once.
+#[derive(Default)]
+pub struct Sensors {
+    sensors: Vec<Sensor>,
+    /// Each sum's place in the breakdown, and its indices into `sensors`.
+    sums: Vec<(Part, Vec<usize>)>,
+    /// Why a label is left out.
+    skipped: Option<String>,
+}
+
+impl Sensors {
+    /// A bad id among the `node`'s is a fault, because a part of the sum would under-bill. In a label it
+    /// costs only that label.
+    pub fn look_up(bmc: &Bmc, node: &[u16], labels: &[(String, Vec<u16>)]) -> Result<Self, Fault> {
+        let mut found = Self::default();
+        if node.is_empty() && labels.is_empty() {
+            return Ok(found);
+        }
+        let mut repository = Repository::reserve(bmc)?;
+        let labels = labels.iter().map(|(label, ids)| (Part::Label(label.clone()), &ids[..]));
+        for (part, ids) in [(Part::Whole, node)].into_iter().chain(labels).filter(|(_, ids)| !ids.is_empty())
+        {
+            let indices: Result<Vec<_>, _> =
+                ids.iter().map(|&id| found.index_of(id, &mut repository)).collect();
+            match (indices, part.name()) {
+                (Ok(indices), _) => found.sums.push((part, indices)),
+                (Err(Fault::Unsupported(reason)), Some(label)) => {
+                    found.skipped = Some(format!("{label} is left out: {reason}"))
+                }
+                (Err(fault), _) => return Err(Fault::Failing(fault.to_string())),
+            }
+        }
+        Ok(found)
+    }
+
+    fn index_of(&mut self, id: u16, repository: &mut Repository<'_>) -> Result<usize, Fault> {
+        if let Some(index) = self.sensors.iter().position(|sensor| sensor.record_id == id) {
+            return Ok(index);
+        }
+        let sensor = match repository.record(id, FULL_SENSOR) {
+            Ok((Some(record), _)) => Sensor::decode(&record),
+            Ok((None, _)) => Err("is not a full sensor record"),
+            Err(error) if error.is_refusal() => Err("does not exist"),
+            Err(error) => return Err(error.into()),
+        };
+        self.sensors.push(
+            sensor.map_err(|reason| Fault::Unsupported(format!("SDR record {id} {reason}; {LIST_THEM}")))?,
+        );
+        Ok(self.sensors.len() - 1)
+    }
+
+    pub fn count(&self) -> u32 {
+        self.sensors.len() as u32
+    }
+
+    pub fn read(&self, bmc: &Bmc) -> Result<Vec<Sample>, Fault> {
+        let mut powers = Vec::new();
+        for sensor in &self.sensors {
+            powers.push(match bmc.ask(&sensor.request()).and_then(|reply| sensor.decode_reading(&reply)) {
+                Ok(Some(power)) => Ok(power),
+                // An empty bay, or a supply that was pulled: the others now carry its load.
+                Ok(None) | Err(Error::Code(0xCB)) if sensor.entity == POWER_SUPPLY => Ok(Power::ZERO),
+                Ok(None) => {
+                    Err(format!("SDR record {} (\"{}\") has no reading", sensor.record_id, sensor.name))
+                }
+                Err(error @ (Error::Code(_) | Error::Length(_) | Error::Nonsense(_))) => {
+                    Err(format!("SDR record {}: {error}", sensor.record_id))
+                }
+                Err(error) => return Err(error.into()),
+            });
+        }
+        let samples = self.sums.iter().map(|(part, indices)| {
+            let sum: Result<Power, String> = indices.iter().map(|&index| powers[index].clone()).sum();
+            Ok(match part.name() {
+                None => Sample::counted(
+                    "node",
+                    Part::Whole,
+                    Ok(Value::watts(not_zero(sum.map_err(Fault::Failing)?)?)),
+                ),
+                Some(label) => Sample::detail(label, part.clone(), sum.map(Value::watts)),
+            })
+        });
+        samples.collect()
+    }
+}
