@@ -9,6 +9,7 @@ mod gpu;
 mod ipmi;
 mod meter;
 mod os;
+mod sampler;
 #[cfg(test)]
 mod testing;
 #[cfg(feature = "cli")]

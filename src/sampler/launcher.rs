@@ -1,0 +1,97 @@
+//! Starts the polling thread, gives up on a start that takes too long, and tries again later.
+//!
+//! Giving up cancels the result, not the thread: `pthread_cancel` through Rust frames aborts the host.
+
+use std::sync::{Arc, OnceLock, mpsc};
+use std::time::Duration;
+
+use super::office::{Office, Refusal};
+use super::poller::Poller;
+use super::{Folder, Shared};
+use crate::meter::Site;
+use crate::os;
+
+const FIRST_RETRY: Duration = Duration::from_secs(1);
+const LONGEST_RETRY: Duration = Duration::from_secs(30);
+
+/// On reconfigure the old slurmd holds the lock until the new one is up, and then exits at once.
+const LOCK_RETRY: Duration = Duration::from_millis(20);
+
+/// Whichever thread sets this first decides the attempt.
+#[derive(PartialEq)]
+enum Outcome {
+    Started,
+    Cancelled,
+}
+
+pub fn run(shared: &Arc<Shared>, site: &Site, folder: Option<&Folder>) {
+    let (mut pause, mut last_failure) = (FIRST_RETRY, String::new());
+    while let Err(failure) = launch(shared, site, folder, &last_failure) {
+        last_failure = failure;
+        if !shared.sleep(pause) {
+            return;
+        }
+        pause = (pause * 2).min(LONGEST_RETRY);
+    }
+}
+
+/// Returns when the sampler is stopped, or with the reason why this attempt is over.
+fn launch(
+    shared: &Arc<Shared>,
+    site: &Site,
+    folder: Option<&Folder>,
+    last_failure: &str,
+) -> Result<(), String> {
+    let report = |failure: String| {
+        if failure != last_failure {
+            log::error!("{failure}; trying again in the background");
+        }
+        failure
+    };
+    let outcome = Arc::new(OnceLock::new());
+    let (progress, started) = mpsc::channel();
+    let thread = os::spawn("poller", {
+        let (shared, site, folder, outcome) =
+            (shared.clone(), site.clone(), folder.cloned(), outcome.clone());
+        move || start(shared, site, folder, &outcome, &progress)
+    })
+    .map_err(|error| report(format!("cannot start the polling thread: {error}")))?;
+
+    let late = started.recv_timeout(site.settings.timeout) == Err(mpsc::RecvTimeoutError::Timeout);
+    let cancelled = (late && outcome.set(Outcome::Cancelled).is_ok()).then(|| {
+        let place = folder.map_or_else(String::new, |folder| folder.path().display().to_string());
+        report(format!(
+            "the sampler did not start within {} s: another slurmd holds {place}, or its file system hangs",
+            site.settings.timeout.as_secs()
+        ))
+    });
+    // A stuck start gets no successor until it returns.
+    let _ = thread.join();
+    if shared.is_stopping() {
+        Ok(())
+    } else {
+        Err(cancelled.unwrap_or_else(|| report("the polling thread ended".into())))
+    }
+}
+
+fn start(
+    shared: Arc<Shared>,
+    site: Site,
+    folder: Option<Folder>,
+    outcome: &OnceLock<Outcome>,
+    progress: &mpsc::Sender<()>,
+) {
+    let office = loop {
+        match folder.as_ref().map(Office::open) {
+            Some(Err(Refusal::Taken)) if outcome.get().is_none() && shared.sleep(LOCK_RETRY) => {}
+            Some(Err(Refusal::Taken)) => return,
+            office => break office,
+        }
+    };
+    if outcome.set(Outcome::Started).is_ok() {
+        let _ = progress.send(());
+        if let Err(error) = Poller::new(shared, site, folder, office).and_then(Poller::run) {
+            log::error!("the sampler cannot wait for events: {error}");
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! The sampler, which reads the meters into the ledger and publishes it, and the steps' way to it.
+//!
+//! ```text
+//! launcher ─starts─▶ poller ◀─readings── workers (one for each meter)
+//!                      │ ▲
+//!       ledger, summary│ │steps.sock, refresh.sock
+//!                      ▼ │
+//!               each step's StepMeter, and the tool
+//! ```
+#![forbid(unsafe_code)]
+
+mod announcer;
+mod desk;
+mod folder;
+pub mod format;
+pub mod jobs;
+mod journal;
+mod launcher;
+mod link;
+mod office;
+mod pace;
+mod poller;
+mod roster;
+mod shares;
+mod solo;
+mod step;
+#[cfg(feature = "cli")]
+mod watch;
+mod worker;
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+pub use folder::Folder;
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use parking_lot::{Condvar, Mutex};
+pub use step::StepMeter;
+#[cfg(feature = "cli")]
+pub use watch::{Usage, Watch};
+
+use self::link::{Link, Patience, Request};
+use crate::energy::Ledger;
+use crate::meter::Site;
+use crate::os;
+
+/// `fini` must return within a second, whatever a thread is stuck in.
+const TIME_TO_STOP: Duration = Duration::from_millis(700);
+
+/// A running sampler. Dropping it stops it.
+pub struct Sampler {
+    shared: Arc<Shared>,
+    launcher: Option<JoinHandle<()>>,
+    /// Disconnects when the launcher ends.
+    launcher_ended: mpsc::Receiver<()>,
+    link: Option<Link>,
+    patience: Patience,
+}
+
+/// What the sampler's threads and their host have in common.
+struct Shared {
+    /// Never held across I/O, logging or a call into Slurm.
+    ledger: Mutex<Ledger>,
+    /// Wakes the poller.
+    bell: EventFd,
+    /// Connections from within this process, for the poller to take up.
+    arrivals: Mutex<Vec<OwnedFd>>,
+    /// Whether every meter that could lead has had its first try.
+    probed: AtomicBool,
+    stopping: Mutex<bool>,
+    stop: Condvar,
+}
+
+impl Shared {
+    fn ring(&self) {
+        // It fails only if it has been rung 2⁶⁴ times unheard.
+        let _ = self.bell.write(1);
+    }
+
+    fn is_stopping(&self) -> bool {
+        *self.stopping.lock()
+    }
+
+    /// False if the sleep was cut short because the sampler is to stop.
+    fn sleep(&self, time: Duration) -> bool {
+        let mut stopping = self.stopping.lock();
+        self.stop.wait_while_for(&mut stopping, |stopping| !*stopping, time);
+        !*stopping
+    }
+}
+
+impl Sampler {
+    /// Returns at once: probing goes on in the background. Without a `folder`, nothing is published.
+    pub fn start(site: Site, folder: Option<Folder>) -> io::Result<Self> {
+        let shared = Arc::new(Shared {
+            ledger: Mutex::new(Ledger::new(site.settings.rules())),
+            bell: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?,
+            arrivals: Mutex::default(),
+            probed: AtomicBool::new(false),
+            stopping: Mutex::new(false),
+            stop: Condvar::new(),
+        });
+        let (alive, launcher_ended) = mpsc::channel();
+        let launcher = os::spawn("launcher", {
+            let shared = shared.clone();
+            move || {
+                launcher::run(&shared, &site, folder.as_ref());
+                drop(alive);
+            }
+        })?;
+        Ok(Self {
+            shared,
+            launcher: Some(launcher),
+            launcher_ended,
+            link: None,
+            patience: Patience::default(),
+        })
+    }
+
+    /// Looks at the ledger. `read` runs under its mutex, so it must do nothing else.
+    pub fn read<T>(&self, read: impl FnOnce(&Ledger) -> T) -> T {
+        read(&self.shared.ledger.lock())
+    }
+
+    /// Has the meters read now, and waits for them as long as Slurm may be kept waiting.
+    pub fn refresh(&mut self) {
+        let request = Request::fresh(None, os::now());
+        let until = self.patience.begin(request.at);
+        let link = self.link.take().map_or_else(|| self.connect(), Ok);
+        self.link = link.and_then(|mut link| link.ask(&request, until).map(|_| link)).ok();
+        self.patience.end(request.at, os::now());
+    }
+
+    /// Whether the choice of meter is made, if only in that there is none.
+    #[cfg(any(feature = "cli", feature = "internals", test))]
+    pub fn has_probed(&self) -> bool {
+        self.shared.probed.load(std::sync::atomic::Ordering::Acquire)
+    }
+
+    fn connect(&self) -> io::Result<Link> {
+        let (link, other_end) = Link::pair()?;
+        self.shared.arrivals.lock().push(other_end);
+        self.shared.ring();
+        Ok(link)
+    }
+}
+
+impl Drop for Sampler {
+    fn drop(&mut self) {
+        *self.shared.stopping.lock() = true;
+        self.shared.stop.notify_all();
+        self.shared.ring();
+        if self.launcher_ended.recv_timeout(TIME_TO_STOP) == Err(mpsc::RecvTimeoutError::Disconnected) {
+            let _ = self.launcher.take().map(JoinHandle::join);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

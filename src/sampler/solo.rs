@@ -1,0 +1,144 @@
+//! What a step does while no sampler runs: it takes the ledger's lock, reads the node's counter itself,
+//! and publishes the result for the other steps and the next slurmd.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use nix::fcntl::Flock;
+use parking_lot::Mutex;
+
+use super::folder::{Folder, LEDGER};
+use super::format;
+use crate::config::Settings;
+use crate::energy::{Claim, FRESH, Fault, Ledger, Moment, Statement};
+use crate::meter::{self, Site};
+use crate::os;
+
+/// A mute BMC must not keep the next slurmd from the lock for long.
+const LONGEST_READ: Duration = Duration::from_secs(1);
+/// A restarted counter is believed at its second reading.
+const TRIES: usize = 3;
+
+pub struct Solo {
+    site: Site,
+    /// This step's copy, which is all there is if the state folder cannot be used.
+    ledger: Arc<Mutex<Ledger>>,
+    /// Disconnects when the reading thread ends.
+    reading: Option<mpsc::Receiver<()>>,
+}
+
+impl Solo {
+    pub fn new(site: &Site) -> Self {
+        let settings = Settings { timeout: LONGEST_READ, ..site.settings.clone() };
+        let ledger = Arc::new(Mutex::new(Ledger::new(settings.rules())));
+        Self { site: Site { root: site.root.clone(), ..Site::new(settings) }, ledger, reading: None }
+    }
+
+    /// Brings the ledger up to `at`, waiting at most `until`. False if it is another process's turn, and
+    /// worth waiting for.
+    pub fn refresh(&mut self, folder: &Folder, claim: &Claim, at: Moment, until: Moment) -> bool {
+        if self.reading.as_ref().is_some_and(|reading| reading.try_recv() == Err(mpsc::TryRecvError::Empty)) {
+            let healthy = is_healthy(&self.ledger.lock());
+            if !healthy || !self.wait(until) {
+                return true;
+            }
+        }
+        let lock = folder.try_lock();
+        let published = self.load(folder, claim);
+        let ledger = self.ledger.lock();
+        let (fresh, healthy) = (ledger.read_at().is_some_and(|read| read + FRESH >= at), is_healthy(&ledger));
+        let is_counter = ledger.lead().map(|lead| ledger.is_counter(lead));
+        drop(ledger);
+        match lock {
+            Ok(None) => return fresh || !healthy,
+            // One more sample of watts says little about the time since the last.
+            _ if fresh || (published && is_counter == Some(false)) => {}
+            lock => {
+                let site = Site { known_counter: is_counter == Some(true), ..self.site.clone() };
+                self.read_in_background(site, lock.ok().flatten().map(|lock| (folder.clone(), lock)));
+                self.wait(if healthy { until } else { at });
+            }
+        }
+        true
+    }
+
+    /// Takes over the published ledger unless this copy is further on. True if there is one.
+    pub fn load(&mut self, folder: &Folder, claim: &Claim) -> bool {
+        let published = folder.current_ledger();
+        let found = published.is_some();
+        let mut ledger = self.ledger.lock();
+        if let Some(published) = published.filter(|published| published.read_at() >= ledger.read_at()) {
+            *ledger = published;
+        }
+        ledger.admit(claim);
+        found
+    }
+
+    pub fn statement(&self, claim: &Claim) -> Option<Statement> {
+        let ledger = self.ledger.lock();
+        ledger.lead().and(ledger.statement(claim.id, os::now()))
+    }
+
+    fn read_in_background(&mut self, site: Site, turn: Option<(Folder, Flock<File>)>) {
+        let (alive, ended) = mpsc::channel();
+        let ledger = self.ledger.clone();
+        let work = move || {
+            read(&site, &ledger);
+            site.bmc.close();
+            if let Some((folder, _lock)) = turn {
+                let bytes = format::encode(&*ledger.lock(), format::boot_id());
+                let _ = folder.writable(LEDGER, 0o600).and_then(|file| file.write_all_at(&bytes, 0));
+            }
+            drop(alive);
+        };
+        self.reading = os::spawn("solo", work).ok().map(|_| ended);
+    }
+
+    /// True if the reading thread has ended.
+    fn wait(&self, until: Moment) -> bool {
+        let ended = |reading: &mpsc::Receiver<()>| {
+            reading.recv_timeout(until.since(os::now())) != Err(mpsc::RecvTimeoutError::Timeout)
+        };
+        self.reading.as_ref().is_none_or(ended)
+    }
+}
+
+/// Whether no meter on which the total depends failed its last attempt.
+fn is_healthy(ledger: &Ledger) -> bool {
+    let is_broken =
+        |name| matches!(ledger.health(name).fault, Some(Fault::Failing(_) | Fault::Unreachable(_)));
+    ledger.lead().map_or_else(|| !ledger.meter_names().any(is_broken), |lead| !is_broken(lead))
+}
+
+/// Reads the leading meter or, if there is none, the first that works. GPUs are left to the estimate:
+/// NVML is too slow to load in each step.
+fn read(site: &Site, ledger: &Mutex<Ledger>) {
+    let names = {
+        let ledger = ledger.lock();
+        ledger.lead().map_or_else(|| ledger.rules().order.clone(), |lead| vec![lead.into()])
+    };
+    let mut no_bmc = false;
+    for source in names.iter().filter_map(|name| meter::source(name)) {
+        if source.on_bmc && no_bmc {
+            continue;
+        }
+        let worked = (source.open)(site).and_then(|mut meter| {
+            for _ in 0..TRIES {
+                let asked = os::now();
+                let reading = meter.read()?;
+                if ledger.lock().record(source.name, &reading, asked, os::now()) {
+                    break;
+                }
+                std::thread::sleep(FRESH);
+            }
+            Ok(())
+        });
+        let Err(fault) = worked else { break };
+        no_bmc |= source.on_bmc && matches!(fault, Fault::Absent(_) | Fault::Unreachable(_));
+        ledger.lock().fail(source.name, fault, os::now());
+    }
+    // What slurmstepd logs goes to the user's terminal, and slurmd has said or will say the same.
+    ledger.lock().take_notices();
+}
