@@ -9,7 +9,9 @@ mod gpu;
 mod ipmi;
 mod meter;
 mod os;
+mod plugin;
 mod sampler;
+mod slurm;
 #[cfg(test)]
 mod testing;
 #[cfg(feature = "cli")]

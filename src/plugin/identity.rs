@@ -1,0 +1,91 @@
+//! Which node and step this process is, and which GPUs it holds, without any of Slurm's private structs.
+
+use std::path::Path;
+
+use nix::unistd::{AccessFlags, access};
+
+use crate::energy::{GpuDevice, JobId};
+
+/// slurmd's short options that take a value.
+const TAKE_VALUE: &str = "dfFLnN";
+
+/// The value of slurmd's `-N`, in any form that getopt takes.
+pub fn node_name(arguments: &[String]) -> Option<String> {
+    let (mut arguments, mut name) = (arguments.iter().skip(1), None);
+    while let Some(argument) = arguments.next() {
+        let Some(flags) = argument.strip_prefix('-').filter(|flags| !flags.starts_with('-')) else {
+            continue;
+        };
+        let Some(at) = flags.find(|flag| TAKE_VALUE.contains(flag)) else { continue };
+        let (flag, attached) = flags[at..].split_at(1);
+        let value = if attached.is_empty() && flag != "F" { arguments.next()? } else { attached };
+        if flag == "N" {
+            name = Some(value);
+        }
+    }
+    // It becomes the name of a folder.
+    name.filter(|name| !name.is_empty() && !name.contains('/') && !name.starts_with('.')).map(String::from)
+}
+
+/// The step's name and its job, from a title such as `slurmstepd: [17.batch]`.
+pub fn step_name(title: &str) -> Option<(String, JobId)> {
+    let name = title.split_once('[')?.1.split([']', ' ']).next()?;
+    let job = name.split(|letter: char| !letter.is_ascii_digit()).next()?.parse().ok()?;
+    Some((name.into(), job))
+}
+
+/// The GPUs that this process may open, of each maker of which it may not open all.
+///
+/// `access` asks the devices cgroup just as `open` does. Opening could take seconds, to wake the GPU.
+pub fn confined_gpus(dev: &Path) -> Vec<GpuDevice> {
+    confined(dev, |path| access(path, AccessFlags::R_OK | AccessFlags::W_OK).is_ok())
+}
+
+fn confined(dev: &Path, may_open: impl Fn(&Path) -> bool) -> Vec<GpuDevice> {
+    let family = |(folder, prefix): (&Path, &str)| {
+        let files = folder.read_dir().into_iter().flatten().flatten();
+        let gpus = files.filter_map(|file| {
+            Some((file.file_name().to_str()?.strip_prefix(prefix)?.parse().ok()?, file.path()))
+        });
+        let (open, closed): (Vec<_>, Vec<_>) = gpus.partition(|(_, path)| may_open(path));
+        open.into_iter().filter(move |_| !closed.is_empty()).map(|(minor, _)| GpuDevice(minor))
+    };
+    let mut gpus: Vec<_> =
+        [(dev, "nvidia"), (&dev.join("dri"), "renderD")].into_iter().flat_map(family).collect();
+    gpus.sort_unstable();
+    gpus
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::put;
+
+    #[test]
+    fn the_node_name_is_found_however_getopt_would_find_it() {
+        let name = |line: &str| node_name(&line.split(' ').map(String::from).collect::<Vec<_>>());
+        for line in ["slurmd -N n7", "slurmd -Nn7", "slurmd -DvN n7 --systemd", "slurmd -f -Nx -F -Nn7"] {
+            assert_eq!(name(line).as_deref(), Some("n7"), "{line}");
+        }
+        for line in ["slurmd -D", "slurmd -N", "slurmd -f/etc/Nodes.conf", "slurmd -N ../etc"] {
+            assert_eq!(name(line), None, "{line}");
+        }
+    }
+
+    #[test]
+    fn the_step_is_read_from_the_title() {
+        assert_eq!(step_name("slurmstepd: [17.batch]"), Some(("17.batch".into(), 17)));
+        assert_eq!(step_name("slurmstepd: [17.0+1 stepmgr]"), Some(("17.0+1".into(), 17)));
+        assert_eq!(step_name("/usr/sbin/slurmstepd"), None);
+    }
+
+    #[test]
+    fn a_step_holds_the_gpus_that_it_may_open_unless_those_are_all() {
+        let dev = tempfile::tempdir().unwrap();
+        for file in ["nvidia0", "nvidia3", "nvidiactl", "dri/renderD128", "dri/card0"] {
+            put(dev.path(), file, "");
+        }
+        assert_eq!(confined(dev.path(), |path| !path.ends_with("nvidia0")), [GpuDevice(3)]);
+        assert_eq!(confined_gpus(dev.path()), []);
+    }
+}

@@ -1,0 +1,128 @@
+//! What the plugin does in each of Slurm's daemons. It knows Slurm only as a [`Host`].
+#![forbid(unsafe_code)]
+
+mod identity;
+mod profile;
+mod slurmd;
+mod slurmstepd;
+
+use std::path::PathBuf;
+
+use self::identity::node_name;
+
+use self::slurmd::Slurmd;
+use self::slurmstepd::Slurmstepd;
+use crate::config::{FOLDER_KEY, Settings};
+use crate::energy::{Energy, Moment, Power};
+use crate::meter::Site;
+use crate::os;
+use crate::sampler::Folder;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Daemon {
+    Slurmd,
+    Slurmstepd,
+    /// slurmctld or sh5util, where the plugin only knows its keys.
+    Other,
+}
+
+/// What the plugin needs of the process that loaded it.
+pub trait Host {
+    fn daemon(&self) -> Daemon;
+
+    /// Whether the plugin's file has the name of a stock plugin that reads the BMC.
+    fn replaces_bmc_plugin(&self) -> bool;
+
+    fn is_profiling_energy(&self) -> bool;
+
+    /// Makes a profile table with columns of whole numbers, and returns its id.
+    fn create_table(&self, name: &str, columns: &[String]) -> Option<i32>;
+
+    fn add_row(&self, table: i32, row: &mut [u64], wall_seconds: i64);
+}
+
+/// acct_gather.conf, as Slurm has parsed it.
+pub trait Table {
+    fn get(&self, key: &str) -> Option<String>;
+
+    /// In slurmd, what is set here reaches each slurmstepd.
+    fn set(&self, key: &str, value: &str);
+}
+
+/// What Slurm is told of a node or a step.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Figures {
+    pub energy: Energy,
+    pub power: Option<Power>,
+    pub mean_power: Option<Power>,
+    pub read_at: Option<Moment>,
+    pub began: Option<Moment>,
+}
+
+#[derive(Default)]
+pub struct Plugin {
+    settings: Settings,
+    duty: Duty,
+}
+
+#[derive(Default)]
+enum Duty {
+    #[default]
+    None,
+    Slurmd(Slurmd),
+    Slurmstepd(Box<Slurmstepd>),
+}
+
+impl Plugin {
+    pub fn configure(&mut self, host: &impl Host, table: &impl Table) {
+        let (mut settings, problems) = Settings::parse(|key| table.get(key));
+        settings.expects_bmc |= host.replaces_bmc_plugin();
+        let own_folder =
+            || settings.state_dir.join(node_name(&os::command_line()).unwrap_or_else(os::short_host_name));
+        match host.daemon() {
+            Daemon::Slurmd => {
+                problems.iter().for_each(|problem| log::error!("acct_gather.conf: {problem}"));
+                let folder = own_folder();
+                table.set(FOLDER_KEY, &folder.to_string_lossy());
+                // An earlier sampler must let go of the folder first.
+                self.duty = Duty::None;
+                self.duty = Slurmd::start(&settings, Folder::new(folder)).map_or(Duty::None, Duty::Slurmd);
+            }
+            // Its log is the user's terminal, so the problems are left to slurmd.
+            Daemon::Slurmstepd if !matches!(&self.duty, Duty::Slurmstepd(step) if step.has_begun()) => {
+                let folder = table.get(FOLDER_KEY).map_or_else(own_folder, PathBuf::from);
+                self.duty = Duty::Slurmstepd(Box::new(Slurmstepd::new(
+                    Site::new(settings.clone()),
+                    Folder::new(folder),
+                )));
+            }
+            Daemon::Slurmstepd | Daemon::Other => {}
+        }
+        self.settings = settings;
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// The node's figures in slurmd, and the step's in slurmstepd, where they are always fresh.
+    pub fn figures(&mut self, fresh: bool) -> Figures {
+        match &mut self.duty {
+            Duty::None => Figures::default(),
+            Duty::Slurmd(node) => node.figures(fresh),
+            Duty::Slurmstepd(step) => step.figures(),
+        }
+    }
+
+    pub fn begin_step(&mut self) {
+        if let Duty::Slurmstepd(step) = &mut self.duty {
+            step.begin();
+        }
+    }
+
+    pub fn add_profile_row(&mut self, host: &impl Host) {
+        if let Duty::Slurmstepd(step) = &mut self.duty {
+            step.add_profile_row(host);
+        }
+    }
+}

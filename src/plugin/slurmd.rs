@@ -1,0 +1,43 @@
+//! In slurmd, the plugin runs the node's only sampler.
+
+use super::Figures;
+use crate::config::Settings;
+use crate::energy::Moment;
+use crate::meter::Site;
+use crate::os;
+use crate::sampler::{Folder, Sampler};
+
+pub struct Slurmd {
+    sampler: Sampler,
+    began: Moment,
+}
+
+impl Slurmd {
+    pub fn start(settings: &Settings, folder: Folder) -> Option<Self> {
+        if !settings.needless.is_empty() {
+            log::info!(
+                "these keys have no effect, since the kernel's IPMI driver is used: {}",
+                settings.needless.join(", ")
+            );
+        }
+        let sampler = Sampler::start(Site::new(settings.clone()), Some(folder));
+        let sampler = sampler
+            .inspect_err(|error| log::error!("cannot start the sampler: {error}; restart slurmd"))
+            .ok()?;
+        Some(Self { sampler, began: os::now() })
+    }
+
+    pub fn figures(&mut self, fresh: bool) -> Figures {
+        if fresh {
+            self.sampler.refresh();
+        }
+        let now = os::now();
+        self.sampler.read(|ledger| Figures {
+            energy: ledger.total(now),
+            power: ledger.power(now),
+            mean_power: ledger.mean_power(now),
+            read_at: ledger.read_at(),
+            began: Some(self.began),
+        })
+    }
+}

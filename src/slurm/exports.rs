@@ -1,0 +1,168 @@
+//! What Slurm looks up in the plugin. Each function converts its arguments and calls safe code.
+#![allow(non_upper_case_globals)]
+
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use parking_lot::Mutex;
+
+use super::bindings::{self as abi, SJ_ERROR};
+use super::host::Slurm;
+use super::version::{SUPPORTED, Version};
+use super::{loader, logger, record};
+use crate::config::{FOLDER_KEY, key_names};
+use crate::os;
+use crate::plugin::{Host, Plugin};
+
+const SUCCESS: c_int = abi::SJ_SUCCESS as c_int;
+
+#[unsafe(no_mangle)]
+static plugin_name: [u8; 32] = *b"sjoule energy accounting plugin\0";
+
+#[unsafe(no_mangle)]
+static plugin_type: [u8; 26] = *b"acct_gather_energy/sjoule\0";
+
+/// Slurm compares this with its own version after `dlopen`, so the constructor sets it first.
+#[unsafe(no_mangle)]
+static plugin_version: AtomicU32 = AtomicU32::new(0);
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: extern "C" fn() = {
+    extern "C" fn take_host_version() {
+        if let Ok(Some(version)) = os::catch_panic(loader::host_version) {
+            plugin_version.store(version.number(), Ordering::Relaxed);
+        }
+    }
+    take_host_version
+};
+
+/// Set from `init` to `fini`.
+static LOADED: Mutex<Option<(Slurm, Plugin)>> = Mutex::new(None);
+
+/// The process that called `init`. A forked child has its locks and none of its threads, so it takes none.
+static OWNER: AtomicU32 = AtomicU32::new(0);
+
+/// The boundary that no panic crosses.
+fn guard(call: impl FnOnce(&mut Option<(Slurm, Plugin)>) -> Option<()>) -> c_int {
+    if OWNER.load(Ordering::Relaxed) != std::process::id() {
+        return SJ_ERROR;
+    }
+    let outcome =
+        os::catch_panic(|| call(&mut LOADED.lock())).inspect_err(|message| log::error!("{message}"));
+    if outcome == Ok(Some(())) { SUCCESS } else { SJ_ERROR }
+}
+
+fn with_plugin(call: impl FnOnce(&Slurm, &mut Plugin) -> Option<()>) -> c_int {
+    guard(|loaded| loaded.as_mut().and_then(|(slurm, plugin)| call(slurm, plugin)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn init() -> c_int {
+    let _ = OWNER.compare_exchange(0, std::process::id(), Ordering::Relaxed, Ordering::Relaxed);
+    guard(|loaded| {
+        logger::install();
+        let version = Version::from_number(plugin_version.load(Ordering::Relaxed));
+        if !version.is_supported() {
+            log::error!(
+                "Slurm {version} is not supported, only {SUPPORTED}; install a release of sjoule that knows it"
+            );
+            return None;
+        }
+        let slurm = Slurm::find(version)
+            .inspect_err(|name| log::error!("this Slurm lacks the function {name:?}"))
+            .ok()?;
+        loaded.get_or_insert((slurm, Plugin::default()));
+        Some(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn fini() {
+    if guard(|loaded| loaded.take().map(drop)) == SUCCESS {
+        OWNER.store(0, Ordering::Relaxed);
+    }
+}
+
+/// The sampler keeps the figures up to date by itself.
+#[unsafe(no_mangle)]
+extern "C" fn acct_gather_energy_p_update_node_energy() -> c_int {
+    with_plugin(|_, _| Some(()))
+}
+
+/// # Safety
+/// `data` must be null or point to what `include/slurm_abi.h` lists for `kind`.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn acct_gather_energy_p_get_data(kind: c_int, data: *mut c_void) -> c_int {
+    with_plugin(|slurm, plugin| {
+        let fresh = match kind as u32 {
+            _ if data.is_null() => return None,
+            abi::SJ_ENERGY_DATA_JOULES_TASK | abi::SJ_ENERGY_DATA_NODE_ENERGY_UP => true,
+            abi::SJ_ENERGY_DATA_STRUCT | abi::SJ_ENERGY_DATA_NODE_ENERGY => false,
+            abi::SJ_ENERGY_DATA_LAST_POLL => {
+                let seconds = plugin.figures(false).read_at.map_or(0, os::wall_seconds);
+                // SAFETY: for this kind it is a time_t.
+                unsafe { data.cast::<i64>().write(seconds) };
+                return Some(());
+            }
+            abi::SJ_ENERGY_DATA_SENSOR_CNT => {
+                // SAFETY: for this kind it is a uint16_t. With one sensor, every array of records is one record.
+                unsafe { data.cast::<u16>().write(1) };
+                return Some(());
+            }
+            _ => return None,
+        };
+        // SAFETY: for these kinds it is a record of the host's release.
+        unsafe { record::write(data, slurm.version, slurm.daemon(), plugin.figures(fresh)) };
+        Some(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn acct_gather_energy_p_set_data(kind: c_int, _data: *mut c_void) -> c_int {
+    with_plugin(|slurm, plugin| {
+        match kind as u32 {
+            // `conf_set` has just brought the new settings.
+            abi::SJ_ENERGY_DATA_RECONFIG => {}
+            abi::SJ_ENERGY_DATA_PROFILE => plugin.add_profile_row(slurm),
+            abi::SJ_ENERGY_DATA_STEP_PTR => plugin.begin_step(),
+            _ => return None,
+        }
+        Some(())
+    })
+}
+
+/// # Safety
+/// `options` and `count` must be Slurm's array of keys and its length.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn acct_gather_energy_p_conf_options(options: *mut *mut c_void, count: *mut c_int) {
+    with_plugin(|slurm, _| {
+        // SAFETY: as the caller promises.
+        let register = |key| unsafe { slurm.register(key, options, count) };
+        (!options.is_null() && !count.is_null()).then(|| key_names().chain([FOLDER_KEY]).for_each(register))
+    });
+}
+
+/// # Safety
+/// `table` must be null or Slurm's table of acct_gather.conf.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn acct_gather_energy_p_conf_set(_context_id: c_int, table: *mut c_void) {
+    with_plugin(|slurm, plugin| {
+        // SAFETY: as the caller promises, and it is used only within this call.
+        plugin.configure(slurm, &unsafe { slurm.table(table) });
+        Some(())
+    });
+}
+
+/// # Safety
+/// `list` must be null or point to Slurm's list of key pairs.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn acct_gather_energy_p_conf_values(list: *mut *mut c_void) {
+    with_plugin(|slurm, plugin| {
+        // SAFETY: as the caller promises.
+        let list = *unsafe { list.as_ref() }.filter(|list| !list.is_null())?;
+        // SAFETY: it is Slurm's list.
+        plugin.settings().shown().for_each(|(name, value)| unsafe { slurm.show(list, name, &value) });
+        Some(())
+    });
+}
