@@ -1,0 +1,39 @@
+CARGO ?= cargo
+SHELL_SCRIPTS = $(shell grep -rlIE '^.!.*(/| )(ba)?sh$$' .ci scripts packaging tests fuzz --exclude-dir=target --exclude-dir=corpus --exclude='*.py' --exclude='*.rs')
+PYTHON_SOURCES = tests/cluster tests/vm packaging
+
+.DEFAULT_GOAL := build
+.NOTPARALLEL:
+.PHONY: build test test-cargo lint bench bench-cargo fuzz
+
+build:
+	@scripts/install-deps build
+	$(CARGO) build --release --locked
+
+test: test-cargo test-slurm test-vm-short
+
+test-cargo:
+	@scripts/install-deps build test
+	$(CARGO) test --locked --all-features
+
+lint:
+	@scripts/install-deps build test lint
+	$(CARGO) fmt --check
+	$(CARGO) clippy --locked --all-targets --all-features -- -D warnings
+	$(CARGO) clippy --locked --no-default-features -- -D warnings
+	RUSTDOCFLAGS='-D warnings' $(CARGO) doc --locked --no-deps --lib --all-features --document-private-items
+	shellcheck $(SHELL_SCRIPTS)
+	ruff check $(PYTHON_SOURCES)
+	ruff format --check $(PYTHON_SOURCES)
+	mypy --strict $(PYTHON_SOURCES)
+
+bench: bench-cargo bench-slurm
+
+bench-cargo:
+	@scripts/install-deps build
+	$(CARGO) bench --locked --features internals
+
+fuzz:
+	fuzz/run $(ARGS)
+
+include tests/cluster/rules.mk tests/vm/rules.mk packaging/rules.mk
