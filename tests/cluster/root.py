@@ -11,7 +11,6 @@ import platform
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 CACHE = Path(os.environ.get("SJOULE_TEST_CACHE") or "/var/cache/sjoule-test")
@@ -55,11 +54,12 @@ def slurm_root(*extra_packages: str) -> Path:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not root.exists():
             print(f"Unpacking Slurm, munge and MariaDB into {root} (once)", file=sys.stderr)
-            with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
-                staged = Path(scratch, "root")
-                _unpack(_download(packages, Path(scratch)), staged)
-                _set_up(staged)
-                staged.rename(root)
+            scratch = root.with_suffix(".partial")
+            shutil.rmtree(scratch, ignore_errors=True)  # of a run that was interrupted
+            _unpack(_download(packages, scratch), scratch / "root")
+            _set_up(scratch / "root")
+            (scratch / "root").rename(root)
+            shutil.rmtree(scratch)
     return root
 
 

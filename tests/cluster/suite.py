@@ -7,7 +7,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from .root import slurm_root
@@ -39,9 +39,9 @@ def main() -> int:
     if not tests:
         parser.error("no test has such a name")
     slurm_root()
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # the clusters end with their processes
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # the clusters end with this process
     passed = 0
-    with ProcessPoolExecutor(options.jobs) as pool:
+    with ThreadPoolExecutor(options.jobs) as pool:
         for attempt in as_completed([pool.submit(_attempt, test) for test in tests]):
             succeeded, report = attempt.result()
             passed += succeeded
