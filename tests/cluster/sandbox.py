@@ -55,8 +55,8 @@ class Failure(Exception):
 
 
 class Sandbox:
-    def __init__(self, nodes: Sequence[Node]) -> None:
-        root = slurm_root()
+    def __init__(self, nodes: Sequence[Node], root: Path | None = None) -> None:
+        root = root or slurm_root()
         _SCRATCH.mkdir(exist_ok=True)
         namespaces = ["--mount", "--net", "--pid", "--uts", "--ipc"]
         # With SIGCHLD ignored, the kernel reaps the daemons that the first process inherits.

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import pkgutil
 import signal
 import sys
 import time
@@ -15,9 +16,9 @@ from .root import slurm_root
 Test = Callable[[], None]
 
 
-def _find_tests() -> list[Test]:
-    files = sorted(Path(__file__).parent.glob("test_*.py"))
-    modules = [importlib.import_module(f".{file.stem}", __package__) for file in files]
+def _find_tests(package: str) -> list[Test]:
+    names = [module.name for module in pkgutil.iter_modules(importlib.import_module(package).__path__)]
+    modules = [importlib.import_module(f"{package}.{name}") for name in names if name.startswith("test_")]
     return [test for module in modules for name, test in vars(module).items() if name.startswith("test_")]
 
 
@@ -30,15 +31,19 @@ def _attempt(test: Test) -> tuple[bool, str]:
     return True, f"ok      {test.__name__} ({time.monotonic() - began:.0f} s)"
 
 
-def main() -> int:
+def main(package: str | None = None, root: Callable[[], Path] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="run only the tests that have one of these in their name")
     parser.add_argument("--jobs", type=int, default=3, help="clusters at a time (default: %(default)s)")
     options = parser.parse_args()
-    tests = [test for test in _find_tests() if any(word in test.__name__ for word in options.words or [""])]
+    tests = [
+        test
+        for test in _find_tests(package or __package__)
+        if any(word in test.__name__ for word in options.words or [""])
+    ]
     if not tests:
         parser.error("no test has such a name")
-    slurm_root()
+    (root or slurm_root)()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the clusters end with this process
     passed = 0
     with ThreadPoolExecutor(options.jobs) as pool:

@@ -10,7 +10,7 @@ from .slurm import cluster, wait_for
 
 def test_a_step_is_right_across_a_wrap_of_the_counter() -> None:
     node = Node()
-    # With no idle draw, the counter waits at the brink for as long as the cluster takes to start.
+    # At 1 W, the counter stays near the brink for as long as the cluster takes to start.
     node.power.add(-IDLE_WATTS + 1)
     node.bmc.set_counter(WRAP - 1500)
     with cluster(node) as slurm:
@@ -34,7 +34,7 @@ def test_steps_are_right_across_an_outage_of_the_bmc() -> None:
     nodes = mute, busy, late = Node("mute"), Node("busy"), Node("late")
     with cluster(*nodes, acct_gather="EnergyIPMIFrequency=1\nEnergyIPMITimeout=2") as slurm:
         steps = [Job(slurm, node).start() for node in nodes]
-        time.sleep(1)
+        wait_for("recent power", lambda: all(len(node.bmc.requests) >= 6 for node in nodes))
         mute.bmc.mute, busy.bmc.busy, late.bmc.late = True, True, 3.0
         wait_for("the errors", lambda: slurm.errors(mute) and slurm.errors(busy))
         # The counters run on, so their figure must replace an estimate that knew nothing of this.
@@ -42,8 +42,7 @@ def test_steps_are_right_across_an_outage_of_the_bmc() -> None:
             node.power.add(1000)
         time.sleep(1)
         mute.bmc.mute = busy.bmc.busy = False
-        healed = time.monotonic()
-        wait_for("fresh readings", lambda: all(sum(at > healed for at in node.bmc.requests) >= 3 for node in nodes))
+        wait_for("the recovery", lambda: all("works again" in slurm.log(node) for node in (mute, busy)))
         for step in steps:
             step.check()
         assert len(slurm.errors(mute)) == 1, slurm.errors(mute)

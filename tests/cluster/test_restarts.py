@@ -76,7 +76,7 @@ def test_damaged_state_is_replaced_and_harms_no_step() -> None:
             job.run(0.5).check()
 
 
-def test_a_slurmd_that_finds_damaged_state_says_so_and_invents_nothing() -> None:
+def test_a_slurmd_that_finds_damaged_state_says_so_and_estimates_what_was_lost() -> None:
     with cluster(node := Node()) as slurm:
         job = Job(slurm)
         spanning = job.start()
@@ -85,7 +85,7 @@ def test_a_slurmd_that_finds_damaged_state_says_so_and_invents_nothing() -> None
         slurm.run("head -c 4096 /dev/urandom >/run/sjoule/n1/ledger")
         logged = len(slurm.log(node))
         slurm.start_slurmd(node)
-        job.run(1).check()
+        job.run(2, watts=0).check()
         assert "/run/sjoule/n1/ledger" in slurm.log(node)[logged:]
-        charged, bounds = spanning.finish().charge(), spanning.bounds()
-        assert (charged or 0) <= bounds.high, f"sacct has {charged} J for {bounds}"
+        # Its start went with the ledger, and is estimated from the steady power since, as seen over half a second.
+        spanning.check(resolution=0.25)

@@ -12,8 +12,8 @@ _AS_NOBODY = "cd /run/sjoule/n1 && exec setpriv --reuid=65534 --regid=65534 --cl
 _FLOOD = """
     use Socket; $| = 1;
     socket(my $socket, AF_UNIX, SOCK_DGRAM, 0) or die $!;
-    sub ask { send($socket, "x" x rand 100, 0, pack_sockaddr_un("refresh.sock")) }
-    defined ask or die $! for 1 .. 1000;
+    sub ask { send($socket, "x" x rand 100, MSG_DONTWAIT, pack_sockaddr_un("refresh.sock")) }
+    defined ask or die $!;
     print "flooding\\n";
     ask while 1;
 """
