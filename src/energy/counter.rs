@@ -92,10 +92,13 @@ impl Follower {
             }
             return Ok((last.total + power * elapsed, Motion::Unchanged));
         }
-        let explained = match gain(last.raw, counter, elapsed, limit) {
+        // In time any jump becomes possible, so a suspect is held to whichever needs less energy.
+        let from_suspect = self.suspect.and_then(|(raw, seen)| gain(raw, counter, at.since(seen), limit));
+        let from_last = gain(last.raw, counter, elapsed, limit);
+        let explained = match from_last.filter(|&gain| from_suspect.is_none_or(|other| gain <= other)) {
             Some(gain) => Some(self.advance(gain, counter, at, power)),
             None => {
-                self.retreat(counter, at, power, limit).or_else(|| self.restart(counter, at, power, limit))
+                self.retreat(counter, at, power, limit).or_else(|| self.restart(from_suspect?, power, limit))
             }
         };
         let Some((total, motion)) = explained else {
@@ -131,17 +134,15 @@ impl Follower {
             (Energy::ZERO..=power * SLOWEST_TICK).contains(&back) && at.since(self.last.at) <= STANDSTILL;
         let total = match self.fallback {
             _ if jitter => self.last.total - back,
-            Some(before) if back > Energy::ZERO => {
-                before.total + gain(before.raw, counter, at.since(before.at), limit)?
-            }
+            Some(before) => before.total + gain(before.raw, counter, at.since(before.at), limit)?,
             _ => return None,
         };
-        Some((total, Motion::Retreated))
+        (total < self.last.total).then_some((total, Motion::Retreated))
     }
 
-    fn restart(&self, counter: Counter, at: Moment, power: Power, limit: Power) -> Option<(Energy, Motion)> {
-        let (raw, seen) = self.suspect?;
-        let since = gain(raw, counter, at.since(seen), limit).filter(|&gain| gain > Energy::ZERO)?;
+    /// `since` is what the counter has gained from the suspect value.
+    fn restart(&self, since: Energy, power: Power, limit: Power) -> Option<(Energy, Motion)> {
+        let (raw, seen) = self.suspect.filter(|_| since > Energy::ZERO)?;
         let gap = seen.since(self.last.at);
         // A counter that began again from zero shows the least that the gap can have used. One that
         // began elsewhere, or that shows far more than recent power explains, proves nothing.

@@ -68,6 +68,11 @@ impl Health {
         }
     }
 
+    /// Whether it has only just become failing, and has not been probed anew.
+    pub fn has_just_failed(&self) -> bool {
+        self.last_good.is_some() && self.failures == FAILURES_IN_A_ROW
+    }
+
     /// How long to wait after the last attempt, if that failed.
     pub fn retry_after(&self) -> Option<Duration> {
         Some(match (self.fault.as_ref()?, self.status()) {

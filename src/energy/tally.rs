@@ -60,7 +60,7 @@ impl Tally {
             Value::Counter(counter) => self.count(counter, at, limit),
             Value::Watts(power, odometer) => self.integrate(power, odometer, at, limit),
         }
-        .inspect_err(|_| self.interrupted = true)?;
+        .inspect_err(|_| self.interrupt())?;
         let stretch = self.book(total, at, before, estimated);
         (self.seen, self.seen_total, self.interrupted) = (at, total, false);
         Ok((stretch, motion))
@@ -144,6 +144,11 @@ impl Tally {
 
     /// Notes that a sample was missed.
     pub fn interrupt(&mut self) {
+        // A counter that fails in its first seconds has no proper power yet, and a rough one beats none.
+        if let (None, false, Some(&(then, total))) = (self.power, self.interrupted, self.history.first()) {
+            let span = self.seen.since(then);
+            self.power = (span >= POWER_WINDOW / 4).then(|| (self.seen_total - total).per(span));
+        }
         self.interrupted = true;
     }
 

@@ -10,7 +10,9 @@ pub mod nm;
 pub mod sdr;
 pub mod xcc;
 
-pub use bmc::{Bmc, Transport};
+pub use bmc::Bmc;
+#[cfg(any(test, feature = "internals"))]
+pub use bmc::Transport;
 pub use error::Error;
 
 /// Who a request is for.

@@ -135,4 +135,4 @@ fn not_zero(power: Power) -> Result<Power, Fault> {
 }
 
 #[cfg(test)]
-pub mod tests;
+mod tests;

@@ -9,7 +9,7 @@ const WHILE_BUSY: Duration = Duration::from_secs(1);
 /// A read that has taken this long is not waited for.
 pub const OVERDUE: Duration = Duration::from_millis(250);
 /// A meter this slow cannot be read in the time that a step's end may wait.
-const SLOW: Duration = Duration::from_millis(150);
+const SLOW: Duration = Duration::from_millis(210);
 /// A step's edge brings a retry forward, but to no sooner than this after the last.
 const RETRY_FAILING_AT_EDGE: Duration = Duration::from_secs(1);
 const RETRY_ABSENT_AT_EDGE: Duration = Duration::from_secs(5);

@@ -208,7 +208,9 @@ impl Roster {
                 };
             let no_bmc =
                 source.on_bmc && matches!(health.fault, Some(Fault::Absent(_) | Fault::Unreachable(_)));
-            bmc_barred |= needed && (no_bmc || health.status() == Status::Unprobed);
+            let undecided =
+                health.status() == Status::Unprobed || (source.on_bmc && health.has_just_failed());
+            bmc_barred |= needed && (no_bmc || undecided);
             covered |= ledger.can_lead(&slot.name, now + NOTICE);
             if slot.pace.busy_since().is_none() && std::mem::replace(&mut slot.needed, needed) != needed {
                 if needed {

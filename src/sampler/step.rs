@@ -93,9 +93,14 @@ impl StepMeter {
         }
         let answered = os::now();
         self.patience.end(now, answered);
-        let age = answered.since(self.statement.at);
+        (self.charge_at(answered), &self.statement)
+    }
+
+    /// The last statement, carried forward.
+    fn charge_at(&self, moment: Moment) -> Energy {
+        let age = moment.since(self.statement.at);
         let carried = if self.site.settings.extrapolate { age } else { age.min(FRESH) };
-        (self.statement.energy + self.statement.power.unwrap_or_default() * carried, &self.statement)
+        self.statement.energy + self.statement.power.unwrap_or_default() * carried
     }
 
     fn ask(&mut self, request: &Request, until: Moment) {
@@ -140,6 +145,10 @@ impl StepMeter {
         let Some(statement) = from_sampler.or_else(|| self.solo.as_ref()?.statement(&self.claim)) else {
             return;
         };
+        // A ledger that was begun anew knows less than this step does, until it has measured some power.
+        if statement.power.is_none() && statement.energy < self.charge_at(statement.at) {
+            return;
+        }
         // Until something is charged, a new account should begin where the step did.
         if statement.energy > Energy::ZERO && statement.at.since(self.began()) > FRESH {
             self.claim.known = (statement.energy, statement.at);

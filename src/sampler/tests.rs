@@ -1,1 +1,188 @@
+//! The sampler with its threads, sockets and files. The counter moves only when a test moves it, or by
+//! a joule at each reading, so that no result depends on how fast the test runs.
 
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+use tempfile::{TempDir, tempdir};
+
+use super::*;
+use crate::config::{FAKE, Settings};
+use crate::energy::{Attribution, Status, Summary};
+use crate::testing::{eventually, site, xcc_counter};
+
+#[derive(Default)]
+struct Xcc {
+    millijoules: AtomicU64,
+    busy: AtomicBool,
+    stuck: AtomicBool,
+}
+
+struct Rig {
+    root: TempDir,
+    xcc: Arc<Xcc>,
+    site: Site,
+    folder: Folder,
+}
+
+impl Rig {
+    fn new(settings: Settings) -> Self {
+        let (root, xcc) =
+            (tempdir().unwrap(), Arc::new(Xcc { millijoules: 1_000_000_000.into(), ..Xcc::default() }));
+        let bmc = xcc.clone();
+        let site = site(root.path(), 19046, move |request| {
+            eventually("the BMC was let go", || !bmc.stuck.load(Relaxed));
+            match request.data[..] {
+                [4, 2, ..] if bmc.busy.load(Relaxed) => Some((0xC0, vec![])),
+                [4, 2, ..] => Some((0, xcc_counter(bmc.millijoules.fetch_add(1, Relaxed)))),
+                [0xDC, 1, ..] => Some((0, [&[0xDC, 200, 0][..], &[0x40; 15]].concat())),
+                _ => None,
+            }
+        });
+        let folder = Folder::new(root.path().join("state/node1"));
+        Self { root, xcc, site: Site { settings, ..site }, folder }
+    }
+
+    fn start(&self) -> Sampler {
+        let sampler = Sampler::start(self.site.clone(), Some(self.folder.clone())).unwrap();
+        eventually("the meters were probed", || sampler.has_probed());
+        sampler
+    }
+
+    fn step(&self, job: u32) -> StepMeter {
+        StepMeter::begin(format!("{job}.0"), Some(job), self.site.clone(), self.folder.clone())
+    }
+
+    fn published(&self) -> Option<Summary> {
+        self.folder.load(folder::SUMMARY).ok().map(|(summary, _)| summary)
+    }
+
+    fn wait_for_steps(&self, count: usize) {
+        eventually("the steps were published", || {
+            self.published().is_some_and(|summary| summary.steps.len() == count)
+        });
+    }
+}
+
+/// Waits for a reading that was asked for after now.
+fn read_anew(sampler: &mut Sampler) {
+    let now = os::now();
+    eventually("the meter was read", || {
+        sampler.refresh();
+        sampler.read(Ledger::read_at) > Some(now)
+    });
+}
+
+#[test]
+fn eleven_steps_ask_at_once_and_all_are_answered() {
+    let rig = Rig::new(Settings::default());
+    let mut sampler = rig.start();
+    let mut steps: Vec<_> = (1..=11).map(|job| rig.step(job)).collect();
+    rig.wait_for_steps(11);
+    read_anew(&mut sampler);
+    rig.xcc.millijoules.fetch_add(5_000_000, Relaxed);
+    std::thread::scope(|scope| {
+        for step in &mut steps {
+            scope.spawn(|| eventually("a step was charged", || step.charge().0.whole() >= 5000));
+        }
+    });
+    drop(steps);
+    rig.wait_for_steps(0);
+    assert_eq!(fs::read_dir(rig.folder.file(folder::MARKS)).unwrap().count(), 0);
+}
+
+#[test]
+fn a_new_sampler_waits_for_the_old_one_and_finds_the_steps_that_still_run() {
+    let rig = Rig::new(Settings { attribution: Attribution::Share, ..Settings::default() });
+    let mut old = rig.start();
+    read_anew(&mut old);
+    let (_running, ended) = (rig.step(1), rig.step(2));
+    rig.wait_for_steps(2);
+    let new = Sampler::start(rig.site.clone(), Some(rig.folder.clone())).unwrap();
+    rig.xcc.millijoules.fetch_add(7_000_000, Relaxed);
+    assert!(!new.has_probed());
+    drop(old);
+    drop(ended);
+    eventually("the new sampler took over", || {
+        let summary = new.read(|ledger| ledger.summary(os::now()));
+        summary.energy.whole() >= 7000 && summary.jobs.iter().map(|job| job.id).eq([1])
+    });
+}
+
+#[test]
+fn damaged_state_is_replaced_and_the_step_is_found_by_its_mark() {
+    let damages: [fn(&std::path::Path); 4] = [
+        |ledger| fs::write(ledger, "").unwrap(),
+        |ledger| fs::write(ledger, [0xFF; 9000]).unwrap(),
+        |ledger| drop((fs::remove_file(ledger), fs::create_dir(ledger))),
+        |ledger| drop((fs::remove_file(ledger), nix::unistd::mkfifo(ledger, nix::sys::stat::Mode::S_IRWXU))),
+    ];
+    for damage in damages {
+        let rig = Rig::new(Settings::default());
+        let (sampler, _step) = (rig.start(), rig.step(1));
+        rig.wait_for_steps(1);
+        drop(sampler);
+        eventually("the folder was let go", || rig.folder.try_lock().unwrap().is_some());
+        damage(&rig.folder.file(folder::LEDGER));
+        let _sampler = rig.start();
+        eventually("the ledger was whole", || {
+            rig.folder.current_ledger().is_some_and(|ledger| ledger.steps().len() == 1)
+        });
+    }
+}
+
+#[test]
+fn a_folder_that_is_removed_is_made_anew_and_only_root_sees_the_ledger() {
+    let rig = Rig::new(Settings::default());
+    let _sampler = rig.start();
+    fs::rename(rig.folder.path(), rig.root.path().join("elsewhere")).unwrap();
+    eventually("the summary was back", || rig.published().is_some());
+    let mode = |name| fs::metadata(rig.folder.file(name)).unwrap().permissions().mode() & 0o777;
+    assert_eq!(
+        ["ledger", "lock", "steps", "steps.sock", "summary", "refresh.sock"].map(mode),
+        [0o600, 0o600, 0o700, 0o600, 0o644, 0o666]
+    );
+}
+
+#[test]
+fn without_a_sampler_a_step_reads_the_counter_itself() {
+    let rig = Rig::new(Settings { sources: Some(vec![FAKE]), ..Settings::default() });
+    let mut step = rig.step(1);
+    eventually("the step was charged", || step.charge().0.whole() >= 100);
+    let charge = step.charge().0;
+    assert!(charge <= crate::testing::watts(750) * os::now().since(step.began()));
+}
+
+#[test]
+fn a_stuck_meter_keeps_neither_a_step_nor_the_sampler_from_ending() {
+    let rig = Rig::new(Settings { timeout: Duration::from_secs(1), ..Settings::default() });
+    let sampler = rig.start();
+    rig.xcc.stuck.store(true, Relaxed);
+    let mut step = rig.step(1);
+    eventually("the read was given up", || {
+        step.charge();
+        sampler.read(|ledger| {
+            ledger.health("xcc").fault.as_ref().is_some_and(|fault| fault.to_string().contains("stuck"))
+        })
+    });
+    drop(sampler);
+    eventually("the folder was let go", || rig.folder.try_lock().unwrap().is_some());
+    rig.xcc.stuck.store(false, Relaxed);
+}
+
+#[test]
+fn another_meter_of_the_bmc_is_probed_only_to_stand_in() {
+    let rig = Rig::new(Settings::default());
+    rig.xcc.busy.store(true, Relaxed);
+    let mut sampler = rig.start();
+    let state = |sampler: &Sampler| {
+        sampler.read(|ledger| (ledger.lead().map(String::from), ledger.health("nm").status()))
+    };
+    assert_eq!(state(&sampler), (Some("dcmi".into()), Status::Unprobed));
+    rig.xcc.busy.store(false, Relaxed);
+    eventually("xcc led again", || {
+        sampler.refresh();
+        state(&sampler).0.as_deref() == Some("xcc")
+    });
+}
