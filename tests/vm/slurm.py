@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from unittest import mock
 
 from cluster.node import IDLE_WATTS, LOAD_SCRIPT, Node
 from cluster.sandbox import Failure, Sandbox
@@ -61,7 +60,7 @@ class VmCluster(Cluster):
         if hardware is None:
             kcs.serve(self.node.bmc, self.sandbox.path("/run/bmc"))
             hardware = self.kcs_to("path=/run/bmc")
-        port = re.findall(r"Port=(\d+) CPUs", self.sandbox.path("/etc/slurm/slurm.conf").read_text())[0]
+        port = re.findall(r"NodeName=.* Port=(\d+)", self.sandbox.path("/etc/slurm/slurm.conf").read_text())[0]
         self.guest = Guest(self.sandbox, self.node.name, int(port), hardware)
         self.guest.run(_MOUNT_CGROUPS[self._cgroups])
 
@@ -101,8 +100,7 @@ class VmCluster(Cluster):
 @contextmanager
 def vm_cluster(acct_gather: str = "", cgroups: int = 2, **slurm_conf: str) -> Iterator[VmCluster]:
     node = Node()
-    with mock.patch("cluster.sandbox.slurm_root", guest_root):
-        sandbox = Sandbox([node])
+    sandbox = Sandbox([node], guest_root())
     try:
         yield VmCluster(sandbox, node, acct_gather, cgroups, {"AcctGatherNodeFreq": "1"} | slurm_conf)
     except (Failure, AssertionError) as error:

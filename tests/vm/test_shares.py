@@ -73,6 +73,8 @@ def _check_that_idle_energy_goes_by_cores(cgroups: int) -> None:
             step.release()
         for cpus, step in steps.items():
             _check_steady(step.finish(), IDLE_WATTS * cpus / CPUS)
+            slurm.run(f"scancel {step.job.id}")
+        # An exclusive job gets the whole node.
         Job(slurm).run(3).check(resolution=RESOLUTION)
 
 
