@@ -42,20 +42,19 @@ class Bounds(NamedTuple):
         return joules is not None and self.low <= joules <= self.high
 
 
-def charges(cluster: Cluster, selection: str) -> dict[str, int | None]:
-    """ConsumedEnergyRaw by name, of the jobs and steps that sacct selects and shows as ended."""
-    rows = cluster.run(f"sacct --noheader --parsable2 --format=JobName,State,ConsumedEnergyRaw {selection}")
-    return {
-        name: int(joules) if joules else None
-        for name, state, joules in (row.split("|") for row in rows.splitlines())
-        if state not in ("PENDING", "RUNNING")
-    }
+def charges(cluster: Cluster, job_id: str, *names: str) -> dict[str, int | None]:
+    """ConsumedEnergyRaw of a job and its steps by name, once the ends of `names` have reached the accounts."""
 
+    def all_ended() -> dict[str, int | None] | None:
+        rows = cluster.run(f"sacct --noheader --parsable2 --format=JobName,State,ConsumedEnergyRaw --jobs={job_id}")
+        ended = {
+            name: int(joules) if joules else None
+            for name, state, joules in (row.split("|") for row in rows.splitlines())
+            if state not in ("PENDING", "RUNNING")
+        }
+        return ended if ended.keys() >= set(names) else None
 
-def charge(cluster: Cluster, selection: str, name: str) -> int | None:
-    """Waits for the end of one job or step to reach the accounts."""
-    wait_for(f"{name} in sacct", lambda: name in charges(cluster, selection))
-    return charges(cluster, selection)[name]
+    return wait_for(f"{names[-1]} in sacct", all_ended)
 
 
 class Job:
@@ -75,6 +74,9 @@ class Job:
 
     def run(self, seconds: float, watts: float = 800, options: str = "") -> Step:
         return Step(self, f"sleep {seconds}", watts, options).finish()
+
+    def charges(self, steps: Iterable[Step]) -> dict[str, int | None]:
+        return charges(self.cluster, self.id, *(step.label for step in steps))
 
 
 class Step:
@@ -115,7 +117,7 @@ class Step:
         return self
 
     def charge(self) -> int | None:
-        return charge(self.job.cluster, f"--jobs={self.job.id}", self.label)
+        return self.job.charges([self])[self.label]
 
     def truth(self) -> float:
         """The joules that its nodes used while its tasks ran."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from . import process
 from .bmc import Kind
-from .jobs import HOLD, Job, Step, charges
+from .jobs import HOLD, Job, Step
 from .node import IDLE_WATTS, Node
 from .slurm import Cluster, Plugin, cluster, wait_for
 
@@ -130,8 +130,7 @@ def crowds(slurm: Cluster, sizes: Sequence[int], seconds: float) -> dict[int, Cr
             step.release()
         ended = max(step.finish().returned for step in steps)
         cpu = process.cpu_seconds(slurm.slurmd(node)) - cpu
-        wait_for("the accounts", lambda: charges(slurm, f"--jobs={job.id}").keys() >= {step.label for step in steps})
-        charged = charges(slurm, f"--jobs={job.id}")
+        charged = job.charges(steps)
         requests = [at for at in node.bmc.requests if began <= at <= ended]
         return Crowd(
             right=sum(step.bounds().admit(charged[step.label]) for step in steps),

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from . import process
-from .jobs import Job, charges
+from .jobs import Job
 from .node import Node
 from .slurm import Cluster, Plugin, cluster, wait_for
 
@@ -51,14 +51,14 @@ def _soak(plugin: Plugin, steps: int, reconfigures: int) -> Outcome:
         job = Job(slurm)
 
         def round_of(count: int) -> int:
-            running = [pool.submit(job.run, 0.2, watts=100) for _ in range(count)]
-            running[count // 2].result()
+            # Steps run across the reconfigure, but none starts during it: slurmctld may drop a launch then.
+            spanning = [job.start(watts=100) for _ in range(min(count, _AT_ONCE))]
             slurm.reconfigure()
-            finished = [step.result() for step in running]
-            for step in finished[-_AT_ONCE:]:
-                step.charge()  # waits for the accounts
-            charged = charges(slurm, f"--jobs={job.id}")
-            return sum(not step.bounds().admit(charged.get(step.label)) for step in finished)
+            time.sleep(0.2)
+            finished = [step.finish() for step in spanning]
+            finished += pool.map(lambda _: job.run(0.2, watts=100), range(count - len(spanning)))
+            charged = job.charges(finished)
+            return sum(not step.bounds().admit(charged[step.label]) for step in finished)
 
         # slurmd loads libraries and fills its caches on the first steps and the first reconfigure.
         wrong = round_of(steps // reconfigures)

@@ -4,7 +4,7 @@ import re
 import time
 
 from .bmc import Kind
-from .jobs import SPIN, Job, charge, span_bounds
+from .jobs import SPIN, Job, charges, span_bounds
 from .node import IDLE_WATTS, Node
 from .slurm import Plugin, cluster, wait_for
 
@@ -47,8 +47,7 @@ def test_a_contained_job_counts_its_parallel_steps_once() -> None:
         slurm.sandbox.write("/tmp/job", "#!/bin/sh\nfor _ in 1 2; do srun -n1 --overlap sleep 3 & done; wait\n", 0o755)
         submitted = time.monotonic()
         job = slurm.run("sbatch --parsable --exclusive --job-name=whole --wrap='load whole 800 /tmp/job'")
-        for name in ("extern", "whole"):
-            charged = charge(slurm, f"--jobs={job}", name)
+        charged = charges(slurm, job, "extern", "whole")["whole"]
         bounds = span_bounds(node, (submitted, time.monotonic()), node.marks["whole"])
         assert bounds.admit(charged), f"sacct has {charged} J for a job that used {bounds}"
 
