@@ -13,8 +13,9 @@ from .node import Node
 from .slurm import Cluster, Plugin, cluster, wait_for
 
 _AT_ONCE = 4
-#: What slurmd may grow by beyond its growth with no energy plugin: malloc's arenas differ from run to run.
-_ALLOWED_KIB = 512
+#: Growth that is no leak, beyond slurmd's own with no plugin. malloc's arenas differ from run to run,
+#: and the ledger holds a varying number of recent readings.
+_ALLOWED = {"private_kib": 512, "state_bytes": 512}
 
 
 class Holdings(NamedTuple):
@@ -87,7 +88,7 @@ def main() -> int:
     for name, *row in zip(Holdings._fields, ours.before, ours.after, control.before, control.after, strict=True):
         print(f"| {name.replace('_', ' ').replace('kib', 'KiB')} | {' | '.join(map(str, row))} |")
         growth, slurm_s_own = row[1] - row[0], max(row[3] - row[2], 0)
-        if growth > slurm_s_own + (_ALLOWED_KIB if name == "private_kib" else 0):
+        if growth > slurm_s_own + _ALLOWED.get(name, 0):
             faults.append(f"{name} grew by {growth}, and by {slurm_s_own} without a plugin")
     if ours.wrong_steps:
         faults.append(f"{ours.wrong_steps} steps were charged wrongly")
