@@ -12,7 +12,7 @@ pub struct Desk {
     callers: BTreeMap<u64, Caller>,
     waiting: Vec<Waiting>,
     /// The steps that are known from the ledger or a mark, and have not called this sampler yet.
-    pub unconnected: BTreeSet<StepId>,
+    unconnected: BTreeSet<StepId>,
 }
 
 struct Caller {
@@ -29,7 +29,7 @@ pub struct Waiting {
 
 pub enum Call {
     Asked(Request),
-    HungUp(Option<StepId>),
+    HungUp(OwnedFd, Option<StepId>),
 }
 
 impl Desk {
@@ -37,19 +37,32 @@ impl Desk {
         self.callers.insert(token, Caller { socket, step: None });
     }
 
-    pub fn socket(&self, token: u64) -> Option<&OwnedFd> {
-        self.callers.get(&token).map(|caller| &caller.socket)
+    /// Notes which steps are running, so that those without a connection can be looked after.
+    pub fn expect(&mut self, steps: impl Iterator<Item = StepId>) {
+        self.unconnected = steps.collect();
+        self.callers
+            .values()
+            .filter_map(|caller| caller.step)
+            .for_each(|step| _ = self.unconnected.remove(&step));
     }
 
-    pub fn is_connected(&self, step: StepId) -> bool {
-        self.callers.values().any(|caller| caller.step == Some(step))
+    pub fn expects_any(&self) -> bool {
+        !self.unconnected.is_empty()
+    }
+
+    /// The steps that have ended without ever calling.
+    pub fn take_gone(&mut self, is_running: impl Fn(StepId) -> bool) -> BTreeSet<StepId> {
+        let (running, gone) =
+            std::mem::take(&mut self.unconnected).into_iter().partition(|&step| is_running(step));
+        self.unconnected = running;
+        gone
     }
 
     /// What the caller has to say, if anything. A request then waits for [`take_ready`](Self::take_ready).
     pub fn listen(&mut self, token: u64, now: Moment) -> Option<Call> {
         let caller = self.callers.get_mut(&token)?;
         let Ok(request) = link::receive::<Request>(&caller.socket) else {
-            return Some(Call::HungUp(caller.step));
+            return self.callers.remove(&token).map(|caller| Call::HungUp(caller.socket, caller.step));
         };
         let request = request?;
         caller.step = caller.step.or(request.claim.as_ref().map(|claim| claim.id));
@@ -65,10 +78,6 @@ impl Desk {
         Some(Call::Asked(request))
     }
 
-    pub fn remove(&mut self, token: u64) {
-        self.callers.remove(&token);
-    }
-
     /// The requests whose time is up, or for whose moment `is_read` holds.
     pub fn take_ready(&mut self, now: Moment, is_read: impl Fn(Moment) -> bool) -> Vec<Waiting> {
         let (ready, waiting) =
@@ -79,8 +88,8 @@ impl Desk {
 
     /// A caller that does not take its answers loses them.
     pub fn answer(&self, request: &Waiting, reply: &Reply) {
-        if let Some(socket) = self.socket(request.token) {
-            let _ = link::send(socket, reply);
+        if let Some(caller) = self.callers.get(&request.token) {
+            let _ = link::send(&caller.socket, reply);
         }
     }
 

@@ -90,7 +90,7 @@ fn start(
     };
     if outcome.set(Outcome::Started).is_ok() {
         let _ = progress.send(());
-        if let Err(error) = Poller::new(shared, site, folder, office).and_then(Poller::run) {
+        if let Err(error) = Poller::new(shared, site, folder.zip(office)).and_then(Poller::run) {
             log::error!("the sampler cannot wait for events: {error}");
         }
     }

@@ -16,7 +16,7 @@ pub mod format;
 pub mod jobs;
 mod journal;
 mod launcher;
-mod link;
+pub mod link;
 mod office;
 mod pace;
 mod poller;
@@ -24,6 +24,7 @@ mod roster;
 mod shares;
 mod solo;
 mod step;
+mod steward;
 #[cfg(feature = "cli")]
 mod watch;
 mod worker;

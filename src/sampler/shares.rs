@@ -1,7 +1,6 @@
 //! Drives the cuts of a shared node: after the meters are read, the jobs are surveyed, and then the
 //! interval is split.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
@@ -13,7 +12,7 @@ use super::jobs::{Census, Surveyor};
 use super::pace::OVERDUE;
 use super::roster::Roster;
 use super::worker::{Outbox, Worker};
-use crate::energy::{FRESH, JobId, JobUse, Moment, Notice};
+use crate::energy::{FRESH, JobUse, Moment, Notice};
 use crate::os;
 
 /// A survey that takes longer is stuck, and the cuts go on without it.
@@ -84,20 +83,21 @@ impl Shares {
         let is_read = |&at: &Moment| now >= at + OVERDUE || roster.has_read(&ledger, at, now);
         let Some(at) = [last, first].into_iter().find(is_read) else { return Some(first + OVERDUE) };
         self.wanted = (at < last).then_some((last, last));
-        let mut steps = BTreeMap::<JobId, Vec<u32>>::new();
-        for (step, job) in ledger.steps().filter_map(|(step, job)| Some((step, job?))) {
-            steps.entry(job).or_default().push(step.pid);
-        }
+        let census = Census::of(&ledger, roster.gpu_pids.clone());
         drop(ledger);
 
         match &self.surveyor {
-            Some(surveyor) if self.surveying.is_none() && !steps.is_empty() => {
-                surveyor.order(Census { steps, gpu_pids: roster.gpu_pids.clone() });
+            Some(surveyor) if self.surveying.is_none() && !census.steps.is_empty() => {
+                surveyor.order(census);
                 self.surveying = Some((at, now));
             }
             _ => {
-                let unread =
-                    steps.into_keys().map(|job| JobUse { job, cpus: None, cpu_time: None, gpus: Vec::new() });
+                let unread = census.steps.into_keys().map(|job| JobUse {
+                    job,
+                    cpus: None,
+                    cpu_time: None,
+                    gpus: Vec::new(),
+                });
                 self.cut(shared, at, &unread.collect::<Vec<_>>(), notices);
             }
         }
@@ -119,6 +119,6 @@ impl Shares {
     }
 
     pub fn disband(self) {
-        self.surveyor.filter(|_| self.surveying.is_none()).map(Worker::dismiss);
+        self.surveyor.filter(|_| self.surveying.is_none()).into_iter().for_each(Worker::dismiss);
     }
 }

@@ -1,7 +1,7 @@
 //! The edge between Slurm's C and the plugin's Rust: the exports, the host's symbols and its log.
 #![allow(unsafe_code)]
 
-#[allow(dead_code, non_camel_case_types, reason = "the C harness uses what Rust does not")]
+#[allow(dead_code, non_camel_case_types, clippy::undocumented_unsafe_blocks, reason = "bindgen wrote it")]
 #[rustfmt::skip]
 mod bindings;
 mod exports;

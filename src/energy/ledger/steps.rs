@@ -93,9 +93,9 @@ impl Ledger {
         self.steps.iter().map(|(&id, step)| (id, step.job))
     }
 
-    /// How many jobs share the node; none with `EnergyAttribution=node`.
-    pub fn sharing_jobs(&self) -> usize {
-        self.sharing.jobs.values().filter(|job| job.ended.is_none()).count()
+    /// Whether two or more jobs share the node. Never with `EnergyAttribution=node`.
+    pub fn has_several_jobs(&self) -> bool {
+        self.sharing.jobs.values().filter(|job| job.ended.is_none()).nth(1).is_some()
     }
 
     pub fn is_shared(&self) -> bool {

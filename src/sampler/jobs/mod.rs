@@ -3,8 +3,8 @@
 //! Everything starts from the process id of a slurmstepd, which runs as root. Nothing that a job
 //! controls, such as its environment or its CPU affinity, is read.
 
-mod cgroup;
-mod tree;
+pub mod cgroup;
+pub mod tree;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -12,13 +12,23 @@ use std::time::Duration;
 
 use self::cgroup::JobCgroup;
 use self::tree::Tree;
-use crate::energy::{GpuDevice, JobId, JobUse};
+use crate::energy::{GpuDevice, JobId, JobUse, Ledger};
 
 /// Whom to survey.
 pub struct Census {
     /// The slurmstepds of each job.
     pub steps: BTreeMap<JobId, Vec<u32>>,
     pub gpu_pids: BTreeMap<GpuDevice, Vec<u32>>,
+}
+
+impl Census {
+    pub fn of(ledger: &Ledger, gpu_pids: BTreeMap<GpuDevice, Vec<u32>>) -> Self {
+        let mut steps = BTreeMap::<JobId, Vec<u32>>::new();
+        for (step, job) in ledger.steps().filter_map(|(step, job)| Some((step, job?))) {
+            steps.entry(job).or_default().push(step.pid);
+        }
+        Self { steps, gpu_pids }
+    }
 }
 
 pub struct Surveyor {
