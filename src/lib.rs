@@ -6,6 +6,9 @@
 mod config;
 mod energy;
 mod gpu;
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod internals;
 mod ipmi;
 mod meter;
 mod os;

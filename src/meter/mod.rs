@@ -17,7 +17,7 @@ mod nvidia;
 mod probe;
 mod rapl;
 mod sdr;
-mod sysfs;
+pub mod sysfs;
 mod xcc;
 
 use std::path::PathBuf;

@@ -1,7 +1,7 @@
 //! What the plugin does in each of Slurm's daemons. It knows Slurm only as a [`Host`].
 #![forbid(unsafe_code)]
 
-mod identity;
+pub mod identity;
 mod profile;
 mod slurmd;
 mod slurmstepd;

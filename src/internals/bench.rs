@@ -1,0 +1,144 @@
+//! What `benches/core.rs` times. Each takes an empty folder for its fixture tree and state.
+
+use std::fs;
+use std::hint::black_box;
+use std::path::{Path, PathBuf};
+use std::thread::sleep;
+use std::time::Duration;
+
+use nix::time::ClockId;
+
+use crate::config::Settings;
+use crate::energy::{Attribution, Claim, Energy, FRESH, Ledger, Reading, StepId, Value};
+use crate::meter::Site;
+use crate::os;
+use crate::plugin::{Daemon, Host, Plugin, Table};
+use crate::sampler::jobs::{Census, Surveyor};
+use crate::sampler::{Folder, Sampler, format};
+
+fn put(root: &Path, path: &str, content: impl std::fmt::Display) {
+    let path = root.join(path);
+    fs::create_dir_all(path.with_file_name(""))
+        .and_then(|()| fs::write(path, format!("{content}\n")))
+        .expect("a writable folder");
+}
+
+struct Stage<'a>(Daemon, &'a Path);
+
+impl Host for Stage<'_> {
+    fn daemon(&self) -> Daemon {
+        self.0
+    }
+
+    fn replaces_bmc_plugin(&self) -> bool {
+        false
+    }
+
+    fn is_profiling_energy(&self) -> bool {
+        false
+    }
+
+    fn create_table(&self, _: &str, _: &[String]) -> Option<i32> {
+        None
+    }
+
+    fn add_row(&self, _: i32, _: &mut [u64], _: i64) {}
+}
+
+impl Table for Stage<'_> {
+    fn get(&self, key: &str) -> Option<String> {
+        match key {
+            "EnergyXCCFake" => Some("yes".into()),
+            "EnergyStateDir" => Some(self.1.display().to_string()),
+            _ => None,
+        }
+    }
+
+    fn set(&self, _: &str, _: &str) {}
+}
+
+/// A get in slurmd, and one in a step of that slurmd, which is fresh every 50 ms and otherwise cached.
+pub fn gets(root: &Path) -> [impl FnMut() + use<>; 2] {
+    [Daemon::Slurmd, Daemon::Slurmstepd].map(|daemon| {
+        let (mut plugin, stage) = (Plugin::default(), Stage(daemon, root));
+        plugin.configure(&stage, &stage);
+        plugin.begin_step();
+        while plugin.figures(true).energy == Energy::ZERO {
+            sleep(FRESH);
+        }
+        move || _ = black_box(plugin.figures(false))
+    })
+}
+
+/// A sampler that publishes two RAPL sockets and eight GPUs. The GPUs are AMD's, so no NVML is timed.
+pub struct Rounds {
+    root: PathBuf,
+    sampler: Sampler,
+}
+
+impl Rounds {
+    /// Starts the sampler, and waits for its first round.
+    pub fn start(root: &Path) -> Self {
+        for gpu in 0..8 {
+            put(root, &format!("sys/class/hwmon/hwmon{gpu}/name"), "amdgpu");
+            put(root, &format!("sys/class/hwmon/hwmon{gpu}/power1_input"), 300_000_000);
+        }
+        Self::advance_counters(root);
+        let settings = Settings { sources: Some(vec!["rapl"]), ..Settings::default() };
+        let site = Site { root: root.into(), ..Site::new(settings) };
+        let sampler = Sampler::start(site, Some(Folder::new(root.join("state")))).expect("threads");
+        while !sampler.has_probed() {
+            sleep(FRESH);
+        }
+        assert_eq!(sampler.read(|ledger| ledger.summary(os::now())).components.len(), 10);
+        Self { root: root.into(), sampler }
+    }
+
+    fn advance_counters(root: &Path) {
+        let micro = os::now().since(crate::energy::Moment::BOOT).as_micros() * 100 % 262_143_328_850;
+        for (zone, name) in [("0", "package-0"), ("0:0", "dram"), ("1", "package-1"), ("1:0", "dram")] {
+            let zone = root.join(format!("sys/class/powercap/intel-rapl:{zone}"));
+            put(&zone, "name", name);
+            put(&zone, "max_energy_range_uj", 262_143_328_850_u64);
+            put(&zone, "energy_uj", micro);
+        }
+    }
+
+    /// The CPU time, in user and kernel mode, that the sampler's threads take for one round.
+    pub fn time_one(&mut self) -> Duration {
+        let clock = |id: ClockId| id.now().map_or(Duration::ZERO, Duration::from);
+        let others = || {
+            clock(ClockId::CLOCK_PROCESS_CPUTIME_ID).saturating_sub(clock(ClockId::CLOCK_THREAD_CPUTIME_ID))
+        };
+        Self::advance_counters(&self.root);
+        let before = others();
+        self.sampler.refresh();
+        sleep(FRESH + FRESH / 10);
+        others().saturating_sub(before)
+    }
+}
+
+/// One round of shares over `count` jobs in cgroups: the reading, the survey, the cut and the encoding.
+pub fn shares(root: &Path, count: u32) -> impl FnMut() + use<> {
+    let mut ledger = Ledger::new(Settings { attribution: Attribution::Share, ..Settings::default() }.rules());
+    let (mut now, mut used) = (os::now(), Energy::ZERO);
+    put(root, "sys/devices/system/cpu/online", format!("0-{}", count - 1));
+    for job in 0..count {
+        put(root, &format!("proc/{job}/cgroup"), format!("0::/slurm/job_{job}/step_0/slurm"));
+        put(
+            root,
+            &format!("sys/fs/cgroup/slurm/job_{job}/cpu.stat"),
+            "usage_usec 5000\nuser_usec 4000\nsystem_usec 1000",
+        );
+        put(root, &format!("sys/fs/cgroup/slurm/job_{job}/cpuset.cpus"), job);
+        ledger.admit(&Claim::new(StepId { pid: job, began: now }, format!("{job}.0"), Some(job)));
+    }
+    let mut surveyor = Surveyor::new(root.into());
+    move || {
+        (now, used) = (now + Duration::from_secs(1), used + Energy::from_whole(500));
+        ledger.record("xcc", &Reading::whole_node(Value::counter(used)), now, now);
+        ledger.observe(now, &surveyor.survey(&Census::of(&ledger, Default::default())));
+        ledger.cut(now);
+        black_box((format::encode(&ledger, [0; 16]), format::encode(&ledger.summary(now).coarse(), [0; 16])));
+    }
+}

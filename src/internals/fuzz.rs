@@ -1,0 +1,89 @@
+//! What the targets in `fuzz/` run: each parser on arbitrary bytes, and then what uses its result.
+
+use std::time::Duration;
+
+use crate::config::Settings;
+use crate::energy::{Claim, Fault, Ledger, Moment, Reading, Summary, Value};
+use crate::ipmi::{self, Bmc, Request, Transport};
+use crate::meter::{self, Site};
+use crate::plugin::identity;
+use crate::sampler::jobs::{cgroup, tree};
+use crate::sampler::{format, link};
+
+/// Each value of acct_gather.conf. What is shown must read back.
+pub fn settings(bytes: &[u8]) {
+    let (settings, _) = Settings::parse(|_| Some(String::from_utf8_lossy(bytes).into()));
+    let (_, problems) =
+        Settings::parse(|name| settings.shown().find(|(key, _)| *key == name).map(|(_, value)| value));
+    assert_eq!(problems, []);
+}
+
+/// Replies, each a length, a completion code and data.
+struct Replies(std::vec::IntoIter<u8>);
+
+impl Transport for Replies {
+    fn exchange(&mut self, _: &Request) -> Result<(u8, Vec<u8>), ipmi::Error> {
+        let (length, code) = self.0.next().zip(self.0.next()).ok_or(ipmi::Error::Timeout(Duration::ZERO))?;
+        // A busy BMC would only make the run sleep.
+        let code = if ipmi::Error::Code(code).is_passing() { 0 } else { code };
+        Ok((code, self.0.by_ref().take(usize::from(length) % 48).collect()))
+    }
+}
+
+/// Each of the BMC's meters, from its probe to the ledger. The total must never fall.
+pub fn bmc_replies(bytes: &[u8]) {
+    let Some((&choice, replies)) = bytes.split_first() else { return };
+    let sensors = ["none", "Node=DCMI_ENHANCED;A=1", "Node=1,2;A=2"][usize::from(choice >> 4) % 3];
+    let (settings, _) = Settings::parse(|key| (key == "EnergyIPMIPowerSensors").then(|| sensors.into()));
+    let sources: Vec<_> = meter::SOURCES.iter().filter(|source| source.on_bmc).collect();
+    let source = sources[usize::from(choice & 15) % sources.len()];
+    let settings = Settings { sources: Some(vec![source.name]), ..settings };
+    let mut ledger = Ledger::new(settings.rules());
+    let site = Site { bmc: Bmc::over(Replies(Vec::from(replies).into_iter())).into(), ..Site::new(settings) };
+    let Ok(mut meter) = (source.open)(&site) else { return };
+    for second in 1..20 {
+        let now = Moment::BOOT + Duration::from_secs(second);
+        let before = ledger.total(now - Duration::from_secs(1));
+        match meter.read() {
+            Ok(reading) => _ = ledger.record(source.name, &reading, now, now),
+            Err(fault) => ledger.fail(source.name, fault, now),
+        }
+        assert!(ledger.total(now) >= before);
+    }
+}
+
+/// The stored files and the messages, also past their checksum.
+pub fn stored_state(bytes: &[u8]) {
+    let _ = (format::decode::<Ledger>(bytes), format::decode::<link::Request>(bytes));
+    let value = bytes.get(32..).unwrap_or_default();
+    let _ =
+        (borsh::from_slice::<Summary>(value).map(Summary::coarse), borsh::from_slice::<link::Reply>(value));
+    let rules = Settings::parse(|key| (key == "EnergyAttribution").then(|| "share".into())).0.rules();
+    let now = Moment::BOOT + Duration::from_secs(4000);
+    let mut ledger =
+        borsh::from_slice(value).unwrap_or_else(|_| Ledger::new(rules.clone())).resume(rules, now);
+    borsh::from_slice::<Claim>(value).iter().for_each(|claim| _ = ledger.admit(claim));
+    for meter in ["rapl", "xcc", "gpu0"] {
+        ledger.record(meter, &Reading::whole_node(Value::counter(ledger.total(now))), now, now);
+        ledger.cut(now);
+        ledger.fail(meter, Fault::Failing(String::new()), now + Duration::from_secs(99));
+    }
+    ledger.steps().for_each(|(step, _)| _ = ledger.statement(step, now));
+    ledger.summary(now).coarse();
+}
+
+/// What is read from sysfs, cgroups and /proc.
+pub fn kernel_files(bytes: &[u8]) {
+    let text = String::from_utf8_lossy(bytes);
+    let _ = (
+        meter::sysfs::parse_number(bytes),
+        cgroup::count_cpus(&text),
+        tree::Process::parse(&text),
+        identity::step_name(&text),
+    );
+    assert!(cgroup::job_path(&text).is_none_or(|path| !path.starts_with('/') && !path.contains("..")));
+    assert!(
+        identity::node_name(&text.split('\0').map(String::from).collect::<Vec<_>>())
+            .is_none_or(|name| !name.contains('/'))
+    );
+}
