@@ -23,7 +23,11 @@ pub use health::{Fault, Health, Status};
 pub use ledger::{Attribution, Claim, GpuPolicy, Ledger, Notice, Rules, Statement, StepId};
 pub use reading::{Counter, GpuDevice, Odometer, Part, Reading, Role, Sample, Value, Wrap};
 pub use sharing::{JobId, JobUse};
+#[cfg(feature = "cli")]
+pub use summary::MeterSummary;
 pub use summary::{Component, Summary};
+#[cfg(all(test, feature = "cli"))]
+pub use summary::{JobSummary, StepSummary};
 pub use units::{Energy, Fraction, Moment, Power};
 
 /// A reading younger than this serves as a reading of now. It is one tick of the XCC counter.

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use super::{Error, Request, field};
 
 /// Where udev puts the driver's first interface, depending on the distribution.
-const USUAL_DEVICES: [&str; 3] = ["/dev/ipmi0", "/dev/ipmi/0", "/dev/ipmidev/0"];
+pub const USUAL_DEVICES: [&str; 3] = ["/dev/ipmi0", "/dev/ipmi/0", "/dev/ipmidev/0"];
 
 /// Lenovo's own tools try a timed-out request three times, this far apart.
 const TRIES: usize = 3;

@@ -3,6 +3,8 @@
 
 pub mod aem;
 mod bmc;
+#[cfg(feature = "cli")]
+pub mod chassis;
 pub mod dcmi;
 pub mod dell;
 mod error;
@@ -13,6 +15,8 @@ pub mod xcc;
 pub use bmc::Bmc;
 #[cfg(any(test, feature = "internals"))]
 pub use bmc::Transport;
+#[cfg(feature = "cli")]
+pub use bmc::USUAL_DEVICES;
 pub use error::Error;
 
 /// Who a request is for.

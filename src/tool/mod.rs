@@ -1,12 +1,23 @@
 //! The `sjoule` command: a file or folder for each subcommand.
 
+mod doctor;
+mod figures;
 mod generate;
 mod gpus;
+mod metrics;
 mod output;
+mod patience;
+mod power_restore;
+mod probe;
 mod process;
 mod quantity;
 mod report;
+mod run;
+#[cfg(test)]
+mod samples;
+mod setup;
 mod text;
+mod top;
 
 use std::io;
 
@@ -22,6 +33,9 @@ type Outcome = anyhow::Result<u8>;
 
 const EXAMPLES: &str = "\
 Examples:
+  sjoule doctor               why is a job's energy zero?
+  sjoule top                  what does this node draw now?
+  sjoule run -- ./solver      what does this command use?
   sjoule report --by account  who used the cluster's energy?
 
 The exit status is 0 for success, 1 for a failed request or check, and 2 for wrong usage.";
@@ -37,8 +51,14 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    Probe(probe::Arguments),
+    Doctor(doctor::Arguments),
+    Run(run::Arguments),
+    Top(top::Arguments),
+    Metrics(metrics::Arguments),
     Report(report::Arguments),
     Gpus(gpus::Arguments),
+    PowerRestore(power_restore::Arguments),
     #[command(hide = true)]
     Generate(generate::Arguments),
 }
@@ -46,8 +66,14 @@ enum Command {
 /// Runs the `sjoule` command with this process's arguments, and ends the process.
 pub fn main() -> ! {
     let outcome = match Arguments::parse().command {
+        Command::Probe(arguments) => probe::run(&arguments),
+        Command::Doctor(arguments) => doctor::run(&arguments),
+        Command::Run(arguments) => run::run(&arguments),
+        Command::Top(arguments) => top::run(&arguments),
+        Command::Metrics(arguments) => metrics::run(&arguments),
         Command::Report(arguments) => report::run(&arguments),
         Command::Gpus(arguments) => gpus::run(&arguments),
+        Command::PowerRestore(arguments) => power_restore::run(&arguments),
         Command::Generate(arguments) => generate::run(&arguments),
     };
     process::exit(outcome.unwrap_or_else(|error| {
@@ -75,7 +101,7 @@ mod tests {
             let examples: Vec<_> = help.lines().filter_map(|line| line.strip_prefix("  sjoule ")).collect();
             assert!(!examples.is_empty(), "{} has no example", command.get_name());
             for example in examples {
-                let words = example.split("  ").next().unwrap().split(' ').take_while(|&word| word != ">");
+                let words = example.split("  ").next().unwrap().split(' ');
                 let parsed = Arguments::try_parse_from(["sjoule"].into_iter().chain(words));
                 assert!(parsed.is_ok(), "sjoule {example}");
             }

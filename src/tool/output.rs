@@ -114,6 +114,11 @@ pub fn good(word: &str) -> Cell {
     cell(word).fg(Color::Green)
 }
 
+/// A cell that says that something may be wrong.
+pub fn doubtful(word: &str) -> Cell {
+    cell(word).fg(Color::Yellow)
+}
+
 /// A cell that says that something is broken.
 pub fn bad(word: &str) -> Cell {
     cell(word).fg(Color::Red).add_attribute(Attribute::Bold)

@@ -2,13 +2,56 @@
 #![allow(unsafe_code)]
 
 use std::io::{self, Write};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 
 use nix::libc;
+use nix::sys::signal::{self, SigHandler, SigSet, SigmaskHow, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::geteuid;
 
 /// What to add to a message about something that was denied.
 pub fn root_hint() -> &'static str {
     if geteuid().is_root() { "" } else { "; run this as root" }
+}
+
+/// Signals that no longer act on this process, and are read from a descriptor instead.
+///
+/// Every other thread must block them too, as the sampler's do.
+pub struct HeldSignals {
+    pub arrivals: SignalFd,
+    mask_before: SigSet,
+}
+
+impl HeldSignals {
+    pub fn hold(signals: &[Signal]) -> io::Result<Self> {
+        let set: SigSet = signals.iter().copied().collect();
+        let mask_before = set.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+        Ok(Self {
+            arrivals: SignalFd::with_flags(&set, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?,
+            mask_before,
+        })
+    }
+
+    /// Lets the signals act on the process that `command` starts, which would inherit the hold.
+    pub fn release_in(&self, command: &mut Command) {
+        let mask = self.mask_before;
+        // SAFETY: between fork and exec the closure only calls `pthread_sigmask`, which is async-signal-safe.
+        unsafe { command.pre_exec(move || Ok(mask.thread_set_mask()?)) };
+    }
+}
+
+/// Gives `signal` its default effect, whatever our parent or the Rust runtime made of it.
+pub fn restore_default(signal: Signal) {
+    // SAFETY: the default action runs no code of ours. It fails only for SIGKILL and SIGSTOP, which have it.
+    let _ = unsafe { signal::signal(signal, SigHandler::SigDfl) };
+}
+
+/// Ends the process as `signal` would, but with no core dump.
+pub fn die_of(signal: Signal) {
+    let _ = nix::sys::prctl::set_dumpable(false);
+    restore_default(signal);
+    let _ = SigSet::from(signal).thread_unblock().and_then(|()| signal::raise(signal));
 }
 
 /// Ends the process without running the destructors of libraries, which could wait for ever on a

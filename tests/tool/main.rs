@@ -4,14 +4,26 @@
 #![allow(clippy::unwrap_used)]
 
 mod conventions;
+mod doctor;
 mod gpus;
+mod metrics;
+mod power_restore;
+mod probe;
 mod report;
+mod run;
+#[allow(dead_code, reason = "the harness uses what these tests do not")]
+#[path = "../harness/slurm.rs"]
+mod slurm;
 #[path = "../support/mod.rs"]
 mod support;
+mod top;
 mod units;
 
 use std::fmt;
-use std::process::Command;
+use std::io::{BufRead, BufReader, Read};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
 
 use support::Node;
 
@@ -19,7 +31,24 @@ const SJOULE: &str = env!("CARGO_BIN_EXE_sjoule");
 
 /// `sjoule` with the words of `arguments`, in the node's folder and blind to any Slurm on this machine.
 fn sjoule(node: &Node, arguments: &str) -> Command {
-    let mut command = node.command(SJOULE);
+    prepared(node.command(SJOULE), node, arguments)
+}
+
+/// The same for a user with no rights, if the tests run as root and so can become one.
+fn sjoule_as_nobody(node: &Node, arguments: &str) -> Option<Command> {
+    const NOBODY: u32 = 65534;
+    nix::unistd::geteuid().is_root().then(|| {
+        // That user may be unable to reach the checkout.
+        let mut command = node.command(install(node, SJOULE.as_ref(), "sjoule"));
+        command.uid(NOBODY).gid(NOBODY);
+        prepared(command, node, arguments)
+    })
+}
+
+fn prepared(mut command: Command, node: &Node, arguments: &str) -> Command {
+    if !node.path("etc/acct_gather.conf").exists() {
+        configure(node, "");
+    }
     command.args(arguments.split_whitespace()).current_dir(node.path(""));
     command.env("SLURM_CONF", "etc/slurm.conf").env("PATH", node.path("bin"));
     command.env_remove("NO_COLOR").env_remove("CLICOLOR_FORCE");
@@ -31,12 +60,39 @@ fn ran(node: &Node, arguments: &str) -> Ran {
     Ran::of(&mut sjoule(node, arguments))
 }
 
-/// Puts a shell script on the node's PATH.
-fn install_script(node: &Node, name: &str, body: &str) {
+/// Writes acct_gather.conf: `lines`, and the state folder that a stand-in slurmd on this node uses.
+fn configure(node: &Node, lines: &str) {
+    node.write("etc/acct_gather.conf", format!("{lines}\nEnergyStateDir={}\n", node.path("state").display()));
+}
+
+/// Puts a copy of `program` on the node's PATH.
+fn install(node: &Node, program: &Path, name: &str) -> PathBuf {
     // Written by another process: a file that one of our threads has open while another forks cannot be run.
+    let installed = node.path("bin").join(name);
+    assert!(Command::new("install").arg("-CD").arg(program).arg(&installed).status().unwrap().success());
+    installed
+}
+
+fn install_script(node: &Node, name: &str, body: &str) {
     let draft = node.write(&format!("drafts/{name}"), format!("#!/bin/sh\nPATH=/usr/bin:/bin\n{body}\n"));
-    let status = Command::new("install").arg("-D").arg(draft).arg(node.path("bin").join(name)).status();
-    assert!(status.unwrap().success());
+    install(node, &draft, name);
+}
+
+/// A command that runs beside the test, and is killed if the test ends first.
+struct Running(Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+/// The rest of the first line of `stream` that has `text`.
+#[track_caller]
+fn read_after(stream: impl Read, text: &str) -> String {
+    let mut lines = BufReader::new(stream).lines().map(Result::unwrap);
+    lines.find_map(|line| Some(line.split_once(text)?.1.to_owned())).unwrap()
 }
 
 /// All that a command left behind. It shows as a snapshot holds it.

@@ -50,10 +50,8 @@ impl Export {
                     write!(self.out, "\"{}\",", spreadsheet_text(label.as_ref()))?;
                 }
                 for (index, figure) in self.figures(sum).iter().enumerate() {
-                    match figure {
-                        Figure::Whole(Some(number)) => write!(self.out, "{number}")?,
-                        Figure::Real(Some(number)) => write!(self.out, "{number}")?,
-                        Figure::Whole(None) | Figure::Real(None) => {}
+                    if !matches!(figure, Figure::Whole(None) | Figure::Real(None)) {
+                        serde_json::to_writer(&mut self.out, figure)?;
                     }
                     self.out.write_all(if index + 1 < FIGURES.len() { b"," } else { b"\n" })?;
                 }

@@ -1,5 +1,4 @@
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 use super::*;
 
@@ -121,7 +120,7 @@ fn a_row_of_totals_is_not_summed_and_is_mentioned() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(crate::testing::seeded())]
 
     #[test]
     fn no_name_changes_a_bill_under_a_delimiter_that_its_owner_cannot_guess(name in "[a-z0-9|,\"#\n\r ]{0,40}") {

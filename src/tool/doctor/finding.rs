@@ -1,0 +1,101 @@
+//! What a check has found.
+
+use std::fmt::Display;
+use std::io;
+use std::path::Path;
+
+use serde::Serialize;
+
+use crate::tool::setup::conf::{Conf, Fault};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Severity {
+    /// Jobs get no energy or a wrong one, or slurmd will not start.
+    Error,
+    /// The figures may not be what the site expects, or something could not be checked.
+    Warning,
+}
+
+/// The names of the fields, and of the checks, are those of `sjoule doctor --json`.
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub severity: Severity,
+    pub check: &'static str,
+    pub message: String,
+    pub remedy: String,
+}
+
+#[derive(Default)]
+pub struct Findings(pub Vec<Finding>);
+
+impl Findings {
+    pub fn add(
+        &mut self,
+        severity: Severity,
+        check: &'static str,
+        message: impl Display,
+        remedy: impl Display,
+    ) {
+        self.0.push(Finding { severity, check, message: message.to_string(), remedy: remedy.to_string() });
+    }
+
+    pub fn error(&mut self, check: &'static str, message: impl Display, remedy: impl Display) {
+        self.add(Severity::Error, check, message, remedy);
+    }
+
+    pub fn warning(&mut self, check: &'static str, message: impl Display, remedy: impl Display) {
+        self.add(Severity::Warning, check, message, remedy);
+    }
+
+    /// Adds a `reason` of the form "cause; remedy", as all of this package's errors have. `fallback` is
+    /// the remedy if it names none.
+    pub fn explained(
+        &mut self,
+        severity: Severity,
+        check: &'static str,
+        subject: impl Display,
+        reason: &str,
+        fallback: &str,
+    ) {
+        let (cause, remedy) = reason.split_once("; ").unwrap_or((reason, fallback));
+        self.add(severity, check, format_args!("{subject}: {cause}"), remedy);
+    }
+
+    /// Notes what is wrong with a file as a file, and gives its content if that is all there.
+    pub fn read(&mut self, path: &Path, read: io::Result<Conf>) -> Option<Conf> {
+        let conf = read
+            .map_err(|error| self.unreadable(format_args!("cannot read {}", path.display()), &error))
+            .ok()?;
+        let mut is_whole = true;
+        for fault in &conf.faults {
+            match fault {
+                Fault::Syntax(place, why) => {
+                    self.explained(
+                        Severity::Error,
+                        "syntax",
+                        format_args!("{place}: Slurm cannot read this"),
+                        why,
+                        "",
+                    );
+                }
+                Fault::Include(place, path, error) => {
+                    self.unreadable(format_args!("{place}: cannot include {}", path.display()), error);
+                    is_whole = false;
+                }
+            }
+        }
+        // What seems to be missing may well be in the part that could not be read.
+        is_whole.then_some(conf)
+    }
+
+    pub fn unreadable(&mut self, subject: impl Display, error: &io::Error) {
+        let (severity, remedy) = match error.kind() {
+            io::ErrorKind::PermissionDenied => {
+                (Severity::Warning, "run this as root, to check that file too")
+            }
+            _ => (Severity::Error, "restore the file, or correct its name"),
+        };
+        self.explained(severity, "file", subject, &error.to_string(), remedy);
+    }
+}

@@ -1,0 +1,101 @@
+//! Checks of the keys and values in acct_gather.conf.
+
+use super::finding::Findings;
+use crate::config::{self, FAKE, Settings};
+use crate::tool::setup::conf::{Conf, Setting};
+
+/// The keys of Slurm's other plugins: the setting that loads the plugin, its name there, and its keys.
+const OTHER_PLUGINS: [(&str, &str, &[&str]); 4] = [
+    ("AcctGatherProfileType", "hdf5", &["ProfileHDF5Default", "ProfileHDF5Dir"]),
+    (
+        "AcctGatherProfileType",
+        "influxdb",
+        &[
+            "ProfileInfluxDBDatabase",
+            "ProfileInfluxDBDefault",
+            "ProfileInfluxDBExtraTags",
+            "ProfileInfluxDBFlags",
+            "ProfileInfluxDBFrequency",
+            "ProfileInfluxDBHost",
+            "ProfileInfluxDBPass",
+            "ProfileInfluxDBRTPolicy",
+            "ProfileInfluxDBTimeout",
+            "ProfileInfluxDBUser",
+        ],
+    ),
+    ("AcctGatherInterconnectType", "ofed", &["InfinibandOFEDPort"]),
+    ("AcctGatherInterconnectType", "sysfs", &["SysfsInterfaces"]),
+];
+
+const SECRETS: [&str; 3] = ["EnergyIPMIPassword", "EnergyIPMIk_g", "ProfileInfluxDBPass"];
+
+/// Checks `conf`, and gives the settings that the plugin makes of it. `slurm` is slurm.conf, if it could be read.
+pub fn check(conf: &Conf, slurm: Option<&Conf>, findings: &mut Findings) -> Settings {
+    for line in conf.settings.chunk_by(|one, next| one.place == next.place) {
+        let mut after_secret = false;
+        for setting in line {
+            check_key(setting, after_secret, slurm, findings);
+            after_secret |= SECRETS.iter().any(|secret| setting.is(secret));
+        }
+    }
+    let (settings, problems) = Settings::parse(|key| conf.value(key).map(str::to_owned));
+    for problem in problems {
+        let Some(Setting { place, value, .. }) = conf.get(problem.key) else { continue };
+        findings.error(
+            "bad-value",
+            format_args!(
+                "{place}: {}={value} is not valid, so the default ({}) holds",
+                problem.key, problem.default
+            ),
+            format_args!("make it {}", problem.allowed),
+        );
+    }
+    if settings.order().contains(&FAKE) {
+        findings.warning(
+            "fake-meter",
+            "the fake meter is allowed, and its joules are made up",
+            "remove EnergyXCCFake, and `fake` from EnergySource, before anyone is billed",
+        );
+    }
+    settings
+}
+
+fn check_key(setting: &Setting, after_secret: bool, slurm: Option<&Conf>, findings: &mut Findings) {
+    let Setting { key, place, .. } = setting;
+    if config::key_names().any(|known| setting.is(known)) {
+        return;
+    }
+    let owner = OTHER_PLUGINS.iter().find(|(.., keys)| keys.iter().any(|known| setting.is(known)));
+    let (what, remedy) = match owner {
+        Some((kind, plugin, _)) => {
+            // Older releases call the interconnect plugin's setting AcctGatherInfinibandType.
+            let loads =
+                |slurm: &Conf| slurm.lists(kind, plugin) || slurm.lists("AcctGatherInfinibandType", plugin);
+            if slurm.is_none_or(loads) {
+                return;
+            }
+            (
+                format!("{key} is a key of the {plugin} plugin, which is not loaded"),
+                format!("remove it, or name that plugin in slurm.conf's {kind}"),
+            )
+        }
+        // What looks like a key may be the rest of a password with a space in it.
+        None if after_secret => {
+            ("an unknown key follows a secret".to_owned(), "put the secret in double quotes".to_owned())
+        }
+        None => (
+            format!("{key} is an unknown key"),
+            nearest(key)
+                .map_or_else(|| "remove it".to_owned(), |known| format!("write {known}, or remove it")),
+        ),
+    };
+    findings.error("unknown-key", format_args!("{place}: {what}, so slurmd will not start"), remedy);
+}
+
+/// The key that was probably meant.
+fn nearest(key: &str) -> Option<&'static str> {
+    let known = config::key_names().chain(OTHER_PLUGINS.iter().flat_map(|(.., keys)| keys.iter().copied()));
+    let distances =
+        known.map(|known| (strsim::damerau_levenshtein(&key.to_lowercase(), &known.to_lowercase()), known));
+    distances.min().filter(|&(distance, _)| distance <= 3).map(|(_, known)| known)
+}

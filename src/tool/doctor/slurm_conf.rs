@@ -1,0 +1,157 @@
+//! Checks of slurm.conf and cgroup.conf.
+
+use super::finding::Findings;
+use crate::tool::setup::conf::{Conf, Setting};
+
+const USE_SJOULE: &str =
+    "set AcctGatherEnergyType=acct_gather_energy/sjoule in slurm.conf, and restart slurmd";
+
+/// "FILE:LINE: Key=Value", or "Key is not set".
+fn state(conf: &Conf, key: &str) -> String {
+    match conf.get(key) {
+        Some(Setting { place, value, .. }) => format!("{place}: {key}={value}"),
+        None => format!("{key} is not set"),
+    }
+}
+
+fn is_off(conf: &Conf, key: &str) -> bool {
+    conf.get(key).is_none_or(|setting| setting.items().iter().all(|item| item == "none"))
+}
+
+/// The name under which Slurm looks for our plugin, if it does: `sjoule`, or `xcc` for the drop-in.
+pub fn check_energy_type(slurm: &Conf, findings: &mut Findings) -> Option<&'static str> {
+    const KEY: &str = "AcctGatherEnergyType";
+    let listed = slurm.get(KEY).map(Setting::items).unwrap_or_default();
+    let ours = ["sjoule", "xcc"].into_iter().find(|name| slurm.lists(KEY, name));
+    let effect = match ours {
+        _ if listed.len() > 1 => "lists several plugins, so Slurm adds their energy up again and again",
+        _ if is_off(slurm, KEY) => "so no energy is measured",
+        None => "so Slurm does not use sjoule",
+        // Slurm makes a file's name of it.
+        Some(name) if !slurm.value(KEY).is_some_and(|value| value.ends_with(name)) => {
+            "but a plugin's name is in lower case"
+        }
+        Some(_) => return ours,
+    };
+    let joint = if listed.len() > 1 { " " } else { ", " };
+    findings.error("energy-type", format_args!("{}{joint}{effect}", state(slurm, KEY)), USE_SJOULE);
+    ours
+}
+
+/// What Slurm needs in order to ask for energy, and to record it.
+pub fn check_accounting(slurm: &Conf, findings: &mut Findings) {
+    if is_off(slurm, "JobAcctGatherType") {
+        findings.error(
+            "job-acct-gather",
+            format_args!("{}, so Slurm records no energy for any step", state(slurm, "JobAcctGatherType")),
+            "set JobAcctGatherType=jobacct_gather/cgroup, or jobacct_gather/linux, in slurm.conf",
+        );
+    }
+    // Slurm turns Contain on for each of the others.
+    if !["contain", "x11", "runinjob"].iter().any(|flag| slurm.lists("PrologFlags", flag)) {
+        findings.error(
+            "prolog-flags",
+            format_args!(
+                "{}, so a job's total counts parallel steps twice and can miss its batch step",
+                state(slurm, "PrologFlags")
+                    + if slurm.get("PrologFlags").is_some() { " lacks Contain" } else { "" }
+            ),
+            "set PrologFlags=Contain in slurm.conf, beside any flags that it has",
+        );
+    }
+    if slurm.value("AcctGatherNodeFreq").is_none_or(|seconds| seconds.parse() == Ok(0)) {
+        findings.warning(
+            "node-freq",
+            format_args!(
+                "{}, so the watts in `scontrol show node` are never updated",
+                state(slurm, "AcctGatherNodeFreq")
+            ),
+            "set AcctGatherNodeFreq=30 in slurm.conf",
+        );
+    }
+    if is_off(slurm, "AccountingStorageType") {
+        findings.warning(
+            "accounting-storage",
+            format_args!("{}, so no job's energy is kept for sacct", state(slurm, "AccountingStorageType")),
+            "run slurmdbd, and set AccountingStorageType=accounting_storage/slurmdbd in slurm.conf",
+        );
+    }
+}
+
+/// For a site that charges whole nodes. `default_select` is the `SelectType` that this Slurm has by default.
+pub fn check_exclusive(slurm: &Conf, default_select: &str, findings: &mut Findings) {
+    let shared = shared_partitions(slurm, default_select);
+    if !shared.is_empty() {
+        let more = if shared.len() > 5 { ", …" } else { "" };
+        findings.warning(
+            "shared-nodes",
+            format_args!(
+                "jobs can share a node (partition {}{more}), and each is charged all of it",
+                shared[..shared.len().min(5)].join(", ")
+            ),
+            "set EnergyAttribution=share in acct_gather.conf, or OverSubscribe=EXCLUSIVE on the partition",
+        );
+    }
+}
+
+fn shared_partitions<'a>(slurm: &'a Conf, default_select: &str) -> Vec<&'a str> {
+    let select = slurm.get("SelectType").and_then(|setting| setting.items().pop());
+    let whole_nodes = select.as_deref().unwrap_or(default_select) == "linear";
+    let mut shared = Vec::new();
+    let mut shares_by_default = !whole_nodes;
+    for line in slurm.lines_of("PartitionName") {
+        let value = |keys: &[&str]| {
+            let setting = line.iter().rev().find(|setting| keys.iter().any(|key| setting.is(key)));
+            setting.map(|setting| setting.value.to_ascii_lowercase())
+        };
+        // `Shared` is the old name.
+        let shares = match (value(&["OverSubscribe", "Shared"]).as_deref(), value(&["Exclusive"]).as_deref())
+        {
+            (Some("exclusive"), _) | (_, Some("node" | "topo")) => false,
+            (Some("no" | "force:1" | "yes:1"), _) => !whole_nodes,
+            (Some(_), _) => true,
+            (None, _) => shares_by_default,
+        };
+        if line[0].value.eq_ignore_ascii_case("DEFAULT") {
+            shares_by_default = shares;
+        } else if shares {
+            shared.push(line[0].value.as_str());
+        }
+    }
+    shared
+}
+
+/// For a site that shares out GPUs.
+pub fn check_devices_are_confined(slurm: &Conf, cgroup: &Conf, findings: &mut Findings) {
+    let is_set = ["yes", "true", "up", "1"].iter().any(|yes| cgroup.lists("ConstrainDevices", yes));
+    let cause = match (is_set, slurm.lists("TaskPlugin", "cgroup")) {
+        (true, true) => return,
+        (true, false) => format!("ConstrainDevices needs task/cgroup, but {}", state(slurm, "TaskPlugin")),
+        (false, _) => state(cgroup, "ConstrainDevices"),
+    };
+    findings.warning(
+        "constrain-devices",
+        format_args!("{cause}, so a job pays for a GPU only from when one of its processes is seen on it"),
+        "set ConstrainDevices=yes in cgroup.conf, and have task/cgroup in slurm.conf's TaskPlugin",
+    );
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_partition_shares_nodes_as_its_selector_its_line_and_the_default_line_say() {
+        let partitions = "PartitionName=a\nPartitionName=b Shared=FORCE:2\npartitionname=default OverSubscribe=Exclusive\n\
+                          PartitionName=c\nPartitionName=d OverSubscribe=NO\n";
+        for (select, default, shared) in [
+            ("SelectType=select/cons_tres", "linear", &["a", "b", "d"][..]),
+            ("SelectType=select/linear", "cons_tres", &["b"]),
+            ("", "linear", &["b"]),
+        ] {
+            let conf =
+                Conf::read("a".as_ref(), None, &|_| Ok(format!("{partitions}{select}").into())).unwrap();
+            assert_eq!(shared_partitions(&conf, default), shared);
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! What `run`, `top` and `metrics` have in common when they look at a node's figures.
+
+use std::io;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::process;
+use crate::energy::{POWER_WINDOW, Status, Summary};
+use crate::sampler::Watch;
+
+/// The figures, once they have a power. A sampler that has just started needs two readings of a counter.
+pub fn with_power(watch: &Watch) -> io::Result<Summary> {
+    let deadline = Instant::now() + 2 * POWER_WINDOW;
+    loop {
+        let summary = watch.summary()?;
+        if summary.power.is_some() || summary.lead.is_none() || Instant::now() > deadline {
+            return Ok(summary);
+        }
+        thread::sleep(Duration::from_millis(50));
+    }
+}
+
+/// Each failing meter's name and reason.
+pub fn faults(summary: &Summary) -> impl Iterator<Item = String> {
+    let failing = summary.meters.iter().filter(|meter| meter.status == Status::Failing);
+    failing.map(|meter| format!("{}: {}", meter.name, meter.reason.as_deref().unwrap_or("failing")))
+}
+
+/// Why the node has no figures, if it has none.
+pub fn why_unmetered(watch: &Watch, summary: &Summary) -> Option<String> {
+    if summary.lead.is_some() {
+        return None;
+    }
+    let (whose, hint) = match watch {
+        Watch::Published(_) => ("slurmd has no working meter", ""),
+        Watch::Own(_) => ("no slurmd publishes figures here, and no meter can be read", process::root_hint()),
+    };
+    Some(match faults(summary).next() {
+        Some(fault) => format!("{whose}: {fault}"),
+        None => format!("{whose}; `sjoule probe` says why{hint}"),
+    })
+}

@@ -1,0 +1,98 @@
+//! `sjoule metrics`: the node's figures for Prometheus.
+
+mod server;
+mod text;
+
+use std::net::{SocketAddr, TcpListener};
+
+use anyhow::{Context, bail};
+use parking_lot::Mutex;
+
+use super::{Outcome, SUCCESS, figures, output, setup};
+use crate::config::Settings;
+use crate::os;
+use crate::sampler::Watch;
+
+const EXAMPLES: &str = "\
+Examples:
+  sjoule metrics                        print them once
+  sjoule metrics --listen               serve them at http://127.0.0.1:9877/metrics
+  sjoule metrics --listen 0.0.0.0:9877  serve them to other hosts too";
+
+/// Print or serve the node's figures for Prometheus
+///
+/// They come from the ledger that slurmd publishes, so any user may ask, and a scrape costs the BMC
+/// nothing. Where there is no ledger, it reads the hardware itself and counts from its own start.
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Arguments {
+    /// Serve them at [HOST:]PORT; on loopback unless a host is given, and on 9877 unless a port is
+    #[arg(long, value_name = "ADDR", num_args = 0..=1, default_missing_value = "9877", value_parser = server::address)]
+    listen: Option<SocketAddr>,
+    #[command(flatten)]
+    files: setup::Files,
+    #[command(flatten)]
+    state: setup::State,
+}
+
+pub fn run(arguments: &Arguments) -> Outcome {
+    let mut source = Source {
+        settings: arguments.files.settings(),
+        state: &arguments.state,
+        own: None,
+        has_ledger: false,
+    };
+    let Some(address) = arguments.listen else {
+        output::print(source.scrape()?)?;
+        return Ok(SUCCESS);
+    };
+    let listener = TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
+    // slurmd may start later, so this is only for the user's information.
+    if let Err(error) = source.scrape() {
+        output::note(format_args!("no figures yet: {error:#}"));
+    }
+    output::note(format_args!("serving http://{}/metrics", listener.local_addr()?));
+    let source = Mutex::new(source);
+    server::serve(&listener, &|| {
+        source.lock().scrape().map(|text| text + "\n").map_err(|error| format!("{error:#}"))
+    })
+}
+
+/// Where the figures come from.
+///
+/// A ledger is used even while its slurmd is down. Going back and forth between its total and one of
+/// our own would look to Prometheus like the use of all that energy at once.
+struct Source<'a> {
+    settings: Settings,
+    state: &'a setup::State,
+    own: Option<Watch>,
+    has_ledger: bool,
+}
+
+impl Source<'_> {
+    fn scrape(&mut self) -> anyhow::Result<String> {
+        let published =
+            self.state.folder(&self.settings)?.map(|folder| (folder.has_sampler(), folder.summary()));
+        let (is_sampling, summary) = match published {
+            Some((is_sampling, Ok(summary))) => {
+                (self.own, self.has_ledger) = (None, true);
+                (is_sampling, summary)
+            }
+            Some((is_sampling, Err(error))) if is_sampling || self.has_ledger => return Err(error.into()),
+            None if self.has_ledger => bail!("slurmd's state folder has gone; restart slurmd"),
+            _ => {
+                let watch = match &mut self.own {
+                    Some(watch) => watch,
+                    none => none.insert(Watch::open(&self.settings, None)?),
+                };
+                let summary = figures::with_power(watch)?;
+                if let Some(why) = figures::why_unmetered(watch, &summary) {
+                    bail!(why);
+                }
+                (true, summary)
+            }
+        };
+        // Whoever runs this, others will read it, and only root may see finer than whole joules.
+        Ok(text::render(&summary.coarse(), is_sampling, os::now()))
+    }
+}

@@ -1,0 +1,120 @@
+//! A summary in Prometheus's classic text format, which promtool and the textfile collector take.
+//!
+//! What is unknown is left out. The names are an interface: docs/tool.md lists them.
+
+use crate::energy::{Energy, Moment, Power, Status, Summary};
+
+/// A value, with the name and the value of its label if it has one.
+type Sample = (Option<(&'static str, String)>, Option<f64>);
+
+/// If no sampler runs, the totals stand, and what was recent power no longer is.
+pub fn render(summary: &Summary, is_sampling: bool, now: Moment) -> String {
+    let joules = |energy: Energy| Some(energy.as_f64());
+    let watts = |power: Option<Power>| power.filter(|_| is_sampling).map(Power::as_f64);
+    let alone = |value| vec![(None, value)];
+    // A node that has never had a meter has not used 0 J.
+    let metered = |energy| joules(energy).filter(|_| summary.lead.is_some() || summary.energy > Energy::ZERO);
+    let components = summary.components.iter().map(|part| (Some(("component", part.name.clone())), part));
+    // Prometheus keeps the label `job` for itself.
+    let jobs = summary.jobs.iter().map(|job| (Some(("slurm_job", job.id.to_string())), job));
+    let meters = summary.meters.iter().map(|meter| {
+        let is_up = match meter.status {
+            Status::Present => Some(1.0),
+            Status::Failing => Some(0.0),
+            Status::Absent | Status::Unprobed => None,
+        };
+        (Some(("meter", meter.name.clone())), is_up.filter(|_| is_sampling))
+    });
+
+    let families: [(&str, &str, Vec<Sample>); 12] = [
+        ("sampler_up", "Whether the meters are being read.", alone(Some(u8::from(is_sampling).into()))),
+        ("node_energy_joules_total", "Energy that the node has used.", alone(metered(summary.energy))),
+        ("node_power_watts", "Recent power of the node.", alone(watts(summary.power))),
+        (
+            "node_estimated_energy_joules",
+            "The part of the node's energy that bridges gaps. It falls when a counter fills one in.",
+            alone(metered(summary.estimated)),
+        ),
+        (
+            "node_reading_age_seconds",
+            "Time since the node's meter last gave a good reading.",
+            alone(summary.read_at.map(|at| now.since(at).as_millis() as f64 / 1000.0)),
+        ),
+        (
+            "node_meter_info",
+            "The meter that gives the node's total.",
+            summary.lead.iter().map(|lead| (Some(("meter", lead.clone())), Some(1.0))).collect(),
+        ),
+        ("meter_up", "Whether a meter that the node has is working.", meters.collect()),
+        (
+            "component_energy_joules_total",
+            "Energy that a part of the node has used.",
+            components.clone().map(|(label, part)| (label, joules(part.energy))).collect(),
+        ),
+        (
+            "component_power_watts",
+            "Recent power of a part of the node.",
+            components.map(|(label, part)| (label, watts(part.power))).collect(),
+        ),
+        (
+            "job_energy_joules_total",
+            "Energy that a running job has been charged on this node.",
+            jobs.clone().map(|(label, job)| (label, joules(job.energy))).collect(),
+        ),
+        (
+            "job_power_watts",
+            "Recent power that a running job is charged on this node.",
+            jobs.map(|(label, job)| (label, watts(job.power))).collect(),
+        ),
+        (
+            "unattributed_energy_joules_total",
+            "With shares, the energy that was charged to no job.",
+            alone(summary.unattributed.and_then(metered)),
+        ),
+    ];
+    families
+        .iter()
+        .flat_map(|(name, help, samples)| family(name, help, samples))
+        .collect::<Vec<_>>()
+        .join("\n")
+}
+
+fn family(name: &str, help: &str, samples: &[Sample]) -> Vec<String> {
+    let known = samples.iter().filter_map(|(label, value)| {
+        let label = label.as_ref().map(|(name, value)| format!("{{{name}=\"{}\"}}", escaped(value)));
+        Some(format!("sjoule_{name}{} {}", label.unwrap_or_default(), (*value)?))
+    });
+    let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+    let mut lines = vec![format!("# HELP sjoule_{name} {help}"), format!("# TYPE sjoule_{name} {kind}")];
+    lines.extend(known);
+    if lines.len() > 2 { lines } else { Vec::new() }
+}
+
+fn escaped(label: &str) -> String {
+    label.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::at;
+    use crate::tool::samples::busy_node;
+
+    #[test]
+    fn the_names_of_the_metrics_are_a_promise() {
+        let mut summary = busy_node(0);
+        summary.components.truncate(3);
+        summary.components[2].name = "a\"b\\c\n".into();
+        insta::assert_snapshot!("metrics", render(&summary, true, at(1.5)));
+    }
+
+    #[test]
+    fn what_is_unknown_is_left_out() {
+        let stale = render(&busy_node(0), false, at(900.0));
+        assert!(
+            !stale.contains("power_watts") && stale.contains("\nsjoule_node_energy_joules_total 1234567\n")
+        );
+        let unmetered = Summary { lead: None, energy: Energy::ZERO, power: None, ..busy_node(0) };
+        assert!(!render(&unmetered, true, at(0.0)).contains("sjoule_node_energy"));
+    }
+}

@@ -1,0 +1,132 @@
+//! `sjoule probe`: every meter, and why it is or is not usable.
+
+use serde::Serialize;
+
+use super::output::{self, cell};
+use super::{FAILURE, Outcome, SUCCESS, quantity, setup};
+use crate::config::Settings;
+use crate::energy::{Reading, Role, Status, Value};
+use crate::meter::{Probe, Site, probe_all};
+
+const EXAMPLES: &str = "\
+Examples:
+  sjoule probe         which meter would the plugin use?
+  sjoule probe --json
+
+The exit status is 1 if no meter can give the node's total.";
+
+/// List every meter, and why it is or is not usable
+///
+/// It reads the hardware itself, changes nothing, and gives up on a meter after EnergyIPMITimeout.
+/// The BMC and RAPL need root.
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Arguments {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    files: setup::Files,
+}
+
+#[derive(Serialize)]
+struct Listing<'a> {
+    selected: Option<&'a str>,
+    sources: Vec<Entry<'a>>,
+    gpus: Vec<Entry<'a>>,
+}
+
+#[derive(Serialize)]
+struct Entry<'a> {
+    name: &'a str,
+    available: bool,
+    status: &'static str,
+    /// Why it is not available, or else what it measures.
+    reason: String,
+}
+
+pub fn run(arguments: &Arguments) -> Outcome {
+    let settings = arguments.files.settings();
+    let probes = probe_all(&Site::new(settings.clone()));
+    let entries = |of_gpus| probes.iter().filter(|probe| probe.is_gpu == of_gpus).map(entry).collect();
+    let listing =
+        Listing { selected: selected(&probes, &settings), sources: entries(false), gpus: entries(true) };
+    if arguments.json {
+        output::json(&listing)?;
+    } else {
+        output::print(table(&listing))?;
+    }
+    if listing.selected.is_some() {
+        return Ok(SUCCESS);
+    }
+    output::note(if settings.names_meters() {
+        format!("no meter that acct_gather.conf allows ({}) is usable", settings.order().join(", "))
+    } else {
+        "no meter can give this node's total".to_owned()
+    });
+    Ok(FAILURE)
+}
+
+/// The meter that the plugin would take for the node's total.
+pub fn selected(probes: &[Probe], settings: &Settings) -> Option<&'static str> {
+    settings
+        .order()
+        .into_iter()
+        .find(|name| probes.iter().any(|probe| probe.name == *name && probe.outcome.is_ok()))
+}
+
+/// The word for a meter's health, in tables and in JSON.
+pub fn status_name(status: Status) -> &'static str {
+    match status {
+        Status::Present => "present",
+        Status::Absent => "absent",
+        Status::Failing => "failing",
+        Status::Unprobed => "unprobed",
+    }
+}
+
+/// Whether a meter gives only watts, which must be sampled, and no counter.
+pub fn is_watts_only(reading: &Reading) -> bool {
+    reading.samples.iter().any(|sample| sample.counted && matches!(sample.value, Ok(Value::Watts(..))))
+}
+
+fn entry(probe: &Probe) -> Entry<'_> {
+    Entry {
+        name: &probe.name,
+        available: probe.outcome.is_ok(),
+        status: status_name(probe.status()),
+        reason: probe.outcome.as_ref().map_or_else(ToString::to_string, describe),
+    }
+}
+
+fn describe(reading: &Reading) -> String {
+    let covered = match reading.role {
+        Role::WholeNode => "the whole node",
+        Role::Processors => "the processors, not the whole node",
+        Role::Gpu(_) => "one GPU",
+    };
+    let counted = reading.samples.iter().filter(|sample| sample.counted);
+    let watts = counted.filter_map(|sample| match sample.value {
+        Ok(Value::Watts(power, _)) => Some(power.whole() as f64),
+        _ => None,
+    });
+    let kind = if is_watts_only(reading) {
+        format!("gives the power of {covered}, now {}", quantity::watts(watts.sum()))
+    } else {
+        format!("counts the energy of {covered}")
+    };
+    let unreadable = reading.samples.iter().filter_map(|sample| sample.value.as_ref().err());
+    reading.warning.iter().chain(unreadable).fold(kind, |text, remark| format!("{text}; {remark}"))
+}
+
+fn table(listing: &Listing) -> String {
+    let rows = listing.sources.iter().chain(&listing.gpus).map(|entry| {
+        let status = match entry.status {
+            _ if listing.selected == Some(entry.name) => output::good("selected"),
+            "failing" => output::bad(entry.status),
+            other => cell(other),
+        };
+        [cell(entry.name), status, cell(&entry.reason)]
+    });
+    output::table(&["METER", "STATUS", "REASON"], rows)
+}

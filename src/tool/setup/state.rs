@@ -1,0 +1,46 @@
+//! Finds the folder in which slurmd publishes its ledger.
+
+use std::path::PathBuf;
+
+use anyhow::{bail, ensure};
+
+use crate::config::Settings;
+use crate::sampler::Folder;
+
+/// The options of each subcommand that reads the ledger.
+#[derive(clap::Args)]
+pub struct State {
+    /// Which slurmd to ask, where a host runs several
+    #[arg(long, value_name = "NAME", display_order = 101)]
+    node: Option<String>,
+    /// In place of EnergyStateDir, for users who may not read acct_gather.conf
+    #[arg(long, value_name = "DIR", display_order = 102)]
+    state_dir: Option<PathBuf>,
+}
+
+impl State {
+    /// The folder that was named, or the only one, or the only one whose slurmd runs.
+    pub fn folder(&self, settings: &Settings) -> anyhow::Result<Option<Folder>> {
+        let dir = self.state_dir.as_ref().unwrap_or(&settings.state_dir);
+        if let Some(node) = &self.node {
+            let path = dir.join(node);
+            ensure!(path.is_dir(), "no slurmd called {node} has a folder in {}; check --node", dir.display());
+            return Ok(Some(Folder::new(path)));
+        }
+        let paths = dir.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+        let mut folders: Vec<_> = paths.filter(|path| path.is_dir()).map(Folder::new).collect();
+        if folders.len() > 1 {
+            folders.retain(Folder::has_sampler);
+        }
+        if folders.len() > 1 {
+            let mut names: Vec<_> = folders.iter().map(node_name).collect();
+            names.sort();
+            bail!("several slurmds run on this host ({}); choose one with --node", names.join(", "));
+        }
+        Ok(folders.pop())
+    }
+}
+
+pub fn node_name(folder: &Folder) -> String {
+    folder.path().file_name().unwrap_or_default().to_string_lossy().into_owned()
+}

@@ -1,0 +1,133 @@
+//! `sjoule top`: live graphs of the power of the node, its components, its jobs and its steps.
+
+mod history;
+mod rows;
+mod screen;
+
+use std::io::{self, IsTerminal};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail};
+use nix::sys::signal::Signal;
+use ratatui::DefaultTerminal;
+use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
+
+use self::rows::{Kind, Row};
+use self::screen::Screen;
+use super::output::{self, cell, known};
+use super::process::HeldSignals;
+use super::{Outcome, SUCCESS, figures, quantity, setup};
+use crate::os;
+use crate::sampler::Watch;
+
+/// How soon a signal is noticed.
+const TICK: Duration = Duration::from_millis(250);
+
+const EXAMPLES: &str = "\
+Examples:
+  sjoule top
+  sjoule top --interval 10  a longer history
+  sjoule top --json         the figures of this moment";
+
+/// Show live graphs of the power of the node, its components and its jobs
+///
+/// The arrow keys scroll, and q quits. If stdout is not a terminal, it prints the figures once.
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Arguments {
+    /// The time between samples; the hardware is asked at most once a second
+    #[arg(short = 'n', long, value_name = "SECONDS", default_value = "1", value_parser = quantity::seconds)]
+    interval: Duration,
+    /// Print the figures once, as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    files: setup::Files,
+    #[command(flatten)]
+    state: setup::State,
+}
+
+pub fn run(arguments: &Arguments) -> Outcome {
+    let settings = arguments.files.settings();
+    let watch = Watch::open(&settings, arguments.state.folder(&settings)?)?;
+    let node = match &watch {
+        Watch::Published(folder) => setup::node_name(folder),
+        Watch::Own(_) => os::short_host_name(),
+    };
+    let summary = watch.summary()?;
+    if let Some(why) = figures::why_unmetered(&watch, &summary) {
+        bail!(why);
+    }
+    if arguments.json || !io::stdout().is_terminal() {
+        return print_once(&watch, &node, arguments.json);
+    }
+    let interval = arguments.interval.max(Duration::from_secs(1));
+    // Held, so that the terminal is put back as it was.
+    let signals = HeldSignals::hold(&[Signal::SIGTERM, Signal::SIGINT, Signal::SIGQUIT])?;
+    let shown = ratatui::try_init()
+        .and_then(|terminal| show(terminal, Screen::new(node, interval, summary), &watch, &signals));
+    let _ = ratatui::try_restore();
+    shown.context("cannot use the terminal")?;
+    Ok(SUCCESS)
+}
+
+fn show(
+    mut terminal: DefaultTerminal,
+    mut screen: Screen,
+    watch: &Watch,
+    signals: &HeldSignals,
+) -> io::Result<()> {
+    let mut next_sample = Instant::now();
+    let mut has_changed = true;
+    while signals.arrivals.read_signal()?.is_none() {
+        if Instant::now() >= next_sample {
+            screen.record(watch.summary());
+            watch.request_reading();
+            (next_sample, has_changed) = (Instant::now() + screen.interval, true);
+        }
+        if std::mem::take(&mut has_changed) {
+            terminal.draw(|frame| screen.draw(frame, os::now()))?;
+        }
+        if event::poll(next_sample.saturating_duration_since(Instant::now()).min(TICK))? {
+            has_changed = true;
+            let Event::Key(key) = event::read()? else { continue };
+            match key.code {
+                KeyCode::Char('q') | KeyCode::Esc => break,
+                KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => break,
+                KeyCode::Up | KeyCode::Char('k') => screen.scroll_by(-1),
+                KeyCode::Down | KeyCode::Char('j') => screen.scroll_by(1),
+                KeyCode::PageUp => screen.scroll_by(-10),
+                KeyCode::PageDown => screen.scroll_by(10),
+                _ => {}
+            }
+        }
+    }
+    Ok(())
+}
+
+fn print_once(watch: &Watch, node: &str, json: bool) -> Outcome {
+    let summary = figures::with_power(watch)?;
+    figures::faults(&summary).for_each(output::note);
+    let rows = rows::of(&summary, node);
+    if json {
+        let of = |kind| rows.iter().filter(|row| row.kind == kind).collect::<Vec<&Row>>();
+        output::json(&serde_json::json!({
+            "node": node,
+            "source": summary.lead,
+            "watts": rows[0].watts,
+            "joules": rows[0].joules,
+            "estimated_joules": summary.estimated.as_f64(),
+            "unattributed_joules": summary.unattributed.map(|energy| energy.as_f64()),
+            "age_seconds": summary.read_at.map(|at| os::now().since(at).as_secs_f64()),
+            "components": of(Kind::Component),
+            "jobs": of(Kind::Job),
+            "steps": of(Kind::Step),
+        }))?;
+    } else {
+        let lines = rows.iter().map(|row| {
+            [cell(row.label()), known(row.watts.map(quantity::watts)), cell(quantity::joules(row.joules))]
+        });
+        output::print(output::table(&["NAME", ">POWER", ">ENERGY"], lines))?;
+    }
+    Ok(SUCCESS)
+}

@@ -1,0 +1,221 @@
+//! What `top` draws. It is laid out for 80 by 24, and grows with the terminal.
+
+use std::io;
+use std::time::Duration;
+
+use ratatui::Frame;
+use ratatui::layout::Constraint::{Fill, Length};
+use ratatui::layout::{Layout, Rect};
+use ratatui::style::{Color, Stylize};
+use ratatui::text::Line;
+use ratatui::widgets::{self, Block, BorderType, Paragraph, Sparkline, Table, Wrap};
+
+use super::history::History;
+use super::rows::{self, Kind, Row};
+use crate::energy::{Energy, Moment, RECENT, Summary};
+use crate::tool::output::printable;
+use crate::tool::{figures, quantity};
+
+const NAME_WIDTH: u16 = 10;
+const POWER_WIDTH: u16 = 7;
+const ENERGY_WIDTH: u16 = 7;
+/// The graph, its frame included, gives up lines to the lists down to this.
+const LOWEST_GRAPH: u16 = 9;
+
+pub struct Screen {
+    node: String,
+    pub interval: Duration,
+    summary: Summary,
+    /// Why `summary` could not be renewed.
+    trouble: Option<String>,
+    rows: Vec<Row>,
+    history: History,
+    scroll: usize,
+}
+
+impl Screen {
+    pub fn new(node: String, interval: Duration, summary: Summary) -> Self {
+        let rows = rows::of(&summary, &node);
+        Self { node, interval, summary, trouble: None, rows, history: History::default(), scroll: 0 }
+    }
+
+    pub fn record(&mut self, summary: io::Result<Summary>) {
+        self.trouble = summary.map(|summary| self.summary = summary).err().map(|error| error.to_string());
+        self.rows = rows::of(&self.summary, &self.node);
+        if self.trouble.is_some() {
+            self.rows.iter_mut().for_each(|row| row.watts = None);
+        }
+        self.history.record(&self.rows);
+    }
+
+    pub fn scroll_by(&mut self, lines: isize) {
+        self.scroll = self.scroll.saturating_add_signed(lines);
+    }
+
+    pub fn draw(&mut self, frame: &mut Frame, now: Moment) {
+        let (parts, work): (Vec<_>, Vec<_>) =
+            self.rows[1..].iter().partition(|row| row.kind == Kind::Component);
+        let longest = parts.len().max(work.len()).max(1);
+        let trouble = self.trouble.clone().or_else(|| figures::faults(&self.summary).next());
+        let foot_height = if trouble.is_some() { 2 } else { 1 };
+        let room = frame.area().height.saturating_sub(1 + LOWEST_GRAPH + foot_height);
+        let list_height = room.min(u16::try_from(longest + 2).unwrap_or(u16::MAX).max(room / 2));
+        let [head, graph, lists, foot] =
+            Layout::vertical([Length(1), Fill(1), Length(list_height), Length(foot_height)])
+                .areas(frame.area());
+        self.scroll = self.scroll.min(longest.saturating_sub(usize::from(list_height.saturating_sub(2))));
+
+        frame.render_widget(self.headline(now), head);
+        self.draw_graph(frame, graph);
+        let work_title = if self.summary.unattributed.is_some() { "Jobs and steps" } else { "Steps" };
+        if parts.is_empty() {
+            self.draw_list(frame, lists, work_title, &work, Color::Magenta);
+        } else {
+            let [left, right] = Layout::horizontal([Fill(1); 2]).areas(lists);
+            self.draw_list(frame, left, "Components", &parts, Color::Green);
+            self.draw_list(frame, right, work_title, &work, Color::Magenta);
+        }
+        let footer = match trouble {
+            Some(trouble) => Paragraph::new(printable(&trouble).into_owned()).red().wrap(Wrap { trim: true }),
+            None => Paragraph::new(" q quit   ↑↓ scroll").dim(),
+        };
+        frame.render_widget(footer, foot);
+    }
+
+    fn headline(&self, now: Moment) -> Line<'_> {
+        let Summary { lead, read_at, estimated, .. } = &self.summary;
+        let node = &self.rows[0];
+        let mut line = Line::from(format!(" {}  ", printable(&node.name)).bold());
+        line.push_span(watts(node).bold().cyan());
+        line.push_span(format!("  {}", quantity::joules(node.joules)));
+        if *estimated >= Energy::from_whole(1) {
+            line.push_span(format!(" ({} estimated)", quantity::joules(estimated.as_f64())));
+        }
+        line.push_span(match lead.as_ref().zip(read_at.map(|at| now.since(at))) {
+            Some((lead, age)) if age < RECENT => format!("  {lead}, read {} s ago", age.as_secs()).dim(),
+            Some((lead, age)) => format!("  {lead}, STALE for {} s", age.as_secs()).red(),
+            None => "  no meter works".red(),
+        });
+        line
+    }
+
+    fn draw_graph(&self, frame: &mut Frame, area: Rect) {
+        let [axis, plot] =
+            Layout::horizontal([Length(POWER_WIDTH + 1), Fill(1)]).areas(framed("").inner(area));
+        let samples = self.history.last(&self.rows[0], plot.width.into());
+        let top = round_up(samples.iter().flatten().copied().max().unwrap_or(0));
+        let span = self.interval.as_secs_f64() * f64::from(plot.width);
+        frame.render_widget(framed(&format!("Node power, last {span:.0} s")), area);
+
+        let mut labels = vec![Line::default(); axis.height.into()];
+        for (line, watts) in [(labels.len().saturating_sub(1), 0), (0, top)] {
+            if let Some(label) = labels.get_mut(line) {
+                *label = Line::from(format!("{watts} W ")).right_aligned().dim();
+            }
+        }
+        frame.render_widget(Paragraph::new(labels), axis);
+        frame.render_widget(Sparkline::default().data(samples).max(top).cyan(), plot);
+    }
+
+    fn draw_list(&self, frame: &mut Frame, area: Rect, title: &str, rows: &[&Row], colour: Color) {
+        let inside = framed("").inner(area);
+        let first = self.scroll.min(rows.len().saturating_sub(inside.height.into()));
+        let shown = &rows[first..rows.len().min(first + usize::from(inside.height))];
+        let place = if shown.len() < rows.len() {
+            format!(", {} to {} of {}", first + 1, first + shown.len(), rows.len())
+        } else {
+            String::new()
+        };
+        let block = framed(&format!("{title}{place}"));
+        if rows.is_empty() {
+            return frame.render_widget(Paragraph::new("none is running").dim().block(block), area);
+        }
+        let longest_name = shown.iter().map(|row| row.label().len()).max().unwrap_or(0);
+        let name_width =
+            u16::try_from(longest_name).unwrap_or(u16::MAX).min(inside.width / 2).max(NAME_WIDTH);
+        let trail_width = inside.width.saturating_sub(name_width + POWER_WIDTH + ENERGY_WIDTH + 3);
+        let trails: Vec<_> = shown.iter().map(|row| self.history.last(row, trail_width.into())).collect();
+        // One scale for the list, so that its trails can be compared.
+        let top = trails.iter().flatten().flatten().copied().max().unwrap_or(0);
+        let lines = shown.iter().zip(&trails).map(|(row, samples)| {
+            widgets::Row::new([
+                Line::from(printable(&row.label()).into_owned()),
+                Line::from(watts(row)).right_aligned().bold(),
+                Line::from(quantity::joules(row.joules)).right_aligned(),
+                Line::from(trail(samples, top)).fg(colour),
+            ])
+        });
+        frame.render_widget(
+            Table::new(lines, [name_width, POWER_WIDTH, ENERGY_WIDTH, trail_width]).block(block),
+            area,
+        );
+    }
+}
+
+fn framed(title: &str) -> Block<'static> {
+    Block::bordered().border_type(BorderType::Rounded).title(format!(" {title} "))
+}
+
+fn watts(row: &Row) -> String {
+    row.watts.map_or_else(|| "- W".to_owned(), quantity::watts)
+}
+
+/// A round number above `watts`, so that the scale seldom changes.
+fn round_up(watts: u64) -> u64 {
+    let step = 10_u64.pow(watts.max(10).ilog10()) / 2;
+    (watts / step + 1).saturating_mul(step)
+}
+
+/// A graph of one line. An unknown power is a blank, and no power is the lowest bar.
+fn trail(samples: &[Option<u64>], top: u64) -> String {
+    let bar = |watts: u64| {
+        ['▁', '▂', '▃', '▄', '▅', '▆', '▇'][(watts as f64 / top.max(1) as f64 * 6.0).round() as usize]
+    };
+    samples.iter().map(|sample| sample.map_or(' ', bar)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use ratatui::Terminal;
+    use ratatui::backend::TestBackend;
+
+    use super::*;
+    use crate::testing::at;
+    use crate::tool::samples::busy_node;
+
+    fn drawn(screen: &mut Screen, width: u16, height: u16) -> String {
+        let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
+        terminal.draw(|frame| screen.draw(frame, at(1.0))).unwrap();
+        terminal.backend().to_string()
+    }
+
+    fn watched_for_a_while() -> Screen {
+        let mut screen = Screen::new("node1".into(), Duration::from_secs(1), busy_node(0));
+        (0..60).for_each(|second| screen.record(Ok(busy_node(second))));
+        screen
+    }
+
+    #[test]
+    fn eight_gpus_and_their_jobs_are_legible_at_80_by_24() {
+        insta::assert_snapshot!("top", drawn(&mut watched_for_a_while(), 80, 24));
+    }
+
+    #[test]
+    fn a_list_scrolls_to_its_end_and_no_further() {
+        let mut screen = watched_for_a_while();
+        screen.scroll_by(1000);
+        assert!(drawn(&mut screen, 80, 16).contains("Components, 8 to 10 of 10"));
+        screen.scroll_by(-1);
+        assert!(drawn(&mut screen, 80, 16).contains("Components, 7 to 9 of 10"));
+    }
+
+    #[test]
+    fn power_that_cannot_be_read_is_unknown_at_any_size() {
+        let mut screen = watched_for_a_while();
+        screen.record(Err(io::Error::other("cannot read the summary")));
+        assert!(drawn(&mut screen, 300, 100).contains("node1  - W"));
+        for (width, height) in [(1, 0), (1, 1), (5, 30), (200, 3), (30, 12)] {
+            assert!(!drawn(&mut screen, width, height).contains("node1  0"));
+        }
+    }
+}

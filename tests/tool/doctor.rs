@@ -1,0 +1,259 @@
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::process::Command;
+
+use insta::assert_snapshot;
+
+use crate::slurm::{Daemon, Get, Release, Slurm};
+use crate::support::{BmcFault, Node, plugin, wait_until};
+use crate::{Ran, configure, install_script, ran, sjoule_as_nobody};
+
+const SOUND: &str = "\
+ClusterName=test
+PluginDir=site:stock
+SlurmdPidFile=slurmd.pid
+AcctGatherEnergyType=acct_gather_energy/sjoule
+AcctGatherNodeFreq=30
+JobAcctGatherType=jobacct_gather/cgroup
+AccountingStorageType=accounting_storage/slurmdbd
+PrologFlags=Alloc,Contain
+SelectType=select/cons_tres
+NodeName=n[1-4] CPUs=64
+PartitionName=all Nodes=n[1-4] OverSubscribe=EXCLUSIVE
+";
+
+const OURS: &str = "site/acct_gather_energy_sjoule.so";
+
+/// Installs a sound Slurm 24.11, with the plugin.
+fn install_slurm(node: &Node) {
+    node.write("etc/slurm.conf", SOUND);
+    install_script(node, "slurmd", "echo slurm-wlm 24.11.5");
+    for folder in ["site", "stock"] {
+        fs::create_dir(node.path(folder)).unwrap();
+    }
+    fs::copy(plugin(), node.path(OURS)).unwrap();
+}
+
+/// A node on which the doctor finds nothing.
+fn sound_node() -> (Slurm, Daemon) {
+    let slurm = Slurm::new(&[]);
+    install_slurm(&slurm.node);
+    slurm.node.add_bmc(400);
+    let slurmd = slurm.slurmd_at(400);
+    (slurm, slurmd)
+}
+
+/// Each finding as "severity check". The exit status must agree with them.
+#[track_caller]
+fn findings_of(doctor: &Ran) -> Vec<String> {
+    let describe = |finding: &serde_json::Value| {
+        assert!(finding["message"] != "" && finding["remedy"] != "", "{doctor}");
+        ["severity", "check"].map(|field| finding[field].as_str().unwrap()).join(" ")
+    };
+    let findings: Vec<_> = doctor.json()["findings"].as_array().unwrap().iter().map(describe).collect();
+    let has_error = findings.iter().any(|finding| finding.starts_with("error"));
+    assert_eq!(doctor.status, Some(has_error.into()), "{doctor}");
+    findings
+}
+
+#[track_caller]
+fn assert_finds(node: &Node, expected: &[&str]) -> Ran {
+    let doctor = ran(node, "doctor --json");
+    assert_eq!(findings_of(&doctor), expected, "{doctor}");
+    doctor
+}
+
+#[test]
+fn a_sound_node_passes_for_any_user() {
+    let (Slurm { node, .. }, _slurmd) = &sound_node();
+    assert_snapshot!("sound", ran(node, "doctor --strict"));
+    if let Some(mut command) = sjoule_as_nobody(node, "doctor --json --state-dir state") {
+        assert_eq!(findings_of(&Ran::of(&mut command)), [""; 0]);
+        fs::set_permissions(node.path("etc/acct_gather.conf"), Permissions::from_mode(0o600)).unwrap();
+        assert_eq!(findings_of(&Ran::of(&mut command)), ["warning file"]);
+    }
+}
+
+#[test]
+fn every_finding_has_its_place_and_its_remedy() {
+    let node = Node::new();
+    install_slurm(&node);
+    install_script(&node, "slurmd", "echo slurm 19.05.5");
+    node.write(
+        "etc/slurm.conf",
+        "PluginDir=stock\nSlurmdPidFile=none\nAcctGatherEnergyType=acct_gather_energy/sjoule,acct_gather_energy/gpu\n\
+         JobAcctGatherType=jobacct_gather/none\nPrologFlags=Alloc\nSelectType=select/cons_res\nPartitionName=batch\n",
+    );
+    configure(
+        &node,
+        "EnergyIPMIFrequncy=30\nEnergyIPMITimeout=0\nProfileHDF5Dir=/x\nEnergyIPMIPassword=hunter2 hunter3=x y",
+    );
+    let doctor = ran(&node, "doctor");
+    assert!(!doctor.to_string().contains("hunter"));
+    assert_snapshot!("findings", doctor);
+}
+
+#[test]
+fn each_mistake_in_slurm_conf_is_found_alone() {
+    let (Slurm { node, .. }, _slurmd) = &sound_node();
+    for (right, wrong, finding) in [
+        ("PrologFlags=Alloc,Contain", "", "error prolog-flags"),
+        ("PrologFlags=Alloc,Contain", "#PrologFlags=Contain", "error prolog-flags"),
+        ("jobacct_gather/cgroup", "jobacct_gather/none", "error job-acct-gather"),
+        ("/sjoule", "/sjoule,acct_gather_energy/rapl", "error energy-type"),
+        ("/sjoule", "/ipmi", "error energy-type"),
+        ("/sjoule", "/SJoule", "error energy-type"),
+        ("AcctGatherNodeFreq=30", "", "warning node-freq"),
+        ("NodeFreq=30", "NodeFreq=0", "warning node-freq"),
+        ("/slurmdbd", "/none", "warning accounting-storage"),
+        (" OverSubscribe=EXCLUSIVE", "", "warning shared-nodes"),
+        ("site:stock", "stock", "error plugin"),
+        ("PrologFlags=Alloc,Contain", "Include missing.conf", "error file"),
+        ("ClusterName", "\u{feff}ClusterName", "error syntax"),
+    ] {
+        node.write("etc/slurm.conf", SOUND.replace(right, wrong));
+        assert_finds(node, &[finding]);
+        assert_eq!(ran(node, "doctor --strict").status, Some(1));
+    }
+}
+
+#[test]
+fn files_are_read_as_slurm_reads_them() {
+    let (Slurm { node, .. }, _slurmd) = &sound_node();
+    node.write("etc/parts/test.conf", "prologflags=\"CONTAIN\" # needed\r\n");
+    for saved in [
+        SOUND.replace('\n', "\r\n"),
+        SOUND.to_lowercase(),
+        SOUND.replace('=', " = ").trim_end().to_owned(),
+        SOUND.replace("Alloc,", "Alloc,\\\r\n").replace(" Over", " \\\n    Over"),
+        SOUND.replace("PrologFlags=Alloc,Contain", "include parts/%c.conf"),
+        SOUND.replace("Alloc,Contain", "X11"),
+        format!("JobAcctGatherType=none\n{SOUND}"),
+    ] {
+        node.write("etc/slurm.conf", saved);
+        assert_finds(node, &[]);
+    }
+    node.write("etc/slurm.conf", [0xff, 0xfe, b'C', 0]);
+    assert_finds(node, &["error file"]).ended(1, "UTF-16");
+    ran(node, "doctor --config nowhere.conf").ended(1, "there is no nowhere.conf");
+}
+
+#[test]
+fn the_configless_cache_is_found() {
+    let node = Node::new();
+    node.write("cache/slurm/conf/slurm.conf", SOUND);
+    // In a mount namespace, with the cache as /run, and an /etc and a /usr/local that have no Slurm.
+    let script = "mount --bind cache /run && mount -t tmpfs none /etc && mount -t tmpfs none /usr/local && exec \"$0\" doctor";
+    let mut command = Command::new("unshare");
+    command.args(["--map-root-user", "--mount", "sh", "-c", script, crate::SJOULE]);
+    command.envs(node.command("").get_envs().filter_map(|(name, value)| Some((name, value?))));
+    Ran::of(command.env_remove("SLURM_CONF").current_dir(node.path("")))
+        .ended(1, "Checked /run/slurm/conf/slurm.conf");
+}
+
+#[test]
+fn the_files_of_sites_that_used_the_stock_plugins_pass() {
+    let (Slurm { node, .. }, _slurmd) = &sound_node();
+    node.write("etc/slurm.conf", format!("{SOUND}AcctGatherProfileType=acct_gather_profile/hdf5"));
+    for lines in [
+        "EnergyIPMIFrequency=300\nEnergyIPMIPowerSensors=Node=16,19;Socket0=16\nEnergyIPMIUsername=USER\nEnergyIPMIPassword=PASS",
+        "EnergyIPMIFrequency=5s EnergyIPMICalcAdjustment=yes ProfileHDF5Dir=/var/profile",
+        "energyipmifrequency=1\nenergyipmitimeout=10\nEnergyIPMIDriverType=OPENIPMI",
+    ] {
+        configure(node, lines);
+        assert_finds(node, &[]);
+    }
+}
+
+#[test]
+fn a_plugin_that_slurm_would_not_load_is_found() {
+    let (Slurm { node, .. }, _slurmd) = &sound_node();
+    let ours = fs::read(plugin()).unwrap();
+    node.write("stock/acct_gather_energy_sjoule.so", &ours);
+    assert_finds(node, &[]);
+    node.write("stock/acct_gather_energy_sjoule.so", [&ours[..], b"newer"].concat());
+    assert_finds(node, &["warning plugin-shadowed"]);
+    node.write(OURS, &ours[..ours.len() / 2]);
+    assert_finds(node, &["error plugin"]).ended(1, "is not a whole shared library");
+
+    fs::copy(Release::NEWEST.stock_plugin(), node.path("stock/acct_gather_energy_xcc.so")).unwrap();
+    let drop_in = SOUND.replace("/sjoule", "/xcc");
+    node.write("etc/slurm.conf", &drop_in);
+    assert_finds(node, &["error plugin"]).ended(1, "is not sjoule");
+    symlink(plugin(), node.path("site/acct_gather_energy_xcc.so")).unwrap();
+    assert_finds(node, &[]);
+    node.write("etc/slurm.conf", drop_in.replace("site:stock", "stock:site"));
+    assert_finds(node, &["error plugin-shadowed"]);
+}
+
+#[test]
+fn without_plugin_dir_slurms_own_folder_is_checked() {
+    let (Slurm { node, .. }, _slurmd) = &sound_node();
+    node.write("etc/slurm.conf", SOUND.replace("PluginDir=site:stock", ""));
+    node.write("lib/x86_64-linux-gnu/slurm-wlm/libslurmfull.so", "");
+    let misnamed = node
+        .write("lib/x86_64-linux-gnu/slurm-wlm/libacct_gather_energy_sjoule.so", fs::read(plugin()).unwrap());
+    assert_finds(node, &["error plugin"]).ended(1, "rename ");
+    fs::rename(&misnamed, misnamed.with_file_name("acct_gather_energy_sjoule.so")).unwrap();
+    assert_finds(node, &[]);
+}
+
+#[test]
+fn gpu_shares_want_confined_devices() {
+    let (Slurm { node, .. }, _slurmd) = &sound_node();
+    configure(node, "EnergyAttribution=share");
+    let shared = SOUND.replace(" OverSubscribe=EXCLUSIVE", "\nTaskPlugin=task/affinity,task/cgroup");
+    node.write("etc/slurm.conf", &shared);
+    assert_finds(node, &[]);
+    node.write("etc/slurm.conf", shared + "GresTypes=gpu");
+    assert_finds(node, &["warning constrain-devices"]);
+    node.write("etc/cgroup.conf", "constraindevices=Yes");
+    assert_finds(node, &[]);
+}
+
+#[test]
+fn a_missing_ipmi_driver_is_found_where_there_should_be_a_bmc() {
+    let node = Node::new();
+    install_slurm(&node);
+    node.add_gpu(250);
+    assert_finds(&node, &["error meter", "warning sampler"]);
+    node.write("/sys/firmware/dmi/entries/38-0/type", "38");
+    node.write("/sys/module/ipmi_si/initstate", "live");
+    assert_finds(&node, &["error meter", "warning sampler", "warning kernel-module"])
+        .ended(1, "modprobe -a ipmi_devintf`");
+    configure(&node, "EnergyIPMITimeout=5");
+    assert_finds(&node, &["error kernel-module", "error meter", "warning sampler"]);
+}
+
+#[test]
+fn a_long_period_matters_only_to_a_meter_of_watts() {
+    let node = Node::new();
+    install_slurm(&node);
+    let bmc = node.add_bmc(400);
+    configure(&node, "EnergyIPMIFrequency=30");
+    assert_finds(&node, &["warning sampler"]);
+    bmc.set("xcc", 0);
+    assert_finds(&node, &["warning sampler", "warning long-period"]);
+}
+
+#[test]
+fn a_meter_that_fails_and_a_slurmd_that_dies_are_errors() {
+    let slurm = Slurm::new(&[]);
+    let node = &slurm.node;
+    install_slurm(node);
+    let bmc = node.add_bmc(400);
+    let mut slurmd = slurm.slurmd_at(400);
+    let mut await_findings = |expected: &[&str]| {
+        wait_until(&format!("the doctor finds {expected:?}"), || {
+            slurmd.get(Get::NodeEnergyUp);
+            findings_of(&ran(node, "doctor --json")) == expected
+        });
+    };
+    bmc.set_fault(BmcFault::Busy);
+    await_findings(&["error failing-meter"]);
+    ran(node, "doctor").ended(1, "xcc is failing: the BMC is busy (completion code 0xC0)");
+    bmc.heal();
+    await_findings(&[]);
+    slurmd.kill();
+    assert_finds(node, &["error stale-meter"]);
+}

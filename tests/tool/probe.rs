@@ -1,0 +1,56 @@
+use insta::assert_snapshot;
+
+use crate::support::{BmcFault, Node};
+use crate::{Ran, configure, ran, sjoule_as_nobody};
+
+#[test]
+fn every_meter_is_listed_with_a_reason() {
+    let node = Node::new();
+    node.add_bmc(400);
+    node.add_gpu(250);
+    node.add_gpu(250).lose();
+    assert_snapshot!("table", ran(&node, "probe"));
+}
+
+#[test]
+fn the_selected_meter_is_the_one_that_the_plugin_would_take() {
+    let node = Node::new();
+    node.add_bmc(400);
+    assert_eq!(ran(&node, "probe --json").json()["selected"], "xcc");
+    configure(&node, "energysource=RAPL,dcmi\r");
+    assert_eq!(ran(&node, "probe --json").json()["selected"], "dcmi");
+    configure(&node, "EnergySource=cray");
+    ran(&node, "probe").ended(1, "no meter that acct_gather.conf allows (cray) is usable");
+}
+
+#[test]
+fn a_node_with_no_meter_selects_none() {
+    let probed = ran(&Node::new(), "probe --json");
+    probed.ended(1, "no meter can give this node's total");
+    assert!(probed.json()["selected"].is_null());
+    let sources = probed.json()["sources"].as_array().unwrap().clone();
+    assert_eq!(sources.len(), 9);
+    assert!(sources.iter().all(|source| source["available"] == false && source["reason"] != ""));
+}
+
+#[test]
+fn a_sick_bmc_does_not_hang_the_tool() {
+    for fault in [BmcFault::Mute, BmcFault::Stuck] {
+        let node = Node::new();
+        node.add_bmc(400).set_fault(fault);
+        configure(&node, "EnergyIPMITimeout=1");
+        ran(&node, "probe").ended(1, "did not answer");
+        ran(&node, "power-restore").ended(1, "did not answer");
+        ran(&node, "doctor").ended(1, "did not answer");
+    }
+}
+
+#[test]
+fn what_needs_root_says_so() {
+    let node = Node::new();
+    node.add_bmc(400);
+    for arguments in ["probe", "power-restore always-off", "top", "metrics"] {
+        let Some(mut command) = sjoule_as_nobody(&node, arguments) else { return };
+        Ran::of(&mut command).ended(1, "root");
+    }
+}
