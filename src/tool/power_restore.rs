@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::{anyhow, bail};
 use clap::ValueEnum;
 use clap::builder::PossibleValue;
 use serde_json::json;
@@ -85,28 +85,33 @@ struct Chassis {
 }
 
 impl Chassis {
-    fn ask(&self, request: Request) -> Result<Vec<u8>, Error> {
+    /// `purpose` completes "cannot …".
+    fn ask<T>(
+        &self,
+        purpose: &str,
+        request: Request,
+        decode: fn(&[u8]) -> Result<T, Error>,
+    ) -> anyhow::Result<T> {
         // The transport's own timeout does not cover a driver that blocks in the send.
         let bmc = Arc::clone(&self.bmc);
-        patience::within(self.timeout, move || bmc.insist(&request))
-            .unwrap_or(Err(Error::Timeout(self.timeout)))
+        let reply = patience::within(self.timeout, move || bmc.insist(&request));
+        let answer = reply.unwrap_or(Err(Error::Timeout(self.timeout))).and_then(|reply| decode(&reply));
+        answer.map_err(|error| anyhow!("cannot {purpose}: {error}"))
     }
 
     fn policy(&self) -> anyhow::Result<Option<Policy>> {
-        let reply = self.ask(chassis::status_request());
-        reply.and_then(|reply| chassis::decode_status(&reply)).context("cannot read the policy")
+        self.ask("read the policy", chassis::status_request(), chassis::decode_status)
     }
 
     fn set(&self, wanted: Policy) -> anyhow::Result<()> {
-        let reply = self.ask(chassis::policy_request(None));
         let supported =
-            reply.and_then(|reply| chassis::decode_supported(&reply)).context("cannot list the policies")?;
+            self.ask("list the policies", chassis::policy_request(None), chassis::decode_supported)?;
         if !supported.contains(&wanted) {
             let names: Vec<_> = supported.into_iter().map(name).collect();
             let offer = if names.is_empty() { "none".to_owned() } else { names.join(" and ") };
             bail!("the BMC does not support {}; it supports {offer}", name(wanted));
         }
-        self.ask(chassis::policy_request(Some(wanted))).context("cannot set the policy")?;
+        self.ask("set the policy", chassis::policy_request(Some(wanted)), |_| Ok(()))?;
         let mut found = self.policy()?;
         for _ in 1..READS_BACK {
             if found != Some(wanted) {

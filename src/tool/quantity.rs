@@ -20,7 +20,7 @@ pub fn amount(text: &str) -> Result<f64, String> {
 
 /// "412 W".
 pub fn watts(watts: f64) -> String {
-    format!("{watts:.*} W", usize::from(watts < 9.95))
+    format!("{watts:.0} W")
 }
 
 /// "412 J", "12.6 kJ", "8.60 GJ".

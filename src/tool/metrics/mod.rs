@@ -44,6 +44,9 @@ pub fn run(arguments: &Arguments) -> Outcome {
     };
     let Some(address) = arguments.listen else {
         output::print(source.scrape()?)?;
+        if source.own.is_some() {
+            output::note("no slurmd publishes figures here, so the totals count from this command's start");
+        }
         return Ok(SUCCESS);
     };
     let listener = TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;

@@ -2,7 +2,6 @@
 
 mod child;
 
-use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Write};
@@ -10,7 +9,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::Context;
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 use super::output::{self, cell};
 use super::{Outcome, figures, setup};
@@ -60,7 +59,13 @@ struct Measurement {
     source: Option<String>,
     /// The part of `joules` that bridges a gap in the readings.
     estimated_joules: Option<f64>,
-    components: BTreeMap<String, f64>,
+    /// The joules of each, by name.
+    #[serde(serialize_with = "as_object")]
+    components: Vec<(String, f64)>,
+}
+
+fn as_object<S: Serializer>(pairs: &[(String, f64)], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(pairs.iter().map(|(name, value)| (name, value)))
 }
 
 impl Measurement {
@@ -139,7 +144,7 @@ fn summary(command: &[OsString], measurement: &Measurement) -> String {
         Some((joules, source)) => line(joules, format!("node, by {source}")),
         None => [cell("unknown"), cell(""), cell("node")],
     }];
-    rows.extend(components.iter().map(|(name, &joules)| line(joules, format!("  {name}"))));
+    rows.extend(components.iter().map(|(name, joules)| line(*joules, format!("  {name}"))));
     let estimated = estimated_joules.filter(|&joules| joules >= 0.05);
     rows.extend(estimated.map(|joules| {
         [cell(format!("{joules:.1} J")), cell(""), cell("of it is estimated, for a gap in the readings")]
