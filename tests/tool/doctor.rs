@@ -94,6 +94,20 @@ fn every_finding_has_its_place_and_its_remedy() {
 }
 
 #[test]
+fn a_password_that_has_slipped_into_another_value_is_not_shown() {
+    let node = Node::new();
+    for lines in ["EnergyIPMITimeout=10\\\nEnergyIPMIPassword=hunter2", "EnergySource= energyipmik_g=hunter2"]
+    {
+        configure(&node, lines);
+        for command in ["doctor", "probe"] {
+            let ended = ran(&node, command);
+            ended.ended(1, "=… is not valid");
+            assert!(!ended.to_string().contains("hunter2"), "{ended}");
+        }
+    }
+}
+
+#[test]
 fn each_mistake_in_slurm_conf_is_found_alone() {
     let (Slurm { node, .. }, _slurmd) = &sound_node();
     for (right, wrong, finding) in [

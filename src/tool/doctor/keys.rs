@@ -1,8 +1,9 @@
 //! Checks of the keys and values in acct_gather.conf.
 
 use super::finding::Findings;
-use crate::config::{self, FAKE, Settings};
+use crate::config::{self, FAKE, Problem, Settings};
 use crate::tool::setup::conf::{Conf, Setting};
+use crate::tool::setup::{SECRET_KEYS, settings_in};
 
 /// The keys of Slurm's other plugins: the setting that loads the plugin, its name there, and its keys.
 const OTHER_PLUGINS: [(&str, &str, &[&str]); 4] = [
@@ -27,27 +28,22 @@ const OTHER_PLUGINS: [(&str, &str, &[&str]); 4] = [
     ("AcctGatherInterconnectType", "sysfs", &["SysfsInterfaces"]),
 ];
 
-const SECRETS: [&str; 3] = ["EnergyIPMIPassword", "EnergyIPMIk_g", "ProfileInfluxDBPass"];
-
 /// Checks `conf`, and gives the settings that the plugin makes of it. `slurm` is slurm.conf, if it could be read.
 pub fn check(conf: &Conf, slurm: Option<&Conf>, findings: &mut Findings) -> Settings {
     for line in conf.settings.chunk_by(|one, next| one.place == next.place) {
         let mut after_secret = false;
         for setting in line {
             check_key(setting, after_secret, slurm, findings);
-            after_secret |= SECRETS.iter().any(|secret| setting.is(secret));
+            after_secret |= SECRET_KEYS.iter().any(|secret| setting.is(secret));
         }
     }
-    let (settings, problems) = Settings::parse(|key| conf.value(key).map(str::to_owned));
-    for problem in problems {
-        let Some(Setting { place, value, .. }) = conf.get(problem.key) else { continue };
+    let (settings, problems) = settings_in(conf);
+    for Problem { key, value, allowed, default } in problems {
+        let Some(Setting { place, .. }) = conf.get(key) else { continue };
         findings.error(
             "bad-value",
-            format_args!(
-                "{place}: {}={value} is not valid, so the default ({}) holds",
-                problem.key, problem.default
-            ),
-            format_args!("make it {}", problem.allowed),
+            format_args!("{place}: {key}={value} is not valid, so the default ({default}) holds"),
+            format_args!("make it {allowed}"),
         );
     }
     if settings.order().contains(&FAKE) {

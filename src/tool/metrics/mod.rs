@@ -36,12 +36,12 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Outcome {
-    let mut source = Source {
-        settings: arguments.files.settings(),
-        state: &arguments.state,
-        own: None,
-        has_ledger: false,
+    // A server looks for the folder anew at each scrape, since slurmd may start later.
+    let settings = match arguments.listen {
+        Some(_) => arguments.files.settings(),
+        None => arguments.state.find(&arguments.files)?.0,
     };
+    let mut source = Source { settings, state: &arguments.state, own: None, has_ledger: false };
     let Some(address) = arguments.listen else {
         output::print(source.scrape()?)?;
         if source.own.is_some() {
@@ -50,7 +50,6 @@ pub fn run(arguments: &Arguments) -> Outcome {
         return Ok(SUCCESS);
     };
     let listener = TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
-    // slurmd may start later, so this is only for the user's information.
     if let Err(error) = source.scrape() {
         output::note(format_args!("no figures yet: {error:#}"));
     }

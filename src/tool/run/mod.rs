@@ -12,7 +12,7 @@ use anyhow::Context;
 use serde::{Serialize, Serializer};
 
 use super::output::{self, cell};
-use super::{Outcome, figures, setup};
+use super::{FAILURE, Outcome, figures, setup};
 use crate::energy::{Energy, Summary};
 use crate::sampler::{Usage, Watch};
 
@@ -83,8 +83,7 @@ impl Measurement {
 
 pub fn run(arguments: &Arguments) -> Outcome {
     let (program, its_arguments) = arguments.command.split_first().context("there is no command")?;
-    let settings = arguments.files.settings();
-    let folder = arguments.state.folder(&settings)?;
+    let (settings, folder) = arguments.state.find(&arguments.files)?;
     // Opened first, so that a wrong name is not found out after hours of work.
     let mut out: Box<dyn Write> = match &arguments.output {
         Some(path) => {
@@ -125,12 +124,13 @@ pub fn run(arguments: &Arguments) -> Outcome {
     } else {
         summary(&arguments.command, &measurement)
     };
-    match writeln!(out, "{text}") {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe && status.success() => {
-            return Err(error).context("cannot write the summary");
+    if let Some(error) =
+        writeln!(out, "{text}").err().filter(|error| error.kind() != io::ErrorKind::BrokenPipe)
+    {
+        output::error(format_args!("cannot write the summary: {error}"));
+        if status.success() {
+            return Ok(FAILURE);
         }
-        Err(error) => output::error(format_args!("cannot write the summary: {error}")),
-        Ok(()) => {}
     }
     Ok(child::pass_on(status))
 }

@@ -13,7 +13,7 @@ use nix::fcntl::OFlag;
 use self::conf::{Conf, Fault};
 pub use self::state::{State, node_name};
 use super::output;
-use crate::config::Settings;
+use crate::config::{Problem, Settings};
 
 /// Where distributions and Slurm's own build put slurm.conf, then where a configless slurmd caches it.
 const USUAL_PLACES: [&str; 6] = [
@@ -24,6 +24,9 @@ const USUAL_PLACES: [&str; 6] = [
     "/var/spool/slurmd/conf-cache/slurm.conf",
     "/var/spool/slurm/d/conf-cache/slurm.conf",
 ];
+
+/// The keys of acct_gather.conf whose values are never shown.
+pub const SECRET_KEYS: [&str; 3] = ["EnergyIPMIPassword", "EnergyIPMIk_g", "ProfileInfluxDBPass"];
 
 /// Far more than the slurm.conf of the largest cluster.
 const LARGEST_FILE: u64 = 64 << 20;
@@ -67,17 +70,40 @@ impl Files {
 
     /// The plugin's settings, or their defaults where they cannot be had, of which the user is told.
     pub fn settings(&self) -> Settings {
-        let slurm = self.read_slurm_conf().unwrap_or_default();
-        let conf = self.read_beside("acct_gather.conf", &slurm).unwrap_or_else(|error| {
-            let path = self.slurm_conf().with_file_name("acct_gather.conf");
-            output::note(format_args!("cannot read {}: {error}; using the default settings", path.display()));
-            Conf::default()
-        });
-        let (settings, problems) = Settings::parse(|key| conf.value(key).map(str::to_owned));
-        conf.faults.iter().map(Fault::to_string).for_each(output::note);
-        problems.iter().for_each(output::note);
+        let (settings, notes) = self.settings_and_notes();
+        notes.iter().for_each(output::note);
         settings
     }
+
+    fn settings_and_notes(&self) -> (Settings, Vec<String>) {
+        match self.read_beside("acct_gather.conf", &self.read_slurm_conf().unwrap_or_default()) {
+            Ok(conf) => {
+                let (settings, problems) = settings_in(&conf);
+                let faults = conf.faults.iter().map(Fault::to_string);
+                (settings, faults.chain(problems.iter().map(Problem::to_string)).collect())
+            }
+            Err(error) => {
+                let path = self.slurm_conf().with_file_name("acct_gather.conf");
+                let note = format!("cannot read {}: {error}; using the default settings", path.display());
+                (Settings::default(), vec![note])
+            }
+        }
+    }
+}
+
+/// What the plugin makes of acct_gather.conf. The problems are safe to show.
+pub fn settings_in(conf: &Conf) -> (Settings, Vec<Problem>) {
+    let (settings, mut problems) = Settings::parse(|key| conf.value(key).map(str::to_owned));
+    // After a stray backslash or an empty value, the next setting becomes part of this one.
+    for Problem { value, .. } in &mut problems {
+        let lower = value.to_ascii_lowercase();
+        let ends =
+            SECRET_KEYS.iter().filter_map(|key| Some(lower.find(&key.to_ascii_lowercase())? + key.len()));
+        if let Some(end) = ends.min() {
+            value.replace_range(end.., "=…");
+        }
+    }
+    (settings, problems)
 }
 
 /// The content of a file. A pipe or a device in its place neither blocks nor fills the memory.

@@ -4,8 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::{bail, ensure};
 
+use super::Files;
 use crate::config::Settings;
 use crate::sampler::Folder;
+use crate::tool::output;
 
 /// The options of each subcommand that reads the ledger.
 #[derive(clap::Args)]
@@ -19,6 +21,17 @@ pub struct State {
 }
 
 impl State {
+    /// The plugin's settings and its folder. Settings that cannot be had matter, and are mentioned, only
+    /// where no sampler is found with them.
+    pub fn find(&self, files: &Files) -> anyhow::Result<(Settings, Option<Folder>)> {
+        let (settings, notes) = files.settings_and_notes();
+        let folder = self.folder(&settings);
+        if !matches!(&folder, Ok(Some(folder)) if folder.has_sampler()) {
+            notes.iter().for_each(output::note);
+        }
+        Ok((settings, folder?))
+    }
+
     /// The folder that was named, or the only one, or the only one whose slurmd runs.
     pub fn folder(&self, settings: &Settings) -> anyhow::Result<Option<Folder>> {
         let dir = self.state_dir.as_ref().unwrap_or(&settings.state_dir);

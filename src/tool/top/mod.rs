@@ -48,8 +48,8 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Outcome {
-    let settings = arguments.files.settings();
-    let watch = Watch::open(&settings, arguments.state.folder(&settings)?)?;
+    let (settings, folder) = arguments.state.find(&arguments.files)?;
+    let watch = Watch::open(&settings, folder)?;
     let node = match &watch {
         Watch::Published(folder) => setup::node_name(folder),
         Watch::Own(_) => os::short_host_name(),
@@ -81,7 +81,12 @@ fn show(
     let mut has_changed = true;
     while signals.arrivals.read_signal()?.is_none() {
         if Instant::now() >= next_sample {
-            screen.record(watch.summary());
+            screen.record(match watch {
+                Watch::Published(folder) if !folder.has_sampler() => {
+                    Err(io::Error::other("slurmd has stopped, so the meters are not being read"))
+                }
+                _ => watch.summary(),
+            });
             watch.request_reading();
             (next_sample, has_changed) = (Instant::now() + screen.interval, true);
         }
