@@ -1,20 +1,24 @@
 //! The tool's view of a node: through slurmd's sampler where one runs, else through one of its own.
 
 use std::io;
+use std::ops::Range;
 use std::os::unix::net::UnixDatagram;
 use std::time::Duration;
 
 use super::folder::{Folder, REFRESH_SOCKET, STEPS_SOCKET, SUMMARY};
 use super::link::{Link, Request};
+use super::pace::OVERDUE;
 use super::{Sampler, StepMeter};
 use crate::config::Settings;
-use crate::energy::{Attribution, Component, Energy, FRESH, Moment, Summary};
+use crate::energy::{Attribution, Component, Energy, FRESH, Fraction, Moment, Power, Role, Status, Summary};
 use crate::meter::Site;
 use crate::os;
 
 const LOOK_AGAIN: Duration = Duration::from_millis(5);
 /// The sampler reads for users other than root once a second, and the read takes time too.
 const PUBLIC_WAIT: Duration = Duration::from_millis(1300);
+/// The energy of shorter work is less than the error of a second's worth taken off around it.
+const LOST_IN_NOISE: Duration = Duration::from_millis(250);
 
 pub enum Watch {
     /// slurmd's sampler.
@@ -105,14 +109,21 @@ impl Watch {
         link.ask(&request, request.deadline + FRESH)?;
         let mut meter =
             StepMeter::over("sjoule run".into(), None, Site::new(settings.clone()), folder, Some(link));
+        let began = meter.began();
+        // The sampler answers a start at once, unless it is short of CPU.
+        while meter.charge().1.at == began && os::now() < began + OVERDUE {
+            std::thread::sleep(LOOK_AGAIN);
+        }
         let before = meter.charge().1.components.clone();
         let result = work(&|| ());
-        let time = os::now().since(meter.began());
+        let time = os::now().since(began);
+        // No meter moves in less than a tick, so such work gets its part of two ticks.
+        let span = if time < FRESH { 2 * FRESH } else { time };
+        std::thread::sleep((began + span).since(os::now()));
         let (energy, after) = meter.charge();
-        Ok((
-            result,
-            Usage { energy, time, components: gained(&before, &after.components), summary: self.summary()? },
-        ))
+        let part = Fraction::of_time(time, span);
+        let components = each_gain(&before, &after.components, |_, gain| gain * part);
+        Ok((result, Usage { energy: energy * part, time, components, summary: self.summary()? }))
     }
 
     fn measure_publicly<T>(&self, work: impl FnOnce(&dyn Fn()) -> T) -> io::Result<(T, Usage)> {
@@ -128,27 +139,25 @@ impl Watch {
         });
         let ended = os::now();
         let after = self.fresh_summary()?;
-        // The node is taken to be back at its earlier power once the work is over.
-        let (first, last) = (before.read_at.unwrap_or(began), after.read_at.unwrap_or(ended));
-        let outside = |power: Option<crate::energy::Power>| {
-            power.map_or(Energy::ZERO, |power| power * began.since(first) + power * last.since(ended))
+        let during = |gain, power, [first, last]: [Option<Moment>; 2]| {
+            trim(gain, first.unwrap_or(began)..last.unwrap_or(ended), began..ended, power).rounded()
         };
-        let mut components = gained(&before.components, &after.components);
-        for component in &mut components {
-            let earlier = before.components.iter().find(|earlier| earlier.name == component.name);
-            component.energy =
-                (component.energy - outside(earlier.and_then(|earlier| earlier.power))).rounded();
-        }
-        let energy = (after.energy - before.energy - outside(before.power)).rounded();
+        let components = each_gain(&before.components, &after.components, |earlier, gain| {
+            during(gain, earlier.power, [&before, &after].map(|summary| read_at(summary, &earlier.name)))
+        });
+        let energy = during(after.energy - before.energy, before.power, [before.read_at, after.read_at]);
         Ok((result, Usage { energy, time: ended.since(began), components, summary: after }))
     }
 
+    /// The figures, once the node and each of its components have been read anew.
     fn fresh_summary(&self) -> io::Result<Summary> {
         let asked = os::now();
         self.request_reading();
         loop {
             let summary = self.summary()?;
-            if summary.read_at.is_none_or(|read| read + FRESH >= asked) || os::now() > asked + PUBLIC_WAIT {
+            let components = summary.components.iter().map(|component| read_at(&summary, &component.name));
+            let is_fresh = components.chain([summary.read_at]).flatten().all(|read| read + FRESH >= asked);
+            if is_fresh || os::now() > asked + PUBLIC_WAIT {
                 return Ok(summary);
             }
             std::thread::sleep(LOOK_AGAIN);
@@ -156,10 +165,58 @@ impl Watch {
     }
 }
 
-fn gained(before: &[Component], after: &[Component]) -> Vec<Component> {
+/// When `component` was last read: by its own meter if it is a GPU, else by the processors' or the node's.
+fn read_at(summary: &Summary, component: &str) -> Option<Moment> {
+    let own = summary.meters.iter().find(|meter| meter.name == component);
+    let processors = || {
+        let mut working = summary.meters.iter().filter(|meter| meter.status == Status::Present);
+        working.find(|meter| meter.role == Some(Role::Processors))
+    };
+    own.or_else(processors).map_or(summary.read_at, |meter| meter.read_at)
+}
+
+/// The part of `gain`, which was used between two `readings`, that falls to `work`. Outside the work, the
+/// meter is taken to have been at its earlier `power`.
+fn trim(gain: Energy, readings: Range<Moment>, work: Range<Moment>, power: Option<Power>) -> Energy {
+    let (span, time) = (readings.end.since(readings.start), work.end.since(work.start));
+    match power {
+        Some(power) if span.is_zero() => power * time,
+        Some(power) if time >= LOST_IN_NOISE => (gain + power * time - power * span).max(Energy::ZERO),
+        _ => gain.per(span) * time,
+    }
+}
+
+/// The components that are in both lists, each with what `adjust` makes of its earlier self and its gain.
+fn each_gain(
+    before: &[Component],
+    after: &[Component],
+    adjust: impl Fn(&Component, Energy) -> Energy,
+) -> Vec<Component> {
     let since = |now: &Component| {
         let then = before.iter().find(|then| then.name == now.name)?;
-        Some(Component { energy: (now.energy - then.energy).max(Energy::ZERO), ..now.clone() })
+        Some(Component { energy: adjust(then, (now.energy - then.energy).max(Energy::ZERO)), ..now.clone() })
     };
     after.iter().filter_map(since).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{at, joules, watts};
+
+    #[test]
+    fn the_time_around_the_work_is_taken_off_at_the_earlier_power() {
+        let gain = joules(30 * 100 + 2 * 500 + 100);
+        assert_eq!(trim(gain, at(0.0)..at(33.0), at(30.0)..at(32.0), Some(watts(100))), joules(1000));
+    }
+
+    #[test]
+    fn a_stray_tick_does_not_give_brief_work_an_absurd_power() {
+        assert_eq!(trim(joules(1050), at(0.0)..at(1.0), at(0.0)..at(0.02), Some(watts(1000))), joules(21));
+    }
+
+    #[test]
+    fn work_that_no_reading_followed_gets_the_earlier_power() {
+        assert_eq!(trim(Energy::ZERO, at(0.0)..at(0.0), at(1.0)..at(4.0), Some(watts(100))), joules(300));
+    }
 }

@@ -48,6 +48,29 @@ fn beside_slurmd_anyone_can_measure_a_command() {
 }
 
 #[test]
+fn an_instant_is_neither_free_nor_charged_for_the_time_before_it() {
+    let slurm = Slurm::new(&[]);
+    slurm.node.add_bmc(4000);
+    slurm.node.add_gpu(600);
+    let check = |command: &mut Command| {
+        let summary: Value = serde_json::from_str(&Ran::of(command.arg("/bin/true")).stderr).unwrap();
+        let seconds = summary["seconds"].as_f64().unwrap();
+        let gpu_seconds = summary["components"]["gpu0"].as_f64().unwrap() / 600.0;
+        assert!(
+            summary["joules"].as_f64() > Some(0.0) && gpu_seconds < seconds + LEEWAY_SECONDS,
+            "{summary}"
+        );
+    };
+    check(&mut sjoule(&slurm.node, "run --json"));
+    let _slurmd = slurm.slurmd_at(4000);
+    check(&mut sjoule(&slurm.node, "run --json"));
+    if let Some(mut command) = sjoule_as_nobody(&slurm.node, "run --json") {
+        std::thread::sleep(std::time::Duration::from_secs(2));
+        check(&mut command);
+    }
+}
+
+#[test]
 fn the_command_keeps_stdout_and_its_exit_status() {
     let node = Node::new();
     node.add_bmc(400);
