@@ -9,6 +9,8 @@ use crate::meter::{self, Site};
 use crate::plugin::identity;
 use crate::sampler::jobs::{cgroup, tree};
 use crate::sampler::{format, link};
+#[cfg(feature = "cli")]
+pub use crate::tool::fuzz::{sacct_output, slurm_conf};
 
 /// Each value of acct_gather.conf. What is shown must read back.
 pub fn settings(bytes: &[u8]) {

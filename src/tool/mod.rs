@@ -2,6 +2,8 @@
 
 mod doctor;
 mod figures;
+#[cfg(feature = "internals")]
+pub mod fuzz;
 mod generate;
 mod gpus;
 mod metrics;
