@@ -52,7 +52,7 @@ fn with_no_stock_plugin_to_copy_it_claims_the_first_release_of_the_series() {
 fn installed_as_xcc_it_says_that_there_is_no_bmc() {
     let mut slurm = Slurm::new(&[]);
     let drop_in = slurm.node.path("lib/acct_gather_energy_xcc.so");
-    fs::copy(&slurm.plugin, &drop_in).unwrap();
+    std::os::unix::fs::symlink(&slurm.plugin, &drop_in).unwrap();
     slurm.plugin = drop_in;
     let mut slurmd = slurm.start(Role::Slurmd);
     wait_until("the missing BMC is an error", || errors_with(&slurmd, "modprobe") == 1);
