@@ -80,34 +80,40 @@ pub fn receive<T: Stored>(socket: &OwnedFd) -> io::Result<Option<T>> {
 
 pub struct Link {
     socket: OwnedFd,
-    /// The `at` and the deadline of the oldest request that has no answer yet.
-    unanswered: Option<(Moment, Moment)>,
+    /// The deadline of the first request since the last answer.
+    owed: Option<Moment>,
+    /// The latest moment for which an answer has come.
+    answered: Option<Moment>,
     /// The newest statement that has come.
     pub statement: Option<Statement>,
 }
 
 impl Link {
+    fn over(socket: OwnedFd) -> Self {
+        Self { socket, owed: None, answered: None, statement: None }
+    }
+
     pub fn connect(path: &Path) -> io::Result<Self> {
         let socket = socket()?;
         socket::connect(socket.as_raw_fd(), &UnixAddr::new(path)?)?;
-        Ok(Self { socket, unanswered: None, statement: None })
+        Ok(Self::over(socket))
     }
 
     /// A link within this process, and the sampler's end of it.
     pub fn pair() -> io::Result<(Self, OwnedFd)> {
         let (socket, other_end) = socket::socketpair(AddressFamily::Unix, SockType::SeqPacket, None, FLAGS)?;
-        Ok((Self { socket, unanswered: None, statement: None }, other_end))
+        Ok((Self::over(socket), other_end))
     }
 
     /// Sends `request` and waits for its answer, at most `until`. True if that came.
     /// A sampler that still owes an answer, as when slurmd is stopped, is neither asked nor waited for.
     pub fn ask(&mut self, request: &Request, until: Moment) -> io::Result<bool> {
         self.collect()?;
-        if self.unanswered.is_some_and(|(_, deadline)| os::now() > deadline + LONGEST_WAIT) {
+        if self.owed.is_some_and(|deadline| os::now() > deadline + LONGEST_WAIT) {
             return Ok(false);
         }
         send(&self.socket, request)?;
-        self.unanswered.get_or_insert((request.at, request.deadline));
+        self.owed.get_or_insert(request.deadline);
         self.wait(request.at, until)
     }
 
@@ -128,13 +134,12 @@ impl Link {
 
     /// Takes the answers that have come, and returns the latest time that one is for.
     fn collect(&mut self) -> io::Result<Option<Moment>> {
-        let mut latest = None;
         while let Some(reply) = receive::<Reply>(&self.socket)? {
-            self.unanswered = None;
+            self.owed = None;
             self.statement = reply.statement.or(self.statement.take());
-            latest = latest.max(Some(reply.at));
+            self.answered = self.answered.max(Some(reply.at));
         }
-        Ok(latest)
+        Ok(self.answered)
     }
 }
 

@@ -229,7 +229,7 @@ impl Poller {
         let ready = self.desk.take_ready(now, is_read);
         let reply = |at, step: Option<StepId>| Reply {
             at,
-            statement: step.and_then(|step| ledger.statement(step, now)),
+            statement: step.and_then(|step| ledger.statement(step, at)),
         };
         let replies: Vec<_> = ready.iter().map(|request| reply(request.at, request.step)).collect();
         drop(ledger);

@@ -76,9 +76,9 @@ impl Solo {
         found
     }
 
-    pub fn statement(&self, claim: &Claim) -> Option<Statement> {
+    pub fn statement(&self, claim: &Claim, at: Moment) -> Option<Statement> {
         let ledger = self.ledger.lock();
-        ledger.lead().and(ledger.statement(claim.id, os::now()))
+        ledger.lead().and(ledger.statement(claim.id, at))
     }
 
     fn read_in_background(&mut self, site: Site, turn: Option<(Folder, Flock<File>)>) {

@@ -23,8 +23,9 @@ pub struct StepMeter {
     solo: Option<Solo>,
     patience: Patience,
     statement: Statement,
-    /// When `statement` was last made as fresh as it could be.
+    /// When `statement` was last made as fresh as it could be, and how long that took.
     refreshed: Moment,
+    waited: Duration,
 }
 
 impl StepMeter {
@@ -54,6 +55,7 @@ impl StepMeter {
             patience: Patience::default(),
             statement,
             refreshed: began,
+            waited: Duration::ZERO,
         };
         meter.tell_start();
         meter
@@ -83,17 +85,19 @@ impl StepMeter {
         if now.since(self.refreshed) >= FRESH {
             self.ask(&Request::fresh(Some(self.claim.clone()), now), until);
             self.refreshed = os::now();
-        } else if self.statement.at == self.began() {
+            self.waited = self.refreshed.since(now);
+        } else if self.refreshed == self.began() {
             let began = self.began();
             let _ = self
                 .link
                 .as_mut()
                 .map(|link| link.wait(began, until.min(began + FRESH).min(now + WAIT_FOR_START)));
-            self.take_statement();
+            self.take_statement(began);
         }
         let answered = os::now();
         self.patience.end(now, answered);
-        (self.charge_at(answered), &self.statement)
+        // Slurm asks twice as the last task exits, and the wait for the first answer is not the step's time.
+        (self.charge_at(answered - self.waited), &self.statement)
     }
 
     /// The last statement, carried forward.
@@ -113,7 +117,7 @@ impl StepMeter {
             }
             if let Some(link) = &mut self.link {
                 let Ok(answered) = link.ask(request, until) else {
-                    self.take_statement();
+                    self.take_statement(request.at);
                     (self.link, links_to_try) = (None, links_to_try - 1);
                     continue;
                 };
@@ -130,7 +134,7 @@ impl StepMeter {
             }
             std::thread::sleep(WAIT_FOR_TURN);
         }
-        self.take_statement();
+        self.take_statement(request.at);
     }
 
     /// A sampler that does not answer may still have published more than this step was told.
@@ -140,9 +144,9 @@ impl StepMeter {
         }
     }
 
-    fn take_statement(&mut self) {
+    fn take_statement(&mut self, at: Moment) {
         let from_sampler = self.link.as_mut().and_then(|link| link.statement.take());
-        let Some(statement) = from_sampler.or_else(|| self.solo.as_ref()?.statement(&self.claim)) else {
+        let Some(statement) = from_sampler.or_else(|| self.solo.as_ref()?.statement(&self.claim, at)) else {
             return;
         };
         // A ledger that was begun anew knows less than this step does, until it has measured some power.

@@ -50,7 +50,7 @@ impl Book {
         limit: Power,
         notices: &mut Vec<Notice>,
     ) -> Result<Vec<Stretch>, String> {
-        let (mut stretches, mut troubles, mut usable) = (Vec::new(), Vec::new(), false);
+        let (mut stretches, mut troubles, mut usable, mut restarted) = (Vec::new(), Vec::new(), false, false);
         for sample in &reading.samples {
             let Some(channel) = self.channel(sample) else { continue };
             let value = sample.value.clone();
@@ -60,6 +60,7 @@ impl Book {
                 Ok((stretch, motion)) => {
                     channel.missing_since = None;
                     usable |= sample.counted;
+                    restarted |= motion == Motion::Restarted;
                     stretches.extend(stretch.filter(|_| sample.counted));
                     notices.extend(
                         remark(motion).map(|(level, text)| self.recurring(level, &sample.key, text, text)),
@@ -85,8 +86,18 @@ impl Book {
             ));
         }
         notices.extend(reading.warning.iter().map(|text| self.recurring(Level::Warn, "node", text, text)));
-        if self.health.status() == Status::Failing {
-            notices.push(self.notice(Level::Info, "the meter works again"));
+        match (self.health.status(), &self.health.fault) {
+            (Status::Failing, _) => notices.push(self.notice(Level::Info, "the meter works again")),
+            // Only now is it known that the failure was neither an outage nor a reset, which get their own lines.
+            (Status::Present, Some(fault)) if !restarted => {
+                notices.push(self.recurring(
+                    Level::Warn,
+                    "node",
+                    "dropped",
+                    &format!("dropped a reading: {fault}"),
+                ));
+            }
+            _ => {}
         }
         self.role = Some(reading.role);
         self.health.succeed(at);
@@ -99,9 +110,6 @@ impl Book {
         self.channels.iter_mut().for_each(|channel| channel.miss(now));
         let power = self.power().filter(|_| self.counts_since.is_some());
         notices.push(match (self.health.status(), power) {
-            (Status::Present, _) => {
-                self.recurring(Level::Warn, "node", "dropped", &format!("dropped a reading: {reason}"))
-            }
             (status, _) if status == before => self.notice(Level::Trace, &reason),
             (Status::Failing, Some(power)) => {
                 self.notice(Level::Error, &format!("{reason}; estimating from {power} until it answers"))

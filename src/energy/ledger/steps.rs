@@ -102,9 +102,12 @@ impl Ledger {
         self.rules.attribution == Attribution::Share
     }
 
-    pub fn statement(&self, id: StepId, now: Moment) -> Option<Statement> {
+    /// The step's charge at `asked`, or at the reading that was made for it. The time that the reading took
+    /// is not the step's: its tasks may have ended.
+    pub fn statement(&self, id: StepId, asked: Moment) -> Option<Statement> {
         let step = self.steps.get(&id)?;
-        let read = self.lead_book().and_then(|lead| lead.health.last_good);
+        let read = self.read_at();
+        let now = asked.max(read.unwrap_or(asked));
         let until = if self.rules.extrapolate { now } else { now.min(read.unwrap_or(id.began) + FRESH) };
         Some(Statement {
             at: now,

@@ -129,6 +129,8 @@ fn a_time_before_the_last_reading_does_not_underflow() {
     let mut node = Node::warm(Settings::default());
     let step = node.begin(1, 10.0);
     assert_eq!((node.charge(step, 3.0), node.total(3.0)), (0, 1000));
+    node.xcc(12.0, 2800);
+    assert_eq!(node.charge(step, 11.9), 1800);
 }
 
 #[test]
@@ -154,6 +156,21 @@ fn a_gap_is_estimated_and_then_replaced_by_the_counter() {
         assert_eq!(node.total(20.0), 1000 + used.max(1000), "the node's total never falls");
         assert_eq!(node.logged(Level::Info), ["xcc: the meter works again"]);
     }
+}
+
+#[test]
+fn each_fault_gets_one_line() {
+    let warnings = |raw: [u64; 2]| {
+        let mut node = Node::warm(Settings::default());
+        for (seconds, raw) in [11.0, 12.0].into_iter().zip(raw) {
+            node.record("xcc", seconds, &Reading::whole_node(Value::counter(joules(raw))));
+        }
+        node.logged(Level::Warn)
+    };
+    assert!(
+        matches!(&warnings([7, ORIGIN + 1200])[..], [one] if one.contains("dropped a reading: the counter went from"))
+    );
+    assert!(matches!(&warnings([7, 107])[..], [one] if one.contains("the counter restarted")));
 }
 
 #[test]
