@@ -6,7 +6,7 @@ use std::time::Duration;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("no IPMI device at {}; load the driver with `modprobe ipmi_si ipmi_devintf`", .0.display())]
+    #[error("no IPMI device at {}; load the driver with `modprobe -a ipmi_si ipmi_devintf`", .0.display())]
     NoDevice(PathBuf),
     #[error("cannot open {}: {source}; {}", path.display(), open_remedy(source))]
     Open { path: PathBuf, source: io::Error },

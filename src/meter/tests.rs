@@ -412,5 +412,5 @@ fn on_a_bare_machine_every_meter_is_absent_and_says_why() {
     let probes = probe::probe_all(&Site { root: root.path().into(), ..Site::new(settings) });
     assert_eq!(probes.len(), AUTO_ORDER.len() + GPU_FAMILIES.len());
     assert!(probes.iter().all(|probe| probe.status() == Status::Absent));
-    assert!(probes[0].outcome.as_ref().unwrap_err().to_string().contains("modprobe ipmi_si ipmi_devintf"));
+    assert!(probes[0].outcome.as_ref().unwrap_err().to_string().contains("modprobe -a ipmi_si ipmi_devintf"));
 }
