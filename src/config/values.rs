@@ -61,7 +61,7 @@ pub fn seconds(text: &str) -> Option<Duration> {
 
 pub fn watts(text: &str, least: f64) -> Option<Power> {
     let count = text.strip_suffix(['w', 'W']).unwrap_or(text).trim_end().parse().ok()?;
-    (least..=1e6).contains(&count).then(|| Power::from_f64(count))
+    (least..=1e6).contains(&count).then(|| Power::from_watts(count))
 }
 
 pub fn path(text: &str) -> Option<PathBuf> {

@@ -125,7 +125,7 @@ mod tests {
     }
 
     fn intervals() -> impl Strategy<Value = Interval> {
-        let energy = || (-1e3..1e6).prop_map(Energy::from_f64);
+        let energy = || (0..1u64 << 40).prop_map(|micro| Energy::from_micro(micro) - joules(1000));
         let gpus = vec((of((0..4u8).prop_map(GpuDevice)), energy()), 0..5);
         (energy(), energy(), gpus).prop_map(|(node, idle, gpus)| Interval { node, idle, gpus })
     }

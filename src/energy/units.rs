@@ -41,11 +41,6 @@ macro_rules! quantity {
                 Self::from_milli(units.saturating_mul(1000))
             }
 
-            /// From joules, or watts. NaN gives zero.
-            pub fn from_f64(units: f64) -> Self {
-                Self((units * MICRO as f64).round() as i64)
-            }
-
             /// In joules, or watts.
             pub fn as_f64(self) -> f64 {
                 self.0 as f64 / MICRO as f64
@@ -143,6 +138,11 @@ impl Energy {
 }
 
 impl Power {
+    /// NaN gives zero.
+    pub fn from_watts(watts: f64) -> Self {
+        Self((watts * MICRO as f64).round() as i64)
+    }
+
     /// The energy of this power from `from` to `to`: negative if `to` is the earlier.
     pub fn between(self, from: Moment, to: Moment) -> Energy {
         self * to.since(from) - self * from.since(to)

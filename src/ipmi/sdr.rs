@@ -157,7 +157,7 @@ impl Sensor {
             * 10f64.powi(self.exponent);
         match flags & UNAVAILABLE {
             0 if watts < 0.0 => Err(Error::Nonsense("negative watts")),
-            0 => Ok(Some(Power::from_f64(watts))),
+            0 => Ok(Some(Power::from_watts(watts))),
             _ => Ok(None),
         }
     }
