@@ -6,26 +6,29 @@ import time
 from collections.abc import Callable
 
 from .bmc import WRAP
-from .jobs import Job, Step
+from .jobs import Job, charges
 from .node import IDLE_WATTS, Node
 from .slurm import Cluster, cluster
 
-_ROW = "{:<46} {:>14} {:>12} {:>8}"
+_ROW = "{:<5} {:<38} {:>14}  {:>11}  {:>6}"
 
 
-def _show(what: str, step: Step) -> bool:
-    charged, truth = step.finish().charge() or 0, step.truth()
-    print(_ROW.format(what, f"{charged} J", f"{truth:.0f} J", f"{charged / truth - 1:+.1%}"), flush=True)
-    return step.bounds().admit(charged)
-
-
-def _in_own_job(slurm: Cluster, what: str, watts: float, meanwhile: Callable[[], object]) -> bool:
-    job = Job(slurm)
+def _job(
+    slurm: Cluster, name: str, watts: int, seconds: int, trial: str, midway: Callable[[], None] | None = None
+) -> bool:
+    """Prints the row of a job with one step. True if its energy is right."""
+    job = Job(slurm, options=f"--exclusive --job-name={name}")
     step = job.start(watts=watts - IDLE_WATTS)
-    meanwhile()
-    right = _show(f"{watts} W, {what}", step)
+    time.sleep(seconds / 2)
+    if midway:
+        midway()
+    time.sleep(seconds / 2)
+    charged, truth = step.finish().charge() or 0, step.truth()
     slurm.run(f"scancel {job.id}")
-    return right
+    charges(slurm, job.id, "extern", name)  # waits for the job's total, which the report needs
+    what = f"{watts} W for {seconds} s{trial}"
+    print(_ROW.format(f"{job.id}.0", what, f"{charged} J", f"{truth:.0f} J", f"{charged / truth - 1:+.1%}"), flush=True)
+    return step.bounds().admit(charged)
 
 
 def main() -> int:
@@ -39,21 +42,18 @@ def main() -> int:
         node.power.add(IDLE_WATTS)
         print(f"Slurm {slurm.release} runs sjoule on a simulated Lenovo node that idles at {IDLE_WATTS} W.\n")
 
-        def halfway(action: Callable[[], object]) -> Callable[[], object]:
-            return lambda: (time.sleep(2), action(), time.sleep(2))  # type: ignore[func-returns-value]
-
         def restart() -> None:
             slurm.stop_slurmd(node, "KILL")
             slurm.start_slurmd(node)
 
-        print(_ROW.format("Step", "ConsumedEnergy", "True energy", "Error"))
+        print(_ROW.format("Step", "Work", "ConsumedEnergy", "True energy", "Error"))
         right = [
-            _in_own_job(slurm, "4 s, while the BMC's counter wraps", 700, lambda: time.sleep(4)),
-            _in_own_job(slurm, "2 s", 450, lambda: time.sleep(2)),
-            _in_own_job(slurm, "4 s, across `scontrol reconfigure`", 900, halfway(slurm.reconfigure)),
-            _in_own_job(slurm, "4 s, across a killed slurmd", 600, halfway(restart)),
+            _job(slurm, "wrap", 700, 4, ", across a counter's wrap"),
+            _job(slurm, "short", 450, 2, ""),
+            _job(slurm, "reconfigure", 900, 4, ", across a reconfigure", slurm.reconfigure),
+            _job(slurm, "restart", 600, 4, ", across a killed slurmd", restart),
         ]
-        for command in ("sjoule probe", "sjoule doctor", "sjoule report --carbon-intensity 250 --price 0.30"):
+        for command in ("sjoule probe", "sjoule doctor", "sjoule report --by job --carbon-intensity 250 --price 0.30"):
             print(f"\n$ {command}\n{slurm.run(command, node.name)}", flush=True)
     return 0 if all(right) else 1
 

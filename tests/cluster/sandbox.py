@@ -56,6 +56,8 @@ class Failure(Exception):
 
 class Sandbox:
     def __init__(self, nodes: Sequence[Node], root: Path | None = None) -> None:
+        #: Of the scripts that are started from now on.
+        self.environment = dict(_ENVIRONMENT)
         root = root or slurm_root()
         _SCRATCH.mkdir(exist_ok=True)
         namespaces = ["--mount", "--net", "--pid", "--uts", "--ipc"]
@@ -99,7 +101,7 @@ class Sandbox:
         view = self.path("/", on)
         return subprocess.Popen(
             [*self._enter, f"--root={view}", f"--wd={view}/tmp", "sh", "-c", script],
-            env=_ENVIRONMENT,
+            env=self.environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -13,9 +13,9 @@ from .node import Node
 from .slurm import Cluster, Plugin, cluster, wait_for
 
 _AT_ONCE = 4
-#: Growth that is no leak, beyond slurmd's own with no plugin. malloc's arenas differ from run to run,
+#: Growth that is no leak, beyond slurmd's own with no plugin. The heap's high-water mark differs from run to run,
 #: and the ledger holds a varying number of recent readings.
-_ALLOWED = {"private_kib": 512, "state_bytes": 512}
+_ALLOWED = {"private_kib": 256, "state_bytes": 512}
 
 
 class Holdings(NamedTuple):
@@ -49,6 +49,10 @@ def _holdings(slurm: Cluster, node: Node) -> Holdings:
 
 def _soak(plugin: Plugin, steps: int, reconfigures: int) -> Outcome:
     with cluster(node := Node(), plugin=plugin) as slurm, ThreadPoolExecutor(_AT_ONCE) as pool:
+        # New threads touch more and more of malloc's arenas, which would hide a small leak.
+        slurm.sandbox.environment["MALLOC_ARENA_MAX"] = "1"
+        slurm.stop_slurmd(node)
+        slurm.start_slurmd(node)
         job = Job(slurm)
 
         def round_of(count: int) -> int:
@@ -61,8 +65,8 @@ def _soak(plugin: Plugin, steps: int, reconfigures: int) -> Outcome:
             charged = job.charges(finished)
             return sum(not step.bounds().admit(charged[step.label]) for step in finished)
 
-        # slurmd loads libraries and fills its caches on the first steps and the first reconfigure.
-        wrong = round_of(steps // reconfigures)
+        # slurmd loads libraries and fills its caches on the first steps and reconfigures.
+        wrong = sum(round_of(steps // reconfigures) for _ in range(3))
         before = _holdings(slurm, node)
         for done in range(1, reconfigures + 1):
             wrong += round_of(steps // reconfigures)
