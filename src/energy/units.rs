@@ -42,7 +42,8 @@ macro_rules! quantity {
             }
 
             /// In joules, or watts.
-            pub fn as_f64(self) -> f64 {
+#[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "only the tool shows fractions of a joule"))]
+pub fn as_f64(self) -> f64 {
                 self.0 as f64 / MICRO as f64
             }
 

@@ -11,8 +11,6 @@ use crate::sampler::jobs::{cgroup, tree};
 use crate::sampler::{format, link};
 #[cfg(feature = "cli")]
 pub use crate::tool::fuzz::{sacct_output, slurm_conf};
-#[cfg(feature = "cli")]
-pub use crate::tool::fuzz::{sacct_output, slurm_conf};
 
 /// Each value of acct_gather.conf. What is shown must read back.
 pub fn settings(bytes: &[u8]) {
