@@ -40,8 +40,8 @@ pub enum Motion {
     Wrapped,
     /// It was unread for longer than it takes to wrap.
     Lapped,
-    /// The value before was a spike.
-    Retreated,
+    /// The value before was too high. If it was a spike, this has the time and the total of the one before it.
+    Retreated(Option<(Moment, Energy)>),
     Restarted,
     /// It moves again, from where it stood.
     Resumed,
@@ -54,6 +54,8 @@ pub enum Doubt {
     Jump { from: Energy, to: Energy },
     #[error("the counter stands still at {0}, so it measures nothing")]
     Standstill(Energy),
+    #[error("the counter reads 0")]
+    Zero,
     #[error("it reads {0}, which EnergyMaxWatts does not allow")]
     Watts(Power),
 }
@@ -91,6 +93,10 @@ impl Follower {
                 return Err(Doubt::Standstill(last.raw));
             }
             return Ok((last.total + power * elapsed, Motion::Unchanged));
+        }
+        // It would pass for a wrap, and the true value after it for a whole lap.
+        if counter.energy == Energy::ZERO {
+            return Err(Doubt::Zero);
         }
         // In time any jump becomes possible, so a suspect is held to whichever needs less energy.
         let from_suspect = self.suspect.and_then(|(raw, seen)| gain(raw, counter, at.since(seen), limit));
@@ -137,7 +143,10 @@ impl Follower {
             Some(before) => before.total + gain(before.raw, counter, at.since(before.at), limit)?,
             _ => return None,
         };
-        (total < self.last.total).then_some((total, Motion::Retreated))
+        (total < self.last.total).then_some((
+            total,
+            Motion::Retreated(self.fallback.filter(|_| !jitter).map(|before| (before.at, before.total))),
+        ))
     }
 
     /// `since` is what the counter has gained from the suspect value.

@@ -55,12 +55,16 @@ impl Tally {
         limit: Power,
     ) -> Result<(Option<Stretch>, Motion), Doubt> {
         let at = at.max(self.seen);
-        let before = self.power;
+        let mut before = self.power;
         let (total, motion, estimated) = match value {
             Value::Counter(counter) => self.count(counter, at, limit),
             Value::Watts(power, odometer) => self.integrate(power, odometer, at, limit),
         }
         .inspect_err(|_| self.interrupt())?;
+        if let Motion::Retreated(Some(believed)) = motion {
+            // The spike marked no step's start, and says nothing of power.
+            ((self.seen, self.seen_total), before) = (believed, None);
+        }
         let stretch = self.book(total, at, before, estimated);
         (self.seen, self.seen_total, self.interrupted) = (at, total, false);
         Ok((stretch, motion))
@@ -182,10 +186,6 @@ impl Tally {
 
     pub fn power(&self) -> Option<Power> {
         self.power
-    }
-
-    pub fn is_interrupted(&self) -> bool {
-        self.interrupted
     }
 
     pub fn is_counter(&self) -> bool {

@@ -198,7 +198,7 @@ fn remark(motion: Motion) -> Option<(Level, &'static str)> {
         Motion::Lapped => {
             (Level::Warn, "the counter went unread for longer than it takes to wrap; its laps are estimated")
         }
-        Motion::Retreated => {
+        Motion::Retreated(_) => {
             (Level::Warn, "the counter went back, so the reading before was too high; that is taken back")
         }
         Motion::Restarted => {

@@ -59,13 +59,16 @@ impl Ledger {
         (0..self.books.len()).for_each(|index| self.book_up_to(index, now));
         let old = std::mem::replace(&mut self.lead, new);
         let old_failed = old.as_deref().is_some_and(|old| self.health(old).fault.is_some());
-        if old.is_none() {
-            self.first_led.get_or_insert(now);
+        if self.first_led.is_none() {
+            self.first_led = Some(now);
             self.steps.values_mut().for_each(|step| step.account.start_blind(now, Energy::UNLIMITED));
         }
-        if self.displaced.is_none() && old_failed {
-            self.displaced = old;
-        } else if self.displaced == self.lead {
+        let rank =
+            |meter: &Option<String>| self.rules.order.iter().position(|name| Some(name) == meter.as_ref());
+        let is_below = |meter| rank(meter).is_some_and(|better| rank(&self.lead) > Some(better));
+        if self.displaced.is_none() {
+            self.displaced = old.clone().filter(|_| old_failed && is_below(&old));
+        } else if !is_below(&self.displaced) {
             let returned = latest.filter(|&(meter, _)| self.displaced.as_deref() == Some(meter));
             self.hand_back(returned.map_or(&[], |(_, stretches)| stretches), now);
         }

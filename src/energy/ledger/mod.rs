@@ -111,6 +111,7 @@ impl Ledger {
 
     /// Takes in what `meter` answered to a request made at `asked`. False if nothing in it could be used.
     pub fn record(&mut self, meter: &str, reading: &Reading, asked: Moment, now: Moment) -> bool {
+        self.shown = self.total(now);
         let index = self.book_index(meter);
         self.follow_moved_gpu(index, reading);
         let stretches = match self.books[index].record(reading, asked, self.rules.limit, &mut self.notices) {

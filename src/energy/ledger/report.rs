@@ -15,8 +15,18 @@ impl Ledger {
 
     /// What the channels that are in a gap have probably used since they were last booked.
     fn open_estimate(&self, now: Moment) -> Energy {
-        let silent = self.counting().filter(|(_, tally)| tally.is_interrupted());
-        silent.filter_map(|(since, tally)| Some(tally.power()? * now.since(tally.booked()?.max(since)))).sum()
+        let counting = self.books.iter().filter_map(|book| Some((book.counts_since?, book)));
+        let channels =
+            counting.flat_map(|(since, book)| book.channels.iter().map(move |channel| (since, channel)));
+        // One missed reading is no gap yet: an estimate that is shown can never be taken back.
+        let silent = channels.filter(|(_, channel)| {
+            channel.counted && channel.missing_since.is_some_and(|missed| now.since(missed) >= POWER_WINDOW)
+        });
+        silent
+            .filter_map(|(since, channel)| {
+                Some(channel.tally.power()? * now.since(channel.tally.booked()?.max(since)))
+            })
+            .sum()
     }
 
     /// The node's total. It never falls: after too high an estimate, it waits for the counter.

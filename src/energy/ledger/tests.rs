@@ -221,6 +221,48 @@ fn a_step_whose_ledger_was_lost_goes_on_from_what_it_was_told() {
 }
 
 #[test]
+fn a_restart_shows_no_estimate_that_the_counter_is_about_to_replace() {
+    let mut node = Node::warm(Settings::default());
+    node.restart(&Settings::default(), 3600.0);
+    node.rapl(3600.0, 0);
+    node.xcc(3600.0, 2000);
+    assert_eq!(node.total(3600.0), 2000);
+}
+
+#[test]
+fn a_change_of_meter_leaves_what_a_step_has_used() {
+    let mut node = Node::warm(Settings::default());
+    let step = node.begin(1, 10.0);
+    node.xcc(1010.0, 901_000);
+    node.restart(&Settings { sources: Some(vec!["rapl"]), ..Settings::default() }, 1010.0);
+    node.rapl(1010.0, 0);
+    node.rapl(1020.0, 500);
+    assert_eq!(node.charge(step, 1020.0), 900_500);
+}
+
+#[test]
+fn a_spike_at_a_steps_start_is_not_taken_from_that_step() {
+    let mut node = Node::warm(Settings::default());
+    let (earlier, step) = (node.begin(1, 10.0), node.begin(2, 40.0));
+    node.xcc(40.0, 104_000);
+    node.xcc(50.0, 5000);
+    assert_eq!([earlier, step].map(|step| node.charge(step, 50.0)), [4000, 1000]);
+}
+
+#[test]
+fn a_better_meter_is_no_stand_in_for_a_lesser_one_that_stumbled() {
+    let mut node = Node::with(Settings::default());
+    let step = node.begin(1, 0.0);
+    node.rapl(0.0, 0);
+    node.0.fail("rapl", Fault::Failing("once".into()), at(0.0));
+    node.xcc(0.0, 0);
+    node.xcc(100.0, 10_000);
+    node.fail("xcc", 101.0);
+    node.rapl(160.0, 70);
+    assert_eq!((node.0.lead(), node.charge(step, 160.0)), (Some("rapl"), 16_000));
+}
+
+#[test]
 fn gpus_are_counted_exactly_once() {
     use GpuPolicy::{Auto, Included, Separate};
     for (meter, gpus, expected) in
@@ -284,7 +326,8 @@ fn a_lesser_meter_stands_in_and_hands_back_with_no_jump() {
             Some(if (70..100).contains(&seconds) { "rapl" } else { "xcc" }),
             "{seconds}"
         );
-        assert!((60..=110).contains(&(node.total(time) - before)), "{seconds}");
+        // The estimate begins to show once the gap is two seconds old.
+        assert!(seconds <= 13 || (60..=110).contains(&(node.total(time) - before)), "{seconds}");
         before = node.total(time);
     }
     assert_eq!((node.charge(whole, 700.0), node.total(700.0)), (69_000, 70_000));

@@ -67,6 +67,14 @@ fn a_single_impossible_reading_is_dropped_and_is_not_the_new_baseline() {
 }
 
 #[test]
+fn a_zero_is_no_wrap() {
+    assert_eq!(
+        after(10.0, [262_000, 262_050, 0, 262_100].map(|raw| rapl(raw * 1_000_000))).total,
+        joules(100)
+    );
+}
+
+#[test]
 fn a_spike_within_the_limit_is_taken_back() {
     let tally = after(2.0, [1_000_000, 1_000_600, 1_020_000, 1_001_800].map(xcc));
     assert_eq!((tally.total, tally.power), (joules(1800), Some(watts(300))));
