@@ -4,6 +4,7 @@
 use std::any::Any;
 use std::io;
 use std::panic::{self, AssertUnwindSafe};
+use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, SystemTime};
 
@@ -39,12 +40,31 @@ pub fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T, String> {
 }
 
 /// Starts a thread called `sjoule-NAME` that takes none of the host's signals.
-pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
-    let guarded = move || catch_panic(work).unwrap_or_else(|message| log::error!("{message}"));
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<Thread> {
+    let (alive, ended) = mpsc::channel();
+    let guarded = move || {
+        catch_panic(work).unwrap_or_else(|message| log::error!("{message}"));
+        drop(alive);
+    };
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
     let spawned = thread::Builder::new().name(format!("sjoule-{name}")).spawn(guarded);
     mask.thread_set_mask()?;
-    spawned
+    Ok(Thread { handle: Some(spawned?), ended })
+}
+
+/// A thread that may be stuck in a device. Dropping this leaves it to end by itself.
+pub struct Thread {
+    handle: Option<JoinHandle<()>>,
+    ended: mpsc::Receiver<()>,
+}
+
+impl Thread {
+    /// True if the thread has ended within `limit`.
+    pub fn wait(&mut self, limit: Duration) -> bool {
+        let ended = self.ended.recv_timeout(limit) == Err(mpsc::RecvTimeoutError::Disconnected);
+        let _ = self.handle.take_if(|_| ended).map(JoinHandle::join);
+        ended
+    }
 }
 
 pub fn short_host_name() -> String {

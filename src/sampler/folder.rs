@@ -114,6 +114,10 @@ pub struct Mark {
 }
 
 impl Mark {
+    pub fn is_removed(&self) -> bool {
+        self.file.metadata().is_ok_and(|file| file.nlink() == 0)
+    }
+
     /// On a full file system the mark stays empty, and its lock still shows that the step runs.
     pub fn update(&self, claim: &Claim) {
         let _ = self.file.write_all_at(&format::encode(claim, format::boot_id()), 0);

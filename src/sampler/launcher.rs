@@ -50,7 +50,7 @@ fn launch(
     };
     let outcome = Arc::new(OnceLock::new());
     let (progress, started) = mpsc::channel();
-    let thread = os::spawn("poller", {
+    let mut thread = os::spawn("poller", {
         let (shared, site, folder, outcome) =
             (shared.clone(), site.clone(), folder.cloned(), outcome.clone());
         move || start(shared, site, folder, &outcome, &progress)
@@ -66,7 +66,7 @@ fn launch(
         ))
     });
     // A stuck start gets no successor until it returns.
-    let _ = thread.join();
+    thread.wait(Duration::MAX);
     if shared.is_stopping() {
         Ok(())
     } else {

@@ -20,6 +20,7 @@ pub mod link;
 mod office;
 mod pace;
 mod poller;
+mod public;
 mod roster;
 mod shares;
 mod solo;
@@ -31,9 +32,8 @@ mod worker;
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, mpsc};
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 pub use folder::Folder;
@@ -54,9 +54,7 @@ const TIME_TO_STOP: Duration = Duration::from_millis(700);
 /// A running sampler. Dropping it stops it.
 pub struct Sampler {
     shared: Arc<Shared>,
-    launcher: Option<JoinHandle<()>>,
-    /// Disconnects when the launcher ends.
-    launcher_ended: mpsc::Receiver<()>,
+    launcher: os::Thread,
     link: Option<Link>,
     patience: Patience,
 }
@@ -69,6 +67,8 @@ struct Shared {
     bell: EventFd,
     /// Connections from within this process, for the poller to take up.
     arrivals: Mutex<Vec<OwnedFd>>,
+    /// Whether some user has asked for a reading.
+    reading_wanted: AtomicBool,
     /// Whether every meter that could lead has had its first try.
     probed: AtomicBool,
     stopping: Mutex<bool>,
@@ -100,25 +100,17 @@ impl Sampler {
             ledger: Mutex::new(Ledger::new(site.settings.rules())),
             bell: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?,
             arrivals: Mutex::default(),
+            reading_wanted: AtomicBool::new(false),
             probed: AtomicBool::new(false),
             stopping: Mutex::new(false),
             stop: Condvar::new(),
         });
-        let (alive, launcher_ended) = mpsc::channel();
+
         let launcher = os::spawn("launcher", {
             let shared = shared.clone();
-            move || {
-                launcher::run(&shared, &site, folder.as_ref());
-                drop(alive);
-            }
+            move || launcher::run(&shared, &site, folder.as_ref())
         })?;
-        Ok(Self {
-            shared,
-            launcher: Some(launcher),
-            launcher_ended,
-            link: None,
-            patience: Patience::default(),
-        })
+        Ok(Self { shared, launcher, link: None, patience: Patience::default() })
     }
 
     /// Looks at the ledger. `read` runs under its mutex, so it must do nothing else.
@@ -154,9 +146,7 @@ impl Drop for Sampler {
         *self.shared.stopping.lock() = true;
         self.shared.stop.notify_all();
         self.shared.ring();
-        if self.launcher_ended.recv_timeout(TIME_TO_STOP) == Err(mpsc::RecvTimeoutError::Disconnected) {
-            let _ = self.launcher.take().map(JoinHandle::join);
-        }
+        self.launcher.wait(TIME_TO_STOP);
     }
 }
 

@@ -23,8 +23,8 @@ pub struct Office {
     summary: File,
     /// Root only, so no user can queue up in front of a step.
     pub steps: UnixListener,
-    /// Anyone's. Datagrams need no connection to be held, and those that are not read cost nothing.
-    pub refresh: UnixDatagram,
+    /// Anyone's, until it is taken to be served. Datagrams that are not read cost nothing.
+    pub refresh: Option<UnixDatagram>,
     /// Tells of damage at once, so that an idle node needs no timer to notice it.
     pub changes: Option<Inotify>,
     inodes: [Option<u64>; ENTRIES.len()],
@@ -52,7 +52,6 @@ impl Office {
         socket::listen(&steps, Backlog::MAXCONN).map_err(io::Error::from)?;
         let refresh =
             UnixDatagram::from(bind(&folder.file(REFRESH_SOCKET), UnixDatagram::unbound()?.into(), 0o666)?);
-        refresh.set_nonblocking(true)?;
 
         let damage = AddWatchFlags::IN_DELETE
             | AddWatchFlags::IN_MOVE
@@ -61,7 +60,16 @@ impl Office {
         let changes = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK).ok();
         let changes = changes.filter(|changes| changes.add_watch(folder.path(), damage).is_ok());
         let (folder, inodes) = (folder.clone(), inodes(folder));
-        Ok(Self { folder, ledger, summary, steps: steps.into(), refresh, changes, inodes, _lock: lock })
+        Ok(Self {
+            folder,
+            ledger,
+            summary,
+            steps: steps.into(),
+            refresh: Some(refresh),
+            changes,
+            inodes,
+            _lock: lock,
+        })
     }
 
     /// The ledger to go on with: the one that the last slurmd left, if it can be used.

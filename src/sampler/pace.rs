@@ -53,6 +53,11 @@ impl Pace {
         self.asked.is_some()
     }
 
+    /// Whether the last answer was a good reading that came too late to be used.
+    pub fn answered_late(&self) -> bool {
+        self.read_again
+    }
+
     /// Since when a request has been out, if one is.
     pub fn busy_since(&self) -> Option<Moment> {
         self.expires.and(self.asked)

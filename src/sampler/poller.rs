@@ -18,7 +18,7 @@ use super::office::{Office, Refusal};
 use super::pace::Demand;
 use super::roster::Roster;
 use super::shares::Shares;
-use super::steward::{CHANGES, REFRESH, STEPS, Steward, Visit};
+use super::steward::{CHANGES, STEPS, Steward};
 use super::{Folder, Shared};
 use crate::config::Settings;
 use crate::energy::{Attribution, Moment, Notice, StepId};
@@ -68,7 +68,9 @@ impl Poller {
         // Edge-triggered, so that the bell never needs to be read.
         epoll.add(&shared.bell, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, BELL))?;
         let mut poller = Self {
-            steward: state.map(|(folder, office)| Steward::new(folder, office, &epoll, now)).transpose()?,
+            steward: state
+                .map(|(folder, office)| Steward::new(folder, office, shared.clone(), &epoll))
+                .transpose()?,
             shares: (settings.attribution == Attribution::Share)
                 .then(|| Shares::new(site.root.clone(), &shared)),
             roster: Roster::new(site, &shared, now),
@@ -152,12 +154,14 @@ impl Poller {
             (BELL, _) => {
                 let arrivals = std::mem::take(&mut *self.shared.arrivals.lock());
                 arrivals.into_iter().for_each(|socket| self.seat(socket, now));
+                if self.shared.reading_wanted.swap(false, Ordering::Acquire) {
+                    self.want_reading(now);
+                }
             }
-            (STEPS | REFRESH | CHANGES, Some(steward)) => match steward.attend(token, &self.epoll, now)? {
-                Some(Visit::Step(socket)) => self.seat(socket, now),
-                Some(Visit::Refresh) => self.want_reading(now),
-                None => {}
-            },
+            (STEPS, Some(steward)) => {
+                steward.accept(&self.epoll, now)?.into_iter().for_each(|socket| self.seat(socket, now))
+            }
+            (CHANGES, Some(steward)) => steward.notice_change(now),
             _ => self.listen(token, now),
         }
         Ok(())
@@ -238,7 +242,7 @@ impl Poller {
 
     fn publish(&mut self) {
         self.changed = None;
-        self.steward.iter_mut().for_each(|steward| steward.publish(&self.shared, os::now()));
+        self.steward.iter_mut().for_each(|steward| steward.publish(os::now()));
     }
 
     fn log(&mut self, now: Moment) {

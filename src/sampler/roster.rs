@@ -5,10 +5,10 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use super::Shared;
-use super::pace::{Demand, Pace};
+use super::pace::{Demand, OVERDUE, Pace};
 use super::worker::{Outbox, Worker};
 use crate::config::FAKE;
-use crate::energy::{Fault, GpuDevice, GpuPolicy, Ledger, Moment, RECENT, Reading, Role, Status};
+use crate::energy::{FRESH, Fault, GpuDevice, GpuPolicy, Ledger, Moment, RECENT, Reading, Role, Status};
 use crate::meter::{self, GPU_FAMILIES, GpuFamily, Gpus, Meter, Site, Source};
 use crate::os;
 
@@ -52,6 +52,8 @@ enum Kind {
 struct Order {
     /// Whether to probe anew: a failing meter may have changed, or its whole device may be gone.
     reopen: bool,
+    /// Whether this reading decides if the meter is there.
+    first: bool,
 }
 
 struct Answer {
@@ -143,7 +145,7 @@ impl Roster {
     }
 
     fn add_gpu(&mut self, name: String, mut gpu: Box<dyn Meter>, shared: &Shared) {
-        match self.hire(&name, move |_| read(&mut *gpu)) {
+        match self.hire(&name, move |order| read(&mut *gpu, &order)) {
             Ok(worker) => {
                 self.slots.push(Slot { worker: Some(worker), ..Slot::new(&name, Kind::Gpu, &self.site) })
             }
@@ -165,8 +167,9 @@ impl Roster {
                 }
                 let (due, leeway) = slot.pace.due(health, ledger.has_power(&slot.name), demand);
                 if slot.needed && due <= now + leeway {
+                    let reopen = health.status() == Status::Failing && !slot.pace.answered_late();
+                    orders.push((index, Order { reopen, first: health.status() == Status::Unprobed }));
                     slot.pace.ask(now, self.site.settings.timeout + GRACE);
-                    orders.push((index, Order { reopen: health.status() == Status::Failing }));
                 } else if slot.needed {
                     next = next.into_iter().chain([due]).min();
                 }
@@ -288,8 +291,17 @@ impl Slot {
 /// A result, and when the hardware was asked for it.
 type Timed = (Moment, Result<Found, Fault>);
 
-fn read(meter: &mut dyn Meter) -> Timed {
-    (os::now(), meter.read().map(|reading| Found::Reading(reading, meter.requests())))
+/// A first reading gets three tries if they fail promptly, as a working meter gets three failures.
+fn read(meter: &mut dyn Meter, order: &Order) -> Timed {
+    let mut tries_left = if order.first { 3 } else { 1 };
+    loop {
+        let (asked, result) = (os::now(), meter.read());
+        tries_left -= 1;
+        if tries_left == 0 || !matches!(result, Err(Fault::Failing(_))) || os::now().since(asked) > OVERDUE {
+            return (asked, result.map(|reading| Found::Reading(reading, meter.requests())));
+        }
+        std::thread::sleep(FRESH * meter.requests().max(1));
+    }
 }
 
 fn job(kind: Kind, site: Arc<Site>) -> impl FnMut(Order) -> Timed + Send + 'static {
@@ -303,7 +315,7 @@ fn job(kind: Kind, site: Arc<Site>) -> impl FnMut(Order) -> Timed + Send + 'stat
         };
         let kept = open.take().filter(|_| !order.reopen);
         let (asked, result) = match kept.map_or_else(|| (source.open)(&site), Ok) {
-            Ok(meter) => read(&mut **open.insert(meter)),
+            Ok(meter) => read(&mut **open.insert(meter), &order),
             Err(fault) => (began, Err(fault)),
         };
         if source.on_bmc && matches!(result, Err(Fault::Unsupported(_))) {

@@ -3,7 +3,7 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::time::Duration;
 
 use nix::fcntl::Flock;
@@ -25,8 +25,7 @@ pub struct Solo {
     site: Site,
     /// This step's copy, which is all there is if the state folder cannot be used.
     ledger: Arc<Mutex<Ledger>>,
-    /// Disconnects when the reading thread ends.
-    reading: Option<mpsc::Receiver<()>>,
+    reading: Option<os::Thread>,
 }
 
 impl Solo {
@@ -39,11 +38,9 @@ impl Solo {
     /// Brings the ledger up to `at`, waiting at most `until`. False if it is another process's turn, and
     /// worth waiting for.
     pub fn refresh(&mut self, folder: &Folder, claim: &Claim, at: Moment, until: Moment) -> bool {
-        if self.reading.as_ref().is_some_and(|reading| reading.try_recv() == Err(mpsc::TryRecvError::Empty)) {
-            let healthy = is_healthy(&self.ledger.lock());
-            if !healthy || !self.wait(until) {
-                return true;
-            }
+        let healthy = is_healthy(&self.ledger.lock());
+        if !self.wait(if healthy { until } else { at }) {
+            return true;
         }
         let lock = folder.try_lock();
         let published = self.load(folder, claim);
@@ -64,10 +61,11 @@ impl Solo {
         true
     }
 
-    /// Takes over the published ledger unless this copy is further on. True if there is one.
+    /// Takes over the published ledger unless this copy is further on. True if that was kept up during the step.
     pub fn load(&mut self, folder: &Folder, claim: &Claim) -> bool {
         let published = folder.current_ledger();
-        let found = published.is_some();
+        let found =
+            published.as_ref().and_then(Ledger::read_at).is_some_and(|read| read + FRESH >= claim.id.began);
         let mut ledger = self.ledger.lock();
         if let Some(published) = published.filter(|published| published.read_at() >= ledger.read_at()) {
             *ledger = published;
@@ -82,7 +80,6 @@ impl Solo {
     }
 
     fn read_in_background(&mut self, site: Site, turn: Option<(Folder, Flock<File>)>) {
-        let (alive, ended) = mpsc::channel();
         let ledger = self.ledger.clone();
         let work = move || {
             read(&site, &ledger);
@@ -91,17 +88,13 @@ impl Solo {
                 let bytes = format::encode(&*ledger.lock(), format::boot_id());
                 let _ = folder.writable(LEDGER, 0o600).and_then(|file| file.write_all_at(&bytes, 0));
             }
-            drop(alive);
         };
-        self.reading = os::spawn("solo", work).ok().map(|_| ended);
+        self.reading = os::spawn("solo", work).ok();
     }
 
     /// True if the reading thread has ended.
-    fn wait(&self, until: Moment) -> bool {
-        let ended = |reading: &mpsc::Receiver<()>| {
-            reading.recv_timeout(until.since(os::now())) != Err(mpsc::RecvTimeoutError::Timeout)
-        };
-        self.reading.as_ref().is_none_or(ended)
+    fn wait(&mut self, until: Moment) -> bool {
+        self.reading.as_mut().is_none_or(|thread| thread.wait(until.since(os::now())))
     }
 }
 

@@ -156,7 +156,14 @@ impl StepMeter {
         // Until something is charged, a new account should begin where the step did.
         if statement.energy > Energy::ZERO && statement.at.since(self.began()) > FRESH {
             self.claim.known = (statement.energy, statement.at);
-            self.mark.iter().for_each(|mark| mark.update(&self.claim));
+            match self.mark.as_ref().filter(|mark| !mark.is_removed()) {
+                Some(mark) => mark.update(&self.claim),
+                None => {
+                    // The old one goes first, since it takes its path with it.
+                    self.mark = None;
+                    self.mark = self.folder.as_ref().and_then(|folder| folder.leave_mark(&self.claim).ok());
+                }
+            }
         }
         self.statement = statement;
     }

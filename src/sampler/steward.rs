@@ -2,86 +2,80 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
+use nix::sys::inotify::Inotify;
 
 use super::office::{Office, Refusal};
+use super::public::PublicSocket;
 use super::{Folder, Shared, format};
 use crate::energy::Moment;
+use crate::os;
 
-/// The poller's tokens for the folder's sockets and its watch.
+/// The poller's tokens for the steps' socket and the folder's watch.
 pub const STEPS: u64 = 1;
-pub const REFRESH: u64 = 2;
-pub const CHANGES: u64 = 3;
+pub const CHANGES: u64 = 2;
 
-/// Users other than root can cause one reading in this time.
-const PAUSE: Duration = Duration::from_secs(1);
+/// How long steps are left in the queue while slurmd has no descriptor to spare.
+const PAUSE: Duration = Duration::from_secs(5);
 /// Whoever is removing the folder gets this long to finish before it is made anew.
 const REPAIR_DELAY: Duration = Duration::from_millis(200);
 const REOPEN: Duration = Duration::from_secs(30);
-/// No socket queues more datagrams than this, unless someone keeps refilling it.
-const LONGEST_QUEUE: usize = 1024;
 
 pub struct Steward {
     pub folder: Folder,
+    shared: Arc<Shared>,
+    public: Option<PublicSocket>,
     /// `None` while the folder cannot be used.
     office: Option<Office>,
     /// Whether the trouble with the folder has been logged.
     complained: bool,
     inspect_at: Option<Moment>,
-    /// When to poll again the sockets that are paused.
+    /// When to accept steps again.
     resume_at: Option<Moment>,
-}
-
-pub enum Visit {
-    Step(OwnedFd),
-    /// Some user wants a fresh reading.
-    Refresh,
 }
 
 impl Steward {
     pub fn new(
         folder: Folder,
         office: Result<Office, Refusal>,
+        shared: Arc<Shared>,
         epoll: &Epoll,
-        now: Moment,
     ) -> io::Result<Self> {
-        let mut steward = Self { folder, office: None, complained: false, inspect_at: None, resume_at: None };
-        steward.move_in(office, epoll, now)?;
+        let mut steward = Self {
+            folder,
+            shared,
+            public: None,
+            office: None,
+            complained: false,
+            inspect_at: None,
+            resume_at: None,
+        };
+        steward.move_in(office, epoll, os::now())?;
         Ok(steward)
     }
 
-    /// Sees to the socket or the watch that has become readable.
-    pub fn attend(&mut self, token: u64, epoll: &Epoll, now: Moment) -> io::Result<Option<Visit>> {
+    /// The connection of a step that is waiting to be accepted.
+    pub fn accept(&mut self, epoll: &Epoll, now: Moment) -> io::Result<Option<OwnedFd>> {
         let Some(office) = &self.office else { return Ok(None) };
-        let visit = match token {
-            STEPS => match office.steps.accept() {
-                Ok((socket, _)) => return Ok(Some(Visit::Step(socket.into()))),
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
-                Err(error) => {
-                    log::error!(
-                        "cannot accept a step's connection: {error}; raise slurmd's limit on open files"
-                    );
-                    None
-                }
-            },
-            REFRESH => {
-                // One reading serves all who have asked.
-                (0..LONGEST_QUEUE).take_while(|_| office.refresh.recv(&mut []).is_ok()).for_each(drop);
-                Some(Visit::Refresh)
+        match office.steps.accept() {
+            Ok((socket, _)) => return Ok(Some(socket.into())),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            Err(error) => {
+                log::error!("cannot accept a step's connection: {error}; raise slurmd's limit on open files");
+                self.resume_at = Some(now + PAUSE);
+                epoll.modify(&office.steps, &mut EpollEvent::new(EpollFlags::empty(), STEPS))?;
             }
-            _ => {
-                let _ = office.changes.as_ref().map(|changes| changes.read_events());
-                self.inspect_at = Some(now + REPAIR_DELAY);
-                return Ok(None);
-            }
-        };
-        self.resume_at = Some(now + PAUSE);
-        for (source, _) in sources(office).filter(|&(_, other)| other == token) {
-            epoll.modify(source, &mut EpollEvent::new(EpollFlags::empty(), token))?;
         }
-        Ok(visit)
+        Ok(None)
+    }
+
+    /// Notes that another process has changed something in the folder.
+    pub fn notice_change(&mut self, now: Moment) {
+        let _ = self.office.as_ref().and_then(|office| office.changes.as_ref()).map(Inotify::read_events);
+        self.inspect_at = Some(now + REPAIR_DELAY);
     }
 
     /// Does what is due. True if the folder was inspected, and may have lost what was published.
@@ -105,11 +99,11 @@ impl Steward {
         self.inspect_at.into_iter().chain(self.resume_at).min()
     }
 
-    pub fn publish(&mut self, shared: &Shared, now: Moment) {
+    pub fn publish(&mut self, now: Moment) {
         let Some(office) = &self.office else { return };
         let boot = format::boot_id();
         let (ledger, summary) = {
-            let ledger = shared.ledger.lock();
+            let ledger = self.shared.ledger.lock();
             (format::encode(&*ledger, boot), ledger.summary(now))
         };
         match office.publish(&ledger, &format::encode(&summary.coarse(), boot)) {
@@ -125,7 +119,12 @@ impl Steward {
 
     fn move_in(&mut self, office: Result<Office, Refusal>, epoll: &Epoll, now: Moment) -> io::Result<()> {
         match office {
-            Ok(office) => {
+            Ok(mut office) => {
+                self.public = office
+                    .refresh
+                    .take()
+                    .map(|socket| PublicSocket::serve(socket, self.shared.clone()))
+                    .transpose()?;
                 for (source, token) in sources(self.office.insert(office)) {
                     epoll.add(source, EpollEvent::new(EpollFlags::EPOLLIN, token))?;
                 }
@@ -150,5 +149,5 @@ impl Steward {
 
 fn sources(office: &Office) -> impl Iterator<Item = (BorrowedFd<'_>, u64)> {
     let changes = office.changes.as_ref().map(|changes| (changes.as_fd(), CHANGES));
-    [(office.steps.as_fd(), STEPS), (office.refresh.as_fd(), REFRESH)].into_iter().chain(changes)
+    [(office.steps.as_fd(), STEPS)].into_iter().chain(changes)
 }

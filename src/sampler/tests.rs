@@ -10,7 +10,7 @@ use tempfile::{TempDir, tempdir};
 use super::*;
 use crate::config::{FAKE, Settings};
 use crate::energy::{Attribution, Status, Summary};
-use crate::testing::{eventually, site, xcc_counter};
+use crate::testing::{eventually, site, xcc_counter, xcc_watts};
 
 #[derive(Default)]
 struct Xcc {
@@ -169,6 +169,19 @@ fn a_stuck_meter_keeps_neither_a_step_nor_the_sampler_from_ending() {
     drop(sampler);
     eventually("the folder was let go", || rig.folder.try_lock().unwrap().is_some());
     rig.xcc.stuck.store(false, Relaxed);
+}
+
+#[test]
+fn a_meter_whose_probe_outlasts_the_timeout_is_kept_and_used() {
+    let root = tempdir().unwrap();
+    let slow = site(root.path(), 19046, |request| {
+        std::thread::sleep(Duration::from_millis(if request.data[..2] == [4, 8] { 1500 } else { 0 }));
+        (request.data[..2] == [4, 2]).then(|| (0, xcc_watts(1, 300)))
+    });
+    let settings =
+        Settings { timeout: Duration::from_secs(1), sources: Some(vec!["xcc"]), ..Settings::default() };
+    let sampler = Sampler::start(Site { settings, ..slow }, None).unwrap();
+    eventually("it led", || sampler.read(|ledger| ledger.lead().is_some()));
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::{Arc, mpsc};
-use std::thread::JoinHandle;
+use std::time::Duration;
 
 use super::Shared;
 use crate::os;
@@ -10,7 +10,7 @@ use crate::os;
 /// Its thread ends when this is dropped and the job in hand, if any, has returned.
 pub struct Worker<Order> {
     orders: mpsc::Sender<Order>,
-    thread: JoinHandle<()>,
+    thread: os::Thread,
 }
 
 /// Where workers leave their results.
@@ -50,8 +50,8 @@ impl<Order> Worker<Order> {
     }
 
     /// Waits for the thread to end. Only for a worker that has no job in hand.
-    pub fn dismiss(self) {
+    pub fn dismiss(mut self) {
         drop(self.orders);
-        let _ = self.thread.join();
+        self.thread.wait(Duration::MAX);
     }
 }
