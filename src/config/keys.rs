@@ -136,6 +136,9 @@ pub const NEEDLESS_KEYS: [&str; 25] = [
     "EnergyIPMIWorkaroundFlags",
 ];
 
+/// The keys of acct_gather.conf whose values are never shown.
+pub const SECRET_KEYS: [&str; 3] = ["EnergyIPMIPassword", "EnergyIPMIk_g", "ProfileInfluxDBPass"];
+
 /// Not a setting: slurmd adds it to the table that it hands to each step, to name its state folder.
 pub const FOLDER_KEY: &str = "EnergyInternalFolder";
 

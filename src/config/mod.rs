@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use keys::NEEDLESS_KEYS;
-pub use keys::{FOLDER_KEY, KEYS, key_names};
+pub use keys::{FOLDER_KEY, KEYS, SECRET_KEYS, key_names};
 pub use sensors::{NodeSensors, PowerSensors};
 
 use crate::energy::{Attribution, GpuPolicy, Power, Rules};
@@ -77,9 +77,9 @@ impl Settings {
         let (mut settings, mut problems) = (Self::default(), Vec::new());
         let mut bmc_keys = false;
         for key in KEYS {
-            let Some(value) = lookup(key.name) else { continue };
+            let Some(mut value) = lookup(key.name) else { continue };
             bmc_keys |= key.name.starts_with("EnergyIPMI");
-            if (key.set)(&mut settings, value.trim()).is_none() {
+            if hide_secret(&mut value) || (key.set)(&mut settings, value.trim()).is_none() {
                 problems.push(Problem { key: key.name, value, allowed: key.allowed, default: key.default });
             }
         }
@@ -119,6 +119,14 @@ impl Settings {
     pub fn shown(&self) -> impl Iterator<Item = (&'static str, String)> {
         KEYS.iter().map(|key| (key.name, (key.show)(self).unwrap_or_else(|| key.default.into())))
     }
+}
+
+/// After a stray backslash or an empty value, the next setting becomes part of this one. True if that was a
+/// secret, which is then cut off.
+fn hide_secret(value: &mut String) -> bool {
+    let lower = value.to_ascii_lowercase();
+    let ends = SECRET_KEYS.iter().filter_map(|key| Some(lower.find(&key.to_ascii_lowercase())? + key.len()));
+    ends.min().inspect(|&end| value.replace_range(end.., "=…")).is_some()
 }
 
 #[cfg(test)]

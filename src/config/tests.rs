@@ -86,6 +86,12 @@ fn the_source_wins_over_the_fake_which_wins_over_sensors() {
 fn no_secret_is_kept() {
     let settings = clean("EnergyIPMIPassword=swordfish EnergyIPMIk_g=swordfish");
     assert!(!format!("{settings:?}").contains("swordfish"));
+    for swallowed in
+        ["EnergyIPMITimeout=10EnergyIPMIPassword=swordfish", "EnergyStateDir=/run/xenergyipmik_g=swordfish"]
+    {
+        let parsed = parse(swallowed);
+        assert!(parsed.1.len() == 1 && !format!("{parsed:?}").contains("swordfish"));
+    }
 }
 
 #[test]

@@ -87,17 +87,20 @@ impl StepMeter {
             self.refreshed = os::now();
             self.waited = self.refreshed.since(now);
         } else if self.refreshed == self.began() {
-            let began = self.began();
-            let _ = self
-                .link
-                .as_mut()
-                .map(|link| link.wait(began, until.min(began + FRESH).min(now + WAIT_FOR_START)));
-            self.take_statement(began);
+            self.await_start(until.min(self.began() + FRESH).min(now + WAIT_FOR_START));
         }
         let answered = os::now();
         self.patience.end(now, answered);
         // Slurm asks twice as the last task exits, and the wait for the first answer is not the step's time.
         (self.charge_at(answered - self.waited), &self.statement)
+    }
+
+    /// Takes the sampler's answer to the start, waiting at most `until`.
+    pub(super) fn await_start(&mut self, until: Moment) -> &Statement {
+        let began = self.began();
+        let _ = self.link.as_mut().map(|link| link.wait(began, until));
+        self.take_statement(began);
+        &self.statement
     }
 
     /// The last statement, carried forward.

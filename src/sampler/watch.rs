@@ -111,10 +111,7 @@ impl Watch {
             StepMeter::over("sjoule run".into(), None, Site::new(settings.clone()), folder, Some(link));
         let began = meter.began();
         // The sampler answers a start at once, unless it is short of CPU.
-        while meter.charge().1.at == began && os::now() < began + OVERDUE {
-            std::thread::sleep(LOOK_AGAIN);
-        }
-        let before = meter.charge().1.components.clone();
+        let before = meter.await_start(began + OVERDUE).components.clone();
         let result = work(&|| ());
         let time = os::now().since(began);
         // No meter moves in less than a tick, so such work gets its part of two ticks.

@@ -1,9 +1,9 @@
 //! Checks of the keys and values in acct_gather.conf.
 
 use super::finding::Findings;
-use crate::config::{self, FAKE, Problem, Settings};
+use crate::config::{self, FAKE, Problem, SECRET_KEYS, Settings};
 use crate::tool::setup::conf::{Conf, Setting};
-use crate::tool::setup::{SECRET_KEYS, settings_in};
+use crate::tool::setup::settings_in;
 
 /// The keys of Slurm's other plugins: the setting that loads the plugin, its name there, and its keys.
 const OTHER_PLUGINS: [(&str, &str, &[&str]); 4] = [

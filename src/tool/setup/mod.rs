@@ -25,9 +25,6 @@ const USUAL_PLACES: [&str; 6] = [
     "/var/spool/slurm/d/conf-cache/slurm.conf",
 ];
 
-/// The keys of acct_gather.conf whose values are never shown.
-pub const SECRET_KEYS: [&str; 3] = ["EnergyIPMIPassword", "EnergyIPMIk_g", "ProfileInfluxDBPass"];
-
 /// Far more than the slurm.conf of the largest cluster.
 const LARGEST_FILE: u64 = 64 << 20;
 
@@ -93,17 +90,7 @@ impl Files {
 
 /// What the plugin makes of acct_gather.conf. The problems are safe to show.
 pub fn settings_in(conf: &Conf) -> (Settings, Vec<Problem>) {
-    let (settings, mut problems) = Settings::parse(|key| conf.value(key).map(str::to_owned));
-    // After a stray backslash or an empty value, the next setting becomes part of this one.
-    for Problem { value, .. } in &mut problems {
-        let lower = value.to_ascii_lowercase();
-        let ends =
-            SECRET_KEYS.iter().filter_map(|key| Some(lower.find(&key.to_ascii_lowercase())? + key.len()));
-        if let Some(end) = ends.min() {
-            value.replace_range(end.., "=…");
-        }
-    }
-    (settings, problems)
+    Settings::parse(|key| conf.value(key).map(str::to_owned))
 }
 
 /// The content of a file. A pipe or a device in its place neither blocks nor fills the memory.
