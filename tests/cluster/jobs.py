@@ -46,11 +46,13 @@ def charges(cluster: Cluster, job_id: str, *names: str) -> dict[str, int | None]
     """ConsumedEnergyRaw of a job and its steps by name, once the ends of `names` have reached the accounts."""
 
     def all_ended() -> dict[str, int | None] | None:
-        rows = cluster.run(f"sacct --noheader --parsable2 --format=JobName,State,ConsumedEnergyRaw --jobs={job_id}")
+        fields = "JobID,JobName,State,TRESUsageInTot,ConsumedEnergyRaw"
+        rows = cluster.run(f"sacct --noheader --parsable2 --format={fields} --jobs={job_id}")
         ended = {
             name: int(joules) if joules else None
-            for name, state, joules in (row.split("|") for row in rows.splitlines())
-            if state not in ("PENDING", "RUNNING")
+            for number, name, state, usage, joules in (row.split("|") for row in rows.splitlines())
+            # sacct shows a step as ended once its job is, which may be before the step's usage has come.
+            if state not in ("PENDING", "RUNNING") and (usage or number == job_id)
         }
         return ended if ended.keys() >= set(names) else None
 

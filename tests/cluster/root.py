@@ -46,6 +46,7 @@ def slurm_root(*extra_packages: str) -> Path:
     """
     if os.geteuid() != 0:
         sys.exit("the test cluster needs root for its namespaces; run it through make, which uses sudo")
+    os.umask(0o022)  # sudo keeps the caller's, and the root has users other than root
     packages = (*_PACKAGES, *extra_packages)
     origin = Path(_SOURCES).read_text() if _SOURCES else platform.freedesktop_os_release()["PRETTY_NAME"]
     root = CACHE / f"root-{hashlib.sha256(repr((_RECIPE, origin, packages)).encode()).hexdigest()[:12]}"

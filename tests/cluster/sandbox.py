@@ -59,6 +59,8 @@ class Sandbox:
         #: Of the scripts that are started from now on.
         self.environment = dict(_ENVIRONMENT)
         root = root or slurm_root()
+        if not Path("/dev/fuse").exists():
+            raise Failure("there is no /dev/fuse; load it with `modprobe fuse`, or make the container privileged")
         _SCRATCH.mkdir(exist_ok=True)
         namespaces = ["--mount", "--net", "--pid", "--uts", "--ipc"]
         # With SIGCHLD ignored, the kernel reaps the daemons that the first process inherits.

@@ -176,7 +176,9 @@ class Cluster:
         select = (
             'for p in /proc/[0-9]*; do [ $p != /proc/$$ ] && [ $p/root/dev -ef /dev ] && all="$all ${p#/proc/}"; done'
         )
-        self.run(f"{select}; kill -STOP $all; kill -KILL $all", node.name)
+        slurmd = self.slurmd(node)
+        self.run(f"{select}; kill -STOP $all; kill -KILL $all", node.name, check=False)  # some end by themselves
+        wait_for(f"{node.name} to die", lambda: not slurmd.exists())
 
     def slurmd(self, node: Node) -> Path:
         """Its folder in /proc."""

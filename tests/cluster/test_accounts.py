@@ -17,6 +17,14 @@ def test_steps_are_right_however_short() -> None:
         assert not slurm.errors(node)
 
 
+def test_slurm_s_own_plugin_reads_the_simulated_bmc_as_sjoule_does() -> None:
+    """An independent reader, so that the simulation and sjoule cannot share a mistake about the wire."""
+    often = {"JobAcctGatherFrequency": "task=1", "acct_gather": "EnergyIPMIFrequency=1"}
+    with cluster(node := Node(), plugin=Plugin.STOCK_XCC, **often) as slurm:
+        wait_for("two readings", lambda: len(node.bmc.requests) >= 2)
+        Job(slurm).run(10).check(resolution=1.5)
+
+
 def test_steps_that_overlap_are_each_right() -> None:
     with cluster(Node()) as slurm:
         job = Job(slurm)
@@ -47,7 +55,7 @@ def test_a_contained_job_counts_its_parallel_steps_once() -> None:
         slurm.sandbox.write("/tmp/job", "#!/bin/sh\nfor _ in 1 2; do srun -n1 --overlap sleep 3 & done; wait\n", 0o755)
         submitted = time.monotonic()
         job = slurm.run("sbatch --parsable --exclusive --job-name=whole --wrap='load whole 800 /tmp/job'")
-        charged = charges(slurm, job, "extern", "whole")["whole"]
+        charged = charges(slurm, job, "batch", "extern", "whole")["whole"]
         bounds = span_bounds(node, (submitted, time.monotonic()), node.marks["whole"])
         assert bounds.admit(charged), f"sacct has {charged} J for a job that used {bounds}"
 
