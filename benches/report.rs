@@ -8,6 +8,7 @@ use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::time::TimeValLike;
 
 const JOBS: u64 = 1_000_000;
 const RUNS: usize = 5;
@@ -23,7 +24,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     println!("sjoule report on {JOBS} jobs, the median of {RUNS} runs");
     for options in ["--by user", "--by job", "--by job --csv", "--by job --json"] {
-        let mut seconds = Vec::new();
+        let (mut seconds, cpu_before) = (Vec::new(), cpu_seconds_of_runs()?);
         for _ in 0..RUNS {
             let began = Instant::now();
             let status = Command::new(env!("CARGO_BIN_EXE_sjoule"))
@@ -37,11 +38,17 @@ fn main() -> Result<(), Box<dyn Error>> {
             seconds.push(began.elapsed().as_secs_f64());
         }
         seconds.sort_by(f64::total_cmp);
-        println!("{options:<16} {:.2} s", seconds[RUNS / 2]);
+        let cpu = (cpu_seconds_of_runs()? - cpu_before) / RUNS as f64;
+        println!("{options:<16} {:.2} s, and a mean of {cpu:.2} s of CPU time", seconds[RUNS / 2]);
     }
     let kibibytes = getrusage(UsageWho::RUSAGE_CHILDREN)?.max_rss();
     println!("peak memory of any run: {:.1} MiB", kibibytes as f64 / 1024.0);
     Ok(())
+}
+
+fn cpu_seconds_of_runs() -> nix::Result<f64> {
+    let usage = getrusage(UsageWho::RUSAGE_CHILDREN)?;
+    Ok((usage.user_time() + usage.system_time()).num_microseconds() as f64 / 1e6)
 }
 
 /// Jobs of 2000 users and 150 accounts. One in 50 has no energy, and one in 5000 an impossible one.

@@ -114,8 +114,8 @@ impl Watch {
         let before = meter.await_start(began + OVERDUE).components.clone();
         let result = work(&|| ());
         let time = os::now().since(began);
-        // No meter moves in less than a tick, so such work gets its part of two ticks.
-        let span = if time < FRESH { 2 * FRESH } else { time };
+        // A meter may not move in less than two ticks, so shorter work gets its part of those.
+        let span = time.max(2 * FRESH);
         std::thread::sleep((began + span).since(os::now()));
         let (energy, after) = meter.charge();
         let part = Fraction::of_time(time, span);
