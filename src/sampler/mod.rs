@@ -1,7 +1,7 @@
 //! The sampler, which reads the meters into the ledger and publishes it, and the steps' way to it.
 //!
 //! ```text
-//! launcher ─starts─▶ poller ◀─readings── workers (one for each meter)
+//! launcher ─starts─▶ poller ◀─readings── workers
 //!                      │ ▲
 //!       ledger, summary│ │steps.sock, refresh.sock
 //!                      ▼ │
@@ -10,7 +10,9 @@
 #![forbid(unsafe_code)]
 
 mod announcer;
+mod crew;
 mod desk;
+mod errand;
 mod folder;
 pub mod format;
 pub mod jobs;
@@ -28,7 +30,6 @@ mod step;
 mod steward;
 #[cfg(feature = "cli")]
 mod watch;
-mod worker;
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -44,6 +45,7 @@ pub use step::StepMeter;
 pub use watch::{Usage, Watch};
 
 use self::link::{Link, Patience, Request};
+use crate::config::Settings;
 use crate::energy::Ledger;
 use crate::meter::Site;
 use crate::os;
@@ -76,6 +78,18 @@ struct Shared {
 }
 
 impl Shared {
+    fn new(settings: &Settings) -> io::Result<Arc<Self>> {
+        Ok(Arc::new(Shared {
+            ledger: Mutex::new(Ledger::new(settings.rules())),
+            bell: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?,
+            arrivals: Mutex::default(),
+            reading_wanted: AtomicBool::new(false),
+            probed: AtomicBool::new(false),
+            stopping: Mutex::new(false),
+            stop: Condvar::new(),
+        }))
+    }
+
     fn ring(&self) {
         // It fails only if it has been rung 2⁶⁴ times unheard.
         let _ = self.bell.write(1);
@@ -96,15 +110,7 @@ impl Shared {
 impl Sampler {
     /// Returns at once: probing goes on in the background. Without a `folder`, nothing is published.
     pub fn start(site: Site, folder: Option<Folder>) -> io::Result<Self> {
-        let shared = Arc::new(Shared {
-            ledger: Mutex::new(Ledger::new(site.settings.rules())),
-            bell: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?,
-            arrivals: Mutex::default(),
-            reading_wanted: AtomicBool::new(false),
-            probed: AtomicBool::new(false),
-            stopping: Mutex::new(false),
-            stop: Condvar::new(),
-        });
+        let shared = Shared::new(&site.settings)?;
 
         let launcher = os::spawn("launcher", {
             let shared = shared.clone();

@@ -58,6 +58,10 @@ impl Pace {
         self.read_again
     }
 
+    pub fn answered_within(&self, time: Duration) -> bool {
+        !self.on_bmc && self.latency.is_some_and(|latency| latency < time)
+    }
+
     /// Since when a request has been out, if one is.
     pub fn busy_since(&self) -> Option<Moment> {
         self.expires.and(self.asked)

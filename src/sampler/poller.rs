@@ -103,8 +103,7 @@ impl Poller {
         // The folder is let go first, since closing a device can take its time.
         self.publish();
         self.steward = None;
-        self.shares.into_iter().for_each(Shares::disband);
-        self.roster.disband();
+
         Ok(())
     }
 

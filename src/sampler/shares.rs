@@ -2,16 +2,17 @@
 //! interval is split.
 
 use std::path::PathBuf;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::time::Duration;
 
 use log::Level;
+use parking_lot::Mutex;
 
 use super::Shared;
+use super::crew::Crew;
 use super::jobs::{Census, Surveyor};
 use super::pace::OVERDUE;
 use super::roster::Roster;
-use super::worker::{Outbox, Worker};
 use crate::energy::{FRESH, JobUse, Moment, Notice};
 use crate::os;
 
@@ -21,8 +22,9 @@ const SURVEY_TIMEOUT: Duration = Duration::from_secs(2);
 const REST: u32 = 10;
 
 pub struct Shares {
-    surveyor: Option<Worker<Census>>,
-    inbox: mpsc::Receiver<Vec<JobUse>>,
+    /// Locked only by the one survey that can be out.
+    surveyor: Arc<Mutex<Surveyor>>,
+    crew: Crew<Vec<JobUse>>,
     /// The earliest and the latest moment for which a cut is wanted.
     wanted: Option<(Moment, Moment)>,
     /// The moment of the cut whose survey is out, and when that was ordered.
@@ -33,10 +35,8 @@ pub struct Shares {
 
 impl Shares {
     pub fn new(root: PathBuf, shared: &Arc<Shared>) -> Self {
-        let (outbox, inbox) = Outbox::new(shared);
-        let mut surveyor = Surveyor::new(root);
-        let surveyor = outbox.hire("jobs", move |census| surveyor.survey(&census)).ok();
-        Self { surveyor, inbox, wanted: None, surveying: None, rested: Moment::BOOT, done: Moment::BOOT }
+        let (surveyor, crew) = (Arc::new(Mutex::new(Surveyor::new(root))), Crew::new("jobs", shared));
+        Self { surveyor, crew, wanted: None, surveying: None, rested: Moment::BOOT, done: Moment::BOOT }
     }
 
     /// Asks for a cut at a step's edge, or at a reading.
@@ -59,12 +59,12 @@ impl Shares {
         notices: &mut Vec<Notice>,
     ) -> (bool, Option<Moment>) {
         let (now, before) = (os::now(), self.done);
-        if let (Ok(uses), Some((cut, ordered))) = (self.inbox.try_recv(), self.surveying) {
+        if let (Some(uses), Some((cut, ordered))) = (self.crew.collect().pop(), self.surveying) {
             (self.surveying, self.rested) = (None, now + REST * now.since(ordered).min(SURVEY_TIMEOUT));
             self.cut(shared, cut, &uses, notices);
         }
         let next = self.begin(shared, roster, now, notices);
-        (self.done != before, next)
+        (self.done != before, next.into_iter().chain(self.crew.urge(now)).min())
     }
 
     fn begin(
@@ -86,20 +86,13 @@ impl Shares {
         let census = Census::of(&ledger, roster.gpu_pids.clone());
         drop(ledger);
 
-        match &self.surveyor {
-            Some(surveyor) if self.surveying.is_none() && !census.steps.is_empty() => {
-                surveyor.order(census);
-                self.surveying = Some((at, now));
-            }
-            _ => {
-                let unread = census.steps.into_keys().map(|job| JobUse {
-                    job,
-                    cpus: None,
-                    cpu_time: None,
-                    gpus: Vec::new(),
-                });
-                self.cut(shared, at, &unread.collect::<Vec<_>>(), notices);
-            }
+        if self.surveying.is_none() && !census.steps.is_empty() && self.crew.make_room().is_ok() {
+            let surveyor = self.surveyor.clone();
+            self.crew.add(false, move || surveyor.lock().survey(&census));
+            self.surveying = Some((at, now));
+        } else {
+            let unread = |job| JobUse { job, cpus: None, cpu_time: None, gpus: Vec::new() };
+            self.cut(shared, at, &census.steps.into_keys().map(unread).collect::<Vec<_>>(), notices);
         }
         self.wanted.map(|_| now)
     }
@@ -116,9 +109,5 @@ impl Shares {
             );
             notices.push(Notice { level: Level::Warn, text, topic: Some("survey".into()) });
         }
-    }
-
-    pub fn disband(self) {
-        self.surveyor.filter(|_| self.surveying.is_none()).into_iter().for_each(Worker::dismiss);
     }
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use tempfile::{TempDir, tempdir};
 
 use super::*;
-use crate::config::{FAKE, Settings};
+use crate::config::FAKE;
 use crate::energy::{Attribution, Status, Summary};
 use crate::testing::{eventually, site, xcc_counter, xcc_watts};
 

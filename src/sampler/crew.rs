@@ -1,0 +1,151 @@
+//! Threads that make blocking calls for the poller, so that a stuck device holds up nothing else.
+//!
+//! There is a thread for each task that is out. Waking one costs more than reading sysfs, though, so
+//! tasks that are usually quick are left to a single thread unless that turns out to be stuck.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use super::Shared;
+use crate::energy::Moment;
+use crate::os;
+
+/// How long a task may keep others waiting.
+pub const QUICK: Duration = Duration::from_millis(2);
+
+/// Dropping it ends each thread once the task in its hands, if any, has returned.
+pub struct Crew<T> {
+    name: &'static str,
+    board: Arc<Board<T>>,
+    threads: Vec<os::Thread>,
+    /// Tasks whose results have not been collected.
+    out: usize,
+    /// Threads to wake for the tasks that were just added: one for each slow task, and one for all others.
+    to_wake: (usize, bool),
+    woken_at: Moment,
+}
+
+struct Board<T> {
+    state: Mutex<State<T>>,
+    call: Condvar,
+    shared: Arc<Shared>,
+}
+
+struct State<T> {
+    tasks: VecDeque<Box<dyn FnOnce() -> T + Send>>,
+    results: Vec<T>,
+    dismissed: bool,
+}
+
+impl<T: Send + 'static> Crew<T> {
+    pub fn new(name: &'static str, shared: &Arc<Shared>) -> Self {
+        let state = Mutex::new(State { tasks: VecDeque::new(), results: Vec::new(), dismissed: false });
+        let board = Arc::new(Board { state, call: Condvar::new(), shared: shared.clone() });
+        Self { name, board, threads: Vec::new(), out: 0, to_wake: (0, false), woken_at: Moment::BOOT }
+    }
+
+    /// Makes sure that there is a thread for one more task.
+    pub fn make_room(&mut self) -> io::Result<()> {
+        if self.threads.len() <= self.out {
+            let board = self.board.clone();
+            self.threads.push(os::spawn(self.name, move || board.work())?);
+        }
+        Ok(())
+    }
+
+    /// Adds a task, for which there must be room. It may not begin before the next [`urge`](Self::urge).
+    pub fn add(&mut self, is_quick: bool, task: impl FnOnce() -> T + Send + 'static) {
+        let tasks = &mut self.board.state.lock().tasks;
+        if is_quick {
+            tasks.push_back(Box::new(task));
+            self.to_wake.1 = true;
+        } else {
+            tasks.push_front(Box::new(task));
+            self.to_wake.0 += 1;
+        }
+        self.out += 1;
+    }
+
+    /// Sets threads to the tasks that wait. Returns when to collect and urge again, unless the bell will tell.
+    pub fn urge(&mut self, now: Moment) -> Option<Moment> {
+        let (waiting, uncollected) = {
+            let state = self.board.state.lock();
+            (state.tasks.len(), !state.results.is_empty())
+        };
+        let (slow, any_quick) = std::mem::take(&mut self.to_wake);
+        let count = match slow + usize::from(any_quick) {
+            0 if now >= self.woken_at + QUICK => waiting,
+            count => count,
+        };
+        if count > 0 {
+            self.woken_at = now;
+            (0..count).for_each(|_| _ = self.board.call.notify_one());
+        }
+        if uncollected { Some(now) } else { (waiting > 0).then_some(self.woken_at + QUICK) }
+    }
+
+    pub fn collect(&mut self) -> Vec<T> {
+        let results = std::mem::take(&mut self.board.state.lock().results);
+        self.out -= results.len();
+        results
+    }
+}
+
+impl<T> Board<T> {
+    fn work(&self) {
+        let mut state = self.state.lock();
+        while !state.dismissed {
+            let Some(task) = state.tasks.pop_front() else {
+                self.call.wait(&mut state);
+                continue;
+            };
+            let result = MutexGuard::unlocked(&mut state, task);
+            state.results.push(result);
+            // While tasks wait, the poller is due back anyway.
+            if state.tasks.is_empty() {
+                MutexGuard::unlocked(&mut state, || self.shared.ring());
+            }
+        }
+    }
+}
+
+impl<T> Drop for Crew<T> {
+    fn drop(&mut self) {
+        const TIME_TO_STOP: Duration = Duration::from_millis(200);
+        self.board.state.lock().dismissed = true;
+        self.board.call.notify_all();
+        let deadline = os::now() + TIME_TO_STOP;
+        self.threads.iter_mut().for_each(|thread| _ = thread.wait(deadline.since(os::now())));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+    use crate::config::Settings;
+    use crate::testing::eventually;
+
+    #[test]
+    fn a_quick_task_that_gets_stuck_holds_up_no_other() {
+        let mut crew = Crew::new("test", &Shared::new(&Settings::default()).unwrap());
+        let (_release, stuck) = mpsc::channel::<u8>();
+        crew.make_room().unwrap();
+        crew.add(true, move || stuck.recv().unwrap_or(0));
+        for number in 1..=3 {
+            crew.make_room().unwrap();
+            crew.add(true, move || number);
+        }
+        let mut sum = 0;
+        eventually("the others were done", || {
+            crew.urge(os::now());
+            sum += crew.collect().into_iter().sum::<u8>();
+            sum == 6
+        });
+    }
+}

@@ -1,0 +1,74 @@
+//! What a worker does with one meter: probes it if need be, and reads it.
+
+use std::sync::Arc;
+
+use super::pace::OVERDUE;
+use crate::energy::{FRESH, Fault, Moment, Reading, Status};
+use crate::meter::{GpuFamily, Gpus, Meter, Site, Source};
+use crate::os;
+
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Node(&'static Source),
+    /// A maker's GPUs, until they are found.
+    Family(&'static GpuFamily),
+    Gpu,
+}
+
+pub struct Errand {
+    pub name: Arc<str>,
+    pub kind: Kind,
+    /// The meter, if it is open. It travels with the errand, so it never gets two requests at once.
+    pub meter: Option<Box<dyn Meter>>,
+    pub status: Status,
+}
+
+pub enum Found {
+    /// With the number of requests that it took.
+    Reading(Reading, u32),
+    Gpus(Gpus),
+}
+
+pub struct Answer {
+    pub errand: Errand,
+    /// When the hardware was asked, and when it had answered.
+    pub asked: Moment,
+    pub answered: Moment,
+    pub result: Result<Found, Fault>,
+}
+
+impl Errand {
+    pub fn run(mut self, site: &Site) -> Answer {
+        let mut asked = os::now();
+        let result = os::catch_panic(|| self.find(site, &mut asked))
+            .unwrap_or_else(|message| Err(Fault::Failing(message)));
+        if matches!((self.kind, &result), (Kind::Node(source), Err(Fault::Unsupported(_))) if source.on_bmc) {
+            site.bmc.close();
+        }
+        Answer { errand: self, asked, answered: os::now(), result }
+    }
+
+    fn find(&mut self, site: &Site, asked: &mut Moment) -> Result<Found, Fault> {
+        let meter = match (self.meter.take(), self.kind) {
+            (Some(meter), _) => meter,
+            (None, Kind::Node(source)) => (source.open)(site)?,
+            (None, Kind::Family(family)) => return (family.find)(site).map(Found::Gpus),
+            (None, Kind::Gpu) => return Err(Fault::Absent("it is no longer open".into())),
+        };
+        let meter = self.meter.insert(meter);
+        // A first reading gets three tries if they fail promptly, as a working meter gets three failures.
+        let mut tries_left = if self.status == Status::Unprobed { 3 } else { 1 };
+        loop {
+            *asked = os::now();
+            let result = meter.read();
+            tries_left -= 1;
+            if tries_left == 0
+                || !matches!(result, Err(Fault::Failing(_)))
+                || os::now().since(*asked) > OVERDUE
+            {
+                return result.map(|reading| Found::Reading(reading, meter.requests()));
+            }
+            std::thread::sleep(FRESH * meter.requests().max(1));
+        }
+    }
+}
