@@ -14,7 +14,7 @@ test: test-cargo test-slurm test-vm-short
 
 test-cargo:
 	@scripts/install-deps build test
-	$(CARGO) test --locked --all-features
+	$(CARGO) test --locked --all-features -- --test-threads=6
 
 lint:
 	@scripts/install-deps build test lint

@@ -21,7 +21,7 @@ fn private_kib() -> u64 {
 /// It runs first, while the allocator has no spare memory that would hide the sampler's.
 fn round(criterion: &mut Criterion) {
     let (root, before) = (scratch(), private_kib());
-    let mut rounds = bench::Rounds::start(root.path());
+    let rounds = bench::Rounds::start(root.path());
     (0..20).for_each(|_| _ = rounds.time_one());
     println!(
         "The sampler of two sockets and eight GPUs adds {} KiB of private memory.",

@@ -105,14 +105,14 @@ impl Rounds {
     }
 
     /// The CPU time, in user and kernel mode, that the sampler's threads take for one round.
-    pub fn time_one(&mut self) -> Duration {
+    pub fn time_one(&self) -> Duration {
         let clock = |id: ClockId| id.now().map_or(Duration::ZERO, Duration::from);
         let others = || {
             clock(ClockId::CLOCK_PROCESS_CPUTIME_ID).saturating_sub(clock(ClockId::CLOCK_THREAD_CPUTIME_ID))
         };
         Self::advance_counters(&self.root);
         let before = others();
-        self.sampler.refresh();
+        self.sampler.request_reading();
         sleep(FRESH + FRESH / 10);
         others().saturating_sub(before)
     }

@@ -34,7 +34,7 @@ mod watch;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 pub use folder::Folder;
@@ -95,6 +95,11 @@ impl Shared {
         let _ = self.bell.write(1);
     }
 
+    fn want_reading(&self) {
+        self.reading_wanted.store(true, Ordering::Release);
+        self.ring();
+    }
+
     fn is_stopping(&self) -> bool {
         *self.stopping.lock()
     }
@@ -133,10 +138,16 @@ impl Sampler {
         self.patience.end(request.at, os::now());
     }
 
+    /// Has the meters read now, and does not wait for them.
+    #[cfg(any(feature = "cli", feature = "internals"))]
+    pub fn request_reading(&self) {
+        self.shared.want_reading();
+    }
+
     /// Whether the choice of meter is made, if only in that there is none.
     #[cfg(any(feature = "cli", feature = "internals", test))]
     pub fn has_probed(&self) -> bool {
-        self.shared.probed.load(std::sync::atomic::Ordering::Acquire)
+        self.shared.probed.load(Ordering::Acquire)
     }
 
     fn connect(&self) -> io::Result<Link> {

@@ -6,7 +6,7 @@
 use std::io;
 use std::net::Shutdown;
 use std::os::unix::net::UnixDatagram;
-use std::sync::atomic::Ordering;
+
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -37,8 +37,7 @@ impl PublicSocket {
                 let _ = socket.set_nonblocking(true);
                 (0..LONGEST_QUEUE).take_while(|_| socket.recv(&mut []).is_ok()).for_each(drop);
                 let _ = socket.set_nonblocking(false);
-                shared.reading_wanted.store(true, Ordering::Release);
-                shared.ring();
+                shared.want_reading();
                 if stopped.recv_timeout(PAUSE) != Err(RecvTimeoutError::Timeout) {
                     break;
                 }

@@ -80,15 +80,14 @@ impl Watch {
 
     /// Asks for a fresh reading, and does not wait for it.
     pub fn request_reading(&self) {
-        let _ = match self {
-            Self::Published(folder) => UnixDatagram::unbound().and_then(|socket| {
-                socket.set_nonblocking(true)?;
-                socket.send_to(&[0], folder.file(REFRESH_SOCKET)).map(drop)
-            }),
-            Self::Own(sampler) => sampler
-                .connect()
-                .and_then(|mut link| link.ask(&Request::fresh(None, os::now()), Moment::BOOT).map(drop)),
-        };
+        match self {
+            Self::Published(folder) => {
+                let socket =
+                    UnixDatagram::unbound().ok().filter(|socket| socket.set_nonblocking(true).is_ok());
+                let _ = socket.map(|socket| socket.send_to(&[0], folder.file(REFRESH_SOCKET)));
+            }
+            Self::Own(sampler) => sampler.request_reading(),
+        }
     }
 
     /// Measures the node while `work` runs. `work` should call its argument about once a second.
