@@ -12,7 +12,7 @@ use keys::NEEDLESS_KEYS;
 pub use keys::{FOLDER_KEY, KEYS, SECRET_KEYS, key_names};
 pub use sensors::{NodeSensors, PowerSensors};
 
-use crate::energy::{Attribution, GpuPolicy, Power, Rules};
+use crate::energy::{Attribution, GPUS_ALONE, GpuPolicy, Power, Rules};
 
 /// The meters that `EnergySource=auto` tries, best first.
 pub const AUTO_ORDER: [&str; 9] = ["xcc", "aem", "cray", "dcmi", "nm", "dell", "sdr", "hwmon", "rapl"];
@@ -104,9 +104,15 @@ impl Settings {
         self.sources.is_some() || self.fake || self.sensors.is_some()
     }
 
+    /// The source of a node that has no meter but its GPUs', unless the site would rather have no figure.
+    pub fn gpus_alone(&self) -> Option<&'static str> {
+        (self.gpus == GpuPolicy::Separate || (self.gpus == GpuPolicy::Auto && !self.names_meters()))
+            .then_some(GPUS_ALONE)
+    }
+
     pub fn rules(&self) -> Rules {
         Rules {
-            order: self.order().into_iter().map(String::from).collect(),
+            order: self.order().into_iter().chain(self.gpus_alone()).map(String::from).collect(),
             gpus: self.gpus,
             attribution: self.attribution,
             idle: self.idle,

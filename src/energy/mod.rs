@@ -20,7 +20,7 @@ mod units;
 use std::time::Duration;
 
 pub use health::{Fault, Health, Status};
-pub use ledger::{Attribution, Claim, GpuPolicy, Ledger, Notice, Rules, Statement, StepId};
+pub use ledger::{Attribution, Claim, GPUS_ALONE, GpuPolicy, Ledger, Notice, Rules, Statement, StepId};
 pub use reading::{Counter, GpuDevice, Odometer, Part, Reading, Role, Sample, Value, Wrap};
 pub use sharing::{JobId, JobUse};
 #[cfg(feature = "cli")]

@@ -8,7 +8,7 @@ use super::{Attribution, Energy, JobId, Moment, Power, Role, Status};
 pub struct Summary {
     /// When the summary was drawn up.
     pub at: Moment,
-    /// The meter that gives the node's total.
+    /// The meter that gives the node's total, or `gpus` where only they have meters.
     pub lead: Option<String>,
     /// When that meter last gave a good reading.
     pub read_at: Option<Moment>,

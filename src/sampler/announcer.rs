@@ -3,7 +3,7 @@
 use log::Level;
 
 use crate::config::Settings;
-use crate::energy::{Ledger, Notice, Role, Status};
+use crate::energy::{GPUS_ALONE, Ledger, Notice, Role, Status};
 use crate::meter;
 
 #[derive(Default)]
@@ -17,11 +17,11 @@ impl Announcer {
     /// What is new, once the probes are over.
     pub fn news(&mut self, ledger: &Ledger, settings: &Settings) -> Vec<Notice> {
         let mut news = Vec::new();
-        if self.lead.as_ref().map(Option::as_deref) == Some(ledger.lead()) {
+        if self.lead.as_ref().map(Option::as_deref) == Some(ledger.source()) {
             return news;
         }
         let mut say = |level, text| news.push(Notice { level, text, topic: None });
-        self.lead = Some(ledger.lead().map(String::from));
+        self.lead = Some(ledger.source().map(String::from));
 
         let order = &ledger.rules().order;
         let status = |name: &str| ledger.health(name).status();
@@ -31,16 +31,17 @@ impl Announcer {
             on_bmc.clone().all(|name| matches!(status(name), Status::Absent | Status::Unprobed));
         let missing_bmc =
             on_bmc.find_map(|name| reason(name)).filter(|_| no_bmc_meter && settings.expects_bmc);
-        let outcome = match ledger.lead() {
+        let outcome = match ledger.source() {
+            Some(GPUS_ALONE) => "using the GPUs' meters alone, so the rest of the node is not counted".into(),
             Some(lead) => format!("using {lead}, {}", describe(ledger, lead)),
             None => "jobs get no energy until a meter works; `sjoule probe` shows each one".into(),
         };
         let failing = order
             .iter()
-            .take_while(|&name| Some(&**name) != ledger.lead())
+            .take_while(|&name| Some(&**name) != ledger.source())
             .find(|name| status(name) == Status::Failing);
 
-        match (missing_bmc, ledger.lead(), failing) {
+        match (missing_bmc, ledger.source(), failing) {
             (Some(reason), ..) if !std::mem::replace(&mut self.missed_bmc, true) => {
                 say(
                     Level::Error,

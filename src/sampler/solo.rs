@@ -76,7 +76,7 @@ impl Solo {
 
     pub fn statement(&self, claim: &Claim, at: Moment) -> Option<Statement> {
         let ledger = self.ledger.lock();
-        ledger.lead().and(ledger.statement(claim.id, at))
+        ledger.source().and(ledger.statement(claim.id, at))
     }
 
     fn read_in_background(&mut self, site: Site, turn: Option<(Folder, Flock<File>)>) {

@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::output::{self, cell};
 use super::{FAILURE, Outcome, SUCCESS, quantity, setup};
 use crate::config::Settings;
-use crate::energy::{Reading, Role, Status, Value};
+use crate::energy::{GPUS_ALONE, Reading, Role, Status, Value};
 use crate::meter::{Probe, Site, probe_all};
 
 const EXAMPLES: &str = "\
@@ -56,6 +56,9 @@ pub fn run(arguments: &Arguments) -> Outcome {
     } else {
         output::print(table(&listing))?;
     }
+    if listing.selected == Some(GPUS_ALONE) {
+        output::note("only the GPUs have meters, so the rest of the node is not counted");
+    }
     if listing.selected.is_some() {
         return Ok(SUCCESS);
     }
@@ -69,10 +72,9 @@ pub fn run(arguments: &Arguments) -> Outcome {
 
 /// The meter that the plugin would take for the node's total.
 pub fn selected(probes: &[Probe], settings: &Settings) -> Option<&'static str> {
-    settings
-        .order()
-        .into_iter()
-        .find(|name| probes.iter().any(|probe| probe.name == *name && probe.outcome.is_ok()))
+    let working = || probes.iter().filter(|probe| probe.outcome.is_ok());
+    let meter = settings.order().into_iter().find(|name| working().any(|probe| probe.name == *name));
+    meter.or(settings.gpus_alone().filter(|_| working().any(|probe| probe.is_gpu)))
 }
 
 /// The word for a meter's health, in tables and in JSON.

@@ -1,7 +1,7 @@
 //! Which meters add to the node's total: one node meter, and the GPUs that it does not cover.
 
 use super::book::Book;
-use super::{GpuPolicy, Ledger};
+use super::{GPUS_ALONE, GpuPolicy, Ledger};
 use crate::energy::tally::Stretch;
 use crate::energy::{Energy, Moment, RECENT, Role, Status};
 
@@ -21,7 +21,21 @@ impl Ledger {
 
     /// Whether the GPUs' own meters add to the node's total.
     pub fn gpus_added(&self) -> bool {
-        self.lead_book().is_some_and(|lead| self.adds_gpus(lead))
+        self.lead_book().map_or_else(
+            || self.rules.order.iter().any(|name| name == GPUS_ALONE),
+            |lead| self.adds_gpus(lead),
+        )
+    }
+
+    /// What gives the node's total: the leading meter, or else the GPUs alone.
+    pub fn source(&self) -> Option<&str> {
+        self.lead().or_else(|| self.leaders().next().map(|_| GPUS_ALONE))
+    }
+
+    pub(super) fn leaders(&self) -> impl Iterator<Item = &Book> {
+        self.books
+            .iter()
+            .filter(|book| book.counts_since.is_some() && self.lead().is_none_or(|lead| lead == book.name))
     }
 
     /// Whether the GPUs are added to the figure of the node meter `lead`.

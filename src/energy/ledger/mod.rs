@@ -32,6 +32,9 @@ pub enum Attribution {
     Share,
 }
 
+/// In [`Rules::order`], lets the GPUs count by themselves while no meter leads. It is then the total's source.
+pub const GPUS_ALONE: &str = "gpus";
+
 /// The settings that bear on the figures. They are stored, so that a step can carry on without slurmd.
 #[derive(Clone, Debug, PartialEq, BorshSerialize, BorshDeserialize)]
 pub struct Rules {

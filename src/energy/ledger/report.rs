@@ -36,19 +36,23 @@ impl Ledger {
 
     /// The node's recent power.
     pub fn power(&self, now: Moment) -> Option<Power> {
-        let lead = self.lead_book().filter(|lead| is_current(lead, now))?;
-        lead.power().map(|_| self.counting().filter_map(|(_, tally)| tally.power()).sum())
+        self.leaders()
+            .filter(|lead| is_current(lead, now))
+            .find_map(Book::power)
+            .map(|_| self.counting().filter_map(|(_, tally)| tally.power()).sum())
     }
 
     /// The node's mean power since it was first read, weighted by time.
     pub fn mean_power(&self, now: Moment) -> Option<Power> {
-        let span = self.read_at()?.since(self.first_led?);
+        let span = self
+            .read_at()?
+            .since(self.first_led.or_else(|| self.leaders().filter_map(|gpu| gpu.counts_since).min())?);
         if span < POWER_WINDOW { self.power(now) } else { Some(self.node.energy.per(span)) }
     }
 
     /// When the leading meter last gave a good reading.
     pub fn read_at(&self) -> Option<Moment> {
-        self.lead_book()?.health.last_good
+        self.leaders().filter_map(|lead| lead.health.last_good).max()
     }
 
     /// The breakdown. Each component comes from one meter, and GPUs from their own where they have one.
@@ -106,7 +110,7 @@ impl Ledger {
             });
         Summary {
             at: now,
-            lead: self.lead.clone(),
+            lead: self.source().map(String::from),
             read_at: self.read_at(),
             gpus_added: self.gpus_added(),
             energy: self.total(now),

@@ -137,7 +137,7 @@ impl Ledger {
     }
 
     fn was_read_at(&self, moment: Moment) -> bool {
-        self.lead_book().and_then(|lead| lead.health.last_good).is_some_and(|good| good + FRESH >= moment)
+        self.read_at().is_some_and(|good| good + FRESH >= moment)
     }
 
     fn cut_at(&mut self, at: Moment) {

@@ -280,6 +280,19 @@ fn gpus_are_counted_exactly_once() {
 }
 
 #[test]
+fn gpus_count_alone_where_the_node_has_no_meter_unless_the_site_named_one() {
+    for (sources, expected) in [(None, Some((600, watts(60)))), (Some(vec!["xcc"]), None)] {
+        let mut node = Node::with(Settings { sources, ..Settings::default() });
+        node.gpu(0, "A", 0.0, 0);
+        let step = node.begin(1, 0.0);
+        node.gpu(0, "A", 10.0, 600);
+        let summary = node.0.summary(at(10.0));
+        assert_eq!(summary.power.map(|power| (node.charge(step, 10.0), power)), expected);
+        assert_eq!(summary.lead.as_deref(), expected.map(|_| "gpus"));
+    }
+}
+
+#[test]
 fn a_lost_gpu_is_estimated_for_a_minute_and_affects_only_itself() {
     let mut node = Node::with(Settings::default());
     for seconds in 0..=200 {

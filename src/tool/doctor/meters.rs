@@ -181,6 +181,11 @@ fn check_health(health: &Health, settings: &Settings, lacks_modules: bool, findi
     }
 
     match (lead, settings.bmc_period) {
+        (None, _) if health.lead.is_some() => findings.warning(
+            "meter",
+            "only the GPUs have meters, so jobs are not charged for the rest of this node",
+            SEE_PROBE,
+        ),
         (None, _) => findings.error(
             "meter",
             "no meter works on this node, so its jobs get no energy",
