@@ -14,12 +14,15 @@ pub struct Announcer {
 }
 
 impl Announcer {
-    /// What is new, once the probes are over.
+    /// Whether the total's source is another than was last announced.
+    pub fn is_behind(&self, ledger: &Ledger) -> bool {
+        self.lead.as_ref().map(Option::as_deref) != Some(ledger.source())
+    }
+
+    /// What there is to say of the source, once the probes are over.
     pub fn news(&mut self, ledger: &Ledger, settings: &Settings) -> Vec<Notice> {
         let mut news = Vec::new();
-        if self.lead.as_ref().map(Option::as_deref) == Some(ledger.source()) {
-            return news;
-        }
+
         let mut say = |level, text| news.push(Notice { level, text, topic: None });
         self.lead = Some(ledger.source().map(String::from));
 

@@ -247,10 +247,12 @@ impl Poller {
     fn log(&mut self, now: Moment) {
         let mut ledger = self.shared.ledger.lock();
         self.notices.append(&mut ledger.take_notices());
-        if self.roster.has_probed(&ledger, ledger.lead().is_none()) {
+        if self.announcer.is_behind(&ledger) && self.roster.has_probed(&ledger, ledger.lead().is_none()) {
             self.notices.append(&mut self.announcer.news(&ledger, &self.settings));
         }
-        self.shared.probed.store(self.roster.has_probed(&ledger, true), Ordering::Release);
+        if !self.shared.probed.load(Ordering::Relaxed) {
+            self.shared.probed.store(self.roster.has_probed(&ledger, true), Ordering::Release);
+        }
         drop(ledger);
         self.journal.write(self.notices.drain(..), now);
     }
