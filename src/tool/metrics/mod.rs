@@ -26,7 +26,7 @@ Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
-    /// Serve them at [HOST:]PORT; on loopback unless a host is given, and on 9877 unless a port is
+    /// Serve them at PORT or HOST:PORT; on loopback unless a host is given, and on 9877 unless a port is
     #[arg(long, value_name = "ADDR", num_args = 0..=1, default_missing_value = "9877", value_parser = server::address)]
     listen: Option<SocketAddr>,
     #[command(flatten)]
