@@ -230,12 +230,14 @@ fn a_missing_ipmi_driver_is_found_where_there_should_be_a_bmc() {
     let node = Node::new();
     install_slurm(&node);
     node.add_gpu(250);
+    assert_finds(&node, &["warning sampler", "warning meter"]).ended(0, "only the GPUs have meters");
+    configure(&node, "EnergyGPUs=ignore");
     assert_finds(&node, &["error meter", "warning sampler"]);
     node.write("/sys/firmware/dmi/entries/38-0/type", "38");
     node.write("/sys/module/ipmi_si/initstate", "live");
     assert_finds(&node, &["error meter", "warning sampler", "warning kernel-module"])
         .ended(1, "modprobe -a ipmi_devintf`");
-    configure(&node, "EnergyIPMITimeout=5");
+    configure(&node, "EnergyGPUs=ignore\nEnergyIPMITimeout=5");
     assert_finds(&node, &["error kernel-module", "error meter", "warning sampler"]);
 }
 
