@@ -26,6 +26,9 @@ pub enum Daemon {
     Other,
 }
 
+/// Returns whether Slurm has suspended this step's job. Any thread may call it, at any time.
+pub type SuspensionFlag = extern "C" fn() -> bool;
+
 /// What the plugin needs of the process that loaded it.
 pub trait Host {
     fn daemon(&self) -> Daemon;
@@ -34,6 +37,12 @@ pub trait Host {
     fn replaces_bmc_plugin(&self) -> bool;
 
     fn is_profiling_energy(&self) -> bool;
+
+    /// Slurm does not call the plugin when it suspends a job, so a step must poll this.
+    #[expect(dead_code, reason = "no step polls it yet")]
+    fn suspension_flag(&self) -> Option<SuspensionFlag> {
+        None
+    }
 
     /// Makes a profile table with columns of whole numbers, and returns its id.
     fn create_table(&self, name: &str, columns: &[String]) -> Option<i32>;

@@ -9,7 +9,7 @@ use std::ptr;
 use super::bindings::{self as abi, sj_key_pair_t, sj_option_t, sj_profile_field_t};
 use super::loader::{self, symbol};
 use super::version::Version;
-use crate::plugin::{Daemon, Host, Table};
+use crate::plugin::{Daemon, Host, SuspensionFlag, Table};
 
 type Allocate =
     unsafe extern "C" fn(usize, usize, bool, bool, *const c_char, c_int, *const c_char) -> *mut c_void;
@@ -115,6 +115,12 @@ impl Host for Slurm {
         // SAFETY: for this query, Slurm writes one u32.
         unsafe { (self.profile_get)(abi::SJ_PROFILE_RUNNING as c_int, &raw mut mask) };
         mask & abi::SJ_PROFILE_ENERGY != 0
+    }
+
+    fn suspension_flag(&self) -> Option<SuspensionFlag> {
+        // SAFETY: this is its signature in every supported release. It only reads a flag under a mutex of
+        // its own, so calling it is safe from any thread.
+        unsafe { symbol(c"acct_gather_suspend_test") }
     }
 
     fn create_table(&self, name: &str, columns: &[String]) -> Option<i32> {

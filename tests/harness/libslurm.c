@@ -11,11 +11,17 @@
 
 const uint32_t slurm_version = SLURM_VERSION;
 uint32_t profiled;
+_Atomic bool suspended;
 _Atomic int live_blocks;
 
 long slurm_api_version(void)
 {
     return (long)SLURM_SERIES << 16;
+}
+
+bool acct_gather_suspend_test(void)
+{
+    return suspended;
 }
 
 /* The log is stderr, one write for each line. */
