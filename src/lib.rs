@@ -10,11 +10,14 @@ mod gpu;
 #[doc(hidden)]
 pub mod internals;
 mod ipmi;
+mod jobs;
 mod meter;
 mod os;
 mod plugin;
 mod sampler;
 mod slurm;
+mod state;
+mod step;
 #[cfg(test)]
 mod testing;
 #[cfg(feature = "cli")]

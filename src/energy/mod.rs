@@ -3,7 +3,7 @@
 //! A [`Reading`] advances a `Tally` for each of a meter's channels. The [`Ledger`] credits what they
 //! gained to the node and to each running step, and `sharing` divides that among jobs.
 //!
-//! Every type that derives `BorshSerialize` is part of a stored format: see `sampler::format`.
+//! Every type that derives `BorshSerialize` is part of a stored format: see `state::format`.
 #![forbid(unsafe_code)]
 
 mod account;

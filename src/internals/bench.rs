@@ -10,11 +10,12 @@ use nix::time::ClockId;
 
 use crate::config::Settings;
 use crate::energy::{Attribution, Claim, Energy, FRESH, Ledger, Reading, StepId, Value};
+use crate::jobs::{Census, Surveyor};
 use crate::meter::Site;
 use crate::os;
 use crate::plugin::{Daemon, Host, Plugin, Table};
-use crate::sampler::jobs::{Census, Surveyor};
-use crate::sampler::{Folder, Sampler, format};
+use crate::sampler::Sampler;
+use crate::state::{Folder, format};
 
 fn put(root: &Path, path: &str, content: impl std::fmt::Display) {
     let path = root.join(path);

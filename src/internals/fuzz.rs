@@ -5,10 +5,10 @@ use std::time::Duration;
 use crate::config::Settings;
 use crate::energy::{Claim, Fault, Ledger, Moment, Reading, Summary, Value};
 use crate::ipmi::{self, Bmc, Request, Transport};
+use crate::jobs::{cgroup, tree};
 use crate::meter::{self, Site};
 use crate::plugin::identity;
-use crate::sampler::jobs::{cgroup, tree};
-use crate::sampler::{format, link};
+use crate::state::{format, protocol};
 #[cfg(feature = "cli")]
 pub use crate::tool::fuzz::{sacct_output, slurm_conf};
 
@@ -56,10 +56,12 @@ pub fn bmc_replies(bytes: &[u8]) {
 
 /// The stored files and the messages, also past their checksum.
 pub fn stored_state(bytes: &[u8]) {
-    let _ = (format::decode::<Ledger>(bytes), format::decode::<link::Request>(bytes));
+    let _ = (format::decode::<Ledger>(bytes), format::decode::<protocol::Request>(bytes));
     let value = bytes.get(32..).unwrap_or_default();
-    let _ =
-        (borsh::from_slice::<Summary>(value).map(Summary::coarse), borsh::from_slice::<link::Reply>(value));
+    let _ = (
+        borsh::from_slice::<Summary>(value).map(Summary::coarse),
+        borsh::from_slice::<protocol::Reply>(value),
+    );
     let rules = Settings::parse(|key| (key == "EnergyAttribution").then(|| "share".into())).0.rules();
     let now = Moment::BOOT + Duration::from_secs(4000);
     let mut ledger =

@@ -16,7 +16,7 @@ use crate::config::{FOLDER_KEY, Settings};
 use crate::energy::{Energy, Moment, Power};
 use crate::meter::Site;
 use crate::os;
-use crate::sampler::Folder;
+use crate::state::Folder;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Daemon {

@@ -5,7 +5,8 @@ use crate::config::Settings;
 use crate::energy::Moment;
 use crate::meter::Site;
 use crate::os;
-use crate::sampler::{Folder, Sampler};
+use crate::sampler::Sampler;
+use crate::state::Folder;
 
 pub struct Slurmd {
     sampler: Sampler,

@@ -5,7 +5,8 @@ use super::{Figures, Host, identity};
 use crate::energy::{Attribution, Energy, FRESH, Statement};
 use crate::meter::Site;
 use crate::os;
-use crate::sampler::{Folder, StepMeter};
+use crate::state::Folder;
+use crate::step::StepMeter;
 
 pub struct Slurmstepd {
     site: Site,

@@ -5,11 +5,12 @@
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Duration;
 
-use super::office::{Office, Refusal};
+use super::Shared;
 use super::poller::Poller;
-use super::{Folder, Shared};
+use super::state_files::{Office, Refusal};
 use crate::meter::Site;
 use crate::os;
+use crate::state::Folder;
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);

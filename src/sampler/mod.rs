@@ -9,27 +9,19 @@
 //! ```
 #![forbid(unsafe_code)]
 
-mod announcer;
-mod crew;
-mod desk;
-mod errand;
-mod folder;
-pub mod format;
-pub mod jobs;
-mod journal;
+mod connections;
 mod launcher;
-pub mod link;
-mod office;
-mod pace;
+mod log_throttle;
+mod meters;
 mod poller;
-mod public;
-mod roster;
+mod public_socket;
+mod publisher;
+mod read_task;
+mod schedule;
+mod selection_log;
 mod shares;
-mod solo;
-mod step;
-mod steward;
-#[cfg(feature = "cli")]
-mod watch;
+mod state_files;
+mod worker_pool;
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -37,18 +29,17 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-pub use folder::Folder;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use parking_lot::{Condvar, Mutex};
-pub use step::StepMeter;
-#[cfg(feature = "cli")]
-pub use watch::{Usage, Watch};
 
-use self::link::{Link, Patience, Request};
+#[cfg(feature = "cli")]
+pub use self::schedule::OVERDUE;
 use crate::config::Settings;
 use crate::energy::Ledger;
 use crate::meter::Site;
 use crate::os;
+use crate::state::Folder;
+use crate::state::protocol::{Link, Patience, Request};
 
 /// `fini` must return within a second, whatever a thread is stuck in.
 const TIME_TO_STOP: Duration = Duration::from_millis(700);
@@ -150,7 +141,7 @@ impl Sampler {
         self.shared.probed.load(Ordering::Acquire)
     }
 
-    fn connect(&self) -> io::Result<Link> {
+    pub fn connect(&self) -> io::Result<Link> {
         let (link, other_end) = Link::pair()?;
         self.shared.arrivals.lock().push(other_end);
         self.shared.ring();

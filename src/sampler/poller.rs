@@ -10,20 +10,21 @@ use nix::errno::Errno;
 use nix::poll::PollTimeout;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 
-use super::announcer::Announcer;
-use super::desk::{Call, Desk};
-use super::journal::Journal;
-use super::link::Reply;
-use super::office::{Office, Refusal};
-use super::pace::Demand;
-use super::roster::Roster;
+use super::Shared;
+use super::connections::{Call, Desk};
+use super::log_throttle::Journal;
+use super::meters::Roster;
+use super::publisher::{CHANGES, STEPS, Steward};
+use super::schedule::Demand;
+use super::selection_log::Announcer;
 use super::shares::Shares;
-use super::steward::{CHANGES, STEPS, Steward};
-use super::{Folder, Shared};
+use super::state_files::{Office, Refusal};
 use crate::config::Settings;
 use crate::energy::{Attribution, Moment, Notice, StepId};
 use crate::meter::Site;
 use crate::os;
+use crate::state::Folder;
+use crate::state::protocol::Reply;
 
 const BELL: u64 = 0;
 /// Connections take the tokens from here up.

@@ -9,11 +9,11 @@ use log::Level;
 use parking_lot::Mutex;
 
 use super::Shared;
-use super::crew::Crew;
-use super::jobs::{Census, Surveyor};
-use super::pace::OVERDUE;
-use super::roster::Roster;
+use super::meters::Roster;
+use super::schedule::OVERDUE;
+use super::worker_pool::Crew;
 use crate::energy::{FRESH, JobUse, Moment, Notice};
+use crate::jobs::{Census, Surveyor};
 use crate::os;
 
 /// A survey that takes longer is stuck, and the cuts go on without it.

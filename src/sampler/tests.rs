@@ -10,6 +10,8 @@ use tempfile::{TempDir, tempdir};
 use super::*;
 use crate::config::FAKE;
 use crate::energy::{Attribution, Status, Summary};
+use crate::state::dir;
+use crate::step::StepMeter;
 use crate::testing::{eventually, site, xcc_counter, xcc_watts};
 
 #[derive(Default)]
@@ -55,7 +57,7 @@ impl Rig {
     }
 
     fn published(&self) -> Option<Summary> {
-        self.folder.load(folder::SUMMARY).ok().map(|(summary, _)| summary)
+        self.folder.load(dir::SUMMARY).ok().map(|(summary, _)| summary)
     }
 
     fn wait_for_steps(&self, count: usize) {
@@ -89,7 +91,7 @@ fn eleven_steps_ask_at_once_and_all_are_answered() {
     });
     drop(steps);
     rig.wait_for_steps(0);
-    assert_eq!(fs::read_dir(rig.folder.file(folder::MARKS)).unwrap().count(), 0);
+    assert_eq!(fs::read_dir(rig.folder.file(dir::MARKS)).unwrap().count(), 0);
 }
 
 #[test]
@@ -124,7 +126,7 @@ fn damaged_state_is_replaced_and_the_step_is_found_by_its_mark() {
         rig.wait_for_steps(1);
         drop(sampler);
         eventually("the folder was let go", || rig.folder.try_lock().unwrap().is_some());
-        damage(&rig.folder.file(folder::LEDGER));
+        damage(&rig.folder.file(dir::LEDGER));
         let _sampler = rig.start();
         eventually("the ledger was whole", || {
             rig.folder.current_ledger().is_some_and(|ledger| ledger.steps().len() == 1)

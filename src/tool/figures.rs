@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::process;
 use crate::energy::{POWER_WINDOW, Status, Summary};
-use crate::sampler::Watch;
+use crate::tool::watch::Watch;
 
 /// The figures, once they have a power. A sampler that has just started needs two readings of a counter.
 pub fn with_power(watch: &Watch) -> io::Result<Summary> {

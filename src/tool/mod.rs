@@ -20,6 +20,7 @@ mod samples;
 mod setup;
 mod text;
 mod top;
+mod watch;
 
 use std::io;
 

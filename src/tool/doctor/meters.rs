@@ -9,7 +9,7 @@ use super::finding::{Findings, Severity};
 use crate::config::Settings;
 use crate::energy::{MeterSummary, Moment, Status, Summary};
 use crate::meter::{self, Site, probe_all};
-use crate::sampler::Folder;
+use crate::state::Folder;
 use crate::tool::probe;
 
 /// The longest that the sampler leaves a meter unread, unless `EnergyIPMIFrequency` says otherwise.

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::{Outcome, SUCCESS, figures, output, setup};
 use crate::config::Settings;
 use crate::os;
-use crate::sampler::Watch;
+use crate::tool::watch::Watch;
 
 const EXAMPLES: &str = "\
 Examples:

@@ -14,7 +14,7 @@ use serde::{Serialize, Serializer};
 use super::output::{self, cell};
 use super::{FAILURE, Outcome, figures, setup};
 use crate::energy::{Energy, Summary};
-use crate::sampler::{Usage, Watch};
+use crate::tool::watch::{Usage, Watch};
 
 /// What shells exit with for a command that they cannot run, and for one that they cannot find.
 const CANNOT_RUN: u8 = 126;

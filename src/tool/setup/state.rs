@@ -6,7 +6,7 @@ use anyhow::{bail, ensure};
 
 use super::Files;
 use crate::config::Settings;
-use crate::sampler::Folder;
+use crate::state::Folder;
 use crate::tool::output;
 
 /// The options of each subcommand that reads the ledger.

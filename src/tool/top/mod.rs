@@ -18,7 +18,7 @@ use super::output::{self, cell, known};
 use super::process::HeldSignals;
 use super::{Outcome, SUCCESS, figures, quantity, setup};
 use crate::os;
-use crate::sampler::Watch;
+use crate::tool::watch::Watch;
 
 /// How soon a signal is noticed.
 const TICK: Duration = Duration::from_millis(250);

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Shared;
-use super::crew::{Crew, QUICK};
-use super::errand::{Answer, Errand, Found, Kind};
-use super::pace::{Demand, Pace};
+use super::read_task::{Answer, Errand, Found, Kind};
+use super::schedule::{Demand, Pace};
+use super::worker_pool::{Crew, QUICK};
 use crate::config::FAKE;
 use crate::energy::{Fault, GpuDevice, GpuPolicy, Ledger, Moment, RECENT, Role, Status};
 use crate::meter::{self, GPU_FAMILIES, Meter, Site};

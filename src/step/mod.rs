@@ -1,13 +1,16 @@
 //! A step's way to its charge: from the sampler if one runs, else by itself, and always in bounded time.
+#![forbid(unsafe_code)]
+
+mod direct;
 
 use std::time::Duration;
 
-use super::folder::{Folder, Mark, STEPS_SOCKET};
-use super::link::{Link, Patience, Request};
-use super::solo::Solo;
+use self::direct::Solo;
 use crate::energy::{Claim, Energy, FRESH, GpuDevice, JobId, Moment, Statement, StepId};
 use crate::meter::Site;
 use crate::os;
+use crate::state::dir::{Folder, Mark, STEPS_SOCKET};
+use crate::state::protocol::{Link, Patience, Request};
 
 /// The sampler answers a step's start at once, so this is only for one that is short of CPU.
 const WAIT_FOR_START: Duration = Duration::from_millis(5);
@@ -34,7 +37,7 @@ impl StepMeter {
         Self::over(name, job, site, Some(folder), None)
     }
 
-    pub(super) fn over(
+    pub fn over(
         name: String,
         job: Option<JobId>,
         site: Site,
@@ -96,7 +99,7 @@ impl StepMeter {
     }
 
     /// Takes the sampler's answer to the start, waiting at most `until`.
-    pub(super) fn await_start(&mut self, until: Moment) -> &Statement {
+    pub fn await_start(&mut self, until: Moment) -> &Statement {
         let began = self.began();
         let _ = self.link.as_mut().map(|link| link.wait(began, until));
         self.take_statement(began);

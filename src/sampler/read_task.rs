@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::pace::OVERDUE;
+use super::schedule::OVERDUE;
 use crate::energy::{FRESH, Fault, Moment, Reading, Status};
 use crate::meter::{GpuFamily, Gpus, Meter, Site, Source};
 use crate::os;

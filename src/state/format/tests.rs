@@ -2,7 +2,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::energy::{Part, Reading, Role, Sample, Value};
-use crate::sampler::link::{Reply, Request};
+use crate::state::protocol::{Reply, Request};
 use crate::testing::{at, joules, seeded};
 
 /// Written by the first release, on a shared node with RAPL, a GPU and a failing BMC. Never regenerate

@@ -5,14 +5,14 @@ use std::ops::Range;
 use std::os::unix::net::UnixDatagram;
 use std::time::Duration;
 
-use super::folder::{Folder, REFRESH_SOCKET, STEPS_SOCKET, SUMMARY};
-use super::link::{Link, Request};
-use super::pace::OVERDUE;
-use super::{Sampler, StepMeter};
 use crate::config::Settings;
 use crate::energy::{Attribution, Component, Energy, FRESH, Fraction, Moment, Power, Role, Status, Summary};
 use crate::meter::Site;
 use crate::os;
+use crate::sampler::{OVERDUE, Sampler};
+use crate::state::dir::{Folder, REFRESH_SOCKET, STEPS_SOCKET, SUMMARY};
+use crate::state::protocol::{Link, Request};
+use crate::step::StepMeter;
 
 const LOOK_AGAIN: Duration = Duration::from_millis(5);
 /// The sampler reads for users other than root once a second, and the read takes time too.

@@ -8,11 +8,12 @@ use std::time::Duration;
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 use nix::sys::inotify::Inotify;
 
-use super::office::{Office, Refusal};
-use super::public::PublicSocket;
-use super::{Folder, Shared, format};
+use super::Shared;
+use super::public_socket::PublicSocket;
+use super::state_files::{Office, Refusal};
 use crate::energy::Moment;
 use crate::os;
+use crate::state::{Folder, format};
 
 /// The poller's tokens for the steps' socket and the folder's watch.
 pub const STEPS: u64 = 1;

@@ -9,12 +9,12 @@ use std::time::Duration;
 use nix::fcntl::Flock;
 use parking_lot::Mutex;
 
-use super::folder::{Folder, LEDGER};
-use super::format;
 use crate::config::Settings;
 use crate::energy::{Claim, FRESH, Fault, Ledger, Moment, Statement};
 use crate::meter::{self, Site};
 use crate::os;
+use crate::state::dir::{Folder, LEDGER};
+use crate::state::format;
 
 /// A mute BMC must not keep the next slurmd from the lock for long.
 const LONGEST_READ: Duration = Duration::from_secs(1);

@@ -45,21 +45,21 @@ impl Folder {
         &self.0
     }
 
-    pub(super) fn file(&self, name: &str) -> PathBuf {
+    pub fn file(&self, name: &str) -> PathBuf {
         self.0.join(name)
     }
 
-    pub(super) fn load<T: Stored>(&self, name: &str) -> Result<(T, BootId), LoadError> {
+    pub fn load<T: Stored>(&self, name: &str) -> Result<(T, BootId), LoadError> {
         load(&options().read(true).open(self.file(name))?)
     }
 
     /// The ledger, if it is whole and of this boot.
-    pub(super) fn current_ledger(&self) -> Option<Ledger> {
+    pub fn current_ledger(&self) -> Option<Ledger> {
         self.load(LEDGER).ok().filter(|(_, boot)| *boot == format::boot_id()).map(|(ledger, _)| ledger)
     }
 
     /// Opens `name` for writing in place. Whatever has its name and is not a plain file is replaced.
-    pub(super) fn writable(&self, name: &str, mode: u32) -> io::Result<File> {
+    pub fn writable(&self, name: &str, mode: u32) -> io::Result<File> {
         let path = self.file(name);
         if path.symlink_metadata().is_ok_and(|found| !found.is_file() || found.nlink() > 1) {
             remove(&path)?;
@@ -71,7 +71,7 @@ impl Folder {
 
     /// The right to write the ledger; `None` if another process has it. It is a `flock`, so it passes to
     /// a forked child until that execs: whoever wants it keeps trying.
-    pub(super) fn try_lock(&self) -> io::Result<Option<Flock<File>>> {
+    pub fn try_lock(&self) -> io::Result<Option<Flock<File>>> {
         try_lock(options().read(true).open(self.file(LOCK))?, FlockArg::LockExclusiveNonblock)
     }
 
@@ -80,7 +80,7 @@ impl Folder {
     }
 
     /// Leaves a mark by which a new slurmd finds the step, even without a ledger.
-    pub(super) fn leave_mark(&self, claim: &Claim) -> io::Result<Mark> {
+    pub fn leave_mark(&self, claim: &Claim) -> io::Result<Mark> {
         let path = self.mark_path(claim.id);
         let file = options().write(true).create(true).mode(0o600).open(&path)?;
         let file = try_lock(file, FlockArg::LockExclusiveNonblock)?.ok_or(io::ErrorKind::WouldBlock)?;
@@ -89,16 +89,16 @@ impl Folder {
         Ok(mark)
     }
 
-    pub(super) fn is_running(&self, id: StepId) -> bool {
+    pub fn is_running(&self, id: StepId) -> bool {
         held(&self.mark_path(id)).is_some()
     }
 
-    pub(super) fn remove_mark(&self, id: StepId) {
+    pub fn remove_mark(&self, id: StepId) {
         let _ = fs::remove_file(self.mark_path(id));
     }
 
     /// The claims of the steps that are running. The marks of the others are removed.
-    pub(super) fn running_steps(&self) -> Vec<Claim> {
+    pub fn running_steps(&self) -> Vec<Claim> {
         let marks = fs::read_dir(self.file(MARKS)).into_iter().flatten().flatten().map(|entry| entry.path());
         let claims = marks.filter_map(|path| match held(&path) {
             Some(file) => load(&file).ok().map(|(claim, _)| claim),

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
 
-use super::link::{self, Reply, Request};
 use crate::energy::{Moment, StepId};
+use crate::state::protocol::{self, Reply, Request};
 
 #[derive(Default)]
 pub struct Desk {
@@ -61,7 +61,7 @@ impl Desk {
     /// What the caller has to say, if anything. A request then waits for [`take_ready`](Self::take_ready).
     pub fn listen(&mut self, token: u64, now: Moment) -> Option<Call> {
         let caller = self.callers.get_mut(&token)?;
-        let Ok(request) = link::receive::<Request>(&caller.socket) else {
+        let Ok(request) = protocol::receive::<Request>(&caller.socket) else {
             return self.callers.remove(&token).map(|caller| Call::HungUp(caller.socket, caller.step));
         };
         let request = request?;
@@ -89,7 +89,7 @@ impl Desk {
     /// A caller that does not take its answers loses them.
     pub fn answer(&self, request: &Waiting, reply: &Reply) {
         if let Some(caller) = self.callers.get(&request.token) {
-            let _ = link::send(&caller.socket, reply);
+            let _ = protocol::send(&caller.socket, reply);
         }
     }
 

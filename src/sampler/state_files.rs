@@ -11,9 +11,11 @@ use nix::fcntl::Flock;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use nix::sys::socket::{self, Backlog, UnixAddr};
 
-use super::folder::{self, Folder, LEDGER, LOCK, LoadError, MARKS, REFRESH_SOCKET, STEPS_SOCKET, SUMMARY};
-use super::{format, link};
 use crate::energy::{Ledger, Moment, Rules};
+use crate::state::dir::{
+    self, Folder, LEDGER, LOCK, LoadError, MARKS, REFRESH_SOCKET, STEPS_SOCKET, SUMMARY,
+};
+use crate::state::{format, protocol};
 
 const ENTRIES: [&str; 6] = [LOCK, LEDGER, SUMMARY, MARKS, STEPS_SOCKET, REFRESH_SOCKET];
 
@@ -48,7 +50,7 @@ impl Office {
         make_folder(&folder.file(MARKS), 0o700)?;
         let (ledger, summary) = (folder.writable(LEDGER, 0o600)?, folder.writable(SUMMARY, 0o644)?);
 
-        let steps = bind(&folder.file(STEPS_SOCKET), link::socket()?, 0o600)?;
+        let steps = bind(&folder.file(STEPS_SOCKET), protocol::socket()?, 0o600)?;
         socket::listen(&steps, Backlog::MAXCONN).map_err(io::Error::from)?;
         let refresh =
             UnixDatagram::from(bind(&folder.file(REFRESH_SOCKET), UnixDatagram::unbound()?.into(), 0o666)?);
@@ -125,7 +127,7 @@ fn make_folder(path: &Path, mode: u32) -> io::Result<()> {
         make_folder(parent, 0o755)?;
     }
     if path.symlink_metadata().is_ok_and(|found| !found.is_dir()) {
-        folder::remove(path)?;
+        dir::remove(path)?;
     }
     DirBuilder::new().recursive(true).mode(mode).create(path)?;
     let found = path.symlink_metadata()?;
@@ -140,7 +142,7 @@ fn make_folder(path: &Path, mode: u32) -> io::Result<()> {
 }
 
 fn bind(path: &Path, socket: OwnedFd, mode: u32) -> io::Result<OwnedFd> {
-    folder::remove(path)?;
+    dir::remove(path)?;
     socket::bind(socket.as_raw_fd(), &UnixAddr::new(path)?)?;
     fs::set_permissions(path, Permissions::from_mode(mode))?;
     Ok(socket)
