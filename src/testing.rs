@@ -9,7 +9,7 @@ use proptest::test_runner::{Config, RngSeed};
 use crate::config::Settings;
 use crate::energy::{Energy, Moment, Power};
 use crate::ipmi::{self, Bmc, Request, Transport};
-use crate::meter::Site;
+use crate::meter::Hardware;
 
 /// The same cases at every run. `PROPTEST_CASES` asks for more of them.
 pub fn seeded() -> Config {
@@ -48,16 +48,16 @@ pub fn bmc(answer: impl FnMut(&Request) -> (u8, Vec<u8>) + Send + 'static) -> Bm
 }
 
 /// A node with the files under `root`, and a BMC of `maker` that knows only what `answer` does.
-pub fn site(
+pub fn hardware(
     root: &Path,
     maker: u32,
     mut answer: impl FnMut(&Request) -> Option<(u8, Vec<u8>)> + Send + 'static,
-) -> Site {
+) -> Hardware {
     let bmc = bmc(move |request| match (request.netfn, request.command) {
         (6, 1) => (0, [&[0; 6][..], &maker.to_le_bytes(), &[0]].concat()),
         _ => answer(request).unwrap_or((0xC1, Vec::new())),
     });
-    Site { root: root.into(), bmc: bmc.into(), ..Site::new(Settings::default()) }
+    Hardware { root: root.into(), bmc: bmc.into(), ..Hardware::new(Settings::default()) }
 }
 
 pub fn xcc_counter(millijoules: u64) -> Vec<u8> {

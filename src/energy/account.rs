@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use borsh::{BorshDeserialize, BorshSerialize};
 
-use super::tally::Stretch;
+use super::tally::Increment;
 use super::{Energy, FRESH, Moment};
 
 /// How much of a step must be measured before its power can stand for its unmeasured start.
@@ -34,7 +34,7 @@ struct BlindStart {
 pub struct Source {
     /// When its meter began to count.
     pub since: Moment,
-    pub lead: bool,
+    pub active: bool,
     /// Whether it counts only while a better meter is failing.
     pub standing_in: bool,
 }
@@ -45,7 +45,7 @@ impl Account {
     }
 
     /// Credits the part of `stretch` that lies after the account's start, and returns it.
-    pub fn credit(&mut self, stretch: &Stretch, source: Source) -> Energy {
+    pub fn credit(&mut self, stretch: &Increment, source: Source) -> Energy {
         let began = self.began.max(source.since);
         let before = stretch.before.unwrap_or(stretch.mean);
         let marked = self.began <= source.since.max(stretch.seen + FRESH);
@@ -58,7 +58,7 @@ impl Account {
         } else {
             // The surplus of a gap may have been used before the start, so it is held back for now.
             let cautious = before.min(stretch.mean);
-            if source.lead {
+            if source.active {
                 let surplus = (stretch.mean - cautious) * stretch.to.since(stretch.seen);
                 let unknown = stretch.estimated || stretch.before.is_none();
                 self.start_blind(stretch.to, if unknown { Energy::UNLIMITED } else { surplus });
@@ -98,7 +98,7 @@ impl Account {
 
     /// Ends a stand-in. If the first meter's counter ran on, and this account spans the whole gap,
     /// `counted` replaces what the stand-in gave. Returns the change.
-    pub fn hand_back(&mut self, counted: Option<(Moment, Energy)>) -> Energy {
+    pub fn fail_back(&mut self, counted: Option<(Moment, Energy)>) -> Energy {
         let stood_in = std::mem::take(&mut self.stood_in);
         let spanned = counted.filter(|&(seen, _)| self.began <= seen + FRESH);
         let change = spanned.map_or(Energy::ZERO, |(_, energy)| energy - stood_in);

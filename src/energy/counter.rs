@@ -21,7 +21,7 @@ struct Baseline {
 }
 
 #[derive(Clone, Debug, PartialEq, BorshSerialize, BorshDeserialize)]
-pub struct Follower {
+pub struct CounterTracker {
     last: Baseline,
     /// The baseline before `last`, kept while `last` could be a spike that power limits let through.
     fallback: Option<Baseline>,
@@ -33,7 +33,7 @@ pub struct Follower {
 
 /// How a believed value relates to the one before.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Motion {
+pub enum CounterEvent {
     Advanced,
     /// It has not ticked yet.
     Unchanged,
@@ -49,7 +49,7 @@ pub enum Motion {
 
 /// Why a value is not believed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Doubt {
+pub enum Rejection {
     #[error("the counter went from {from} to {to}, which EnergyMaxWatts does not allow")]
     Jump { from: Energy, to: Energy },
     #[error("the counter stands still at {0}, so it measures nothing")]
@@ -72,7 +72,7 @@ fn gain(raw: Energy, counter: Counter, elapsed: Duration, limit: Power) -> Optio
     (Energy::ZERO..=limit * span).contains(&gain).then_some(gain)
 }
 
-impl Follower {
+impl CounterTracker {
     pub fn new(raw: Energy, at: Moment, total: Energy) -> Self {
         Self { last: Baseline { raw, at, total }, fallback: None, suspect: None, still_at: None }
     }
@@ -84,19 +84,19 @@ impl Follower {
         at: Moment,
         recent: Option<Power>,
         limit: Power,
-    ) -> Result<(Energy, Motion), Doubt> {
+    ) -> Result<(Energy, CounterEvent), Rejection> {
         let (last, power) = (self.last, recent.unwrap_or_default());
         let elapsed = at.since(last.at);
         if counter.energy == last.raw {
             if elapsed > STANDSTILL {
                 self.still_at = Some(at);
-                return Err(Doubt::Standstill(last.raw));
+                return Err(Rejection::Standstill(last.raw));
             }
-            return Ok((last.total + power * elapsed, Motion::Unchanged));
+            return Ok((last.total + power * elapsed, CounterEvent::Unchanged));
         }
         // It would pass for a wrap, and the true value after it for a whole lap.
         if counter.energy == Energy::ZERO {
-            return Err(Doubt::Zero);
+            return Err(Rejection::Zero);
         }
         // In time any jump becomes possible, so a suspect is held to whichever needs less energy.
         let from_suspect = self.suspect.and_then(|(raw, seen)| gain(raw, counter, at.since(seen), limit));
@@ -109,32 +109,40 @@ impl Follower {
         };
         let Some((total, motion)) = explained else {
             self.suspect = Some((counter.energy, at));
-            return Err(Doubt::Jump { from: last.raw, to: counter.energy });
+            return Err(Rejection::Jump { from: last.raw, to: counter.energy });
         };
         *self = Self::new(counter.energy, at, total);
-        if motion == Motion::Advanced && total - last.total > (power * elapsed).scaled(2, 1) {
+        if motion == CounterEvent::Advanced && total - last.total > (power * elapsed).scaled(2, 1) {
             self.fallback = Some(last);
         }
         Ok((total, motion))
     }
 
-    fn advance(&self, gain: Energy, counter: Counter, at: Moment, power: Power) -> (Energy, Motion) {
+    fn advance(&self, gain: Energy, counter: Counter, at: Moment, power: Power) -> (Energy, CounterEvent) {
         let total = self.last.total + gain;
         // After a standstill, a counter either catches up or has missed that time.
         let missed = self.still_at.filter(|&still| gain <= power * (at.since(still) + SLOWEST_TICK));
         if let Some(still) = missed {
-            return (total + power * still.since(self.last.at), Motion::Resumed);
+            return (total + power * still.since(self.last.at), CounterEvent::Resumed);
         }
-        let Some(wrap) = counter.wrap else { return (total, Motion::Advanced) };
+        let Some(wrap) = counter.wrap else { return (total, CounterEvent::Advanced) };
         let expected = power * at.since(self.last.at);
         match (expected - gain).in_units_of(wrap.range) {
-            laps if laps > 0 && expected > wrap.range => (total + wrap.range.scaled(laps, 1), Motion::Lapped),
-            _ if counter.energy < self.last.raw => (total, Motion::Wrapped),
-            _ => (total, Motion::Advanced),
+            laps if laps > 0 && expected > wrap.range => {
+                (total + wrap.range.scaled(laps, 1), CounterEvent::Lapped)
+            }
+            _ if counter.energy < self.last.raw => (total, CounterEvent::Wrapped),
+            _ => (total, CounterEvent::Advanced),
         }
     }
 
-    fn retreat(&self, counter: Counter, at: Moment, power: Power, limit: Power) -> Option<(Energy, Motion)> {
+    fn retreat(
+        &self,
+        counter: Counter,
+        at: Moment,
+        power: Power,
+        limit: Power,
+    ) -> Option<(Energy, CounterEvent)> {
         let back = self.last.raw - counter.energy;
         let jitter =
             (Energy::ZERO..=power * SLOWEST_TICK).contains(&back) && at.since(self.last.at) <= STANDSTILL;
@@ -145,18 +153,20 @@ impl Follower {
         };
         (total < self.last.total).then_some((
             total,
-            Motion::Retreated(self.fallback.filter(|_| !jitter).map(|before| (before.at, before.total))),
+            CounterEvent::Retreated(
+                self.fallback.filter(|_| !jitter).map(|before| (before.at, before.total)),
+            ),
         ))
     }
 
     /// `since` is what the counter has gained from the suspect value.
-    fn restart(&self, since: Energy, power: Power, limit: Power) -> Option<(Energy, Motion)> {
+    fn restart(&self, since: Energy, power: Power, limit: Power) -> Option<(Energy, CounterEvent)> {
         let (raw, seen) = self.suspect.filter(|_| since > Energy::ZERO)?;
         let gap = seen.since(self.last.at);
         // A counter that began again from zero shows the least that the gap can have used. One that
         // began elsewhere, or that shows far more than recent power explains, proves nothing.
         let believable = if power == Power::ZERO { limit } else { power.scaled(10, 1).min(limit) };
         let least = if raw <= believable * gap { raw } else { Energy::ZERO };
-        Some((self.last.total + least.max(power * gap) + since, Motion::Restarted))
+        Some((self.last.total + least.max(power * gap) + since, CounterEvent::Restarted))
     }
 }

@@ -20,8 +20,8 @@ mod units;
 use std::time::Duration;
 
 pub use health::{Fault, Health, Status};
-pub use ledger::{Attribution, Claim, GPUS_ALONE, GpuPolicy, Ledger, Notice, Rules, Statement, StepId};
-pub use reading::{Counter, GpuDevice, Odometer, Part, Reading, Role, Sample, Value, Wrap};
+pub use ledger::{Attribution, GPUS_ALONE, GpuPolicy, Ledger, Notice, Rules, Statement, StepId, StepInfo};
+pub use reading::{Counter, Coverage, GpuDevice, Odometer, Part, Reading, Sample, Value, Wrap};
 pub use sharing::{JobId, JobUse};
 #[cfg(feature = "cli")]
 pub use summary::MeterSummary;

@@ -9,7 +9,7 @@ use super::{Energy, Power};
 /// One answer of a meter: a sample for each of its channels.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Reading {
-    pub role: Role,
+    pub coverage: Coverage,
     pub samples: Vec<Sample>,
     /// Something odd that did not spoil the reading, for the log.
     pub warning: Option<String>,
@@ -18,13 +18,13 @@ pub struct Reading {
 }
 
 impl Reading {
-    pub fn new(role: Role, samples: Vec<Sample>) -> Self {
-        Self { role, samples, warning: None, pids: Vec::new() }
+    pub fn new(coverage: Coverage, samples: Vec<Sample>) -> Self {
+        Self { coverage, samples, warning: None, pids: Vec::new() }
     }
 
     /// The reading of a meter that has one figure, for the whole node.
     pub fn whole_node(value: Value) -> Self {
-        Self::new(Role::WholeNode, vec![Sample::counted("node", Part::Whole, Ok(value))])
+        Self::new(Coverage::WholeNode, vec![Sample::counted("node", Part::Whole, Ok(value))])
     }
 }
 
@@ -41,7 +41,7 @@ impl fmt::Display for Reading {
 
 /// What a meter covers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
-pub enum Role {
+pub enum Coverage {
     /// The node, with its GPUs.
     WholeNode,
     /// The processors and perhaps their memory, but no GPU.

@@ -2,14 +2,14 @@
 
 use borsh::{BorshDeserialize, BorshSerialize};
 
-use super::{Attribution, Energy, JobId, Moment, Power, Role, Status};
+use super::{Attribution, Coverage, Energy, JobId, Moment, Power, Status};
 
 #[derive(Clone, Debug, PartialEq, BorshSerialize, BorshDeserialize)]
 pub struct Summary {
     /// When the summary was drawn up.
     pub at: Moment,
     /// The meter that gives the node's total, or `gpus` where only they have meters.
-    pub lead: Option<String>,
+    pub active: Option<String>,
     /// When that meter last gave a good reading.
     pub read_at: Option<Moment>,
     /// Whether the GPUs' own meters are added to the lead's figure.
@@ -47,7 +47,7 @@ pub struct MeterSummary {
     /// Why its last attempt failed.
     pub reason: Option<String>,
     /// Known once it has given a reading.
-    pub role: Option<Role>,
+    pub coverage: Option<Coverage>,
     pub watts_only: bool,
     pub read_at: Option<Moment>,
 }

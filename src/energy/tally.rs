@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use borsh::{BorshDeserialize, BorshSerialize};
 
-use super::counter::{Doubt, Follower, Motion};
+use super::counter::{CounterEvent, CounterTracker, Rejection};
 use super::{Counter, Energy, Moment, Odometer, POWER_WINDOW, Power, Value};
 
 /// The least time between the totals that are kept for working out power.
 const HISTORY_SPACING: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Debug, Default, PartialEq, BorshSerialize, BorshDeserialize)]
-pub struct Tally {
+pub struct Integrator {
     total: Energy,
     /// The highest that `total` has been.
     peak: Energy,
@@ -24,7 +24,7 @@ pub struct Tally {
     power: Option<Power>,
     /// Whether a sample has been missed since `seen`.
     interrupted: bool,
-    follower: Option<Follower>,
+    follower: Option<CounterTracker>,
     history: Vec<(Moment, Energy)>,
     /// The last value of a coarse counter, and the total at that time.
     odometer: Option<(Energy, Energy)>,
@@ -32,7 +32,7 @@ pub struct Tally {
 
 /// What a tally gained over a stretch of time.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Stretch {
+pub struct Increment {
     pub from: Moment,
     pub to: Moment,
     /// Negative where a measurement takes back more of an estimate than it adds.
@@ -46,14 +46,14 @@ pub struct Stretch {
     pub estimated: bool,
 }
 
-impl Tally {
+impl Integrator {
     /// Takes in a sample. The first one gives no stretch.
     pub fn record(
         &mut self,
         value: Value,
         at: Moment,
         limit: Power,
-    ) -> Result<(Option<Stretch>, Motion), Doubt> {
+    ) -> Result<(Option<Increment>, CounterEvent), Rejection> {
         let at = at.max(self.seen);
         let mut before = self.power;
         let (total, motion, estimated) = match value {
@@ -61,7 +61,7 @@ impl Tally {
             Value::Watts(power, odometer) => self.integrate(power, odometer, at, limit),
         }
         .inspect_err(|_| self.interrupt())?;
-        if let Motion::Retreated(Some(believed)) = motion {
+        if let CounterEvent::Retreated(Some(believed)) = motion {
             // The spike marked no step's start, and says nothing of power.
             ((self.seen, self.seen_total), before) = (believed, None);
         }
@@ -70,19 +70,25 @@ impl Tally {
         Ok((stretch, motion))
     }
 
-    fn count(&mut self, counter: Counter, at: Moment, limit: Power) -> Result<(Energy, Motion, bool), Doubt> {
+    fn count(
+        &mut self,
+        counter: Counter,
+        at: Moment,
+        limit: Power,
+    ) -> Result<(Energy, CounterEvent, bool), Rejection> {
         let Some(follower) = &mut self.follower else {
             let total = self.total_at(at);
-            self.follower = Some(Follower::new(counter.energy, at, total));
+            self.follower = Some(CounterTracker::new(counter.energy, at, total));
             self.history = vec![(at, total)];
-            return Ok((total, Motion::Advanced, self.interrupted));
+            return Ok((total, CounterEvent::Advanced, self.interrupted));
         };
         let (total, motion) = follower.follow(counter, at, self.power, limit)?;
-        let estimated = matches!(motion, Motion::Lapped | Motion::Restarted | Motion::Resumed);
+        let estimated =
+            matches!(motion, CounterEvent::Lapped | CounterEvent::Restarted | CounterEvent::Resumed);
         if estimated {
             self.history.clear();
         }
-        if motion != Motion::Unchanged {
+        if motion != CounterEvent::Unchanged {
             self.history.retain(|&(_, then)| then <= total);
             self.measure_power(at, total, limit);
         }
@@ -106,9 +112,9 @@ impl Tally {
         odometer: Option<Odometer>,
         at: Moment,
         limit: Power,
-    ) -> Result<(Energy, Motion, bool), Doubt> {
+    ) -> Result<(Energy, CounterEvent, bool), Rejection> {
         if !(Power::ZERO..=limit).contains(&power) {
-            return Err(Doubt::Watts(power));
+            return Err(Rejection::Watts(power));
         }
         let elapsed = at.since(self.seen);
         let gap = self.interrupted && elapsed > POWER_WINDOW;
@@ -129,19 +135,25 @@ impl Tally {
             self.odometer = Some((energy, total));
         }
         (self.power, self.follower) = (Some(power), None);
-        Ok((total, Motion::Advanced, gap))
+        Ok((total, CounterEvent::Advanced, gap))
     }
 
-    fn book(&mut self, total: Energy, to: Moment, before: Option<Power>, estimated: bool) -> Option<Stretch> {
+    fn book(
+        &mut self,
+        total: Energy,
+        to: Moment,
+        before: Option<Power>,
+        estimated: bool,
+    ) -> Option<Increment> {
         let (energy, seen) = (total - self.total, self.seen);
         let mean = (total - self.seen_total).per(to.since(seen)).max(Power::ZERO);
         (self.total, self.peak) = (total, self.peak.max(total));
         let from = self.booked.replace(to)?;
-        Some(Stretch { from, to, energy, seen, mean, before, estimated })
+        Some(Increment { from, to, energy, seen, mean, before, estimated })
     }
 
     /// Books the time up to `until` at recent power. A counter that kept running corrects it later.
-    pub fn bridge(&mut self, until: Moment) -> Option<Stretch> {
+    pub fn bridge(&mut self, until: Moment) -> Option<Increment> {
         self.booked.filter(|&booked| booked < until)?;
         self.book(self.total_at(until), until, self.power, self.interrupted)
     }

@@ -9,13 +9,13 @@ use std::time::Duration;
 use nix::time::ClockId;
 
 use crate::config::Settings;
-use crate::energy::{Attribution, Claim, Energy, FRESH, Ledger, Reading, StepId, Value};
+use crate::energy::{Attribution, Energy, FRESH, Ledger, Reading, StepId, StepInfo, Value};
 use crate::jobs::{Census, Surveyor};
-use crate::meter::Site;
+use crate::meter::Hardware;
 use crate::os;
 use crate::plugin::{Daemon, Host, Plugin, Table};
 use crate::sampler::Sampler;
-use crate::state::{Folder, format};
+use crate::state::{StateDir, format};
 
 fn put(root: &Path, path: &str, content: impl std::fmt::Display) {
     let path = root.join(path);
@@ -86,8 +86,8 @@ impl Rounds {
         }
         Self::advance_counters(root);
         let settings = Settings { sources: Some(vec!["rapl"]), ..Settings::default() };
-        let site = Site { root: root.into(), ..Site::new(settings) };
-        let sampler = Sampler::start(site, Some(Folder::new(root.join("state")))).expect("threads");
+        let hardware = Hardware { root: root.into(), ..Hardware::new(settings) };
+        let sampler = Sampler::start(hardware, Some(StateDir::new(root.join("state")))).expect("threads");
         while !sampler.has_probed() {
             sleep(FRESH);
         }
@@ -132,7 +132,7 @@ pub fn shares(root: &Path, count: u32) -> impl FnMut() + use<> {
             "usage_usec 5000\nuser_usec 4000\nsystem_usec 1000",
         );
         put(root, &format!("sys/fs/cgroup/slurm/job_{job}/cpuset.cpus"), job);
-        ledger.admit(&Claim::new(StepId { pid: job, began: now }, format!("{job}.0"), Some(job)));
+        ledger.open_account(&StepInfo::new(StepId { pid: job, began: now }, format!("{job}.0"), Some(job)));
     }
     let mut surveyor = Surveyor::new(root.into());
     move || {

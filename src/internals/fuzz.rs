@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use crate::config::Settings;
-use crate::energy::{Claim, Fault, Ledger, Moment, Reading, Summary, Value};
+use crate::energy::{Fault, Ledger, Moment, Reading, StepInfo, Summary, Value};
 use crate::ipmi::{self, Bmc, Request, Transport};
 use crate::jobs::{cgroup, tree};
-use crate::meter::{self, Site};
+use crate::meter::{self, Hardware};
 use crate::plugin::identity;
 use crate::state::{format, protocol};
 #[cfg(feature = "cli")]
@@ -41,8 +41,11 @@ pub fn bmc_replies(bytes: &[u8]) {
     let source = sources[usize::from(choice & 15) % sources.len()];
     let settings = Settings { sources: Some(vec![source.name]), ..settings };
     let mut ledger = Ledger::new(settings.rules());
-    let site = Site { bmc: Bmc::over(Replies(Vec::from(replies).into_iter())).into(), ..Site::new(settings) };
-    let Ok(mut meter) = (source.open)(&site) else { return };
+    let hardware = Hardware {
+        bmc: Bmc::over(Replies(Vec::from(replies).into_iter())).into(),
+        ..Hardware::new(settings)
+    };
+    let Ok(mut meter) = (source.open)(&hardware) else { return };
     for second in 1..20 {
         let now = Moment::BOOT + Duration::from_secs(second);
         let before = ledger.total(now - Duration::from_secs(1));
@@ -66,7 +69,7 @@ pub fn stored_state(bytes: &[u8]) {
     let now = Moment::BOOT + Duration::from_secs(4000);
     let mut ledger =
         borsh::from_slice(value).unwrap_or_else(|_| Ledger::new(rules.clone())).resume(rules, now);
-    borsh::from_slice::<Claim>(value).iter().for_each(|claim| _ = ledger.admit(claim));
+    borsh::from_slice::<StepInfo>(value).iter().for_each(|info| _ = ledger.open_account(info));
     for meter in ["rapl", "xcc", "gpu0"] {
         ledger.record(meter, &Reading::whole_node(Value::counter(ledger.total(now))), now, now);
         ledger.cut(now);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Meter, Opened, Site};
+use super::{Hardware, Meter, Opened};
 use crate::energy::{Energy, Fault, Reading, Value};
 use crate::ipmi::{Bmc, Error, aem};
 
@@ -13,8 +13,8 @@ struct Aem {
     register: u8,
 }
 
-pub fn open(site: &Site) -> Opened {
-    let bmc = site.greet_bmc(&[])?;
+pub fn open(hardware: &Hardware) -> Opened {
+    let bmc = hardware.greet_bmc(&[])?;
     let mut reason = Fault::Unsupported("the BMC has no Active Energy Manager".into());
     for id in aem::IDS {
         let handle = match bmc.insist(&aem::find_request(id)).and_then(|reply| aem::decode_find(id, &reply)) {

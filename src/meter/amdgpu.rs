@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use super::sysfs::{self, Attribute};
-use super::{Gpus, Meter, Site};
-use crate::energy::{Energy, Fault, GpuDevice, Part, Power, Reading, Role, Sample, Value};
+use super::{Gpus, Hardware, Meter};
+use crate::energy::{Coverage, Energy, Fault, GpuDevice, Part, Power, Reading, Sample, Value};
 
 /// The PCI device id of the MI300A, an APU.
 const MI300A: &str = "0x74a0";
@@ -18,9 +18,11 @@ struct AmdGpu {
     file: Attribute,
 }
 
-pub fn find(site: &Site) -> Result<Gpus, Fault> {
-    let chips =
-        sysfs::hwmon_chips(&site.root, "amdgpu").into_iter().enumerate().filter(|(_, chip)| !is_apu(chip));
+pub fn find(hardware: &Hardware) -> Result<Gpus, Fault> {
+    let chips = sysfs::hwmon_chips(&hardware.root, "amdgpu")
+        .into_iter()
+        .enumerate()
+        .filter(|(_, chip)| !is_apu(chip));
     let gpus = chips.filter_map(|(index, chip)| {
         let file = ["energy1_input", "power1_average", "power1_input"].into_iter().find(|file| {
             chip.join(file).exists()
@@ -64,7 +66,7 @@ impl Meter for AmdGpu {
             Value::watts(Power::from_micro(micro))
         };
         Ok(Reading::new(
-            Role::Gpu(self.device),
+            Coverage::Gpu(self.device),
             vec![Sample::counted(&self.id, Part::Gpu(self.name.clone()), Ok(value))],
         ))
     }

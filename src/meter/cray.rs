@@ -1,16 +1,16 @@
 //! HPE Cray's power management counters.
 
 use super::sysfs::{self, Attribute};
-use super::{Meter, Opened, Site};
-use crate::energy::{Energy, Fault, Part, Reading, Role, Sample, Value};
+use super::{Hardware, Meter, Opened};
+use crate::energy::{Coverage, Energy, Fault, Part, Reading, Sample, Value};
 
 struct Cray {
     node: Attribute,
     details: Vec<(String, Part, Attribute)>,
 }
 
-pub fn open(site: &Site) -> Opened {
-    let folder = site.root.join("sys/cray/pm_counters");
+pub fn open(hardware: &Hardware) -> Opened {
+    let folder = hardware.root.join("sys/cray/pm_counters");
     let node = Attribute::open(folder.join("energy"))?;
     let details = sysfs::names(&folder).into_iter().filter_map(|file| {
         let part = match file.strip_suffix("_energy")? {
@@ -38,6 +38,6 @@ impl Meter for Cray {
                 .iter_mut()
                 .map(|(key, part, counter)| Sample::detail(&*key, part.clone(), joules(counter))),
         );
-        Ok(Reading::new(Role::WholeNode, samples))
+        Ok(Reading::new(Coverage::WholeNode, samples))
     }
 }

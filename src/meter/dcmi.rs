@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::sdr::Sensors;
-use super::{Meter, Opened, Site, not_zero};
+use super::{Hardware, Meter, Opened, not_zero};
 use crate::config::NodeSensors;
 use crate::energy::{Fault, Reading, Value};
 use crate::ipmi::{Bmc, dcmi};
@@ -15,9 +15,9 @@ struct Dcmi {
     labels: Sensors,
 }
 
-pub fn open(site: &Site) -> Opened {
-    let bmc = site.greet_bmc(&[])?;
-    let sensors = site.settings.sensors.as_ref();
+pub fn open(hardware: &Hardware) -> Opened {
+    let bmc = hardware.greet_bmc(&[])?;
+    let sensors = hardware.settings.sensors.as_ref();
     let mut period = None;
     if sensors.is_some_and(|sensors| sensors.node == NodeSensors::DcmiEnhanced) {
         period =

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Meter, Opened, Site, not_zero};
+use super::{Hardware, Meter, Opened, not_zero};
 use crate::energy::{Fault, Reading, Value};
 use crate::ipmi::{Bmc, dell};
 
@@ -15,8 +15,8 @@ struct Dell {
     streak: u32,
 }
 
-pub fn open(site: &Site) -> Opened {
-    Ok(Box::new(Dell { bmc: site.greet_bmc(dell::MAKERS)?, streak: 0 }))
+pub fn open(hardware: &Hardware) -> Opened {
+    Ok(Box::new(Dell { bmc: hardware.greet_bmc(dell::MAKERS)?, streak: 0 }))
 }
 
 impl Meter for Dell {

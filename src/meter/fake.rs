@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Meter, Opened, Site};
+use super::{Hardware, Meter, Opened};
 use crate::energy::{Fault, Moment, Power, Reading, Value};
 
 const LOW: Power = Power::from_whole(600);
@@ -11,7 +11,7 @@ const HALF_MINUTE: Duration = Duration::from_secs(30);
 
 struct Fake;
 
-pub fn open(_: &Site) -> Opened {
+pub fn open(_: &Hardware) -> Opened {
     Ok(Box::new(Fake))
 }
 

@@ -1,11 +1,11 @@
 //! The kernel's hwmon class: the ACPI power meter, NVIDIA Grace's meters, and amd_energy.
 
 use super::sysfs::{self, Attribute};
-use super::{Meter, Opened, Site, not_zero};
-use crate::energy::{Energy, Fault, Part, Power, Reading, Role, Sample, Value};
+use super::{Hardware, Meter, Opened, not_zero};
+use crate::energy::{Coverage, Energy, Fault, Part, Power, Reading, Sample, Value};
 
 struct Hwmon {
-    role: Role,
+    coverage: Coverage,
     inputs: Vec<Input>,
 }
 
@@ -17,16 +17,16 @@ struct Input {
     file: Attribute,
 }
 
-pub fn open(site: &Site) -> Opened {
+pub fn open(hardware: &Hardware) -> Opened {
     let absent = || {
         Fault::Absent("hwmon has no ACPI power meter (`modprobe acpi_power_meter`) and no amd_energy".into())
     };
-    Ok(Box::new(acpi(site).or_else(|| amd_energy(site)).ok_or_else(absent)?))
+    Ok(Box::new(acpi(hardware).or_else(|| amd_energy(hardware)).ok_or_else(absent)?))
 }
 
 /// Grace labels its meters by what they cover. Each lies within the one before: module, Grace, CPU.
-fn acpi(site: &Site) -> Option<Hwmon> {
-    let chips = sysfs::hwmon_chips(&site.root, "power_meter")
+fn acpi(hardware: &Hardware) -> Option<Hwmon> {
+    let chips = sysfs::hwmon_chips(&hardware.root, "power_meter")
         .into_iter()
         .filter(|chip| chip.join("power1_average").exists());
     let chips: Vec<_> =
@@ -40,10 +40,10 @@ fn acpi(site: &Site) -> Option<Hwmon> {
             file: Attribute::new(chip.join("power1_average")),
         })
     };
-    for (kind, role) in [("Module Power", Role::WholeNode), ("Grace Power", Role::Processors)] {
+    for (kind, coverage) in [("Module Power", Coverage::WholeNode), ("Grace Power", Coverage::Processors)] {
         if inputs(kind, Part::Whole, true).next().is_some() {
             return Some(Hwmon {
-                role,
+                coverage,
                 inputs: inputs(kind, Part::Whole, true)
                     .chain(inputs("CPU Power", Part::Cpu, false))
                     .collect(),
@@ -53,18 +53,19 @@ fn acpi(site: &Site) -> Option<Hwmon> {
     // Nothing says whether several plain meters overlap, so only the first is used.
     let plain =
         inputs("", Part::Whole, true).zip(&chips).find(|(_, (label, _))| !label.contains("Power Socket"));
-    plain.map(|(input, _)| Hwmon { role: Role::WholeNode, inputs: vec![input] })
+    plain.map(|(input, _)| Hwmon { coverage: Coverage::WholeNode, inputs: vec![input] })
 }
 
 /// The cores lie within the sockets.
-fn amd_energy(site: &Site) -> Option<Hwmon> {
-    let chip = sysfs::hwmon_chips(&site.root, "amd_energy").into_iter().next()?;
+fn amd_energy(hardware: &Hardware) -> Option<Hwmon> {
+    let chip = sysfs::hwmon_chips(&hardware.root, "amd_energy").into_iter().next()?;
     let sockets = sysfs::names(&chip).into_iter().filter_map(|file| {
         let input = chip.join(format!("{}_input", file.strip_suffix("_label")?));
         let label = sysfs::text(chip.join(file)).filter(|label| label.starts_with("Esocket"))?;
         Some(Input { label, part: Part::Cpu, counted: true, is_counter: true, file: Attribute::new(input) })
     });
-    Some(Hwmon { role: Role::Processors, inputs: sockets.collect() }).filter(|meter| !meter.inputs.is_empty())
+    Some(Hwmon { coverage: Coverage::Processors, inputs: sockets.collect() })
+        .filter(|meter| !meter.inputs.is_empty())
 }
 
 impl Meter for Hwmon {
@@ -78,6 +79,6 @@ impl Meter for Hwmon {
             });
             Sample { key: input.label.clone(), part: input.part.clone(), counted: input.counted, value }
         });
-        Ok(Reading::new(self.role, samples.collect()))
+        Ok(Reading::new(self.coverage, samples.collect()))
     }
 }

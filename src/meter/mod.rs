@@ -48,7 +48,7 @@ pub struct Source {
     /// Whether it is read through the BMC.
     pub on_bmc: bool,
     /// Finds the hardware. It only reads, and what it opened is closed when the meter is dropped.
-    pub open: fn(&Site) -> Opened,
+    pub open: fn(&Hardware) -> Opened,
 }
 
 pub const SOURCES: &[Source] = &[
@@ -74,7 +74,7 @@ pub type Gpus = Vec<(String, Box<dyn Meter>)>;
 /// A maker's GPUs.
 pub struct GpuFamily {
     pub name: &'static str,
-    pub find: fn(&Site) -> Result<Gpus, Fault>,
+    pub find: fn(&Hardware) -> Result<Gpus, Fault>,
 }
 
 pub const GPU_FAMILIES: &[GpuFamily] =
@@ -82,7 +82,7 @@ pub const GPU_FAMILIES: &[GpuFamily] =
 
 /// Where meters are looked for.
 #[derive(Clone)]
-pub struct Site {
+pub struct Hardware {
     pub settings: Settings,
     /// The folder that holds `dev`, `proc` and `sys`.
     pub root: PathBuf,
@@ -91,7 +91,7 @@ pub struct Site {
     pub known_counter: bool,
 }
 
-impl Site {
+impl Hardware {
     /// This machine.
     pub fn new(settings: Settings) -> Self {
         let bmc = Arc::new(Bmc::new(settings.device.clone(), settings.timeout));

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Meter, Opened, Site, not_zero};
+use super::{Hardware, Meter, Opened, not_zero};
 use crate::energy::{Fault, Part, Power, Reading, Sample, Value};
 use crate::ipmi::nm::{self, Domain};
 use crate::ipmi::sdr::{self, Repository};
@@ -14,8 +14,8 @@ struct NodeManager {
     details: Vec<(Domain, Part)>,
 }
 
-pub fn open(site: &Site) -> Opened {
-    let bmc = site.greet_bmc(&[])?;
+pub fn open(hardware: &Hardware) -> Opened {
+    let bmc = hardware.greet_bmc(&[])?;
     // A request bridged to where no controller is fails in many ways, so only an answer counts.
     let answers = |&target: &Target| {
         let reply = bmc.ask(&nm::statistics_request(target, Domain::Platform));

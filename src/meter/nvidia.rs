@@ -5,8 +5,8 @@ use std::sync::Arc;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 
-use super::{Gpus, Meter, Site};
-use crate::energy::{Attribution, Energy, Fault, GpuDevice, Part, Power, Reading, Role, Sample, Value};
+use super::{Gpus, Hardware, Meter};
+use crate::energy::{Attribution, Coverage, Energy, Fault, GpuDevice, Part, Power, Reading, Sample, Value};
 use crate::gpu::nvml;
 
 /// More than any node holds: a count beyond it is a driver's mistake, and each GPU gets a thread.
@@ -27,8 +27,8 @@ struct NvidiaGpu {
 }
 
 /// Touches no GPU: one that is stuck must not keep the others from being found.
-pub fn find(site: &Site) -> Result<Gpus, Fault> {
-    if !nvml::has_device_files(&site.root.join("dev")) {
+pub fn find(hardware: &Hardware) -> Result<Gpus, Fault> {
+    if !nvml::has_device_files(&hardware.root.join("dev")) {
         return Err(Fault::Absent("there is no /dev/nvidia*".into()));
     }
     let nvml = Arc::new(nvml::load().map_err(fault)?);
@@ -38,7 +38,7 @@ pub fn find(site: &Site) -> Result<Gpus, Fault> {
     }
     let gpus = (0..count.min(MOST_GPUS)).map(|index| {
         let name = format!("gpu{index}");
-        let list_processes = site.settings.attribution == Attribution::Share;
+        let list_processes = hardware.settings.attribution == Attribution::Share;
         let gpu = NvidiaGpu {
             nvml: nvml.clone(),
             index,
@@ -94,9 +94,9 @@ impl Meter for NvidiaGpu {
             let minor = gpu.minor_number().ok().and_then(|minor| minor.try_into().ok());
             self.device = minor.map(|minor| (uuid.clone(), GpuDevice(minor)));
         }
-        let role = Role::Gpu(self.device.as_ref().map(|&(_, device)| device));
+        let coverage = Coverage::Gpu(self.device.as_ref().map(|&(_, device)| device));
         let mut reading =
-            Reading::new(role, vec![Sample::counted(uuid, Part::Gpu(self.name.clone()), Ok(value))]);
+            Reading::new(coverage, vec![Sample::counted(uuid, Part::Gpu(self.name.clone()), Ok(value))]);
         match self.list_processes.then(|| nvml::pids(&gpu)) {
             Some(Ok(pids)) => reading.pids = pids,
             Some(Err(error)) => {

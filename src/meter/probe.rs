@@ -3,7 +3,7 @@
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use super::{GPU_FAMILIES, GpuFamily, Meter, SOURCES, Site, Source};
+use super::{GPU_FAMILIES, GpuFamily, Hardware, Meter, SOURCES, Source};
 use crate::config::{FAKE, Settings};
 use crate::energy::{Fault, GpuPolicy, Ledger, Reading, Status, Value};
 use crate::os;
@@ -41,25 +41,27 @@ type Reporter = mpsc::Sender<Progress>;
 
 /// Every hardware meter in the order of `auto`, then the GPUs; also the fake one if `site` asks for it.
 /// It returns once nothing has happened for a little longer than `EnergyIPMITimeout`.
-pub fn probe_all(site: &Site) -> Vec<Probe> {
-    let site = Arc::new(site.clone());
+pub fn probe_all(hardware: &Hardware) -> Vec<Probe> {
+    let hardware = Arc::new(hardware.clone());
     let sources =
-        SOURCES.iter().filter(|source| source.name != FAKE || site.settings.order().contains(&FAKE));
-    let families = GPU_FAMILIES.iter().filter(|_| site.settings.gpus != GpuPolicy::Ignore);
+        SOURCES.iter().filter(|source| source.name != FAKE || hardware.settings.order().contains(&FAKE));
+    let families = GPU_FAMILIES.iter().filter(|_| hardware.settings.gpus != GpuPolicy::Ignore);
     let mut probes: Vec<_> = sources.clone().map(|source| stuck(source.name, false)).collect();
     probes.extend(families.clone().map(|family| stuck(family.name, true)));
 
     let (reporter, progress) = mpsc::channel();
     let (on_bmc, others): (Vec<_>, Vec<_>) = sources.partition(|source| source.on_bmc);
     for group in others.into_iter().map(|source| vec![source]).chain([on_bmc]) {
-        in_background(&site, &reporter, move |site, reporter| probe_in_turn(&group, site, reporter));
+        in_background(&hardware, &reporter, move |hardware, reporter| {
+            probe_in_turn(&group, hardware, reporter)
+        });
     }
     for family in families {
-        in_background(&site, &reporter, |site, reporter| probe_family(family, site, reporter));
+        in_background(&hardware, &reporter, |hardware, reporter| probe_family(family, hardware, reporter));
     }
     drop(reporter);
 
-    while let Ok(news) = progress.recv_timeout(site.settings.timeout + TIME_TO_MOVE) {
+    while let Ok(news) = progress.recv_timeout(hardware.settings.timeout + TIME_TO_MOVE) {
         match news {
             Progress::Expect(probe) => probes.push(probe),
             Progress::Found(family) => probes.retain(|probe| probe.name != family),
@@ -82,31 +84,32 @@ fn stuck(name: &str, is_gpu: bool) -> Probe {
 }
 
 fn in_background(
-    site: &Arc<Site>,
+    hardware: &Arc<Hardware>,
     reporter: &Reporter,
-    work: impl FnOnce(&Arc<Site>, &Reporter) + Send + 'static,
+    work: impl FnOnce(&Arc<Hardware>, &Reporter) + Send + 'static,
 ) {
-    let (site, reporter) = (site.clone(), reporter.clone());
+    let (hardware, reporter) = (hardware.clone(), reporter.clone());
     // A thread that cannot start leaves its meters marked as not answering.
-    let _ = os::spawn("probe", move || work(&site, &reporter));
+    let _ = os::spawn("probe", move || work(&hardware, &reporter));
 }
 
-fn probe_in_turn(sources: &[&Source], site: &Site, reporter: &Reporter) {
+fn probe_in_turn(sources: &[&Source], hardware: &Hardware, reporter: &Reporter) {
     let mut no_device: Option<Fault> = None;
     for source in sources {
-        let outcome =
-            no_device.clone().map_or_else(|| try_out(&mut *(source.open)(site)?, &site.settings), Err);
+        let outcome = no_device
+            .clone()
+            .map_or_else(|| try_out(&mut *(source.open)(hardware)?, &hardware.settings), Err);
         no_device =
             outcome.clone().err().filter(|fault| matches!(fault, Fault::Absent(_) | Fault::Unreachable(_)));
         let _ = reporter.send(Progress::Done(Probe { name: source.name.into(), is_gpu: false, outcome }));
     }
     if sources.iter().any(|source| source.on_bmc) {
-        site.bmc.close();
+        hardware.bmc.close();
     }
 }
 
-fn probe_family(family: &'static GpuFamily, site: &Arc<Site>, reporter: &Reporter) {
-    let gpus = match (family.find)(site) {
+fn probe_family(family: &'static GpuFamily, hardware: &Arc<Hardware>, reporter: &Reporter) {
+    let gpus = match (family.find)(hardware) {
         Ok(gpus) => gpus,
         Err(fault) => {
             return drop(
@@ -117,11 +120,11 @@ fn probe_family(family: &'static GpuFamily, site: &Arc<Site>, reporter: &Reporte
     let _ = reporter.send(Progress::Found(family.name));
     for (name, mut gpu) in gpus {
         let _ = reporter.send(Progress::Expect(stuck(&name, true)));
-        in_background(site, reporter, move |site, reporter| {
+        in_background(hardware, reporter, move |hardware, reporter| {
             let _ = reporter.send(Progress::Done(Probe {
                 name,
                 is_gpu: true,
-                outcome: try_out(&mut *gpu, &site.settings),
+                outcome: try_out(&mut *gpu, &hardware.settings),
             }));
         });
     }

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use super::sysfs::{self, Attribute};
-use super::{Meter, Opened, Site};
-use crate::energy::{Counter, Energy, Fault, Part, Power, Reading, Role, Sample, Value, Wrap};
+use super::{Hardware, Meter, Opened};
+use crate::energy::{Counter, Coverage, Energy, Fault, Part, Power, Reading, Sample, Value, Wrap};
 
 /// No socket draws this much. A zone's range is so small that at a whole node's limit, every reset would
 /// pass for a wrap.
@@ -24,8 +24,8 @@ struct Zone {
     counter: Attribute,
 }
 
-pub fn open(site: &Site) -> Opened {
-    let class = site.root.join("sys/class/powercap");
+pub fn open(hardware: &Hardware) -> Opened {
+    let class = hardware.root.join("sys/class/powercap");
     let mut folders = BTreeMap::new();
     collect(&class, 0, &mut folders);
     let names: BTreeMap<_, _> =
@@ -127,7 +127,7 @@ impl Zone {
 
 impl Meter for Rapl {
     fn read(&mut self) -> Result<Reading, Fault> {
-        let reading = Reading::new(Role::Processors, self.zones.iter_mut().map(Zone::sample).collect());
+        let reading = Reading::new(Coverage::Processors, self.zones.iter_mut().map(Zone::sample).collect());
         Ok(Reading { warning: self.skipped.clone(), ..reading })
     }
 }

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{Meter, Opened, Site, not_zero};
+use super::{Hardware, Meter, Opened, not_zero};
 use crate::config::{NodeSensors, PowerSensors};
-use crate::energy::{Fault, Part, Power, Reading, Role, Sample, Value};
+use crate::energy::{Coverage, Fault, Part, Power, Reading, Sample, Value};
 use crate::ipmi::sdr::{FULL_SENSOR, Repository, Sensor};
 use crate::ipmi::{Bmc, Error};
 
@@ -16,9 +16,9 @@ struct Sdr {
     sensors: Sensors,
 }
 
-pub fn open(site: &Site) -> Opened {
-    let bmc = site.greet_bmc(&[])?;
-    let sensors = match &site.settings.sensors {
+pub fn open(hardware: &Hardware) -> Opened {
+    let bmc = hardware.greet_bmc(&[])?;
+    let sensors = match &hardware.settings.sensors {
         Some(PowerSensors { node: NodeSensors::Records(node), labels }) => {
             Sensors::look_up(&bmc, node, labels)?
         }
@@ -67,7 +67,7 @@ fn choose(all: Vec<Sensor>) -> Result<Vec<Sensor>, Fault> {
 
 impl Meter for Sdr {
     fn read(&mut self) -> Result<Reading, Fault> {
-        let reading = Reading::new(Role::WholeNode, self.sensors.read(&self.bmc)?);
+        let reading = Reading::new(Coverage::WholeNode, self.sensors.read(&self.bmc)?);
         Ok(Reading { warning: self.sensors.skipped.clone(), ..reading })
     }
 

@@ -6,9 +6,9 @@ use tempfile::{TempDir, tempdir};
 
 use super::*;
 use crate::config::{AUTO_ORDER, FAKE, PowerSensors};
-use crate::energy::{GpuDevice, Ledger, Role, Status};
+use crate::energy::{Coverage, GpuDevice, Ledger, Status};
 use crate::ipmi::Request;
-use crate::testing::{at, put, sdr_record, site, xcc_counter, xcc_watts};
+use crate::testing::{at, hardware, put, sdr_record, xcc_counter, xcc_watts};
 
 const LENOVO: u32 = 19046;
 const OTHER_MAKER: u32 = 10876;
@@ -16,22 +16,22 @@ const OTHER_MAKER: u32 = 10876;
 /// The meter that `auto` chose, and what it made of two readings 10 s apart.
 #[derive(Debug, PartialEq)]
 struct Measured {
-    lead: String,
+    active: String,
     joules: u64,
     components: String,
     warnings: Vec<String>,
 }
 
-fn measure(site: &Site, between: impl FnOnce()) -> Measured {
-    let works = |name: &str| Some((name.to_owned(), (source(name)?.open)(site).ok()?));
-    let mut ledger = Ledger::new(site.settings.rules());
+fn measure(hardware: &Hardware, between: impl FnOnce()) -> Measured {
+    let works = |name: &str| Some((name.to_owned(), (source(name)?.open)(hardware).ok()?));
+    let mut ledger = Ledger::new(hardware.settings.rules());
     let mut record = |(name, meter): &mut (String, Box<dyn Meter>), seconds| {
         meter.read().is_ok_and(|reading| ledger.record(name, &reading, at(seconds), at(seconds)))
     };
-    let mut candidates = site.settings.order().into_iter().filter_map(works);
+    let mut candidates = hardware.settings.order().into_iter().filter_map(works);
     let mut meters =
         vec![candidates.find_map(|mut meter| record(&mut meter, 0.0).then_some(meter)).expect("a meter")];
-    for mut gpu in amdgpu::find(site).unwrap_or_default() {
+    for mut gpu in amdgpu::find(hardware).unwrap_or_default() {
         assert!(record(&mut gpu, 0.0));
         meters.push(gpu);
     }
@@ -48,30 +48,30 @@ fn measure(site: &Site, between: impl FnOnce()) -> Measured {
         .collect();
     warnings.dedup();
     Measured {
-        lead: summary.lead.unwrap(),
+        active: summary.active.unwrap(),
         joules: summary.energy.whole(),
         components: components.join(" "),
         warnings,
     }
 }
 
-fn clean(lead: &str, joules: u64, components: &str) -> Measured {
-    Measured { lead: lead.into(), joules, components: components.into(), warnings: Vec::new() }
+fn clean(active: &str, joules: u64, components: &str) -> Measured {
+    Measured { active: active.into(), joules, components: components.into(), warnings: Vec::new() }
 }
 
-fn on_bmc(maker: u32, mut answer: impl FnMut(u8, u8, &[u8]) -> Option<Vec<u8>> + Send + 'static) -> Site {
-    site(Path::new("/nonexistent"), maker, move |request| {
+fn on_bmc(maker: u32, mut answer: impl FnMut(u8, u8, &[u8]) -> Option<Vec<u8>> + Send + 'static) -> Hardware {
+    hardware(Path::new("/nonexistent"), maker, move |request| {
         Some((0, answer(request.netfn, request.command, &request.data)?))
     })
 }
 
-fn with_sensors(mut site: Site, sensors: &str) -> Site {
-    site.settings.sensors = PowerSensors::parse(sensors);
-    site
+fn with_sensors(mut hardware: Hardware, sensors: &str) -> Hardware {
+    hardware.settings.sensors = PowerSensors::parse(sensors);
+    hardware
 }
 
-fn reason(site: &Site, name: &str) -> Fault {
-    (source(name).unwrap().open)(site).and_then(|mut meter| meter.read()).unwrap_err()
+fn reason(hardware: &Hardware, name: &str) -> Fault {
+    (source(name).unwrap().open)(hardware).and_then(|mut meter| meter.read()).unwrap_err()
 }
 
 fn dcmi_reply(power: u16, state: u8) -> Vec<u8> {
@@ -100,24 +100,24 @@ fn xcc_in_its_three_forms() {
 
 #[test]
 fn no_oem_command_goes_to_another_makers_bmc_unless_the_site_asks() {
-    let mut site = on_bmc(OTHER_MAKER, |netfn, _, _| panic!("netfn {netfn:#x} was sent"));
-    assert!(["xcc", "dell"].iter().all(|name| matches!(reason(&site, name), Fault::Unsupported(_))));
-    site = on_bmc(OTHER_MAKER, |_, command, _| (command == 0xB3).then(|| vec![200, 0]));
-    site.settings.sources = Some(vec!["dell"]);
-    assert_eq!(measure(&site, || ()), clean("dell", 2000, ""));
+    let mut hardware = on_bmc(OTHER_MAKER, |netfn, _, _| panic!("netfn {netfn:#x} was sent"));
+    assert!(["xcc", "dell"].iter().all(|name| matches!(reason(&hardware, name), Fault::Unsupported(_))));
+    hardware = on_bmc(OTHER_MAKER, |_, command, _| (command == 0xB3).then(|| vec![200, 0]));
+    hardware.settings.sources = Some(vec!["dell"]);
+    assert_eq!(measure(&hardware, || ()), clean("dell", 2000, ""));
 }
 
 #[test]
 fn aem_falls_back_to_ibms_id_and_to_the_dc_counter() {
     let mut millijoules = (1..).map(|count: u64| count * 2_500_000);
-    let site = on_bmc(2, move |netfn, command, data| match (netfn, command, data) {
+    let hardware = on_bmc(2, move |netfn, command, data| match (netfn, command, data) {
         (0x2E, 0x82, [0x4D, 0x4F, 0, ..]) => Some(vec![0x4D, 0x4F, 0, 1, 2, 0, 9]),
         (0x2E, 0x81, [0x4D, 0x4F, 0, 9, 1, 0x82, 0, 8]) => {
             Some([&data[..3], &millijoules.next()?.to_be_bytes()].concat())
         }
         _ => None,
     });
-    assert_eq!(measure(&site, || ()), clean("aem", 2500, ""));
+    assert_eq!(measure(&hardware, || ()), clean("aem", 2500, ""));
 }
 
 #[test]
@@ -125,19 +125,19 @@ fn dcmi_that_calls_itself_inactive_is_used_if_it_gives_watts() {
     let answering =
         |power| on_bmc(OTHER_MAKER, move |netfn, _, _| (netfn == 0x2C).then(|| dcmi_reply(power, 0)));
     let measured = measure(&answering(319), || ());
-    assert_eq!((&*measured.lead, measured.joules), ("dcmi", 3190));
+    assert_eq!((&*measured.active, measured.joules), ("dcmi", 3190));
     assert!(matches!(&measured.warnings[..], [one] if one.contains("inactive")));
     assert!(matches!(reason(&answering(0), "dcmi"), Fault::Unsupported(_)));
 }
 
 #[test]
 fn enhanced_dcmi_asks_for_the_shortest_period() {
-    let site = on_bmc(OTHER_MAKER, |_, command, data| match (command, data) {
+    let hardware = on_bmc(OTHER_MAKER, |_, command, data| match (command, data) {
         (1, [0xDC, 5]) => Some(vec![0xDC, 1, 5, 2, 2, 0x41, 0x05]),
         (2, [0xDC, 2, 0x05, 0]) => Some(dcmi_reply(410, 0x40)),
         _ => None,
     });
-    assert_eq!(measure(&with_sensors(site, "Node=DCMI_ENHANCED"), || ()), clean("dcmi", 4100, ""));
+    assert_eq!(measure(&with_sensors(hardware, "Node=DCMI_ENHANCED"), || ()), clean("dcmi", 4100, ""));
 }
 
 /// Serves `records` as a repository, in parts, and cancels the first reservation.
@@ -168,7 +168,7 @@ fn repository(records: &[Vec<u8>], request: &Request, reservations: &mut u8) -> 
 fn node_manager_is_found_where_the_repository_says() {
     let (records, mut reservations) =
         ([vec![4, 0, 0x51, 0xC0, 11, 0x57, 1, 0, 0x0D, 1, 0x2E, 0x30, 0, 0, 0, 0]], 0);
-    let site = site(Path::new("/nonexistent"), OTHER_MAKER, move |request| {
+    let hardware = hardware(Path::new("/nonexistent"), OTHER_MAKER, move |request| {
         match (request.command, request.target.bridge) {
             (0xC8, Some((0x2E, 3))) => Some((
                 0,
@@ -178,7 +178,7 @@ fn node_manager_is_found_where_the_repository_says() {
             _ => repository(&records, request, &mut reservations),
         }
     });
-    assert_eq!(measure(&site, || ()), clean("nm", 2500, "cpu=1400 memory=300"));
+    assert_eq!(measure(&hardware, || ()), clean("nm", 2500, "cpu=1400 memory=300"));
 }
 
 #[test]
@@ -187,14 +187,14 @@ fn dell_gives_watts_and_says_when_it_has_no_licence() {
         (netfn == 0x30).then(|| if command == 0xB3 { vec![44, 1] } else { vec![7; 8] })
     });
     assert_eq!(measure(&idrac, || ()), clean("dell", 3000, ""));
-    let unlicensed = site(Path::new("/nonexistent"), 674, |_| Some((0x6F, vec![])));
+    let unlicensed = hardware(Path::new("/nonexistent"), 674, |_| Some((0x6F, vec![])));
     assert!(matches!(reason(&unlicensed, "dell"), Fault::Unsupported(text) if text.contains("licence")));
 }
 
 /// Sensor N reads `readings[N]`, or is unavailable.
-fn with_records(records: Vec<Vec<u8>>, readings: &'static [(u8, u8)]) -> Site {
+fn with_records(records: Vec<Vec<u8>>, readings: &'static [(u8, u8)]) -> Hardware {
     let mut reservations = 0;
-    site(Path::new("/nonexistent"), OTHER_MAKER, move |request| match request.command {
+    hardware(Path::new("/nonexistent"), OTHER_MAKER, move |request| match request.command {
         0x2D => Some((
             0,
             readings
@@ -226,19 +226,19 @@ fn supplies() -> Vec<Vec<u8>> {
 
 #[test]
 fn named_sdr_sensors_are_summed_and_labels_become_components() {
-    let site = || with_records(supplies(), &[(16, 90), (29, 200), (32, 180)]);
+    let hardware = || with_records(supplies(), &[(16, 90), (29, 200), (32, 180)]);
     assert_eq!(
-        measure(&with_sensors(site(), "Node=29,32;Socket0=16"), || ()),
+        measure(&with_sensors(hardware(), "Node=29,32;Socket0=16"), || ()),
         clean("sdr", 3800, "Socket0=900")
     );
-    let bad_label = measure(&with_sensors(site(), "Node=29;Fans=99"), || ());
+    let bad_label = measure(&with_sensors(hardware(), "Node=29;Fans=99"), || ());
     assert!(
         bad_label.joules == 2000
             && bad_label.warnings[0].contains("Fans is left out: SDR record 99 does not exist")
     );
     for (ids, cause) in [("29,3", "record 3 is cut short"), ("5", "record 5 does not read watts")] {
         assert!(
-            matches!(reason(&with_sensors(site(), &format!("Node={ids}")), "sdr"), Fault::Failing(text) if text.contains(cause))
+            matches!(reason(&with_sensors(hardware(), &format!("Node={ids}")), "sdr"), Fault::Failing(text) if text.contains(cause))
         );
     }
 }
@@ -253,15 +253,15 @@ fn unnamed_sdr_sensors_are_the_whole_nodes_or_else_the_supplies_inputs() {
     assert!(reason(&only_a_part, "sdr").to_string().contains("16 \"CPU0 Power\""));
 }
 
-fn tree() -> (TempDir, Site) {
+fn tree() -> (TempDir, Hardware) {
     let root = tempdir().unwrap();
-    let site = site(root.path(), OTHER_MAKER, |_| None);
-    (root, site)
+    let hardware = hardware(root.path(), OTHER_MAKER, |_| None);
+    (root, hardware)
 }
 
 /// Zones as folder, name, joules at first, and watts.
 fn rapl(zones: &[(&str, &str, u64, u64)], spoil: impl FnOnce(&Path)) -> Measured {
-    let (root, site) = tree();
+    let (root, hardware) = tree();
     let class = root.path().join("sys/class/powercap");
     let write = |seconds: u64| {
         for (folder, name, start, power) in zones {
@@ -271,7 +271,7 @@ fn rapl(zones: &[(&str, &str, u64, u64)], spoil: impl FnOnce(&Path)) -> Measured
         }
     };
     write(0);
-    measure(&site, || {
+    measure(&hardware, || {
         write(10);
         spoil(&class);
     })
@@ -321,7 +321,7 @@ fn a_half_written_file_costs_only_its_own_zone() {
 
 #[test]
 fn cray_with_and_without_timestamps() {
-    let (root, site) = tree();
+    let (root, hardware) = tree();
     let write = |scale: u64| {
         for (file, power, stamp) in [
             ("energy", 900, " 17 us"),
@@ -337,7 +337,7 @@ fn cray_with_and_without_timestamps() {
         }
     };
     write(0);
-    assert_eq!(measure(&site, || write(10)), clean("cray", 9000, "cpu=2000 accel0=5000"));
+    assert_eq!(measure(&hardware, || write(10)), clean("cray", 9000, "cpu=2000 accel0=5000"));
 }
 
 fn chip(root: &TempDir, folder: &str, files: &[(&str, &str)]) {
@@ -354,34 +354,40 @@ fn acpi(root: &TempDir, index: usize, label: &str, power: u64) {
 
 #[test]
 fn the_acpi_meter_covers_the_node_unless_it_measures_nothing() {
-    let (root, site) = tree();
+    let (root, hardware) = tree();
     chip(&root, "hwmon0", &[("name", "coretemp")]);
     acpi(&root, 1, "", 320);
-    assert_eq!(measure(&site, || ()), clean("hwmon", 3200, ""));
+    assert_eq!(measure(&hardware, || ()), clean("hwmon", 3200, ""));
     acpi(&root, 1, "", 0);
     assert_eq!(
-        probe::probe_all(&site).iter().find(|probe| probe.name == "hwmon").unwrap().status(),
+        probe::probe_all(&hardware).iter().find(|probe| probe.name == "hwmon").unwrap().status(),
         Status::Failing
     );
 }
 
 #[test]
 fn a_grace_module_covers_its_gpu_and_grace_alone_does_not() {
-    let (root, site) = tree();
-    let role = || hwmon::open(&site).unwrap().read().unwrap().role;
+    let (root, hardware) = tree();
+    let coverage = || hwmon::open(&hardware).unwrap().read().unwrap().coverage;
     for (index, (kind, power)) in [("SysIO", 5), ("CPU", 70), ("Grace", 100)].into_iter().enumerate() {
         (0..2).for_each(|socket| {
             acpi(&root, 2 * index + socket, &format!("{kind} Power Socket {socket}"), power)
         });
     }
-    assert_eq!((measure(&site, || ()), role()), (clean("hwmon", 2000, "cpu=1400"), Role::Processors));
+    assert_eq!(
+        (measure(&hardware, || ()), coverage()),
+        (clean("hwmon", 2000, "cpu=1400"), Coverage::Processors)
+    );
     (0..2).for_each(|socket| acpi(&root, 10 + socket, &format!("Module Power Socket {socket}"), 600));
-    assert_eq!((measure(&site, || ()), role()), (clean("hwmon", 12_000, "cpu=1400"), Role::WholeNode));
+    assert_eq!(
+        (measure(&hardware, || ()), coverage()),
+        (clean("hwmon", 12_000, "cpu=1400"), Coverage::WholeNode)
+    );
 }
 
 #[test]
 fn amd_sockets_and_gpus_add_up_without_cores_or_apus() {
-    let (root, site) = tree();
+    let (root, hardware) = tree();
     let write = |joules: u64| {
         let micro = format!("{joules}000000");
         chip(
@@ -401,15 +407,18 @@ fn amd_sockets_and_gpus_add_up_without_cores_or_apus() {
     chip(&root, "hwmon2", &[("name", "amdgpu"), ("power1_input", "0")]);
     chip(&root, "hwmon3", &[("name", "amdgpu"), ("power1_input", "45000000"), ("in1_label", "vddnb")]);
     chip(&root, "hwmon4", &[("name", "amdgpu")]);
-    assert_eq!(measure(&site, || write(1507)), clean("hwmon", 2390, "cpu=1500 amdgpu0=890 amdgpu1=0"));
-    assert_eq!(amdgpu::find(&site).unwrap()[0].1.read().unwrap().role, Role::Gpu(Some(GpuDevice(129))));
+    assert_eq!(measure(&hardware, || write(1507)), clean("hwmon", 2390, "cpu=1500 amdgpu0=890 amdgpu1=0"));
+    assert_eq!(
+        amdgpu::find(&hardware).unwrap()[0].1.read().unwrap().coverage,
+        Coverage::Gpu(Some(GpuDevice(129)))
+    );
 }
 
 #[test]
 fn on_a_bare_machine_every_meter_is_absent_and_says_why() {
     let root = tempdir().unwrap();
     let settings = Settings { device: Some(root.path().join("ipmi0")), ..Settings::default() };
-    let probes = probe::probe_all(&Site { root: root.path().into(), ..Site::new(settings) });
+    let probes = probe::probe_all(&Hardware { root: root.path().into(), ..Hardware::new(settings) });
     assert_eq!(probes.len(), AUTO_ORDER.len() + GPU_FAMILIES.len());
     assert!(probes.iter().all(|probe| probe.status() == Status::Absent));
     assert!(probes[0].outcome.as_ref().unwrap_err().to_string().contains("modprobe -a ipmi_si ipmi_devintf"));

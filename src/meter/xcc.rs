@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{Meter, Opened, Site, not_zero};
-use crate::energy::{Fault, Part, Power, Reading, Role, Sample, Value};
+use super::{Hardware, Meter, Opened, not_zero};
+use crate::energy::{Coverage, Fault, Part, Power, Reading, Sample, Value};
 use crate::ipmi::{Bmc, Error, xcc};
 
 struct Xcc {
@@ -12,9 +12,9 @@ struct Xcc {
     gpu_tray: bool,
 }
 
-pub fn open(site: &Site) -> Opened {
-    let bmc = site.greet_bmc(xcc::MAKERS)?;
-    let gpu_tray = !site.known_counter
+pub fn open(hardware: &Hardware) -> Opened {
+    let bmc = hardware.greet_bmc(xcc::MAKERS)?;
+    let gpu_tray = !hardware.known_counter
         && match bmc.insist(&xcc::tray_request()).and_then(|reply| xcc::decode_tray(&reply)) {
             Ok(tray) => tray.gpus > Power::ZERO,
             // Going on without an answer could leave the GPUs out for good.
@@ -40,6 +40,6 @@ impl Meter for Xcc {
             Sample::counted("node", Part::Whole, Ok(Value::watts(not_zero(tray.node)? + tray.gpus))),
             Sample::detail("gpus", Part::Gpu("gpus".into()), Ok(Value::watts(tray.gpus))),
         ];
-        Ok(Reading::new(Role::WholeNode, samples))
+        Ok(Reading::new(Coverage::WholeNode, samples))
     }
 }

@@ -14,9 +14,9 @@ use self::slurmd::Slurmd;
 use self::slurmstepd::Slurmstepd;
 use crate::config::{FOLDER_KEY, Settings};
 use crate::energy::{Energy, Moment, Power};
-use crate::meter::Site;
+use crate::meter::Hardware;
 use crate::os;
-use crate::state::Folder;
+use crate::state::StateDir;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Daemon {
@@ -71,11 +71,11 @@ pub struct Figures {
 #[derive(Default)]
 pub struct Plugin {
     settings: Settings,
-    duty: Duty,
+    mode: Mode,
 }
 
 #[derive(Default)]
-enum Duty {
+enum Mode {
     #[default]
     None,
     Slurmd(Slurmd),
@@ -94,15 +94,15 @@ impl Plugin {
                 let folder = own_folder();
                 table.set(FOLDER_KEY, &folder.to_string_lossy());
                 // An earlier sampler must let go of the folder first.
-                self.duty = Duty::None;
-                self.duty = Slurmd::start(&settings, Folder::new(folder)).map_or(Duty::None, Duty::Slurmd);
+                self.mode = Mode::None;
+                self.mode = Slurmd::start(&settings, StateDir::new(folder)).map_or(Mode::None, Mode::Slurmd);
             }
             // Its log is the user's terminal, so the problems are left to slurmd.
-            Daemon::Slurmstepd if !matches!(&self.duty, Duty::Slurmstepd(step) if step.has_begun()) => {
+            Daemon::Slurmstepd if !matches!(&self.mode, Mode::Slurmstepd(step) if step.has_begun()) => {
                 let folder = table.get(FOLDER_KEY).map_or_else(own_folder, PathBuf::from);
-                self.duty = Duty::Slurmstepd(Box::new(Slurmstepd::new(
-                    Site::new(settings.clone()),
-                    Folder::new(folder),
+                self.mode = Mode::Slurmstepd(Box::new(Slurmstepd::new(
+                    Hardware::new(settings.clone()),
+                    StateDir::new(folder),
                 )));
             }
             Daemon::Slurmstepd | Daemon::Other => {}
@@ -116,21 +116,21 @@ impl Plugin {
 
     /// The node's figures in slurmd, and the step's in slurmstepd, where they are always fresh.
     pub fn figures(&mut self, fresh: bool) -> Figures {
-        match &mut self.duty {
-            Duty::None => Figures::default(),
-            Duty::Slurmd(node) => node.figures(fresh),
-            Duty::Slurmstepd(step) => step.figures(),
+        match &mut self.mode {
+            Mode::None => Figures::default(),
+            Mode::Slurmd(node) => node.figures(fresh),
+            Mode::Slurmstepd(step) => step.figures(),
         }
     }
 
     pub fn begin_step(&mut self) {
-        if let Duty::Slurmstepd(step) = &mut self.duty {
+        if let Mode::Slurmstepd(step) = &mut self.mode {
             step.begin();
         }
     }
 
     pub fn add_profile_row(&mut self, host: &impl Host) {
-        if let Duty::Slurmstepd(step) = &mut self.duty {
+        if let Mode::Slurmstepd(step) = &mut self.mode {
             step.add_profile_row(host);
         }
     }

@@ -3,10 +3,10 @@
 use super::Figures;
 use crate::config::Settings;
 use crate::energy::Moment;
-use crate::meter::Site;
+use crate::meter::Hardware;
 use crate::os;
 use crate::sampler::Sampler;
-use crate::state::Folder;
+use crate::state::StateDir;
 
 pub struct Slurmd {
     sampler: Sampler,
@@ -14,14 +14,14 @@ pub struct Slurmd {
 }
 
 impl Slurmd {
-    pub fn start(settings: &Settings, folder: Folder) -> Option<Self> {
+    pub fn start(settings: &Settings, folder: StateDir) -> Option<Self> {
         if !settings.needless.is_empty() {
             log::info!(
                 "these keys have no effect, since the kernel's IPMI driver is used: {}",
                 settings.needless.join(", ")
             );
         }
-        let sampler = Sampler::start(Site::new(settings.clone()), Some(folder));
+        let sampler = Sampler::start(Hardware::new(settings.clone()), Some(folder));
         let sampler = sampler
             .inspect_err(|error| log::error!("cannot start the sampler: {error}; restart slurmd"))
             .ok()?;

@@ -3,15 +3,15 @@
 use super::profile::Profile;
 use super::{Figures, Host, identity};
 use crate::energy::{Attribution, Energy, FRESH, Statement};
-use crate::meter::Site;
+use crate::meter::Hardware;
 use crate::os;
-use crate::state::Folder;
-use crate::step::StepMeter;
+use crate::state::StateDir;
+use crate::step::StepSession;
 
 pub struct Slurmstepd {
-    site: Site,
-    folder: Folder,
-    meter: Option<StepMeter>,
+    hardware: Hardware,
+    folder: StateDir,
+    meter: Option<StepSession>,
     /// Whether Slurm has asked for the step's energy yet.
     asked: bool,
     /// The highest charge that was reported.
@@ -20,28 +20,37 @@ pub struct Slurmstepd {
 }
 
 impl Slurmstepd {
-    pub fn new(site: Site, folder: Folder) -> Self {
-        Self { site, folder, meter: None, asked: false, reported: Energy::ZERO, profile: Profile::default() }
+    pub fn new(hardware: Hardware, folder: StateDir) -> Self {
+        Self {
+            hardware,
+            folder,
+            meter: None,
+            asked: false,
+            reported: Energy::ZERO,
+            profile: Profile::default(),
+        }
     }
 
     pub fn has_begun(&self) -> bool {
         self.meter.is_some()
     }
 
-    pub fn begin(&mut self) -> &mut StepMeter {
+    pub fn begin(&mut self) -> &mut StepSession {
         self.meter.get_or_insert_with(|| {
             // Without a title, the step counts as a job of its own. No job's number is as high.
             let pid = std::process::id();
             let (name, job) = identity::step_name(&os::command_line().join(" "))
                 .unwrap_or((format!("pid {pid}"), u32::MAX - pid));
-            StepMeter::begin(name, Some(job), self.site.clone(), self.folder.clone())
+            StepSession::begin(name, Some(job), self.hardware.clone(), self.folder.clone())
         })
     }
 
     pub fn figures(&mut self) -> Figures {
         // Slurm confines the step's devices between its start and the first get.
-        if !std::mem::replace(&mut self.asked, true) && self.site.settings.attribution == Attribution::Share {
-            let gpus = identity::confined_gpus(&self.site.root.join("dev"));
+        if !std::mem::replace(&mut self.asked, true)
+            && self.hardware.settings.attribution == Attribution::Share
+        {
+            let gpus = identity::confined_gpus(&self.hardware.root.join("dev"));
             self.begin().confine(gpus);
         }
         let reported = self.reported;

@@ -7,7 +7,7 @@ use crate::energy::{Moment, StepId};
 use crate::state::protocol::{self, Reply, Request};
 
 #[derive(Default)]
-pub struct Desk {
+pub struct Connections {
     /// By the token under which each is polled.
     callers: BTreeMap<u64, Caller>,
     waiting: Vec<Waiting>,
@@ -32,8 +32,8 @@ pub enum Call {
     HungUp(OwnedFd, Option<StepId>),
 }
 
-impl Desk {
-    pub fn seat(&mut self, token: u64, socket: OwnedFd) {
+impl Connections {
+    pub fn add(&mut self, token: u64, socket: OwnedFd) {
         self.callers.insert(token, Caller { socket, step: None });
     }
 
@@ -65,7 +65,7 @@ impl Desk {
             return self.callers.remove(&token).map(|caller| Call::HungUp(caller.socket, caller.step));
         };
         let request = request?;
-        caller.step = caller.step.or(request.claim.as_ref().map(|claim| claim.id));
+        caller.step = caller.step.or(request.info.as_ref().map(|info| info.id));
         if let Some(step) = caller.step {
             self.unconnected.remove(&step);
         }

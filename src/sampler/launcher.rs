@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use super::Shared;
 use super::poller::Poller;
-use super::state_files::{Office, Refusal};
-use crate::meter::Site;
+use super::state_files::{Refusal, StateFiles};
+use crate::meter::Hardware;
 use crate::os;
-use crate::state::Folder;
+use crate::state::StateDir;
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
@@ -25,9 +25,9 @@ enum Outcome {
     Cancelled,
 }
 
-pub fn run(shared: &Arc<Shared>, site: &Site, folder: Option<&Folder>) {
+pub fn run(shared: &Arc<Shared>, hardware: &Hardware, folder: Option<&StateDir>) {
     let (mut pause, mut last_failure) = (FIRST_RETRY, String::new());
-    while let Err(failure) = launch(shared, site, folder, &last_failure) {
+    while let Err(failure) = launch(shared, hardware, folder, &last_failure) {
         last_failure = failure;
         if !shared.sleep(pause) {
             return;
@@ -39,8 +39,8 @@ pub fn run(shared: &Arc<Shared>, site: &Site, folder: Option<&Folder>) {
 /// Returns when the sampler is stopped, or with the reason why this attempt is over.
 fn launch(
     shared: &Arc<Shared>,
-    site: &Site,
-    folder: Option<&Folder>,
+    hardware: &Hardware,
+    folder: Option<&StateDir>,
     last_failure: &str,
 ) -> Result<(), String> {
     let report = |failure: String| {
@@ -52,18 +52,18 @@ fn launch(
     let outcome = Arc::new(OnceLock::new());
     let (progress, started) = mpsc::channel();
     let mut thread = os::spawn("poller", {
-        let (shared, site, folder, outcome) =
-            (shared.clone(), site.clone(), folder.cloned(), outcome.clone());
-        move || start(shared, site, folder, &outcome, &progress)
+        let (shared, hardware, folder, outcome) =
+            (shared.clone(), hardware.clone(), folder.cloned(), outcome.clone());
+        move || start(shared, hardware, folder, &outcome, &progress)
     })
     .map_err(|error| report(format!("cannot start the polling thread: {error}")))?;
 
-    let late = started.recv_timeout(site.settings.timeout) == Err(mpsc::RecvTimeoutError::Timeout);
+    let late = started.recv_timeout(hardware.settings.timeout) == Err(mpsc::RecvTimeoutError::Timeout);
     let cancelled = (late && outcome.set(Outcome::Cancelled).is_ok()).then(|| {
         let place = folder.map_or_else(String::new, |folder| folder.path().display().to_string());
         report(format!(
             "the sampler did not start within {} s: another slurmd holds {place}, or its file system hangs",
-            site.settings.timeout.as_secs()
+            hardware.settings.timeout.as_secs()
         ))
     });
     // A stuck start gets no successor until it returns.
@@ -77,21 +77,21 @@ fn launch(
 
 fn start(
     shared: Arc<Shared>,
-    site: Site,
-    folder: Option<Folder>,
+    hardware: Hardware,
+    folder: Option<StateDir>,
     outcome: &OnceLock<Outcome>,
     progress: &mpsc::Sender<()>,
 ) {
-    let office = loop {
-        match folder.as_ref().map(Office::open) {
+    let files = loop {
+        match folder.as_ref().map(StateFiles::open) {
             Some(Err(Refusal::Taken)) if outcome.get().is_none() && shared.sleep(LOCK_RETRY) => {}
             Some(Err(Refusal::Taken)) => return,
-            office => break office,
+            files => break files,
         }
     };
     if outcome.set(Outcome::Started).is_ok() {
         let _ = progress.send(());
-        if let Err(error) = Poller::new(shared, site, folder.zip(office)).and_then(Poller::run) {
+        if let Err(error) = Poller::new(shared, hardware, folder.zip(files)).and_then(Poller::run) {
             log::error!("the sampler cannot wait for events: {error}");
         }
     }

@@ -10,11 +10,11 @@ use crate::energy::{Moment, Notice};
 const REPEAT_AFTER: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Default)]
-pub struct Journal {
+pub struct LogThrottle {
     told: BTreeMap<String, Moment>,
 }
 
-impl Journal {
+impl LogThrottle {
     pub fn write(&mut self, notices: impl IntoIterator<Item = Notice>, now: Moment) {
         for Notice { level, text, topic } in notices {
             log::log!(self.level(level, topic, now), "{text}");
@@ -39,8 +39,8 @@ mod tests {
 
     #[test]
     fn a_topic_gets_one_line_a_day() {
-        let mut journal = Journal::default();
-        let mut level = |topic: &str, seconds| journal.level(Level::Warn, Some(topic.into()), at(seconds));
+        let mut log = LogThrottle::default();
+        let mut level = |topic: &str, seconds| log.level(Level::Warn, Some(topic.into()), at(seconds));
         let levels = [level("a", 0.0), level("a", 5.0), level("b", 5.0), level("a", 86_400.0)];
         assert_eq!(levels, [Level::Warn, Level::Trace, Level::Warn, Level::Warn]);
     }

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Shared;
-use super::read_task::{Answer, Errand, Found, Kind};
-use super::schedule::{Demand, Pace};
-use super::worker_pool::{Crew, QUICK};
+use super::read_task::{Answer, Found, Kind, ReadTask};
+use super::schedule::{Demand, Schedule};
+use super::worker_pool::{QUICK, WorkerPool};
 use crate::config::FAKE;
-use crate::energy::{Fault, GpuDevice, GpuPolicy, Ledger, Moment, RECENT, Role, Status};
-use crate::meter::{self, GPU_FAMILIES, Meter, Site};
+use crate::energy::{Coverage, Fault, GpuDevice, GpuPolicy, Ledger, Moment, RECENT, Status};
+use crate::meter::{self, GPU_FAMILIES, Hardware, Meter};
 use crate::os;
 
 /// A stand-in is probed this long before it is needed.
@@ -23,9 +23,9 @@ const GRACE: Duration = Duration::from_millis(200);
 const BREAKDOWN: &str = "rapl";
 
 /// Dropping it closes the devices. A stuck one is closed when its call returns.
-pub struct Roster {
-    crew: Crew<Answer>,
-    site: Arc<Site>,
+pub struct Meters {
+    workers: WorkerPool<Answer>,
+    hardware: Arc<Hardware>,
     /// The node's meters, best first, and then the GPUs.
     slots: Vec<Slot>,
     /// When to give up the meters that the last slurmd had and this one has not found.
@@ -38,14 +38,14 @@ struct Slot {
     name: Arc<str>,
     kind: Kind,
     needed: bool,
-    pace: Pace,
+    schedule: Schedule,
     /// `None` until it is opened, and while it is out on an errand.
     meter: Option<Box<dyn Meter>>,
 }
 
-impl Roster {
-    pub fn new(site: Site, shared: &Arc<Shared>, now: Moment) -> Self {
-        let settings = &site.settings;
+impl Meters {
+    pub fn new(hardware: Hardware, shared: &Arc<Shared>, now: Moment) -> Self {
+        let settings = &hardware.settings;
         let mut names = settings.order();
         let real = names.first() != Some(&FAKE);
         if real && !names.contains(&BREAKDOWN) {
@@ -53,27 +53,33 @@ impl Roster {
         }
         let sources = names.into_iter().filter_map(meter::source);
         let mut slots: Vec<_> =
-            sources.map(|source| Slot::new(source.name, Kind::Node(source), &site)).collect();
+            sources.map(|source| Slot::new(source.name, Kind::Node(source), &hardware)).collect();
         if settings.gpus == GpuPolicy::Separate || (real && settings.gpus != GpuPolicy::Ignore) {
             slots.extend(
-                GPU_FAMILIES.iter().map(|family| Slot::new(family.name, Kind::Family(family), &site)),
+                GPU_FAMILIES.iter().map(|family| Slot::new(family.name, Kind::Family(family), &hardware)),
             );
         }
-        let crew = Crew::new("meter", shared);
-        Self { crew, site: Arc::new(site), slots, forget_at: Some(now + RECENT), gpu_pids: BTreeMap::new() }
+        let workers = WorkerPool::new("meter", shared);
+        Self {
+            workers,
+            hardware: Arc::new(hardware),
+            slots,
+            forget_at: Some(now + RECENT),
+            gpu_pids: BTreeMap::new(),
+        }
     }
 
     /// Books the answers that have come, and the requests that have timed out. Returns the time of the
     /// latest of them.
     pub fn collect(&mut self, shared: &Shared) -> Option<Moment> {
-        let answers = self.crew.collect();
-        let (now, timeout) = (os::now(), self.site.settings.timeout);
+        let answers = self.workers.collect();
+        let (now, timeout) = (os::now(), self.hardware.settings.timeout);
         let mut latest = answers.iter().map(|answer| answer.asked).max();
         answers.into_iter().for_each(|answer| self.take(answer, shared, now));
         for slot in
-            self.slots.iter_mut().filter(|slot| slot.pace.expires().is_some_and(|expires| expires <= now))
+            self.slots.iter_mut().filter(|slot| slot.schedule.expires().is_some_and(|expires| expires <= now))
         {
-            slot.pace.abandon(now, timeout);
+            slot.schedule.abandon(now, timeout);
             let reason = format!(
                 "it is stuck: no answer within EnergyIPMITimeout ({} s); look in `dmesg`",
                 timeout.as_secs()
@@ -84,17 +90,17 @@ impl Roster {
         latest
     }
 
-    fn take(&mut self, Answer { errand, asked, answered, result }: Answer, shared: &Shared, now: Moment) {
-        let Some(index) = self.slots.iter().position(|slot| slot.name == errand.name) else { return };
-        let (name, slot) = (errand.name, &mut self.slots[index]);
-        slot.meter = errand.meter;
+    fn take(&mut self, Answer { task, asked, answered, result }: Answer, shared: &Shared, now: Moment) {
+        let Some(index) = self.slots.iter().position(|slot| slot.name == task.name) else { return };
+        let (name, slot) = (task.name, &mut self.slots[index]);
+        slot.meter = task.meter;
         match result {
             Ok(Found::Reading(reading, requests)) => {
                 log::trace!("{name}: {reading}");
-                if slot.pace.answer(asked, answered, Some((&reading, requests))) {
+                if slot.schedule.answer(asked, answered, Some((&reading, requests))) {
                     shared.ledger.lock().record(&name, &reading, asked, now);
                 }
-                if let Role::Gpu(Some(device)) = reading.role {
+                if let Coverage::Gpu(Some(device)) = reading.coverage {
                     self.gpu_pids.insert(device, reading.pids);
                 }
             }
@@ -103,12 +109,12 @@ impl Roster {
                 shared.ledger.lock().forget(&name, now);
                 let slot = |(name, gpu): (String, _)| Slot {
                     meter: Some(gpu),
-                    ..Slot::new(&name, Kind::Gpu, &self.site)
+                    ..Slot::new(&name, Kind::Gpu, &self.hardware)
                 };
                 self.slots.extend(gpus.into_iter().map(slot));
             }
             Err(fault) => {
-                if slot.pace.answer(asked, answered, None) {
+                if slot.schedule.answer(asked, answered, None) {
                     shared.ledger.lock().fail(&name, fault, now);
                 }
             }
@@ -121,11 +127,14 @@ impl Roster {
         self.forget_strangers(&mut ledger, now);
         self.review_needs(&mut ledger, now);
         let (mut due_now, mut next) = (Vec::new(), self.forget_at);
-        for (index, slot) in
-            self.slots.iter().enumerate().filter(|(_, slot)| slot.needed && slot.pace.busy_since().is_none())
+        for (index, slot) in self
+            .slots
+            .iter()
+            .enumerate()
+            .filter(|(_, slot)| slot.needed && slot.schedule.busy_since().is_none())
         {
             let health = ledger.health(&slot.name);
-            match slot.pace.due(health, ledger.has_power(&slot.name), demand) {
+            match slot.schedule.due(health, ledger.has_power(&slot.name), demand) {
                 (due, leeway) if due <= now + leeway => due_now.push((index, health.status())),
                 (due, _) => next = next.into_iter().chain([due]).min(),
             }
@@ -134,28 +143,29 @@ impl Roster {
         for (index, status) in due_now {
             self.send_for(index, status, shared, now);
         }
-        let expiries = self.slots.iter().filter_map(|slot| slot.pace.expires());
-        expiries.chain(next).chain(self.crew.urge(now)).min()
+        let expiries = self.slots.iter().filter_map(|slot| slot.schedule.expires());
+        expiries.chain(next).chain(self.workers.urge(now)).min()
     }
 
     fn send_for(&mut self, index: usize, status: Status, shared: &Shared, now: Moment) {
         let slot = &mut self.slots[index];
         // A node's meter that does not work is probed anew: it may have changed, or its device may be gone.
-        let keep = matches!(slot.kind, Kind::Gpu) || status == Status::Present || slot.pace.answered_late();
-        let errand = Errand {
+        let keep =
+            matches!(slot.kind, Kind::Gpu) || status == Status::Present || slot.schedule.answered_late();
+        let task = ReadTask {
             name: slot.name.clone(),
             kind: slot.kind,
             meter: slot.meter.take().filter(|_| keep),
             status,
         };
-        let (site, is_quick) = (self.site.clone(), slot.pace.answered_within(QUICK));
-        slot.pace.ask(now, site.settings.timeout + GRACE);
-        match self.crew.make_room() {
-            Ok(()) => self.crew.add(is_quick, move || errand.run(&site)),
+        let (hardware, is_quick) = (self.hardware.clone(), slot.schedule.answered_within(QUICK));
+        slot.schedule.ask(now, hardware.settings.timeout + GRACE);
+        match self.workers.make_room() {
+            Ok(()) => self.workers.add(is_quick, move || task.run(&hardware)),
             Err(error) => {
                 let result = Err(Fault::Failing(format!("cannot start a thread to read it: {error}")));
-                self.take(Answer { errand, asked: now, answered: now, result }, shared, now);
-                shared.ring();
+                self.take(Answer { task, asked: now, answered: now, result }, shared, now);
+                shared.wake();
             }
         }
     }
@@ -168,8 +178,8 @@ impl Roster {
             let Kind::Node(source) = slot.kind else { continue };
             let health = ledger.health(source.name);
             let next_best = !covered && ledger.rules().order.iter().any(|name| name == source.name);
-            let unknown = !slot.pace.was_asked() || health.status() == Status::Absent;
-            let needed = ledger.lead() == Some(source.name)
+            let unknown = !slot.schedule.was_asked() || health.status() == Status::Absent;
+            let needed = ledger.active() == Some(source.name)
                 || match source.on_bmc {
                     true => next_best && !bmc_barred,
                     false => next_best || unknown || ledger.has_breakdown(source.name),
@@ -180,9 +190,9 @@ impl Roster {
                 health.status() == Status::Unprobed || (source.on_bmc && health.has_just_failed());
             bmc_barred |= needed && (no_bmc || undecided);
             covered = covered || ledger.can_lead(source.name, now + NOTICE);
-            if slot.pace.busy_since().is_none() && slot.needed != needed {
+            if slot.schedule.busy_since().is_none() && slot.needed != needed {
                 if needed {
-                    *slot = Slot::new(source.name, slot.kind, &self.site);
+                    *slot = Slot::new(source.name, slot.kind, &self.hardware);
                 } else {
                     (slot.needed, slot.meter) = (false, None);
                     ledger.rest(source.name, now);
@@ -208,12 +218,12 @@ impl Roster {
             .slots
             .iter()
             .filter(matters)
-            .any(|slot| slot.pace.is_awaited(ledger.health(&slot.name), edge, now))
+            .any(|slot| slot.schedule.is_awaited(ledger.health(&slot.name), edge, now))
     }
 
     /// Whether a request that was made since `moment` is still out.
     pub fn is_reading_since(&self, moment: Moment) -> bool {
-        self.slots.iter().any(|slot| slot.pace.busy_since() >= Some(moment))
+        self.slots.iter().any(|slot| slot.schedule.busy_since() >= Some(moment))
     }
 
     /// Whether each meter that is needed has had its first try: all of them, or only the node's.
@@ -225,8 +235,9 @@ impl Roster {
 }
 
 impl Slot {
-    fn new(name: &str, kind: Kind, site: &Site) -> Self {
-        let pace = Pace::new(matches!(kind, Kind::Node(source) if source.on_bmc), site.settings.bmc_period);
-        Self { name: name.into(), kind, needed: true, pace, meter: None }
+    fn new(name: &str, kind: Kind, hardware: &Hardware) -> Self {
+        let schedule =
+            Schedule::new(matches!(kind, Kind::Node(source) if source.on_bmc), hardware.settings.bmc_period);
+        Self { name: name.into(), kind, needed: true, schedule, meter: None }
     }
 }

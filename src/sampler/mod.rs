@@ -36,10 +36,10 @@ use parking_lot::{Condvar, Mutex};
 pub use self::schedule::OVERDUE;
 use crate::config::Settings;
 use crate::energy::Ledger;
-use crate::meter::Site;
+use crate::meter::Hardware;
 use crate::os;
-use crate::state::Folder;
-use crate::state::protocol::{Link, Patience, Request};
+use crate::state::StateDir;
+use crate::state::protocol::{Request, SamplerClient, WaitBudget};
 
 /// `fini` must return within a second, whatever a thread is stuck in.
 const TIME_TO_STOP: Duration = Duration::from_millis(700);
@@ -48,8 +48,8 @@ const TIME_TO_STOP: Duration = Duration::from_millis(700);
 pub struct Sampler {
     shared: Arc<Shared>,
     launcher: os::Thread,
-    link: Option<Link>,
-    patience: Patience,
+    link: Option<SamplerClient>,
+    patience: WaitBudget,
 }
 
 /// What the sampler's threads and their host have in common.
@@ -57,7 +57,7 @@ struct Shared {
     /// Never held across I/O, logging or a call into Slurm.
     ledger: Mutex<Ledger>,
     /// Wakes the poller.
-    bell: EventFd,
+    waker: EventFd,
     /// Connections from within this process, for the poller to take up.
     arrivals: Mutex<Vec<OwnedFd>>,
     /// Whether some user has asked for a reading.
@@ -72,7 +72,7 @@ impl Shared {
     fn new(settings: &Settings) -> io::Result<Arc<Self>> {
         Ok(Arc::new(Shared {
             ledger: Mutex::new(Ledger::new(settings.rules())),
-            bell: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?,
+            waker: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?,
             arrivals: Mutex::default(),
             reading_wanted: AtomicBool::new(false),
             probed: AtomicBool::new(false),
@@ -81,14 +81,14 @@ impl Shared {
         }))
     }
 
-    fn ring(&self) {
+    fn wake(&self) {
         // It fails only if it has been rung 2⁶⁴ times unheard.
-        let _ = self.bell.write(1);
+        let _ = self.waker.write(1);
     }
 
     fn want_reading(&self) {
         self.reading_wanted.store(true, Ordering::Release);
-        self.ring();
+        self.wake();
     }
 
     fn is_stopping(&self) -> bool {
@@ -105,14 +105,14 @@ impl Shared {
 
 impl Sampler {
     /// Returns at once: probing goes on in the background. Without a `folder`, nothing is published.
-    pub fn start(site: Site, folder: Option<Folder>) -> io::Result<Self> {
-        let shared = Shared::new(&site.settings)?;
+    pub fn start(hardware: Hardware, folder: Option<StateDir>) -> io::Result<Self> {
+        let shared = Shared::new(&hardware.settings)?;
 
         let launcher = os::spawn("launcher", {
             let shared = shared.clone();
-            move || launcher::run(&shared, &site, folder.as_ref())
+            move || launcher::run(&shared, &hardware, folder.as_ref())
         })?;
-        Ok(Self { shared, launcher, link: None, patience: Patience::default() })
+        Ok(Self { shared, launcher, link: None, patience: WaitBudget::default() })
     }
 
     /// Looks at the ledger. `read` runs under its mutex, so it must do nothing else.
@@ -141,10 +141,10 @@ impl Sampler {
         self.shared.probed.load(Ordering::Acquire)
     }
 
-    pub fn connect(&self) -> io::Result<Link> {
-        let (link, other_end) = Link::pair()?;
+    pub fn connect(&self) -> io::Result<SamplerClient> {
+        let (link, other_end) = SamplerClient::pair()?;
         self.shared.arrivals.lock().push(other_end);
-        self.shared.ring();
+        self.shared.wake();
         Ok(link)
     }
 }
@@ -153,7 +153,7 @@ impl Drop for Sampler {
     fn drop(&mut self) {
         *self.shared.stopping.lock() = true;
         self.shared.stop.notify_all();
-        self.shared.ring();
+        self.shared.wake();
         self.launcher.wait(TIME_TO_STOP);
     }
 }

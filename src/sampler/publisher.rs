@@ -10,10 +10,10 @@ use nix::sys::inotify::Inotify;
 
 use super::Shared;
 use super::public_socket::PublicSocket;
-use super::state_files::{Office, Refusal};
+use super::state_files::{Refusal, StateFiles};
 use crate::energy::Moment;
 use crate::os;
-use crate::state::{Folder, format};
+use crate::state::{StateDir, format};
 
 /// The poller's tokens for the steps' socket and the folder's watch.
 pub const STEPS: u64 = 1;
@@ -25,12 +25,12 @@ const PAUSE: Duration = Duration::from_secs(5);
 const REPAIR_DELAY: Duration = Duration::from_millis(200);
 const REOPEN: Duration = Duration::from_secs(30);
 
-pub struct Steward {
-    pub folder: Folder,
+pub struct Publisher {
+    pub folder: StateDir,
     shared: Arc<Shared>,
     public: Option<PublicSocket>,
     /// `None` while the folder cannot be used.
-    office: Option<Office>,
+    files: Option<StateFiles>,
     /// Whether the trouble with the folder has been logged.
     complained: bool,
     inspect_at: Option<Moment>,
@@ -38,36 +38,36 @@ pub struct Steward {
     resume_at: Option<Moment>,
 }
 
-impl Steward {
+impl Publisher {
     pub fn new(
-        folder: Folder,
-        office: Result<Office, Refusal>,
+        folder: StateDir,
+        files: Result<StateFiles, Refusal>,
         shared: Arc<Shared>,
         epoll: &Epoll,
     ) -> io::Result<Self> {
-        let mut steward = Self {
+        let mut publisher = Self {
             folder,
             shared,
             public: None,
-            office: None,
+            files: None,
             complained: false,
             inspect_at: None,
             resume_at: None,
         };
-        steward.move_in(office, epoll, os::now())?;
-        Ok(steward)
+        publisher.move_in(files, epoll, os::now())?;
+        Ok(publisher)
     }
 
     /// The connection of a step that is waiting to be accepted.
     pub fn accept(&mut self, epoll: &Epoll, now: Moment) -> io::Result<Option<OwnedFd>> {
-        let Some(office) = &self.office else { return Ok(None) };
-        match office.steps.accept() {
+        let Some(files) = &self.files else { return Ok(None) };
+        match files.steps.accept() {
             Ok((socket, _)) => return Ok(Some(socket.into())),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             Err(error) => {
                 log::error!("cannot accept a step's connection: {error}; raise slurmd's limit on open files");
                 self.resume_at = Some(now + PAUSE);
-                epoll.modify(&office.steps, &mut EpollEvent::new(EpollFlags::empty(), STEPS))?;
+                epoll.modify(&files.steps, &mut EpollEvent::new(EpollFlags::empty(), STEPS))?;
             }
         }
         Ok(None)
@@ -75,23 +75,23 @@ impl Steward {
 
     /// Notes that another process has changed something in the folder.
     pub fn notice_change(&mut self, now: Moment) {
-        let _ = self.office.as_ref().and_then(|office| office.changes.as_ref()).map(Inotify::read_events);
+        let _ = self.files.as_ref().and_then(|files| files.changes.as_ref()).map(Inotify::read_events);
         self.inspect_at = Some(now + REPAIR_DELAY);
     }
 
     /// Does what is due. True if the folder was inspected, and may have lost what was published.
     pub fn keep_house(&mut self, epoll: &Epoll, now: Moment) -> io::Result<bool> {
         if self.resume_at.take_if(|&mut at| at <= now).is_some() {
-            for (source, token) in self.office.iter().flat_map(sources) {
+            for (source, token) in self.files.iter().flat_map(sources) {
                 epoll.modify(source, &mut EpollEvent::new(EpollFlags::EPOLLIN, token))?;
             }
         }
         let inspect = self.inspect_at.take_if(|&mut at| at <= now).is_some();
-        if inspect && !self.office.as_ref().is_some_and(Office::is_intact) {
-            for (source, _) in self.office.take().iter().flat_map(sources) {
+        if inspect && !self.files.as_ref().is_some_and(StateFiles::is_intact) {
+            for (source, _) in self.files.take().iter().flat_map(sources) {
                 epoll.delete(source)?;
             }
-            self.move_in(Office::open(&self.folder), epoll, now)?;
+            self.move_in(StateFiles::open(&self.folder), epoll, now)?;
         }
         Ok(inspect)
     }
@@ -101,13 +101,13 @@ impl Steward {
     }
 
     pub fn publish(&mut self, now: Moment) {
-        let Some(office) = &self.office else { return };
+        let Some(files) = &self.files else { return };
         let boot = format::boot_id();
         let (ledger, summary) = {
             let ledger = self.shared.ledger.lock();
             (format::encode(&*ledger, boot), ledger.summary(now))
         };
-        match office.publish(&ledger, &format::encode(&summary.coarse(), boot)) {
+        match files.publish(&ledger, &format::encode(&summary.coarse(), boot)) {
             Ok(()) if std::mem::take(&mut self.complained) => {
                 log::info!("the state folder can be written again")
             }
@@ -118,15 +118,15 @@ impl Steward {
         }
     }
 
-    fn move_in(&mut self, office: Result<Office, Refusal>, epoll: &Epoll, now: Moment) -> io::Result<()> {
-        match office {
-            Ok(mut office) => {
-                self.public = office
+    fn move_in(&mut self, files: Result<StateFiles, Refusal>, epoll: &Epoll, now: Moment) -> io::Result<()> {
+        match files {
+            Ok(mut files) => {
+                self.public = files
                     .refresh
                     .take()
                     .map(|socket| PublicSocket::serve(socket, self.shared.clone()))
                     .transpose()?;
-                for (source, token) in sources(self.office.insert(office)) {
+                for (source, token) in sources(self.files.insert(files)) {
                     epoll.add(source, EpollEvent::new(EpollFlags::EPOLLIN, token))?;
                 }
             }
@@ -148,7 +148,7 @@ impl Steward {
     }
 }
 
-fn sources(office: &Office) -> impl Iterator<Item = (BorrowedFd<'_>, u64)> {
-    let changes = office.changes.as_ref().map(|changes| (changes.as_fd(), CHANGES));
-    [(office.steps.as_fd(), STEPS)].into_iter().chain(changes)
+fn sources(files: &StateFiles) -> impl Iterator<Item = (BorrowedFd<'_>, u64)> {
+    let changes = files.changes.as_ref().map(|changes| (changes.as_fd(), CHANGES));
+    [(files.steps.as_fd(), STEPS)].into_iter().chain(changes)
 }

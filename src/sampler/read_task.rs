@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::schedule::OVERDUE;
 use crate::energy::{FRESH, Fault, Moment, Reading, Status};
-use crate::meter::{GpuFamily, Gpus, Meter, Site, Source};
+use crate::meter::{GpuFamily, Gpus, Hardware, Meter, Source};
 use crate::os;
 
 #[derive(Clone, Copy)]
@@ -15,7 +15,7 @@ pub enum Kind {
     Gpu,
 }
 
-pub struct Errand {
+pub struct ReadTask {
     pub name: Arc<str>,
     pub kind: Kind,
     /// The meter, if it is open. It travels with the errand, so it never gets two requests at once.
@@ -30,29 +30,29 @@ pub enum Found {
 }
 
 pub struct Answer {
-    pub errand: Errand,
+    pub task: ReadTask,
     /// When the hardware was asked, and when it had answered.
     pub asked: Moment,
     pub answered: Moment,
     pub result: Result<Found, Fault>,
 }
 
-impl Errand {
-    pub fn run(mut self, site: &Site) -> Answer {
+impl ReadTask {
+    pub fn run(mut self, hardware: &Hardware) -> Answer {
         let mut asked = os::now();
-        let result = os::catch_panic(|| self.find(site, &mut asked))
+        let result = os::catch_panic(|| self.find(hardware, &mut asked))
             .unwrap_or_else(|message| Err(Fault::Failing(message)));
         if matches!((self.kind, &result), (Kind::Node(source), Err(Fault::Unsupported(_))) if source.on_bmc) {
-            site.bmc.close();
+            hardware.bmc.close();
         }
-        Answer { errand: self, asked, answered: os::now(), result }
+        Answer { task: self, asked, answered: os::now(), result }
     }
 
-    fn find(&mut self, site: &Site, asked: &mut Moment) -> Result<Found, Fault> {
+    fn find(&mut self, hardware: &Hardware, asked: &mut Moment) -> Result<Found, Fault> {
         let meter = match (self.meter.take(), self.kind) {
             (Some(meter), _) => meter,
-            (None, Kind::Node(source)) => (source.open)(site)?,
-            (None, Kind::Family(family)) => return (family.find)(site).map(Found::Gpus),
+            (None, Kind::Node(source)) => (source.open)(hardware)?,
+            (None, Kind::Family(family)) => return (family.find)(hardware).map(Found::Gpus),
             (None, Kind::Gpu) => return Err(Fault::Absent("it is no longer open".into())),
         };
         let meter = self.meter.insert(meter);

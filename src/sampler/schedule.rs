@@ -25,7 +25,7 @@ pub struct Demand {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Pace {
+pub struct Schedule {
     on_bmc: bool,
     /// `EnergyIPMIFrequency`, for a meter on the BMC.
     fixed_period: Option<Duration>,
@@ -44,7 +44,7 @@ pub struct Pace {
     wrap_time: Option<Duration>,
 }
 
-impl Pace {
+impl Schedule {
     pub fn new(on_bmc: bool, bmc_period: Option<Duration>) -> Self {
         Self { on_bmc, fixed_period: bmc_period.filter(|_| on_bmc), ..Self::default() }
     }

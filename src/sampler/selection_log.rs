@@ -3,20 +3,20 @@
 use log::Level;
 
 use crate::config::Settings;
-use crate::energy::{GPUS_ALONE, Ledger, Notice, Role, Status};
+use crate::energy::{Coverage, GPUS_ALONE, Ledger, Notice, Status};
 use crate::meter;
 
 #[derive(Default)]
-pub struct Announcer {
+pub struct SelectionLog {
     /// The lead that was last announced.
-    lead: Option<Option<String>>,
+    active: Option<Option<String>>,
     missed_bmc: bool,
 }
 
-impl Announcer {
+impl SelectionLog {
     /// Whether the total's source is another than was last announced.
     pub fn is_behind(&self, ledger: &Ledger) -> bool {
-        self.lead.as_ref().map(Option::as_deref) != Some(ledger.source())
+        self.active.as_ref().map(Option::as_deref) != Some(ledger.source())
     }
 
     /// What there is to say of the source, once the probes are over.
@@ -24,7 +24,7 @@ impl Announcer {
         let mut news = Vec::new();
 
         let mut say = |level, text| news.push(Notice { level, text, topic: None });
-        self.lead = Some(ledger.source().map(String::from));
+        self.active = Some(ledger.source().map(String::from));
 
         let order = &ledger.rules().order;
         let status = |name: &str| ledger.health(name).status();
@@ -36,7 +36,7 @@ impl Announcer {
             on_bmc.find_map(|name| reason(name)).filter(|_| no_bmc_meter && settings.expects_bmc);
         let outcome = match ledger.source() {
             Some(GPUS_ALONE) => "using the GPUs' meters alone, so the rest of the node is not counted".into(),
-            Some(lead) => format!("using {lead}, {}", describe(ledger, lead)),
+            Some(active) => format!("using {active}, {}", describe(ledger, active)),
             None => "jobs get no energy until a meter works; `sjoule probe` shows each one".into(),
         };
         let failing = order
@@ -51,8 +51,8 @@ impl Announcer {
                     format!("a BMC's meter is expected, and there is none: {reason}; {outcome}"),
                 );
             }
-            (_, Some(lead), Some(better)) => {
-                say(Level::Warn, format!("{lead} stands in for {better} until that is back; {outcome}"))
+            (_, Some(active), Some(better)) => {
+                say(Level::Warn, format!("{active} stands in for {better} until that is back; {outcome}"))
             }
             (_, Some(_), None) => say(Level::Info, outcome),
             (_, None, None) if settings.names_meters() => {
@@ -69,9 +69,9 @@ impl Announcer {
     }
 }
 
-fn describe(ledger: &Ledger, lead: &str) -> String {
-    let kind = if ledger.is_counter(lead) { "an energy counter" } else { "a power meter" };
-    let covers = match (ledger.role(lead) == Some(Role::WholeNode), ledger.gpus_added()) {
+fn describe(ledger: &Ledger, active: &str) -> String {
+    let kind = if ledger.is_counter(active) { "an energy counter" } else { "a power meter" };
+    let covers = match (ledger.coverage(active) == Some(Coverage::WholeNode), ledger.gpus_added()) {
         (true, false) => "the whole node, with any GPUs",
         (true, true) => "the node; any GPUs are added",
         (false, true) => "only the processors and their memory; any GPUs are added",

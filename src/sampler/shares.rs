@@ -9,9 +9,9 @@ use log::Level;
 use parking_lot::Mutex;
 
 use super::Shared;
-use super::meters::Roster;
+use super::meters::Meters;
 use super::schedule::OVERDUE;
-use super::worker_pool::Crew;
+use super::worker_pool::WorkerPool;
 use crate::energy::{FRESH, JobUse, Moment, Notice};
 use crate::jobs::{Census, Surveyor};
 use crate::os;
@@ -24,7 +24,7 @@ const REST: u32 = 10;
 pub struct Shares {
     /// Locked only by the one survey that can be out.
     surveyor: Arc<Mutex<Surveyor>>,
-    crew: Crew<Vec<JobUse>>,
+    workers: WorkerPool<Vec<JobUse>>,
     /// The earliest and the latest moment for which a cut is wanted.
     wanted: Option<(Moment, Moment)>,
     /// The moment of the cut whose survey is out, and when that was ordered.
@@ -35,8 +35,9 @@ pub struct Shares {
 
 impl Shares {
     pub fn new(root: PathBuf, shared: &Arc<Shared>) -> Self {
-        let (surveyor, crew) = (Arc::new(Mutex::new(Surveyor::new(root))), Crew::new("jobs", shared));
-        Self { surveyor, crew, wanted: None, surveying: None, rested: Moment::BOOT, done: Moment::BOOT }
+        let (surveyor, workers) =
+            (Arc::new(Mutex::new(Surveyor::new(root))), WorkerPool::new("jobs", shared));
+        Self { surveyor, workers, wanted: None, surveying: None, rested: Moment::BOOT, done: Moment::BOOT }
     }
 
     /// Asks for a cut at a step's edge, or at a reading.
@@ -55,22 +56,22 @@ impl Shares {
     pub fn advance(
         &mut self,
         shared: &Shared,
-        roster: &Roster,
+        meters: &Meters,
         notices: &mut Vec<Notice>,
     ) -> (bool, Option<Moment>) {
         let (now, before) = (os::now(), self.done);
-        if let (Some(uses), Some((cut, ordered))) = (self.crew.collect().pop(), self.surveying) {
+        if let (Some(uses), Some((cut, ordered))) = (self.workers.collect().pop(), self.surveying) {
             (self.surveying, self.rested) = (None, now + REST * now.since(ordered).min(SURVEY_TIMEOUT));
             self.cut(shared, cut, &uses, notices);
         }
-        let next = self.begin(shared, roster, now, notices);
-        (self.done != before, next.into_iter().chain(self.crew.urge(now)).min())
+        let next = self.begin(shared, meters, now, notices);
+        (self.done != before, next.into_iter().chain(self.workers.urge(now)).min())
     }
 
     fn begin(
         &mut self,
         shared: &Shared,
-        roster: &Roster,
+        meters: &Meters,
         now: Moment,
         notices: &mut Vec<Notice>,
     ) -> Option<Moment> {
@@ -80,15 +81,15 @@ impl Shares {
             return Some(free_at);
         }
         let ledger = shared.ledger.lock();
-        let is_read = |&at: &Moment| now >= at + OVERDUE || roster.has_read(&ledger, at, now);
+        let is_read = |&at: &Moment| now >= at + OVERDUE || meters.has_read(&ledger, at, now);
         let Some(at) = [last, first].into_iter().find(is_read) else { return Some(first + OVERDUE) };
         self.wanted = (at < last).then_some((last, last));
-        let census = Census::of(&ledger, roster.gpu_pids.clone());
+        let census = Census::of(&ledger, meters.gpu_pids.clone());
         drop(ledger);
 
-        if self.surveying.is_none() && !census.steps.is_empty() && self.crew.make_room().is_ok() {
+        if self.surveying.is_none() && !census.steps.is_empty() && self.workers.make_room().is_ok() {
             let surveyor = self.surveyor.clone();
-            self.crew.add(false, move || surveyor.lock().survey(&census));
+            self.workers.add(false, move || surveyor.lock().survey(&census));
             self.surveying = Some((at, now));
         } else {
             let unread = |job| JobUse { job, cpus: None, cpu_time: None, gpus: Vec::new() };

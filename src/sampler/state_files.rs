@@ -13,14 +13,14 @@ use nix::sys::socket::{self, Backlog, UnixAddr};
 
 use crate::energy::{Ledger, Moment, Rules};
 use crate::state::dir::{
-    self, Folder, LEDGER, LOCK, LoadError, MARKS, REFRESH_SOCKET, STEPS_SOCKET, SUMMARY,
+    self, LEDGER, LOCK, LoadError, MARKS, REFRESH_SOCKET, STEPS_SOCKET, SUMMARY, StateDir,
 };
 use crate::state::{format, protocol};
 
 const ENTRIES: [&str; 6] = [LOCK, LEDGER, SUMMARY, MARKS, STEPS_SOCKET, REFRESH_SOCKET];
 
-pub struct Office {
-    folder: Folder,
+pub struct StateFiles {
+    folder: StateDir,
     ledger: File,
     summary: File,
     /// Root only, so no user can queue up in front of a step.
@@ -42,8 +42,8 @@ pub enum Refusal {
     Io(#[from] io::Error),
 }
 
-impl Office {
-    pub fn open(folder: &Folder) -> Result<Self, Refusal> {
+impl StateFiles {
+    pub fn open(folder: &StateDir) -> Result<Self, Refusal> {
         make_folder(folder.path(), 0o755)?;
         folder.writable(LOCK, 0o600)?;
         let lock = folder.try_lock()?.ok_or(Refusal::Taken)?;
@@ -117,7 +117,7 @@ impl Office {
     }
 }
 
-fn inodes(folder: &Folder) -> [Option<u64>; ENTRIES.len()] {
+fn inodes(folder: &StateDir) -> [Option<u64>; ENTRIES.len()] {
     ENTRIES.map(|name| folder.file(name).symlink_metadata().ok().map(|found| found.ino()))
 }
 

@@ -11,8 +11,8 @@ use super::*;
 use crate::config::FAKE;
 use crate::energy::{Attribution, Status, Summary};
 use crate::state::dir;
-use crate::step::StepMeter;
-use crate::testing::{eventually, site, xcc_counter, xcc_watts};
+use crate::step::StepSession;
+use crate::testing::{eventually, hardware, xcc_counter, xcc_watts};
 
 #[derive(Default)]
 struct Xcc {
@@ -24,8 +24,8 @@ struct Xcc {
 struct Rig {
     root: TempDir,
     xcc: Arc<Xcc>,
-    site: Site,
-    folder: Folder,
+    hardware: Hardware,
+    folder: StateDir,
 }
 
 impl Rig {
@@ -33,7 +33,7 @@ impl Rig {
         let (root, xcc) =
             (tempdir().unwrap(), Arc::new(Xcc { millijoules: 1_000_000_000.into(), ..Xcc::default() }));
         let bmc = xcc.clone();
-        let site = site(root.path(), 19046, move |request| {
+        let hardware = hardware(root.path(), 19046, move |request| {
             eventually("the BMC was let go", || !bmc.stuck.load(Relaxed));
             match request.data[..] {
                 [4, 2, ..] if bmc.busy.load(Relaxed) => Some((0xC0, vec![])),
@@ -42,18 +42,18 @@ impl Rig {
                 _ => None,
             }
         });
-        let folder = Folder::new(root.path().join("state/node1"));
-        Self { root, xcc, site: Site { settings, ..site }, folder }
+        let folder = StateDir::new(root.path().join("state/node1"));
+        Self { root, xcc, hardware: Hardware { settings, ..hardware }, folder }
     }
 
     fn start(&self) -> Sampler {
-        let sampler = Sampler::start(self.site.clone(), Some(self.folder.clone())).unwrap();
+        let sampler = Sampler::start(self.hardware.clone(), Some(self.folder.clone())).unwrap();
         eventually("the meters were probed", || sampler.has_probed());
         sampler
     }
 
-    fn step(&self, job: u32) -> StepMeter {
-        StepMeter::begin(format!("{job}.0"), Some(job), self.site.clone(), self.folder.clone())
+    fn step(&self, job: u32) -> StepSession {
+        StepSession::begin(format!("{job}.0"), Some(job), self.hardware.clone(), self.folder.clone())
     }
 
     fn published(&self) -> Option<Summary> {
@@ -101,7 +101,7 @@ fn a_new_sampler_waits_for_the_old_one_and_finds_the_steps_that_still_run() {
     read_anew(&mut old);
     let (_running, ended) = (rig.step(1), rig.step(2));
     rig.wait_for_steps(2);
-    let new = Sampler::start(rig.site.clone(), Some(rig.folder.clone())).unwrap();
+    let new = Sampler::start(rig.hardware.clone(), Some(rig.folder.clone())).unwrap();
     rig.xcc.millijoules.fetch_add(7_000_000, Relaxed);
     assert!(!new.has_probed());
     drop(old);
@@ -176,14 +176,14 @@ fn a_stuck_meter_keeps_neither_a_step_nor_the_sampler_from_ending() {
 #[test]
 fn a_meter_whose_probe_outlasts_the_timeout_is_kept_and_used() {
     let root = tempdir().unwrap();
-    let slow = site(root.path(), 19046, |request| {
+    let slow = hardware(root.path(), 19046, |request| {
         std::thread::sleep(Duration::from_millis(if request.data[..2] == [4, 8] { 1500 } else { 0 }));
         (request.data[..2] == [4, 2]).then(|| (0, xcc_watts(1, 300)))
     });
     let settings =
         Settings { timeout: Duration::from_secs(1), sources: Some(vec!["xcc"]), ..Settings::default() };
-    let sampler = Sampler::start(Site { settings, ..slow }, None).unwrap();
-    eventually("it led", || sampler.read(|ledger| ledger.lead().is_some()));
+    let sampler = Sampler::start(Hardware { settings, ..slow }, None).unwrap();
+    eventually("it led", || sampler.read(|ledger| ledger.active().is_some()));
 }
 
 #[test]
@@ -192,7 +192,7 @@ fn another_meter_of_the_bmc_is_probed_only_to_stand_in() {
     rig.xcc.busy.store(true, Relaxed);
     let mut sampler = rig.start();
     let state = |sampler: &Sampler| {
-        sampler.read(|ledger| (ledger.lead().map(String::from), ledger.health("nm").status()))
+        sampler.read(|ledger| (ledger.active().map(String::from), ledger.health("nm").status()))
     };
     assert_eq!(state(&sampler), (Some("dcmi".into()), Status::Unprobed));
     rig.xcc.busy.store(false, Relaxed);

@@ -18,7 +18,7 @@ use crate::os;
 pub const QUICK: Duration = Duration::from_millis(2);
 
 /// Dropping it ends each thread once the task in its hands, if any, has returned.
-pub struct Crew<T> {
+pub struct WorkerPool<T> {
     name: &'static str,
     board: Arc<Board<T>>,
     threads: Vec<os::Thread>,
@@ -41,7 +41,7 @@ struct State<T> {
     dismissed: bool,
 }
 
-impl<T: Send + 'static> Crew<T> {
+impl<T: Send + 'static> WorkerPool<T> {
     pub fn new(name: &'static str, shared: &Arc<Shared>) -> Self {
         let state = Mutex::new(State { tasks: VecDeque::new(), results: Vec::new(), dismissed: false });
         let board = Arc::new(Board { state, call: Condvar::new(), shared: shared.clone() });
@@ -107,13 +107,13 @@ impl<T> Board<T> {
             state.results.push(result);
             // While tasks wait, the poller is due back anyway.
             if state.tasks.is_empty() {
-                MutexGuard::unlocked(&mut state, || self.shared.ring());
+                MutexGuard::unlocked(&mut state, || self.shared.wake());
             }
         }
     }
 }
 
-impl<T> Drop for Crew<T> {
+impl<T> Drop for WorkerPool<T> {
     fn drop(&mut self) {
         const TIME_TO_STOP: Duration = Duration::from_millis(200);
         self.board.state.lock().dismissed = true;
@@ -133,18 +133,18 @@ mod tests {
 
     #[test]
     fn a_quick_task_that_gets_stuck_holds_up_no_other() {
-        let mut crew = Crew::new("test", &Shared::new(&Settings::default()).unwrap());
+        let mut workers = WorkerPool::new("test", &Shared::new(&Settings::default()).unwrap());
         let (_release, stuck) = mpsc::channel::<u8>();
-        crew.make_room().unwrap();
-        crew.add(true, move || stuck.recv().unwrap_or(0));
+        workers.make_room().unwrap();
+        workers.add(true, move || stuck.recv().unwrap_or(0));
         for number in 1..=3 {
-            crew.make_room().unwrap();
-            crew.add(true, move || number);
+            workers.make_room().unwrap();
+            workers.add(true, move || number);
         }
         let mut sum = 0;
         eventually("the others were done", || {
-            crew.urge(os::now());
-            sum += crew.collect().into_iter().sum::<u8>();
+            workers.urge(os::now());
+            sum += workers.collect().into_iter().sum::<u8>();
             sum == 6
         });
     }

@@ -9,7 +9,7 @@ use nix::errno::Errno;
 use nix::fcntl::{Flock, FlockArg, OFlag};
 
 use super::format::{self, BootId, Damage, Stored};
-use crate::energy::{Claim, Ledger, Moment, StepId};
+use crate::energy::{Ledger, Moment, StepId, StepInfo};
 
 /// Everything, to the microjoule. Root only.
 pub const LEDGER: &str = "ledger";
@@ -26,7 +26,7 @@ pub const REFRESH_SOCKET: &str = "refresh.sock";
 const LARGEST_FILE: u64 = 16 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Folder(PathBuf);
+pub struct StateDir(PathBuf);
 
 #[derive(Debug, thiserror::Error)]
 pub enum LoadError {
@@ -36,7 +36,7 @@ pub enum LoadError {
     Damaged(#[from] Damage),
 }
 
-impl Folder {
+impl StateDir {
     pub fn new(path: PathBuf) -> Self {
         Self(path)
     }
@@ -80,12 +80,12 @@ impl Folder {
     }
 
     /// Leaves a mark by which a new slurmd finds the step, even without a ledger.
-    pub fn leave_mark(&self, claim: &Claim) -> io::Result<Mark> {
-        let path = self.mark_path(claim.id);
+    pub fn leave_mark(&self, info: &StepInfo) -> io::Result<StepFile> {
+        let path = self.mark_path(info.id);
         let file = options().write(true).create(true).mode(0o600).open(&path)?;
         let file = try_lock(file, FlockArg::LockExclusiveNonblock)?.ok_or(io::ErrorKind::WouldBlock)?;
-        let mark = Mark { path, file };
-        mark.update(claim);
+        let mark = StepFile { path, file };
+        mark.update(info);
         Ok(mark)
     }
 
@@ -98,33 +98,33 @@ impl Folder {
     }
 
     /// The claims of the steps that are running. The marks of the others are removed.
-    pub fn running_steps(&self) -> Vec<Claim> {
+    pub fn running_steps(&self) -> Vec<StepInfo> {
         let marks = fs::read_dir(self.file(MARKS)).into_iter().flatten().flatten().map(|entry| entry.path());
         let claims = marks.filter_map(|path| match held(&path) {
-            Some(file) => load(&file).ok().map(|(claim, _)| claim),
+            Some(file) => load(&file).ok().map(|(info, _)| info),
             None => remove(&path).ok().and(None),
         });
         claims.collect()
     }
 }
 
-pub struct Mark {
+pub struct StepFile {
     path: PathBuf,
     file: Flock<File>,
 }
 
-impl Mark {
+impl StepFile {
     pub fn is_removed(&self) -> bool {
         self.file.metadata().is_ok_and(|file| file.nlink() == 0)
     }
 
     /// On a full file system the mark stays empty, and its lock still shows that the step runs.
-    pub fn update(&self, claim: &Claim) {
-        let _ = self.file.write_all_at(&format::encode(claim, format::boot_id()), 0);
+    pub fn update(&self, info: &StepInfo) {
+        let _ = self.file.write_all_at(&format::encode(info, format::boot_id()), 0);
     }
 }
 
-impl Drop for Mark {
+impl Drop for StepFile {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.path);
     }

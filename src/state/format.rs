@@ -17,7 +17,7 @@ use std::sync::OnceLock;
 
 use borsh::{BorshDeserialize, BorshSerialize};
 
-use crate::energy::{Claim, Ledger, Summary};
+use crate::energy::{Ledger, StepInfo, Summary};
 
 const MAGIC: &[u8; 6] = b"sjoule";
 const VERSION: u8 = 1;
@@ -37,7 +37,7 @@ impl Stored for Summary {
     const KIND: u8 = b'S';
 }
 
-impl Stored for Claim {
+impl Stored for StepInfo {
     const KIND: u8 = b'C';
 }
 

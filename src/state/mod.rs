@@ -5,4 +5,4 @@ pub mod dir;
 pub mod format;
 pub mod protocol;
 
-pub use dir::Folder;
+pub use dir::StateDir;

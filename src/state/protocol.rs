@@ -11,7 +11,7 @@ use nix::poll::{PollFd, PollFlags};
 use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockType, UnixAddr};
 
 use super::format::{self, Stored};
-use crate::energy::{Claim, Moment, Statement};
+use crate::energy::{Moment, Statement, StepInfo};
 use crate::os;
 
 /// Slurm is kept waiting for less than 250 ms, for one call or for a burst of them.
@@ -29,7 +29,7 @@ const FLAGS: SockFlag = SockFlag::SOCK_CLOEXEC.union(SockFlag::SOCK_NONBLOCK);
 #[derive(Clone, Debug, PartialEq, BorshSerialize, BorshDeserialize)]
 pub struct Request {
     /// `None` asks only for the reading.
-    pub claim: Option<Claim>,
+    pub info: Option<StepInfo>,
     /// The moment of which a fresh reading is wanted.
     pub at: Moment,
     /// When to answer even without one.
@@ -52,8 +52,8 @@ impl Stored for Reply {
 }
 
 impl Request {
-    pub fn fresh(claim: Option<Claim>, at: Moment) -> Self {
-        Self { claim, at, deadline: at + (LONGEST_WAIT - TIME_TO_ANSWER) }
+    pub fn fresh(info: Option<StepInfo>, at: Moment) -> Self {
+        Self { info, at, deadline: at + (LONGEST_WAIT - TIME_TO_ANSWER) }
     }
 }
 
@@ -78,7 +78,7 @@ pub fn receive<T: Stored>(socket: &OwnedFd) -> io::Result<Option<T>> {
     }
 }
 
-pub struct Link {
+pub struct SamplerClient {
     socket: OwnedFd,
     /// The deadline of the first request since the last answer.
     owed: Option<Moment>,
@@ -88,7 +88,7 @@ pub struct Link {
     pub statement: Option<Statement>,
 }
 
-impl Link {
+impl SamplerClient {
     fn over(socket: OwnedFd) -> Self {
         Self { socket, owed: None, answered: None, statement: None }
     }
@@ -145,12 +145,12 @@ impl Link {
 
 /// The time that Slurm may still be kept waiting in this burst of calls. Each task's exit is a call.
 #[derive(Debug, Default)]
-pub struct Patience {
+pub struct WaitBudget {
     waited: Duration,
     last_call: Moment,
 }
 
-impl Patience {
+impl WaitBudget {
     /// Until when a call that begins `now` may wait.
     pub fn begin(&mut self, now: Moment) -> Moment {
         if now.since(self.last_call) > BURST {
@@ -172,7 +172,7 @@ mod tests {
 
     #[test]
     fn a_burst_of_calls_shares_one_wait_and_the_next_burst_has_its_own() {
-        let mut patience = Patience::default();
+        let mut patience = WaitBudget::default();
         assert_eq!(patience.begin(at(0.0)), at(0.235));
         patience.end(at(0.0), at(0.2));
         assert_eq!(patience.begin(at(0.3)), at(0.335));
@@ -184,7 +184,7 @@ mod tests {
 
     #[test]
     fn a_sampler_that_owes_an_answer_is_not_asked_again() {
-        let (mut link, sampler) = Link::pair().unwrap();
+        let (mut link, sampler) = SamplerClient::pair().unwrap();
         let long_ago = Request::fresh(None, Moment::BOOT);
         assert!(!link.ask(&long_ago, Moment::BOOT).unwrap());
         assert!(!link.ask(&Request::fresh(None, os::now()), os::now() + Duration::from_secs(3600)).unwrap());

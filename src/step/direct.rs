@@ -10,10 +10,10 @@ use nix::fcntl::Flock;
 use parking_lot::Mutex;
 
 use crate::config::Settings;
-use crate::energy::{Claim, FRESH, Fault, Ledger, Moment, Statement};
-use crate::meter::{self, Site};
+use crate::energy::{FRESH, Fault, Ledger, Moment, Statement, StepInfo};
+use crate::meter::{self, Hardware};
 use crate::os;
-use crate::state::dir::{Folder, LEDGER};
+use crate::state::dir::{LEDGER, StateDir};
 use crate::state::format;
 
 /// A mute BMC must not keep the next slurmd from the lock for long.
@@ -21,40 +21,44 @@ const LONGEST_READ: Duration = Duration::from_secs(1);
 /// A restarted counter is believed at its second reading.
 const TRIES: usize = 3;
 
-pub struct Solo {
-    site: Site,
+pub struct DirectReader {
+    hardware: Hardware,
     /// This step's copy, which is all there is if the state folder cannot be used.
     ledger: Arc<Mutex<Ledger>>,
     reading: Option<os::Thread>,
 }
 
-impl Solo {
-    pub fn new(site: &Site) -> Self {
-        let settings = Settings { timeout: LONGEST_READ, ..site.settings.clone() };
+impl DirectReader {
+    pub fn new(hardware: &Hardware) -> Self {
+        let settings = Settings { timeout: LONGEST_READ, ..hardware.settings.clone() };
         let ledger = Arc::new(Mutex::new(Ledger::new(settings.rules())));
-        Self { site: Site { root: site.root.clone(), ..Site::new(settings) }, ledger, reading: None }
+        Self {
+            hardware: Hardware { root: hardware.root.clone(), ..Hardware::new(settings) },
+            ledger,
+            reading: None,
+        }
     }
 
     /// Brings the ledger up to `at`, waiting at most `until`. False if it is another process's turn, and
     /// worth waiting for.
-    pub fn refresh(&mut self, folder: &Folder, claim: &Claim, at: Moment, until: Moment) -> bool {
+    pub fn refresh(&mut self, folder: &StateDir, info: &StepInfo, at: Moment, until: Moment) -> bool {
         let healthy = is_healthy(&self.ledger.lock());
         if !self.wait(if healthy { until } else { at }) {
             return true;
         }
         let lock = folder.try_lock();
-        let published = self.load(folder, claim);
+        let published = self.load(folder, info);
         let ledger = self.ledger.lock();
         let (fresh, healthy) = (ledger.read_at().is_some_and(|read| read + FRESH >= at), is_healthy(&ledger));
-        let is_counter = ledger.lead().map(|lead| ledger.is_counter(lead));
+        let is_counter = ledger.active().map(|active| ledger.is_counter(active));
         drop(ledger);
         match lock {
             Ok(None) => return fresh || !healthy,
             // One more sample of watts says little about the time since the last.
             _ if fresh || (published && is_counter == Some(false)) => {}
             lock => {
-                let site = Site { known_counter: is_counter == Some(true), ..self.site.clone() };
-                self.read_in_background(site, lock.ok().flatten().map(|lock| (folder.clone(), lock)));
+                let hardware = Hardware { known_counter: is_counter == Some(true), ..self.hardware.clone() };
+                self.read_in_background(hardware, lock.ok().flatten().map(|lock| (folder.clone(), lock)));
                 self.wait(if healthy { until } else { at });
             }
         }
@@ -62,28 +66,28 @@ impl Solo {
     }
 
     /// Takes over the published ledger unless this copy is further on. True if that was kept up during the step.
-    pub fn load(&mut self, folder: &Folder, claim: &Claim) -> bool {
+    pub fn load(&mut self, folder: &StateDir, info: &StepInfo) -> bool {
         let published = folder.current_ledger();
         let found =
-            published.as_ref().and_then(Ledger::read_at).is_some_and(|read| read + FRESH >= claim.id.began);
+            published.as_ref().and_then(Ledger::read_at).is_some_and(|read| read + FRESH >= info.id.began);
         let mut ledger = self.ledger.lock();
         if let Some(published) = published.filter(|published| published.read_at() >= ledger.read_at()) {
             *ledger = published;
         }
-        ledger.admit(claim);
+        ledger.open_account(info);
         found
     }
 
-    pub fn statement(&self, claim: &Claim, at: Moment) -> Option<Statement> {
+    pub fn statement(&self, info: &StepInfo, at: Moment) -> Option<Statement> {
         let ledger = self.ledger.lock();
-        ledger.source().and(ledger.statement(claim.id, at))
+        ledger.source().and(ledger.statement(info.id, at))
     }
 
-    fn read_in_background(&mut self, site: Site, turn: Option<(Folder, Flock<File>)>) {
+    fn read_in_background(&mut self, hardware: Hardware, turn: Option<(StateDir, Flock<File>)>) {
         let ledger = self.ledger.clone();
         let work = move || {
-            read(&site, &ledger);
-            site.bmc.close();
+            read(&hardware, &ledger);
+            hardware.bmc.close();
             if let Some((folder, _lock)) = turn {
                 let bytes = format::encode(&*ledger.lock(), format::boot_id());
                 let _ = folder.writable(LEDGER, 0o600).and_then(|file| file.write_all_at(&bytes, 0));
@@ -102,22 +106,22 @@ impl Solo {
 fn is_healthy(ledger: &Ledger) -> bool {
     let is_broken =
         |name| matches!(ledger.health(name).fault, Some(Fault::Failing(_) | Fault::Unreachable(_)));
-    ledger.lead().map_or_else(|| !ledger.meter_names().any(is_broken), |lead| !is_broken(lead))
+    ledger.active().map_or_else(|| !ledger.meter_names().any(is_broken), |active| !is_broken(active))
 }
 
 /// Reads the leading meter or, if there is none, the first that works. GPUs are left to the estimate:
 /// NVML is too slow to load in each step.
-fn read(site: &Site, ledger: &Mutex<Ledger>) {
+fn read(hardware: &Hardware, ledger: &Mutex<Ledger>) {
     let names = {
         let ledger = ledger.lock();
-        ledger.lead().map_or_else(|| ledger.rules().order.clone(), |lead| vec![lead.into()])
+        ledger.active().map_or_else(|| ledger.rules().order.clone(), |active| vec![active.into()])
     };
     let mut no_bmc = false;
     for source in names.iter().filter_map(|name| meter::source(name)) {
         if source.on_bmc && no_bmc {
             continue;
         }
-        let worked = (source.open)(site).and_then(|mut meter| {
+        let worked = (source.open)(hardware).and_then(|mut meter| {
             for _ in 0..TRIES {
                 let asked = os::now();
                 let reading = meter.read()?;

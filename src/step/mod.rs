@@ -5,57 +5,57 @@ mod direct;
 
 use std::time::Duration;
 
-use self::direct::Solo;
-use crate::energy::{Claim, Energy, FRESH, GpuDevice, JobId, Moment, Statement, StepId};
-use crate::meter::Site;
+use self::direct::DirectReader;
+use crate::energy::{Energy, FRESH, GpuDevice, JobId, Moment, Statement, StepId, StepInfo};
+use crate::meter::Hardware;
 use crate::os;
-use crate::state::dir::{Folder, Mark, STEPS_SOCKET};
-use crate::state::protocol::{Link, Patience, Request};
+use crate::state::dir::{STEPS_SOCKET, StateDir, StepFile};
+use crate::state::protocol::{Request, SamplerClient, WaitBudget};
 
 /// The sampler answers a step's start at once, so this is only for one that is short of CPU.
 const WAIT_FOR_START: Duration = Duration::from_millis(5);
 const WAIT_FOR_TURN: Duration = Duration::from_millis(2);
 
-pub struct StepMeter {
-    claim: Claim,
-    site: Site,
+pub struct StepSession {
+    info: StepInfo,
+    hardware: Hardware,
     /// `None` where the sampler runs in this process.
-    folder: Option<Folder>,
-    mark: Option<Mark>,
-    link: Option<Link>,
-    solo: Option<Solo>,
-    patience: Patience,
+    folder: Option<StateDir>,
+    mark: Option<StepFile>,
+    link: Option<SamplerClient>,
+    direct: Option<DirectReader>,
+    patience: WaitBudget,
     statement: Statement,
     /// When `statement` was last made as fresh as it could be, and how long that took.
     refreshed: Moment,
     waited: Duration,
 }
 
-impl StepMeter {
+impl StepSession {
     /// Starts measuring now. It waits for nothing.
-    pub fn begin(name: String, job: Option<JobId>, site: Site, folder: Folder) -> Self {
-        Self::over(name, job, site, Some(folder), None)
+    pub fn begin(name: String, job: Option<JobId>, hardware: Hardware, folder: StateDir) -> Self {
+        Self::over(name, job, hardware, Some(folder), None)
     }
 
     pub fn over(
         name: String,
         job: Option<JobId>,
-        site: Site,
-        folder: Option<Folder>,
-        link: Option<Link>,
+        hardware: Hardware,
+        folder: Option<StateDir>,
+        link: Option<SamplerClient>,
     ) -> Self {
         let began = os::now();
-        let claim = Claim::new(StepId { pid: std::process::id(), began }, name, job);
-        let mark = folder.as_ref().and_then(|folder| folder.leave_mark(&claim).ok());
+        let info = StepInfo::new(StepId { pid: std::process::id(), began }, name, job);
+        let mark = folder.as_ref().and_then(|folder| folder.leave_mark(&info).ok());
         let statement = Statement { at: began, ..Statement::default() };
         let mut meter = Self {
-            claim,
-            site,
+            info,
+            hardware,
             folder,
             mark,
             link,
-            solo: None,
-            patience: Patience::default(),
+            direct: None,
+            patience: WaitBudget::default(),
             statement,
             refreshed: began,
             waited: Duration::ZERO,
@@ -67,18 +67,18 @@ impl StepMeter {
     /// Tells the sampler which GPUs the step's job holds.
     pub fn confine(&mut self, gpus: Vec<GpuDevice>) {
         if !gpus.is_empty() {
-            self.claim.gpus = gpus;
+            self.info.gpus = gpus;
             self.tell_start();
         }
     }
 
     fn tell_start(&mut self) {
-        let began = self.claim.id.began;
-        self.ask(&Request { claim: Some(self.claim.clone()), at: began, deadline: began }, began);
+        let began = self.info.id.began;
+        self.ask(&Request { info: Some(self.info.clone()), at: began, deadline: began }, began);
     }
 
     pub fn began(&self) -> Moment {
-        self.claim.id.began
+        self.info.id.began
     }
 
     /// The step's energy up to now, and the statement that it rests on.
@@ -86,7 +86,7 @@ impl StepMeter {
         let now = os::now();
         let until = self.patience.begin(now);
         if now.since(self.refreshed) >= FRESH {
-            self.ask(&Request::fresh(Some(self.claim.clone()), now), until);
+            self.ask(&Request::fresh(Some(self.info.clone()), now), until);
             self.refreshed = os::now();
             self.waited = self.refreshed.since(now);
         } else if self.refreshed == self.began() {
@@ -109,7 +109,7 @@ impl StepMeter {
     /// The last statement, carried forward.
     fn charge_at(&self, moment: Moment) -> Energy {
         let age = moment.since(self.statement.at);
-        let carried = if self.site.settings.extrapolate { age } else { age.min(FRESH) };
+        let carried = if self.hardware.settings.extrapolate { age } else { age.min(FRESH) };
         self.statement.energy + self.statement.power.unwrap_or_default() * carried
     }
 
@@ -118,8 +118,10 @@ impl StepMeter {
         let mut links_to_try = 2;
         loop {
             if self.link.is_none() && links_to_try > 0 {
-                self.link =
-                    self.folder.as_ref().and_then(|folder| Link::connect(&folder.file(STEPS_SOCKET)).ok());
+                self.link = self
+                    .folder
+                    .as_ref()
+                    .and_then(|folder| SamplerClient::connect(&folder.file(STEPS_SOCKET)).ok());
             }
             if let Some(link) = &mut self.link {
                 let Ok(answered) = link.ask(request, until) else {
@@ -127,15 +129,15 @@ impl StepMeter {
                     (self.link, links_to_try) = (None, links_to_try - 1);
                     continue;
                 };
-                self.solo = None;
+                self.direct = None;
                 if !answered && os::now().since(self.statement.at) > Duration::from_secs(1) {
                     self.read_published();
                 }
                 break;
             }
             let Some(folder) = &self.folder else { break };
-            let solo = self.solo.get_or_insert_with(|| Solo::new(&self.site));
-            if solo.refresh(folder, &self.claim, request.at, until) || os::now() + WAIT_FOR_TURN >= until {
+            let direct = self.direct.get_or_insert_with(|| DirectReader::new(&self.hardware));
+            if direct.refresh(folder, &self.info, request.at, until) || os::now() + WAIT_FOR_TURN >= until {
                 break;
             }
             std::thread::sleep(WAIT_FOR_TURN);
@@ -146,13 +148,13 @@ impl StepMeter {
     /// A sampler that does not answer may still have published more than this step was told.
     fn read_published(&mut self) {
         if let Some(folder) = &self.folder {
-            self.solo.insert(Solo::new(&self.site)).load(folder, &self.claim);
+            self.direct.insert(DirectReader::new(&self.hardware)).load(folder, &self.info);
         }
     }
 
     fn take_statement(&mut self, at: Moment) {
         let from_sampler = self.link.as_mut().and_then(|link| link.statement.take());
-        let Some(statement) = from_sampler.or_else(|| self.solo.as_ref()?.statement(&self.claim, at)) else {
+        let Some(statement) = from_sampler.or_else(|| self.direct.as_ref()?.statement(&self.info, at)) else {
             return;
         };
         // A ledger that was begun anew knows less than this step does, until it has measured some power.
@@ -161,13 +163,13 @@ impl StepMeter {
         }
         // Until something is charged, a new account should begin where the step did.
         if statement.energy > Energy::ZERO && statement.at.since(self.began()) > FRESH {
-            self.claim.known = (statement.energy, statement.at);
+            self.info.known = (statement.energy, statement.at);
             match self.mark.as_ref().filter(|mark| !mark.is_removed()) {
-                Some(mark) => mark.update(&self.claim),
+                Some(mark) => mark.update(&self.info),
                 None => {
                     // The old one goes first, since it takes its path with it.
                     self.mark = None;
-                    self.mark = self.folder.as_ref().and_then(|folder| folder.leave_mark(&self.claim).ok());
+                    self.mark = self.folder.as_ref().and_then(|folder| folder.leave_mark(&self.info).ok());
                 }
             }
         }

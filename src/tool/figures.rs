@@ -13,7 +13,7 @@ pub fn with_power(watch: &Watch) -> io::Result<Summary> {
     let deadline = Instant::now() + 2 * POWER_WINDOW;
     loop {
         let summary = watch.summary()?;
-        if summary.power.is_some() || summary.lead.is_none() || Instant::now() > deadline {
+        if summary.power.is_some() || summary.active.is_none() || Instant::now() > deadline {
             return Ok(summary);
         }
         thread::sleep(Duration::from_millis(50));
@@ -28,7 +28,7 @@ pub fn faults(summary: &Summary) -> impl Iterator<Item = String> {
 
 /// Why the node has no figures, if it has none.
 pub fn why_unmetered(watch: &Watch, summary: &Summary) -> Option<String> {
-    if summary.lead.is_some() {
+    if summary.active.is_some() {
         return None;
     }
     let (whose, hint) = match watch {

@@ -5,8 +5,8 @@ use serde::Serialize;
 use super::output::{self, cell};
 use super::{FAILURE, Outcome, SUCCESS, quantity, setup};
 use crate::config::Settings;
-use crate::energy::{GPUS_ALONE, Reading, Role, Status, Value};
-use crate::meter::{Probe, Site, probe_all};
+use crate::energy::{Coverage, GPUS_ALONE, Reading, Status, Value};
+use crate::meter::{Hardware, Probe, probe_all};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -47,7 +47,7 @@ struct Entry<'a> {
 
 pub fn run(arguments: &Arguments) -> Outcome {
     let settings = arguments.files.settings();
-    let probes = probe_all(&Site::new(settings.clone()));
+    let probes = probe_all(&Hardware::new(settings.clone()));
     let entries = |of_gpus| probes.iter().filter(|probe| probe.is_gpu == of_gpus).map(entry).collect();
     let listing =
         Listing { selected: selected(&probes, &settings), sources: entries(false), gpus: entries(true) };
@@ -102,10 +102,10 @@ fn entry(probe: &Probe) -> Entry<'_> {
 }
 
 fn describe(reading: &Reading) -> String {
-    let covered = match reading.role {
-        Role::WholeNode => "the whole node",
-        Role::Processors => "the processors, not the whole node",
-        Role::Gpu(_) => "one GPU",
+    let covered = match reading.coverage {
+        Coverage::WholeNode => "the whole node",
+        Coverage::Processors => "the processors, not the whole node",
+        Coverage::Gpu(_) => "one GPU",
     };
     let counted = reading.samples.iter().filter(|sample| sample.counted);
     let watts = counted.filter_map(|sample| match sample.value {

@@ -14,13 +14,13 @@ pub fn busy_node(second: u64) -> Summary {
         name: name.into(),
         status,
         reason: None,
-        role: None,
+        coverage: None,
         watts_only: false,
         read_at: None,
     };
     Summary {
         at: at(0.0),
-        lead: Some("xcc".into()),
+        active: Some("xcc".into()),
         read_at: Some(at(0.0)),
         gpus_added: false,
         energy: joules(1_234_567),

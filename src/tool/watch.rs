@@ -6,13 +6,15 @@ use std::os::unix::net::UnixDatagram;
 use std::time::Duration;
 
 use crate::config::Settings;
-use crate::energy::{Attribution, Component, Energy, FRESH, Fraction, Moment, Power, Role, Status, Summary};
-use crate::meter::Site;
+use crate::energy::{
+    Attribution, Component, Coverage, Energy, FRESH, Fraction, Moment, Power, Status, Summary,
+};
+use crate::meter::Hardware;
 use crate::os;
 use crate::sampler::{OVERDUE, Sampler};
-use crate::state::dir::{Folder, REFRESH_SOCKET, STEPS_SOCKET, SUMMARY};
-use crate::state::protocol::{Link, Request};
-use crate::step::StepMeter;
+use crate::state::dir::{REFRESH_SOCKET, STEPS_SOCKET, SUMMARY, StateDir};
+use crate::state::protocol::{Request, SamplerClient};
+use crate::step::StepSession;
 
 const LOOK_AGAIN: Duration = Duration::from_millis(5);
 /// The sampler reads for users other than root once a second, and the read takes time too.
@@ -22,7 +24,7 @@ const LOST_IN_NOISE: Duration = Duration::from_millis(250);
 
 pub enum Watch {
     /// slurmd's sampler.
-    Published(Folder),
+    Published(StateDir),
     /// One in this process, which publishes nothing.
     Own(Sampler),
 }
@@ -37,7 +39,7 @@ pub struct Usage {
     pub summary: Summary,
 }
 
-impl Folder {
+impl StateDir {
     /// Whether a sampler is running in this folder. Asking costs it nothing.
     pub fn has_sampler(&self) -> bool {
         UnixDatagram::unbound().and_then(|socket| socket.connect(self.file(REFRESH_SOCKET))).is_ok()
@@ -57,12 +59,14 @@ impl Folder {
 impl Watch {
     /// Watches through the sampler in `folder` if one runs there. Otherwise it probes the hardware, which
     /// takes at most about `EnergyIPMITimeout`.
-    pub fn open(settings: &Settings, folder: Option<Folder>) -> io::Result<Self> {
-        if let Some(folder) = folder.filter(Folder::has_sampler) {
+    pub fn open(settings: &Settings, folder: Option<StateDir>) -> io::Result<Self> {
+        if let Some(folder) = folder.filter(StateDir::has_sampler) {
             return Ok(Self::Published(folder));
         }
-        let sampler =
-            Sampler::start(Site::new(Settings { attribution: Attribution::Node, ..settings.clone() }), None)?;
+        let sampler = Sampler::start(
+            Hardware::new(Settings { attribution: Attribution::Node, ..settings.clone() }),
+            None,
+        )?;
         let deadline = os::now() + settings.timeout + Duration::from_secs(1);
         while !sampler.has_probed() && os::now() < deadline {
             std::thread::sleep(LOOK_AGAIN);
@@ -100,14 +104,16 @@ impl Watch {
         work: impl FnOnce(&dyn Fn()) -> T,
     ) -> io::Result<(T, Usage)> {
         let (folder, link) = match self {
-            Self::Published(folder) => (Some(folder.clone()), Link::connect(&folder.file(STEPS_SOCKET)).ok()),
+            Self::Published(folder) => {
+                (Some(folder.clone()), SamplerClient::connect(&folder.file(STEPS_SOCKET)).ok())
+            }
             Self::Own(sampler) => (None, Some(sampler.connect()?)),
         };
         let Some(mut link) = link else { return self.measure_publicly(work) };
         let request = Request::fresh(None, os::now());
         link.ask(&request, request.deadline + FRESH)?;
         let mut meter =
-            StepMeter::over("sjoule run".into(), None, Site::new(settings.clone()), folder, Some(link));
+            StepSession::over("sjoule run".into(), None, Hardware::new(settings.clone()), folder, Some(link));
         let began = meter.began();
         // The sampler answers a start at once, unless it is short of CPU.
         let before = meter.await_start(began + OVERDUE).components.clone();
@@ -126,7 +132,7 @@ impl Watch {
         let before = self.fresh_summary()?;
         let began = os::now();
         let watts_only = before.meters.iter().any(|meter| {
-            meter.watts_only && (before.gpus_added || Some(&meter.name) == before.lead.as_ref())
+            meter.watts_only && (before.gpus_added || Some(&meter.name) == before.active.as_ref())
         });
         let result = work(&|| {
             if watts_only {
@@ -166,7 +172,7 @@ fn read_at(summary: &Summary, component: &str) -> Option<Moment> {
     let own = summary.meters.iter().find(|meter| meter.name == component);
     let processors = || {
         let mut working = summary.meters.iter().filter(|meter| meter.status == Status::Present);
-        working.find(|meter| meter.role == Some(Role::Processors))
+        working.find(|meter| meter.coverage == Some(Coverage::Processors))
     };
     own.or_else(processors).map_or(summary.read_at, |meter| meter.read_at)
 }

@@ -4,17 +4,17 @@ use borsh::{BorshDeserialize, BorshSerialize};
 use log::Level;
 
 use super::Notice;
-use crate::energy::counter::Motion;
-use crate::energy::tally::{Stretch, Tally};
-use crate::energy::{Fault, Health, Moment, Part, Power, Reading, Role, Sample, Status};
+use crate::energy::counter::CounterEvent;
+use crate::energy::tally::{Increment, Integrator};
+use crate::energy::{Coverage, Fault, Health, Moment, Part, Power, Reading, Sample, Status};
 
 /// Bounds the ledger against a device that makes up a new channel for each reading.
 const MOST_CHANNELS: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, BorshSerialize, BorshDeserialize)]
-pub struct Book {
+pub struct MeterState {
     pub name: String,
-    pub role: Option<Role>,
+    pub coverage: Option<Coverage>,
     pub health: Health,
     /// Since when this meter adds to the node's total, if it does.
     pub counts_since: Option<Moment>,
@@ -26,16 +26,16 @@ pub struct Channel {
     pub key: String,
     pub part: Part,
     pub counted: bool,
-    pub tally: Tally,
+    pub tally: Integrator,
     /// When it was first found without a good sample, if it has had none since.
     pub missing_since: Option<Moment>,
 }
 
-impl Book {
+impl MeterState {
     pub fn new(name: &str) -> Self {
         Self {
             name: name.into(),
-            role: None,
+            coverage: None,
             health: Health::default(),
             counts_since: None,
             channels: Vec::new(),
@@ -49,7 +49,7 @@ impl Book {
         at: Moment,
         limit: Power,
         notices: &mut Vec<Notice>,
-    ) -> Result<Vec<Stretch>, String> {
+    ) -> Result<Vec<Increment>, String> {
         let (mut stretches, mut troubles, mut usable, mut restarted) = (Vec::new(), Vec::new(), false, false);
         for sample in &reading.samples {
             let Some(channel) = self.channel(sample) else { continue };
@@ -60,7 +60,7 @@ impl Book {
                 Ok((stretch, motion)) => {
                     channel.missing_since = None;
                     usable |= sample.counted;
-                    restarted |= motion == Motion::Restarted;
+                    restarted |= motion == CounterEvent::Restarted;
                     stretches.extend(stretch.filter(|_| sample.counted));
                     notices.extend(
                         remark(motion).map(|(level, text)| self.recurring(level, &sample.key, text, text)),
@@ -99,7 +99,7 @@ impl Book {
             }
             _ => {}
         }
-        self.role = Some(reading.role);
+        self.coverage = Some(reading.coverage);
         self.health.succeed(at);
         Ok(stretches)
     }
@@ -137,21 +137,21 @@ impl Book {
         }
     }
 
-    pub fn counted(&self) -> impl Iterator<Item = &Tally> {
+    pub fn counted(&self) -> impl Iterator<Item = &Integrator> {
         self.channels.iter().filter(|channel| channel.counted).map(|channel| &channel.tally)
     }
 
     /// The sum of the channels whose power is known, if any is.
     pub fn power(&self) -> Option<Power> {
-        self.counted().filter_map(Tally::power).reduce(|sum, power| sum + power)
+        self.counted().filter_map(Integrator::power).reduce(|sum, power| sum + power)
     }
 
     pub fn is_counter(&self) -> bool {
-        self.counted().any(Tally::is_counter)
+        self.counted().any(Integrator::is_counter)
     }
 
     pub fn is_gpu(&self) -> bool {
-        matches!(self.role, Some(Role::Gpu(_)))
+        matches!(self.coverage, Some(Coverage::Gpu(_)))
     }
 
     fn channel(&mut self, sample: &Sample) -> Option<&mut Channel> {
@@ -162,7 +162,7 @@ impl Book {
                 key,
                 part,
                 counted: false,
-                tally: Tally::default(),
+                tally: Integrator::default(),
                 missing_since: None,
             });
         }
@@ -191,20 +191,20 @@ impl Channel {
     }
 }
 
-fn remark(motion: Motion) -> Option<(Level, &'static str)> {
+fn remark(motion: CounterEvent) -> Option<(Level, &'static str)> {
     Some(match motion {
-        Motion::Advanced | Motion::Unchanged => return None,
-        Motion::Wrapped => (Level::Info, "the counter wrapped, which loses nothing"),
-        Motion::Lapped => {
+        CounterEvent::Advanced | CounterEvent::Unchanged => return None,
+        CounterEvent::Wrapped => (Level::Info, "the counter wrapped, which loses nothing"),
+        CounterEvent::Lapped => {
             (Level::Warn, "the counter went unread for longer than it takes to wrap; its laps are estimated")
         }
-        Motion::Retreated(_) => {
+        CounterEvent::Retreated(_) => {
             (Level::Warn, "the counter went back, so the reading before was too high; that is taken back")
         }
-        Motion::Restarted => {
+        CounterEvent::Restarted => {
             (Level::Warn, "the counter restarted, as after a reset of its device; the gap is estimated")
         }
-        Motion::Resumed => {
+        CounterEvent::Resumed => {
             (Level::Warn, "the counter moves again after standing still; that time is estimated")
         }
     })

@@ -1,7 +1,7 @@
 //! All that is known of a node's energy: each meter's totals and health, and what each step owes.
 
+mod active;
 mod book;
-mod lead;
 mod report;
 mod steps;
 
@@ -10,13 +10,13 @@ use std::collections::BTreeMap;
 use borsh::{BorshDeserialize, BorshSerialize};
 use log::Level;
 
-use self::book::Book;
+use self::book::MeterState;
 use self::steps::Step;
-pub use self::steps::{Claim, Statement, StepId};
+pub use self::steps::{Statement, StepId, StepInfo};
 use super::account::{Account, Source};
 use super::sharing::Sharing;
-use super::tally::Stretch;
-use super::{Energy, Fault, Health, Moment, Power, RECENT, Reading, Role};
+use super::tally::Increment;
+use super::{Coverage, Energy, Fault, Health, Moment, Power, RECENT, Reading};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub enum GpuPolicy {
@@ -60,11 +60,11 @@ pub struct Notice {
 #[derive(Clone, Debug, PartialEq, BorshSerialize, BorshDeserialize)]
 pub struct Ledger {
     rules: Rules,
-    books: Vec<Book>,
+    books: Vec<MeterState>,
     /// The meter that gives the node's total.
-    lead: Option<String>,
+    active: Option<String>,
     /// The failing meter for which `lead` stands in.
-    displaced: Option<String>,
+    failed_over_from: Option<String>,
     /// When a meter first led.
     first_led: Option<Moment>,
     node: Account,
@@ -84,8 +84,8 @@ impl Ledger {
         Self {
             rules,
             books: Vec::new(),
-            lead: None,
-            displaced: None,
+            active: None,
+            failed_over_from: None,
             first_led: None,
             node: Account::default(),
             withheld: Energy::ZERO,
@@ -99,7 +99,7 @@ impl Ledger {
 
     /// Carries on from a ledger that an earlier slurmd of this boot left, under today's `rules`.
     pub fn resume(mut self, rules: Rules, now: Moment) -> Self {
-        self.books.iter_mut().for_each(Book::after_restart);
+        self.books.iter_mut().for_each(MeterState::after_restart);
         self.sharing.after_restart();
         self.change_attribution(rules.attribution, now);
         self.rules = rules;
@@ -127,7 +127,7 @@ impl Ledger {
         self.credit(index, &stretches);
         self.give_up_lost_channels(index, now);
         self.choose_lead(now, Some((meter, &stretches)));
-        if self.lead() == Some(meter) {
+        if self.active() == Some(meter) {
             self.revise_blind_starts(asked);
         }
         self.shown = self.total(now);
@@ -149,8 +149,8 @@ impl Ledger {
             self.stop_counting(index, now);
             self.books[index].rest();
         }
-        if self.displaced.as_deref() == Some(meter) {
-            self.hand_back(&[], now);
+        if self.failed_over_from.as_deref() == Some(meter) {
+            self.fail_back(&[], now);
         }
     }
 
@@ -168,8 +168,8 @@ impl Ledger {
         &self.rules
     }
 
-    pub fn lead(&self) -> Option<&str> {
-        self.lead.as_deref()
+    pub fn active(&self) -> Option<&str> {
+        self.active.as_deref()
     }
 
     pub fn meter_names(&self) -> impl Iterator<Item = &str> {
@@ -180,8 +180,8 @@ impl Ledger {
         self.book(meter).map_or(&Health::UNPROBED, |book| &book.health)
     }
 
-    pub fn role(&self, meter: &str) -> Option<Role> {
-        self.book(meter)?.role
+    pub fn coverage(&self, meter: &str) -> Option<Coverage> {
+        self.book(meter)?.coverage
     }
 
     /// Whether `meter` adds to the node's total.
@@ -190,7 +190,7 @@ impl Ledger {
     }
 
     pub fn is_counter(&self, meter: &str) -> bool {
-        self.book(meter).is_some_and(Book::is_counter)
+        self.book(meter).is_some_and(MeterState::is_counter)
     }
 
     pub fn has_breakdown(&self, meter: &str) -> bool {
@@ -201,25 +201,25 @@ impl Ledger {
         self.book(meter).is_some_and(|book| book.power().is_some())
     }
 
-    fn book(&self, meter: &str) -> Option<&Book> {
+    fn book(&self, meter: &str) -> Option<&MeterState> {
         self.books.iter().find(|book| book.name == meter)
     }
 
-    fn lead_book(&self) -> Option<&Book> {
-        self.book(self.lead()?)
+    fn lead_book(&self) -> Option<&MeterState> {
+        self.book(self.active()?)
     }
 
     fn book_index(&mut self, meter: &str) -> usize {
         self.books.iter().position(|book| book.name == meter).unwrap_or_else(|| {
-            self.books.push(Book::new(meter));
+            self.books.push(MeterState::new(meter));
             self.books.len() - 1
         })
     }
 
     /// A GPU is known by its UUID: if the driver has renumbered it, its totals move with it.
     fn follow_moved_gpu(&mut self, to: usize, reading: &Reading) {
-        let (Role::Gpu(_), Some(sample)) = (reading.role, reading.samples.first()) else { return };
-        let place = |book: &Book| book.channels.iter().position(|channel| channel.key == sample.key);
+        let (Coverage::Gpu(_), Some(sample)) = (reading.coverage, reading.samples.first()) else { return };
+        let place = |book: &MeterState| book.channels.iter().position(|channel| channel.key == sample.key);
         let others = self.books.iter().enumerate().filter(|&(index, book)| index != to && book.is_gpu());
         let Some((from, place)) = others.filter_map(|(index, book)| Some((index, place(book)?))).next()
         else {
@@ -231,13 +231,13 @@ impl Ledger {
     }
 
     /// Credits what a meter gained to the node and to every step, if that meter counts.
-    fn credit(&mut self, index: usize, stretches: &[Stretch]) {
+    fn credit(&mut self, index: usize, stretches: &[Increment]) {
         let book = &self.books[index];
         let Some(since) = book.counts_since else { return };
-        let lead = self.lead() == Some(&book.name);
-        let displaced = self.displaced.as_deref().and_then(|name| self.book(name));
-        let standing_in = displaced.is_some_and(|first| lead || !self.adds_gpus(first));
-        let source = Source { since, lead, standing_in };
+        let active = self.active() == Some(&book.name);
+        let failed_over_from = self.failed_over_from.as_deref().and_then(|name| self.book(name));
+        let standing_in = failed_over_from.is_some_and(|first| active || !self.adds_gpus(first));
+        let source = Source { since, active, standing_in };
         for stretch in stretches {
             let energy = self.node.credit(stretch, source).max(Energy::ZERO);
             if stretch.estimated {

@@ -1,14 +1,14 @@
 //! Reads the node's figures out of the ledger.
 
 use super::Ledger;
-use super::book::Book;
+use super::book::MeterState;
 use crate::energy::summary::{JobSummary, MeterSummary, StepSummary};
-use crate::energy::tally::Tally;
+use crate::energy::tally::Integrator;
 use crate::energy::{Component, Energy, Moment, POWER_WINDOW, Part, Power, RECENT, Status, Summary};
 
 impl Ledger {
     /// The channels that add to the node's total, each with the time since when it does.
-    pub(super) fn counting(&self) -> impl Iterator<Item = (Moment, &Tally)> {
+    pub(super) fn counting(&self) -> impl Iterator<Item = (Moment, &Integrator)> {
         let books = self.books.iter().filter_map(|book| Some((book.counts_since?, book)));
         books.flat_map(|(since, book)| book.counted().map(move |tally| (since, tally)))
     }
@@ -37,8 +37,8 @@ impl Ledger {
     /// The node's recent power.
     pub fn power(&self, now: Moment) -> Option<Power> {
         self.leaders()
-            .filter(|lead| is_current(lead, now))
-            .find_map(Book::power)
+            .filter(|active| is_current(active, now))
+            .find_map(MeterState::power)
             .map(|_| self.counting().filter_map(|(_, tally)| tally.power()).sum())
     }
 
@@ -52,13 +52,13 @@ impl Ledger {
 
     /// When the leading meter last gave a good reading.
     pub fn read_at(&self) -> Option<Moment> {
-        self.leaders().filter_map(|lead| lead.health.last_good).max()
+        self.leaders().filter_map(|active| active.health.last_good).max()
     }
 
     /// The breakdown. Each component comes from one meter, and GPUs from their own where they have one.
-    pub(super) fn components(&self, energy: impl Fn(&Tally) -> Energy, now: Moment) -> Vec<Component> {
-        let awake = |book: &&Book| book.channels.iter().any(|channel| channel.tally.booked().is_some());
-        let gpus_have_meters = self.books.iter().filter(awake).any(Book::is_gpu);
+    pub(super) fn components(&self, energy: impl Fn(&Integrator) -> Energy, now: Moment) -> Vec<Component> {
+        let awake = |book: &&MeterState| book.channels.iter().any(|channel| channel.tally.booked().is_some());
+        let gpus_have_meters = self.books.iter().filter(awake).any(MeterState::is_gpu);
         let mut books: Vec<_> = self.books.iter().filter(awake).collect();
         // The shorter name comes first, so that gpu2 precedes gpu10.
         books.sort_by_key(|book| (book.is_gpu(), book.name.len(), &book.name));
@@ -91,8 +91,8 @@ impl Ledger {
             name: book.name.clone(),
             status: book.health.status(),
             reason: book.health.fault.as_ref().map(ToString::to_string),
-            role: book.role,
-            watts_only: book.role.is_some() && !book.is_counter(),
+            coverage: book.coverage,
+            watts_only: book.coverage.is_some() && !book.is_counter(),
             read_at: book.health.last_good,
         });
         let steps = self.steps.iter().map(|(id, step)| StepSummary {
@@ -110,14 +110,14 @@ impl Ledger {
             });
         Summary {
             at: now,
-            lead: self.source().map(String::from),
+            active: self.source().map(String::from),
             read_at: self.read_at(),
             gpus_added: self.gpus_added(),
             energy: self.total(now),
             estimated: self.estimated + self.open_estimate(now),
             power,
             mean_power: self.mean_power(now),
-            components: self.components(Tally::peak, now),
+            components: self.components(Integrator::peak, now),
             meters: meters.collect(),
             attribution: self.rules.attribution,
             steps: steps.collect(),
@@ -129,7 +129,7 @@ impl Ledger {
 }
 
 /// Whether a meter's last power may still be shown as its power.
-fn is_current(book: &Book, now: Moment) -> bool {
+fn is_current(book: &MeterState, now: Moment) -> bool {
     book.health.status() != Status::Failing
         || book.health.last_good.is_some_and(|good| now.since(good) < RECENT)
 }

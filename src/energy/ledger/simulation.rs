@@ -88,7 +88,7 @@ impl World {
         let package = wrapping(self.used / 2, RAPL_RANGE, Some(Power::from_whole(2500)));
         self.node.0.record(
             "rapl",
-            &Reading::new(Role::Processors, vec![Sample::counted("p", Part::Cpu, Ok(package))]),
+            &Reading::new(Coverage::Processors, vec![Sample::counted("p", Part::Cpu, Ok(package))]),
             now,
             now,
         );
@@ -164,7 +164,7 @@ impl World {
         let marked = self.read();
         let step = self.steps.swap_remove(self.random.random_range(0..self.steps.len()));
         let charge = self.node.0.statement(step.id, at(self.now as f64)).unwrap().energy.whole();
-        self.node.0.dismiss(step.id, at(self.now as f64));
+        self.node.0.close_account(step.id, at(self.now as f64));
         self.charged += charge;
         let (used, mut doubt) = (self.used - step.used, self.lost - step.lost);
         if !(marked && step.marked) {

@@ -5,7 +5,7 @@ use borsh::{BorshDeserialize, BorshSerialize};
 use super::{Attribution, Ledger};
 use crate::energy::account::Account;
 use crate::energy::sharing::Totals;
-use crate::energy::{Component, Energy, FRESH, Fraction, GpuDevice, JobId, JobUse, Moment, Power, Role};
+use crate::energy::{Component, Coverage, Energy, FRESH, Fraction, GpuDevice, JobId, JobUse, Moment, Power};
 
 /// A step is the process that runs it, and its start tells it from a later one with the same id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, BorshSerialize, BorshDeserialize)]
@@ -16,7 +16,7 @@ pub struct StepId {
 
 /// What a step says of itself. It is enough to open its account anew if the ledger is lost.
 #[derive(Clone, Debug, PartialEq, BorshSerialize, BorshDeserialize)]
-pub struct Claim {
+pub struct StepInfo {
     pub id: StepId,
     pub name: String,
     /// `None` for a command outside Slurm, which is charged the whole node and takes no job's share.
@@ -27,7 +27,7 @@ pub struct Claim {
     pub known: (Energy, Moment),
 }
 
-impl Claim {
+impl StepInfo {
     pub fn new(id: StepId, name: String, job: Option<JobId>) -> Self {
         Self { id, name, job, gpus: Vec::new(), known: (Energy::ZERO, id.began) }
     }
@@ -56,12 +56,12 @@ pub struct Step {
 
 impl Ledger {
     /// Opens an account for the step, unless it has one. True if it had none.
-    pub fn admit(&mut self, claim: &Claim) -> bool {
-        let (settled, began) = claim.known;
-        if let Some(job) = claim.job.filter(|_| self.is_shared()) {
-            self.sharing.join(job, began, &claim.gpus);
+    pub fn open_account(&mut self, info: &StepInfo) -> bool {
+        let (settled, began) = info.known;
+        if let Some(job) = info.job.filter(|_| self.is_shared()) {
+            self.sharing.join(job, began, &info.gpus);
         }
-        if self.steps.contains_key(&claim.id) {
+        if self.steps.contains_key(&info.id) {
             return false;
         }
         // Readings may have been booked between the step's start and its claim.
@@ -71,18 +71,18 @@ impl Ledger {
                 tally.power().unwrap_or_default() * tally.booked().unwrap_or(began).since(began);
         }
         if let Some(booked) =
-            self.lead_book().and_then(|lead| lead.counted().filter_map(|tally| tally.booked()).max())
+            self.lead_book().and_then(|active| active.counted().filter_map(|tally| tally.booked()).max())
         {
             account.start_blind(booked, Energy::UNLIMITED);
-            account.revise_start(booked, self.worth(&account, booked));
+            account.revise_start(booked, self.energy_at(&account, booked));
         }
         let step =
-            Step { name: claim.name.clone(), job: claim.job, account, settled, settled_for: Energy::ZERO };
-        self.steps.insert(claim.id, step);
+            Step { name: info.name.clone(), job: info.job, account, settled, settled_for: Energy::ZERO };
+        self.steps.insert(info.id, step);
         true
     }
 
-    pub fn dismiss(&mut self, id: StepId, now: Moment) {
+    pub fn close_account(&mut self, id: StepId, now: Moment) {
         let job = self.steps.remove(&id).and_then(|step| step.job).filter(|_| self.is_shared());
         if let Some(job) = job.filter(|&job| self.steps.values().all(|step| step.job != Some(job))) {
             self.sharing.leave(job, now);
@@ -142,19 +142,19 @@ impl Ledger {
 
     fn cut_at(&mut self, at: Moment) {
         let gpus = self.books.iter().flat_map(|book| {
-            book.channels.iter().filter_map(move |channel| match book.role? {
-                Role::Gpu(device) => Some((channel.key.clone(), device, channel.tally.total_at(at))),
+            book.channels.iter().filter_map(move |channel| match book.coverage? {
+                Coverage::Gpu(device) => Some((channel.key.clone(), device, channel.tally.total_at(at))),
                 _ => None,
             })
         });
         let reliable = self.was_read_at(at) && self.steps.values().all(|step| step.job.is_some());
-        let totals = Totals { at, node: self.worth(&self.node, at), gpus: gpus.collect(), reliable };
+        let totals = Totals { at, node: self.energy_at(&self.node, at), gpus: gpus.collect(), reliable };
         self.sharing.cut(totals, self.rules.idle);
 
         let mut steps = std::mem::take(&mut self.steps);
         for step in steps.values_mut().filter(|step| step.account.began < at) {
             if let Some(part) = step.job.and_then(|job| self.sharing.jobs.get(&job)?.last) {
-                step.settle(self.worth(&step.account, at), part);
+                step.settle(self.energy_at(&step.account, at), part);
             }
         }
         self.steps = steps;
@@ -167,7 +167,7 @@ impl Ledger {
         }
         let mut steps = std::mem::take(&mut self.steps);
         for step in steps.values_mut() {
-            step.settle(self.worth(&step.account, now), self.likely_part(step));
+            step.settle(self.energy_at(&step.account, now), self.likely_part(step));
         }
         self.sharing = self.sharing.after_reboot();
         for job in steps.values().filter_map(|step| step.job).filter(|_| new == Attribution::Share) {
@@ -179,13 +179,13 @@ impl Ledger {
     pub(super) fn revise_blind_starts(&mut self, at: Moment) {
         let mut steps = std::mem::take(&mut self.steps);
         for step in steps.values_mut().filter(|step| step.account.began_blind()) {
-            step.account.revise_start(at, self.worth(&step.account, at));
+            step.account.revise_start(at, self.energy_at(&step.account, at));
         }
         self.steps = steps;
     }
 
     pub(super) fn charge(&self, step: &Step, at: Moment) -> Energy {
-        let unsettled = self.worth(&step.account, at) - step.settled_for;
+        let unsettled = self.energy_at(&step.account, at) - step.settled_for;
         (step.settled + unsettled * self.likely_part(step)).max(Energy::ZERO)
     }
 
@@ -194,7 +194,7 @@ impl Ledger {
     }
 
     /// The account's energy, carried forward or back to `at` at recent power.
-    fn worth(&self, account: &Account, at: Moment) -> Energy {
+    fn energy_at(&self, account: &Account, at: Moment) -> Energy {
         let unbooked = self.counting().filter_map(|(since, tally)| {
             let began = account.began.max(since);
             Some(tally.power()?.between(tally.booked()?.max(began), at.max(began)))
@@ -204,8 +204,8 @@ impl Ledger {
 }
 
 impl Step {
-    fn settle(&mut self, worth: Energy, part: Fraction) {
-        self.settled += (worth - self.settled_for) * part;
-        self.settled_for = worth;
+    fn settle(&mut self, energy_at: Energy, part: Fraction) {
+        self.settled += (energy_at - self.settled_for) * part;
+        self.settled_for = energy_at;
     }
 }

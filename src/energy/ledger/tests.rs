@@ -41,14 +41,14 @@ impl Node {
         self.record(
             "rapl",
             seconds,
-            &Reading::new(Role::Processors, vec![Sample::counted("p", Part::Cpu, Ok(counter(used)))]),
+            &Reading::new(Coverage::Processors, vec![Sample::counted("p", Part::Cpu, Ok(counter(used)))]),
         );
     }
 
     fn gpu(&mut self, index: u8, uuid: &str, seconds: f64, used: u64) {
         let name = format!("gpu{index}");
         let sample = Sample::counted(uuid, Part::Gpu(name.clone()), Ok(counter(used)));
-        self.record(&name, seconds, &Reading::new(Role::Gpu(Some(GpuDevice(index))), vec![sample]));
+        self.record(&name, seconds, &Reading::new(Coverage::Gpu(Some(GpuDevice(index))), vec![sample]));
     }
 
     fn fail(&mut self, meter: &str, seconds: f64) {
@@ -57,7 +57,7 @@ impl Node {
 
     pub fn begin(&mut self, job: JobId, seconds: f64) -> StepId {
         let id = StepId { pid: job, began: at(seconds) };
-        self.0.admit(&Claim::new(id, format!("{job}.0"), Some(job)));
+        self.0.open_account(&StepInfo::new(id, format!("{job}.0"), Some(job)));
         id
     }
 
@@ -214,7 +214,10 @@ fn a_restart_of_slurmd_loses_nothing() {
 fn a_step_whose_ledger_was_lost_goes_on_from_what_it_was_told() {
     let mut node = Node::with(Settings::default());
     let id = StepId { pid: 1, began: at(-1000.0) };
-    node.0.admit(&Claim { known: (joules(70_000), at(0.0)), ..Claim::new(id, "1.0".into(), Some(1)) });
+    node.0.open_account(&StepInfo {
+        known: (joules(70_000), at(0.0)),
+        ..StepInfo::new(id, "1.0".into(), Some(1))
+    });
     node.xcc(20.0, 0);
     node.xcc(30.0, 3000);
     assert_eq!(node.charge(id, 30.0), 70_000 + 9000);
@@ -259,7 +262,7 @@ fn a_better_meter_is_no_stand_in_for_a_lesser_one_that_stumbled() {
     node.xcc(100.0, 10_000);
     node.fail("xcc", 101.0);
     node.rapl(160.0, 70);
-    assert_eq!((node.0.lead(), node.charge(step, 160.0)), (Some("rapl"), 16_000));
+    assert_eq!((node.0.active(), node.charge(step, 160.0)), (Some("rapl"), 16_000));
 }
 
 #[test]
@@ -288,7 +291,7 @@ fn gpus_count_alone_where_the_node_has_no_meter_unless_the_site_named_one() {
         node.gpu(0, "A", 10.0, 600);
         let summary = node.0.summary(at(10.0));
         assert_eq!(summary.power.map(|power| (node.charge(step, 10.0), power)), expected);
-        assert_eq!(summary.lead.as_deref(), expected.map(|_| "gpus"));
+        assert_eq!(summary.active.as_deref(), expected.map(|_| "gpus"));
     }
 }
 
@@ -335,7 +338,7 @@ fn a_lesser_meter_stands_in_and_hands_back_with_no_jump() {
             node.xcc(time, 100 * seconds)
         }
         assert_eq!(
-            node.0.lead(),
+            node.0.active(),
             Some(if (70..100).contains(&seconds) { "rapl" } else { "xcc" }),
             "{seconds}"
         );
@@ -353,7 +356,7 @@ fn a_lesser_meter_stands_in_at_once_where_there_is_no_recent_power() {
     node.xcc(0.0, 0);
     node.rapl(0.0, 0);
     node.fail("xcc", 1.0);
-    assert_eq!((node.0.lead(), node.0.health("xcc").status()), (Some("rapl"), Status::Failing));
+    assert_eq!((node.0.active(), node.0.health("xcc").status()), (Some("rapl"), Status::Failing));
 }
 
 #[test]
@@ -374,7 +377,7 @@ fn a_short_job_beside_a_long_one_pays_only_for_its_own_time() {
     node.survey(22.0, &[(1, 0, &[]), (2, 2, &[])]);
     node.xcc(22.0, 2000 + 1400);
     assert_eq!(node.charge(short, 22.0), 100 + 1200);
-    node.0.dismiss(short, at(22.0));
+    node.0.close_account(short, at(22.0));
     node.xcc(30.0, 3400 + 800);
     assert_eq!(node.charge(long, 30.0), 1000);
     assert_eq!(node.0.summary(at(30.0)).unattributed.map(Energy::whole), Some(4200 - 1300 - 1000));
@@ -385,7 +388,7 @@ fn the_steps_of_one_job_count_as_one_job_and_shares_survive_a_restart() {
     let mut node = Node::warm(shared(Some(100)));
     let (first, other) = (node.begin(1, 10.0), node.begin(2, 10.0));
     let second = StepId { pid: 3, ..first };
-    node.0.admit(&Claim::new(second, "1.1".into(), Some(1)));
+    node.0.open_account(&StepInfo::new(second, "1.1".into(), Some(1)));
     node.survey(20.0, &[(1, 3, &[]), (2, 1, &[])]);
     node.xcc(20.0, 1000 + 5000);
     node.restart(&shared(Some(100)), 30.0);
@@ -438,7 +441,7 @@ fn the_public_summary_has_whole_joules_only() {
     node.begin(1, 0.0);
     for (seconds, micro) in [(0.0, 1), (3.0, 1_234_567)] {
         let sample = Sample::counted("p", Part::Cpu, Ok(Value::counter(Energy::from_micro(micro))));
-        node.record("rapl", seconds, &Reading::new(Role::Processors, vec![sample]));
+        node.record("rapl", seconds, &Reading::new(Coverage::Processors, vec![sample]));
     }
     let text = format!("{:?}", node.0.summary(at(3.0)).coarse());
     let figures: Vec<_> = ["Energy(", "Power("].iter().flat_map(|kind| text.split(kind).skip(1)).collect();

@@ -21,8 +21,8 @@ fn rapl(micro: u64) -> Value {
 }
 
 /// The tally after samples that lie `period` seconds apart.
-fn after(period: f64, values: impl IntoIterator<Item = Value>) -> Tally {
-    let mut tally = Tally::default();
+fn after(period: f64, values: impl IntoIterator<Item = Value>) -> Integrator {
+    let mut tally = Integrator::default();
     for (index, value) in values.into_iter().enumerate() {
         let _ = tally.record(value, at(index as f64 * period), LIMIT);
     }
@@ -90,14 +90,14 @@ fn a_counter_that_stands_still_is_estimated_whether_or_not_it_catches_up() {
     assert_eq!(counted(3.0, &[1000, 1300, 1300, 1300, 1300, 2500]), 1500);
     assert_eq!(counted(3.0, &[1000, 1300, 1300, 1300, 1300, 1600]), 1500);
     let mut tally = after(3.0, [1000, 1300].map(xcc));
-    assert_eq!(tally.record(xcc(1300), at(6.0), LIMIT), Err(Doubt::Standstill(joules(1300))));
+    assert_eq!(tally.record(xcc(1300), at(6.0), LIMIT), Err(Rejection::Standstill(joules(1300))));
 }
 
 #[test]
 fn the_laps_of_a_counter_that_went_unread_are_estimated() {
     let mut tally = after(10.0, [0, 3_500_000_000].map(rapl));
     let (stretch, motion) = tally.record(rapl(3_500_000_000 + 700_000_000_000), at(2010.0), LIMIT).unwrap();
-    assert_eq!((stretch.unwrap().energy, motion), (joules(700_000), Motion::Lapped));
+    assert_eq!((stretch.unwrap().energy, motion), (joules(700_000), CounterEvent::Lapped));
 }
 
 #[test]

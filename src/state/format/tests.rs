@@ -1,7 +1,7 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::energy::{Part, Reading, Role, Sample, Value};
+use crate::energy::{Coverage, Part, Reading, Sample, Value};
 use crate::state::protocol::{Reply, Request};
 use crate::testing::{at, joules, seeded};
 
@@ -23,28 +23,28 @@ fn opened<T: Stored>(bytes: &[u8]) -> T {
 
 #[test]
 fn the_first_format_opens_whole_and_its_step_goes_on() {
-    let (ledger, claim) = (opened::<Ledger>(LEDGER_1), opened::<Claim>(MARK_1));
+    let (ledger, info) = (opened::<Ledger>(LEDGER_1), opened::<StepInfo>(MARK_1));
     assert_eq!(ledger.summary(at(20.0)).coarse(), opened::<Summary>(SUMMARY_1));
-    assert_eq!(opened::<Request>(REQUEST_1).claim.as_ref(), Some(&claim));
-    assert_eq!(opened::<Reply>(REPLY_1).statement, ledger.statement(claim.id, at(20.0)));
-    assert_eq!(ledger.statement(claim.id, at(20.0)).unwrap().energy, joules(4000));
+    assert_eq!(opened::<Request>(REQUEST_1).info.as_ref(), Some(&info));
+    assert_eq!(opened::<Reply>(REPLY_1).statement, ledger.statement(info.id, at(20.0)));
+    assert_eq!(ledger.statement(info.id, at(20.0)).unwrap().energy, joules(4000));
 
     let rules = ledger.rules().clone();
     let mut ledger = ledger.resume(rules, at(30.0));
     let sample = Sample::counted("package-0", Part::Cpu, Ok(Value::counter(joules(3000))));
-    assert!(ledger.record("rapl", &Reading::new(Role::Processors, vec![sample]), at(30.0), at(30.0)));
-    assert_eq!(ledger.statement(claim.id, at(30.0)).unwrap().energy, joules(8000));
+    assert!(ledger.record("rapl", &Reading::new(Coverage::Processors, vec![sample]), at(30.0), at(30.0)));
+    assert_eq!(ledger.statement(info.id, at(30.0)).unwrap().energy, joules(8000));
 }
 
 #[test]
 fn what_a_later_release_appends_is_ignored() {
     #[derive(BorshSerialize, BorshDeserialize)]
-    struct Later(Claim, u64);
+    struct Later(StepInfo, u64);
     impl Stored for Later {
-        const KIND: u8 = Claim::KIND;
+        const KIND: u8 = StepInfo::KIND;
     }
-    let claim = opened::<Claim>(MARK_1);
-    assert_eq!(decode(&encode(&Later(claim.clone(), 7), [1; 16])), Ok((claim, [1; 16])));
+    let info = opened::<StepInfo>(MARK_1);
+    assert_eq!(decode(&encode(&Later(info.clone(), 7), [1; 16])), Ok((info, [1; 16])));
 }
 
 proptest! {

@@ -8,8 +8,8 @@ use nix::unistd::geteuid;
 use super::finding::{Findings, Severity};
 use crate::config::Settings;
 use crate::energy::{MeterSummary, Moment, Status, Summary};
-use crate::meter::{self, Site, probe_all};
-use crate::state::Folder;
+use crate::meter::{self, Hardware, probe_all};
+use crate::state::StateDir;
 use crate::tool::probe;
 
 /// The longest that the sampler leaves a meter unread, unless `EnergyIPMIFrequency` says otherwise.
@@ -25,16 +25,16 @@ const SEE_PROBE: &str = "`sjoule probe` shows each meter";
 
 /// The meters as the sampler or a probe sees them.
 struct Health {
-    lead: Option<String>,
+    active: Option<String>,
     meters: Vec<MeterSummary>,
 }
 
 /// Checks the sampler in `folder`, or else the hardware itself. `slurmd_runs` is what its pid file says.
-pub fn check(settings: &Settings, folder: Option<&Folder>, slurmd_runs: bool, findings: &mut Findings) {
-    let health = match folder.filter(|folder| folder.has_sampler()).map(Folder::summary) {
+pub fn check(settings: &Settings, folder: Option<&StateDir>, slurmd_runs: bool, findings: &mut Findings) {
+    let health = match folder.filter(|folder| folder.has_sampler()).map(StateDir::summary) {
         Some(Ok(summary)) => {
             check_age(&summary, settings, crate::os::now(), findings);
-            Some(Health { lead: summary.lead, meters: summary.meters })
+            Some(Health { active: summary.active, meters: summary.meters })
         }
         Some(Err(error)) => {
             findings.error("sampler", error, "make room in the state folder, and restart slurmd");
@@ -51,7 +51,7 @@ pub fn check(settings: &Settings, folder: Option<&Folder>, slurmd_runs: bool, fi
     }
 }
 
-fn explain_no_sampler(folder: Option<&Folder>, slurmd_runs: bool, findings: &mut Findings) {
+fn explain_no_sampler(folder: Option<&StateDir>, slurmd_runs: bool, findings: &mut Findings) {
     match folder {
         _ if slurmd_runs => findings.error(
             "sampler",
@@ -72,14 +72,14 @@ fn explain_no_sampler(folder: Option<&Folder>, slurmd_runs: bool, findings: &mut
 }
 
 fn probe(settings: &Settings, findings: &mut Findings) -> Option<Health> {
-    let probes = probe_all(&Site::new(settings.clone()));
+    let probes = probe_all(&Hardware::new(settings.clone()));
     let order = settings.order();
     let in_use = probes.iter().filter(|probe| probe.is_gpu || order.contains(&probe.name.as_str()));
     let meters = in_use.map(|probe| MeterSummary {
         name: probe.name.clone(),
         status: probe.status(),
         reason: probe.outcome.as_ref().err().map(ToString::to_string),
-        role: probe.outcome.as_ref().ok().map(|reading| reading.role),
+        coverage: probe.outcome.as_ref().ok().map(|reading| reading.coverage),
         watts_only: probe.outcome.as_ref().is_ok_and(probe::is_watts_only),
         read_at: None,
     });
@@ -91,7 +91,7 @@ fn probe(settings: &Settings, findings: &mut Findings) -> Option<Health> {
         findings.warning("meter", "the meters were not checked, because they need root", "run this as root");
         return None;
     }
-    Some(Health { meters, lead: probe::selected(&probes, settings).map(String::from) })
+    Some(Health { meters, active: probe::selected(&probes, settings).map(String::from) })
 }
 
 fn is_on_bmc(name: &str) -> bool {
@@ -99,15 +99,15 @@ fn is_on_bmc(name: &str) -> bool {
 }
 
 fn check_age(summary: &Summary, settings: &Settings, now: Moment, findings: &mut Findings) {
-    let Some((lead, read_at)) = summary.lead.as_ref().zip(summary.read_at) else { return };
-    let period = settings.bmc_period.filter(|_| is_on_bmc(lead)).unwrap_or(USUAL_PERIOD);
+    let Some((active, read_at)) = summary.active.as_ref().zip(summary.read_at) else { return };
+    let period = settings.bmc_period.filter(|_| is_on_bmc(active)).unwrap_or(USUAL_PERIOD);
     let age = now.since(read_at);
     let is_failing =
-        summary.meters.iter().any(|meter| meter.name == *lead && meter.status == Status::Failing);
+        summary.meters.iter().any(|meter| meter.name == *active && meter.status == Status::Failing);
     if age > 2 * period + settings.timeout && !is_failing {
         findings.error(
             "stale-meter",
-            format_args!("{lead} is stale: its last reading is {} s old", age.as_secs()),
+            format_args!("{active} is stale: its last reading is {} s old", age.as_secs()),
             "see whether slurmd is stopped or stuck, and restart it",
         );
     }
@@ -146,9 +146,9 @@ fn check_modules(settings: &Settings, findings: &mut Findings) -> bool {
 fn check_health(health: &Health, settings: &Settings, lacks_modules: bool, findings: &mut Findings) {
     let order = settings.order();
     let rank = |name: &str| order.iter().position(|source| *source == name);
-    let lead = health.meters.iter().find(|meter| Some(&meter.name) == health.lead.as_ref());
-    let lead_rank = lead.and_then(|lead| rank(&lead.name)).unwrap_or(order.len());
-    let misses_bmc = settings.expects_bmc && !lead.is_some_and(|lead| is_on_bmc(&lead.name));
+    let active = health.meters.iter().find(|meter| Some(&meter.name) == health.active.as_ref());
+    let lead_rank = active.and_then(|active| rank(&active.name)).unwrap_or(order.len());
+    let misses_bmc = settings.expects_bmc && !active.is_some_and(|active| is_on_bmc(&active.name));
 
     let mut meters: Vec<_> = health.meters.iter().collect();
     meters.sort_by_key(|meter| rank(&meter.name).unwrap_or(usize::MAX));
@@ -180,8 +180,8 @@ fn check_health(health: &Health, settings: &Settings, lacks_modules: bool, findi
         told.push(reason);
     }
 
-    match (lead, settings.bmc_period) {
-        (None, _) if health.lead.is_some() => findings.warning(
+    match (active, settings.bmc_period) {
+        (None, _) if health.active.is_some() => findings.warning(
             "meter",
             "only the GPUs have meters, so jobs are not charged for the rest of this node",
             SEE_PROBE,
@@ -191,9 +191,9 @@ fn check_health(health: &Health, settings: &Settings, lacks_modules: bool, findi
             "no meter works on this node, so its jobs get no energy",
             "`sjoule probe` says why for each; a BMC needs the kernel modules ipmi_si and ipmi_devintf, and RAPL needs intel_rapl_msr",
         ),
-        (Some(lead), Some(period)) if lead.watts_only && is_on_bmc(&lead.name) && period > LONG_PERIOD => findings.warning(
+        (Some(active), Some(period)) if active.watts_only && is_on_bmc(&active.name) && period > LONG_PERIOD => findings.warning(
             "long-period",
-            format_args!("{} gives only watts and is read every {} s, so changes of load in between are missed", lead.name, period.as_secs()),
+            format_args!("{} gives only watts and is read every {} s, so changes of load in between are missed", active.name, period.as_secs()),
             "remove EnergyIPMIFrequency from acct_gather.conf; the BMC is then read each second, and only while a step runs",
         ),
         _ => {}

@@ -13,7 +13,8 @@ pub fn render(summary: &Summary, is_sampling: bool, now: Moment) -> String {
     let watts = |power: Option<Power>| power.filter(|_| is_sampling).map(Power::as_f64);
     let alone = |value| vec![(None, value)];
     // A node that has never had a meter has not used 0 J.
-    let metered = |energy| joules(energy).filter(|_| summary.lead.is_some() || summary.energy > Energy::ZERO);
+    let metered =
+        |energy| joules(energy).filter(|_| summary.active.is_some() || summary.energy > Energy::ZERO);
     let components = summary.components.iter().map(|part| (Some(("component", part.name.clone())), part));
     // Prometheus keeps the label `job` for itself.
     let jobs = summary.jobs.iter().map(|job| (Some(("slurm_job", job.id.to_string())), job));
@@ -43,7 +44,7 @@ pub fn render(summary: &Summary, is_sampling: bool, now: Moment) -> String {
         (
             "node_meter_info",
             "The meter that gives the node's total.",
-            summary.lead.iter().map(|lead| (Some(("meter", lead.clone())), Some(1.0))).collect(),
+            summary.active.iter().map(|active| (Some(("meter", active.clone())), Some(1.0))).collect(),
         ),
         ("meter_up", "Whether a meter that the node has is working.", meters.collect()),
         (
@@ -114,7 +115,7 @@ mod tests {
         assert!(
             !stale.contains("power_watts") && stale.contains("\nsjoule_node_energy_joules_total 1234567\n")
         );
-        let unmetered = Summary { lead: None, energy: Energy::ZERO, power: None, ..busy_node(0) };
+        let unmetered = Summary { active: None, energy: Energy::ZERO, power: None, ..busy_node(0) };
         assert!(!render(&unmetered, true, at(0.0)).contains("sjoule_node_energy"));
     }
 }

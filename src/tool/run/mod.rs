@@ -74,7 +74,7 @@ impl Measurement {
         Self {
             joules: Some(usage.energy.as_f64()),
             seconds: usage.time.as_secs_f64(),
-            source: usage.summary.lead.or_else(|| before.lead.clone()),
+            source: usage.summary.active.or_else(|| before.active.clone()),
             estimated_joules: Some(estimated.as_f64()),
             components: usage.components.into_iter().map(|part| (part.name, part.energy.as_f64())).collect(),
         }

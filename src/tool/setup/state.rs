@@ -6,7 +6,7 @@ use anyhow::{bail, ensure};
 
 use super::Files;
 use crate::config::Settings;
-use crate::state::Folder;
+use crate::state::StateDir;
 use crate::tool::output;
 
 /// The options of each subcommand that reads the ledger.
@@ -23,7 +23,7 @@ pub struct State {
 impl State {
     /// The plugin's settings and its folder. Settings that cannot be had matter, and are mentioned, only
     /// where no sampler is found with them.
-    pub fn find(&self, files: &Files) -> anyhow::Result<(Settings, Option<Folder>)> {
+    pub fn find(&self, files: &Files) -> anyhow::Result<(Settings, Option<StateDir>)> {
         let (settings, notes) = files.settings_and_notes();
         let folder = self.folder(&settings);
         if !matches!(&folder, Ok(Some(folder)) if folder.has_sampler()) {
@@ -33,17 +33,17 @@ impl State {
     }
 
     /// The folder that was named, or the only one, or the only one whose slurmd runs.
-    pub fn folder(&self, settings: &Settings) -> anyhow::Result<Option<Folder>> {
+    pub fn folder(&self, settings: &Settings) -> anyhow::Result<Option<StateDir>> {
         let dir = self.state_dir.as_ref().unwrap_or(&settings.state_dir);
         if let Some(node) = &self.node {
             let path = dir.join(node);
             ensure!(path.is_dir(), "no slurmd called {node} has a folder in {}; check --node", dir.display());
-            return Ok(Some(Folder::new(path)));
+            return Ok(Some(StateDir::new(path)));
         }
         let paths = dir.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
-        let mut folders: Vec<_> = paths.filter(|path| path.is_dir()).map(Folder::new).collect();
+        let mut folders: Vec<_> = paths.filter(|path| path.is_dir()).map(StateDir::new).collect();
         if folders.len() > 1 {
-            folders.retain(Folder::has_sampler);
+            folders.retain(StateDir::has_sampler);
         }
         if folders.len() > 1 {
             let mut names: Vec<_> = folders.iter().map(node_name).collect();
@@ -54,6 +54,6 @@ impl State {
     }
 }
 
-pub fn node_name(folder: &Folder) -> String {
+pub fn node_name(folder: &StateDir) -> String {
     folder.path().file_name().unwrap_or_default().to_string_lossy().into_owned()
 }

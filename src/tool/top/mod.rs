@@ -118,7 +118,7 @@ fn print_once(watch: &Watch, node: &str, json: bool) -> Outcome {
         let of = |kind| rows.iter().filter(|row| row.kind == kind).collect::<Vec<&Row>>();
         output::json(&serde_json::json!({
             "node": node,
-            "source": summary.lead,
+            "source": summary.active,
             "watts": rows[0].watts,
             "joules": rows[0].joules,
             "estimated_joules": summary.estimated.as_f64(),

@@ -83,7 +83,7 @@ impl Screen {
     }
 
     fn headline(&self, now: Moment) -> Line<'_> {
-        let Summary { lead, read_at, estimated, .. } = &self.summary;
+        let Summary { active, read_at, estimated, .. } = &self.summary;
         let node = &self.rows[0];
         let mut line = Line::from(format!(" {}  ", printable(&node.name)).bold());
         line.push_span(watts(node).bold().cyan());
@@ -91,9 +91,9 @@ impl Screen {
         if *estimated >= Energy::from_whole(1) {
             line.push_span(format!(" ({} estimated)", quantity::joules(estimated.as_f64())));
         }
-        line.push_span(match lead.as_ref().zip(read_at.map(|at| now.since(at))) {
-            Some((lead, age)) if age < RECENT => format!("  {lead}, read {} s ago", age.as_secs()).dim(),
-            Some((lead, age)) => format!("  {lead}, STALE for {} s", age.as_secs()).red(),
+        line.push_span(match active.as_ref().zip(read_at.map(|at| now.since(at))) {
+            Some((active, age)) if age < RECENT => format!("  {active}, read {} s ago", age.as_secs()).dim(),
+            Some((active, age)) => format!("  {active}, STALE for {} s", age.as_secs()).red(),
             None => "  no meter works".red(),
         });
         line
