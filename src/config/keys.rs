@@ -17,7 +17,7 @@ pub const KEYS: &[Key] = &[
     Key {
         name: "EnergySource",
         default: "auto",
-        allowed: "auto, or a comma list of xcc, aem, cray, dcmi, nm, dell, sdr, hwmon, rapl and fake",
+        allowed: crate::meter::ALLOWED_SOURCES,
         set: |settings, text| values::sources(text).map(|sources| settings.sources = sources),
         show: |settings| settings.names_meters().then(|| settings.order().join(",")),
     },

@@ -13,9 +13,8 @@ pub use keys::{FOLDER_KEY, KEYS, SECRET_KEYS, key_names};
 pub use sensors::{NodeSensors, PowerSensors};
 
 use crate::energy::{Attribution, GPUS_ALONE, GpuPolicy, Power, Rules};
+use crate::meter::SOURCES;
 
-/// The meters that `EnergySource=auto` tries, best first.
-pub const AUTO_ORDER: [&str; 9] = ["xcc", "aem", "cray", "dcmi", "nm", "dell", "sdr", "hwmon", "rapl"];
 pub const FAKE: &str = "fake";
 
 #[derive(Clone, Debug, PartialEq)]
@@ -95,7 +94,7 @@ impl Settings {
             _ if self.fake => vec![FAKE],
             (_, Some(NodeSensors::Records(_))) => vec!["sdr"],
             (_, Some(NodeSensors::Dcmi | NodeSensors::DcmiEnhanced)) => vec!["dcmi"],
-            (None, None) => AUTO_ORDER.into(),
+            (None, None) => SOURCES.iter().map(|source| source.name).filter(|&name| name != FAKE).collect(),
         }
     }
 

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::{AUTO_ORDER, FAKE};
 use crate::energy::{Attribution, GpuPolicy, Power};
+use crate::meter::SOURCES;
 
 /// Slurm's spellings. The first of each is the one that is shown.
 pub const BOOLEANS: &[(&str, bool)] = &[
@@ -45,7 +45,8 @@ pub fn sources(text: &str) -> Option<Option<Vec<&'static str>>> {
     unless("auto", text, |text| {
         let mut sources = Vec::new();
         for word in text.split(',').map(str::trim).filter(|word| !word.is_empty()) {
-            let name = AUTO_ORDER.into_iter().chain([FAKE]).find(|name| name.eq_ignore_ascii_case(word))?;
+            let name =
+                SOURCES.iter().map(|source| source.name).find(|name| name.eq_ignore_ascii_case(word))?;
             if !sources.contains(&name) {
                 sources.push(name);
             }

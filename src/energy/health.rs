@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use borsh::{BorshDeserialize, BorshSerialize};
 
-use super::Moment;
+use super::{Fault, FaultKind, Moment};
 
 const FAILURES_IN_A_ROW: u32 = 3;
 const FIRST_RETRY: Duration = Duration::from_secs(1);
@@ -12,24 +12,9 @@ const LONGEST_RETRY: Duration = Duration::from_secs(30);
 /// A BMC that is still starting may disown a command that it later serves.
 const ASK_AGAIN: Duration = Duration::from_secs(3600);
 
-/// Why a meter gave no reading. Each reason names the cause, and the remedy where there is one.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, BorshSerialize, BorshDeserialize)]
-pub enum Fault {
-    /// Its device or files are not there.
-    #[error("{0}")]
-    Absent(String),
-    /// Its device is there, and has no such meter.
-    #[error("{0}")]
-    Unsupported(String),
-    #[error("{0}")]
-    Failing(String),
-    /// Its BMC answers nothing, so no other meter behind that BMC will work either.
-    #[error("{0}")]
-    Unreachable(String),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub enum Status {
+    #[default]
     Unprobed,
     Present,
     Absent,
@@ -60,7 +45,7 @@ impl Health {
     pub fn status(&self) -> Status {
         match (&self.fault, self.last_good) {
             (None, None) => Status::Unprobed,
-            (Some(Fault::Absent(_) | Fault::Unsupported(_)), None) => Status::Absent,
+            (Some(fault), None) if fault.is_absence() => Status::Absent,
             (Some(_), None) => Status::Failing,
             // Hardware that has worked and then vanishes is broken, not absent.
             (_, Some(_)) if self.failures >= FAILURES_IN_A_ROW => Status::Failing,
@@ -75,8 +60,8 @@ impl Health {
 
     /// How long to wait after the last attempt, if that failed.
     pub fn retry_after(&self) -> Option<Duration> {
-        Some(match (self.fault.as_ref()?, self.status()) {
-            (Fault::Unsupported(_), Status::Absent) => ASK_AGAIN,
+        Some(match (self.fault.as_ref()?.kind, self.status()) {
+            (FaultKind::Unsupported, Status::Absent) => ASK_AGAIN,
             (_, Status::Absent) => LONGEST_RETRY,
             _ => (FIRST_RETRY * (1 << self.failures.saturating_sub(FAILURES_IN_A_ROW).min(5)))
                 .min(LONGEST_RETRY),
@@ -94,7 +79,7 @@ mod tests {
         health.succeed(Moment::BOOT);
         let seen: Vec<_> = (0..100)
             .map(|_| {
-                health.fail(Fault::Absent("the driver is unbound".into()));
+                health.fail(Fault::absent("the driver is unbound"));
                 (health.status(), health.retry_after().unwrap().as_secs())
             })
             .collect();
@@ -109,7 +94,7 @@ mod tests {
     #[test]
     fn hardware_that_was_never_there_is_absent() {
         let mut health = Health::default();
-        (0..5).for_each(|_| health.fail(Fault::Absent("no device".into())));
+        (0..5).for_each(|_| health.fail(Fault::absent("no device")));
         assert_eq!(health.status(), Status::Absent);
     }
 }

@@ -8,6 +8,7 @@
 
 mod account;
 mod counter;
+mod fault;
 mod health;
 mod ledger;
 mod reading;
@@ -16,10 +17,13 @@ mod split;
 mod summary;
 mod tally;
 mod units;
+#[allow(dead_code, reason = "the ledger does not fill these yet")]
+mod usage;
 
 use std::time::Duration;
 
-pub use health::{Fault, Health, Status};
+pub use fault::{Fault, FaultKind};
+pub use health::{Health, Status};
 pub use ledger::{Attribution, GPUS_ALONE, GpuPolicy, Ledger, Notice, Rules, Statement, StepId, StepInfo};
 pub use reading::{Counter, Coverage, GpuDevice, Odometer, Part, Reading, Sample, Value, Wrap};
 pub use sharing::{JobId, JobUse};
@@ -29,6 +33,8 @@ pub use summary::{Component, Summary};
 #[cfg(all(test, feature = "cli"))]
 pub use summary::{JobSummary, StepSummary};
 pub use units::{Energy, Fraction, Moment, Power};
+#[allow(unused_imports, reason = "the ledger does not fill these yet")]
+pub use usage::{GpuUsage, JobPeriod, JobUsage, Period, PowerSpan};
 
 /// A reading younger than this serves as a reading of now. It is one tick of the XCC counter.
 pub const FRESH: Duration = Duration::from_millis(50);

@@ -1,10 +1,11 @@
 //! What a meter says when it is read.
 
 use std::fmt;
+use std::time::Duration;
 
 use borsh::{BorshDeserialize, BorshSerialize};
 
-use super::{Energy, Power};
+use super::{Energy, Fault, Power};
 
 /// One answer of a meter: a sample for each of its channels.
 #[derive(Clone, Debug, PartialEq)]
@@ -15,11 +16,15 @@ pub struct Reading {
     pub warning: Option<String>,
     /// The processes on a GPU, where shares need them.
     pub pids: Vec<u32>,
+    /// Whether a GPU is at work, where its driver says.
+    pub busy: Option<bool>,
+    /// The time over which the meter averages its watts, where it says.
+    pub window: Option<Duration>,
 }
 
 impl Reading {
     pub fn new(coverage: Coverage, samples: Vec<Sample>) -> Self {
-        Self { coverage, samples, warning: None, pids: Vec::new() }
+        Self { coverage, samples, warning: None, pids: Vec::new(), busy: None, window: None }
     }
 
     /// The reading of a meter that has one figure, for the whole node.
@@ -64,15 +69,15 @@ pub struct Sample {
     /// Whether the channel adds to its meter's total. One that does not lies within another.
     pub counted: bool,
     /// The figure, or why this channel has none.
-    pub value: Result<Value, String>,
+    pub value: Result<Value, Fault>,
 }
 
 impl Sample {
-    pub fn counted(key: impl Into<String>, part: Part, value: Result<Value, String>) -> Self {
+    pub fn counted(key: impl Into<String>, part: Part, value: Result<Value, Fault>) -> Self {
         Self { key: key.into(), part, counted: true, value }
     }
 
-    pub fn detail(key: impl Into<String>, part: Part, value: Result<Value, String>) -> Self {
+    pub fn detail(key: impl Into<String>, part: Part, value: Result<Value, Fault>) -> Self {
         Self { counted: false, ..Self::counted(key, part, value) }
     }
 }

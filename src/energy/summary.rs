@@ -2,7 +2,7 @@
 
 use borsh::{BorshDeserialize, BorshSerialize};
 
-use super::{Attribution, Coverage, Energy, JobId, Moment, Power, Status};
+use super::{Attribution, Coverage, Energy, Fault, JobId, JobUsage, Moment, Power, Status};
 
 #[derive(Clone, Debug, PartialEq, BorshSerialize, BorshDeserialize)]
 pub struct Summary {
@@ -24,12 +24,24 @@ pub struct Summary {
     pub meters: Vec<MeterSummary>,
     pub attribution: Attribution,
     pub steps: Vec<StepSummary>,
-    /// Empty unless the node is shared out.
+    /// The running jobs.
     pub jobs: Vec<JobSummary>,
     /// With shares, the energy that was charged to no job. It never falls.
     pub unattributed: Option<Energy>,
     /// With shares, the idle power in use: the configured one, else the learned one.
     pub idle_power: Option<Power>,
+    /// Since when the node's total and its components are counted.
+    #[borsh(skip)]
+    pub began: Option<Moment>,
+    /// Whether the total covers only a part of the node.
+    #[borsh(skip)]
+    pub partial: bool,
+    /// Whether the node's meter was seen to follow the GPUs' load. `None` until there has been one.
+    #[borsh(skip)]
+    pub follows_gpus: Option<bool>,
+    /// The watts that the node draws for each watt of its fast meters, once that is learned.
+    #[borsh(skip)]
+    pub gain: Option<f64>,
 }
 
 /// One entry of the breakdown: `cpu`, `memory`, a GPU or a sensor label.
@@ -45,7 +57,8 @@ pub struct MeterSummary {
     pub name: String,
     pub status: Status,
     /// Why its last attempt failed.
-    pub reason: Option<String>,
+    #[borsh(serialize_with = "write_reason", deserialize_with = "read_reason")]
+    pub fault: Option<Fault>,
     /// Known once it has given a reading.
     pub coverage: Option<Coverage>,
     pub watts_only: bool,
@@ -68,6 +81,19 @@ pub struct JobSummary {
     pub id: JobId,
     pub energy: Energy,
     pub power: Option<Power>,
+    #[borsh(skip)]
+    pub began: Moment,
+    /// All that the job has used on this node since `began`.
+    #[borsh(skip)]
+    pub usage: JobUsage,
+}
+
+fn write_reason(fault: &Option<Fault>, out: &mut impl std::io::Write) -> std::io::Result<()> {
+    fault.as_ref().map(Fault::to_string).serialize(out)
+}
+
+fn read_reason(input: &mut impl std::io::Read) -> std::io::Result<Option<Fault>> {
+    Ok(Option::<String>::deserialize_reader(input)?.map(Fault::failing))
 }
 
 impl Summary {

@@ -37,7 +37,7 @@ pub fn bmc_replies(bytes: &[u8]) {
     let Some((&choice, replies)) = bytes.split_first() else { return };
     let sensors = ["none", "Node=DCMI_ENHANCED;A=1", "Node=1,2;A=2"][usize::from(choice >> 4) % 3];
     let (settings, _) = Settings::parse(|key| (key == "EnergyIPMIPowerSensors").then(|| sensors.into()));
-    let sources: Vec<_> = meter::SOURCES.iter().filter(|source| source.on_bmc).collect();
+    let sources: Vec<_> = meter::SOURCES.iter().filter(|source| source.link == meter::Link::Ipmi).collect();
     let source = sources[usize::from(choice & 15) % sources.len()];
     let settings = Settings { sources: Some(vec![source.name]), ..settings };
     let mut ledger = Ledger::new(settings.rules());
@@ -73,7 +73,7 @@ pub fn stored_state(bytes: &[u8]) {
     for meter in ["rapl", "xcc", "gpu0"] {
         ledger.record(meter, &Reading::whole_node(Value::counter(ledger.total(now))), now, now);
         ledger.cut(now);
-        ledger.fail(meter, Fault::Failing(String::new()), now + Duration::from_secs(99));
+        ledger.fail(meter, Fault::failing(String::new()), now + Duration::from_secs(99));
     }
     ledger.steps().for_each(|(step, _)| _ = ledger.statement(step, now));
     ledger.summary(now).coarse();

@@ -4,25 +4,27 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::energy::Fault;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("no IPMI device at {}; load the driver with `modprobe -a ipmi_si ipmi_devintf`", .0.display())]
+    #[error("no IPMI device at {}", .0.display())]
     NoDevice(PathBuf),
-    #[error("cannot open {}: {source}; {}", path.display(), open_remedy(source))]
+    #[error("cannot open {}: {source}", path.display())]
     Open { path: PathBuf, source: io::Error },
-    #[error("the BMC did not answer within {} s; {RESET}", .0.as_secs())]
+    #[error("the BMC did not answer within {} s", .0.as_secs())]
     Timeout(Duration),
-    #[error("the IPMI driver failed: {0}; look for `ipmi_si` in `dmesg`")]
+    #[error("the IPMI driver failed: {0}")]
     Driver(io::Error),
-    #[error("the BMC {} (completion code {:#04X}){}", meaning(*.0), .0, remedy(*.0))]
+    #[error("the BMC {} (completion code {:#04X})", meaning(*.0), .0)]
     Code(u8),
-    #[error("the BMC's reply of {0} bytes does not have the expected form; {FIRMWARE}")]
+    #[error("the BMC's reply of {0} bytes does not have the expected form")]
     Length(usize),
-    #[error("the BMC's reply holds no measurement ({0}); {FIRMWARE}")]
+    #[error("the BMC's reply holds no measurement ({0})")]
     Nonsense(&'static str),
 }
 
-const RESET: &str = "if this lasts, restart it with `ipmitool mc reset cold`";
+pub const RESET: &str = "if this lasts, restart it with `ipmitool mc reset cold`";
 const FIRMWARE: &str = "if this lasts, update its firmware or choose another EnergySource";
 
 impl Error {
@@ -37,11 +39,25 @@ impl Error {
     }
 }
 
-fn open_remedy(error: &io::Error) -> &'static str {
-    match error.kind() {
-        io::ErrorKind::PermissionDenied => "this needs root",
-        io::ErrorKind::ResourceBusy => "the driver allows only 30 users: see who holds it with `fuser`",
-        _ => "reload the driver with `modprobe -r ipmi_si; modprobe ipmi_si`",
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        let fault = if error.is_refusal() { Self::unsupported(&error) } else { Self::failing(&error) };
+        match &error {
+            Error::NoDevice(_) => {
+                Self::absent(error).with_remedy("load the driver with `modprobe -a ipmi_si ipmi_devintf`")
+            }
+            Error::Open { source, .. } => match source.kind() {
+                io::ErrorKind::PermissionDenied => Self::denied(error),
+                io::ErrorKind::ResourceBusy => {
+                    fault.with_remedy("the driver allows only 30 users: see who holds it with `fuser`")
+                }
+                _ => fault.with_remedy("reload the driver with `modprobe -r ipmi_si; modprobe ipmi_si`"),
+            },
+            Error::Timeout(_) | Error::Code(0xC0 | 0xC3 | 0xC4 | 0xCE | 0xFF) => fault.with_remedy(RESET),
+            Error::Code(_) => fault,
+            Error::Driver(_) => fault.with_remedy("look for `ipmi_si` in `dmesg`"),
+            Error::Length(_) | Error::Nonsense(_) => fault.with_remedy(FIRMWARE),
+        }
     }
 }
 
@@ -61,8 +77,4 @@ fn meaning(code: u8) -> &'static str {
         0xD5 | 0xD6 => "cannot do this in its present state",
         _ => "reports an error",
     }
-}
-
-fn remedy(code: u8) -> String {
-    if matches!(code, 0xC0 | 0xC3 | 0xC4 | 0xCE | 0xFF) { format!("; {RESET}") } else { String::new() }
 }

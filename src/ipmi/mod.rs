@@ -17,7 +17,7 @@ pub use bmc::Bmc;
 pub use bmc::Transport;
 #[cfg(feature = "cli")]
 pub use bmc::USUAL_DEVICES;
-pub use error::Error;
+pub use error::{Error, RESET};
 
 /// Who a request is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -32,7 +32,11 @@ fn dcmi_lists_its_periods_in_mixed_units() {
 
 #[test]
 fn an_error_names_the_completion_code() {
-    assert!(Error::Code(0xC0).to_string().starts_with("the BMC is busy (completion code 0xC0); "));
+    assert!(
+        crate::energy::Fault::from(Error::Code(0xC0))
+            .to_string()
+            .starts_with("the BMC is busy (completion code 0xC0); ")
+    );
 }
 
 #[test]

@@ -15,7 +15,7 @@ struct Aem {
 
 pub fn open(hardware: &Hardware) -> Opened {
     let bmc = hardware.greet_bmc(&[])?;
-    let mut reason = Fault::Unsupported("the BMC has no Active Energy Manager".into());
+    let mut reason = Fault::unsupported("the BMC has no Active Energy Manager");
     for id in aem::IDS {
         let handle = match bmc.insist(&aem::find_request(id)).and_then(|reply| aem::decode_find(id, &reply)) {
             Ok(Some(handle)) => handle,

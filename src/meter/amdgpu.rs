@@ -47,7 +47,7 @@ pub fn find(hardware: &Hardware) -> Result<Gpus, Fault> {
     });
     Some(gpus.collect::<Gpus>())
         .filter(|gpus| !gpus.is_empty())
-        .ok_or_else(|| Fault::Absent("hwmon has no AMD GPU with a meter of its own".into()))
+        .ok_or_else(|| Fault::absent("hwmon has no AMD GPU with a meter of its own"))
 }
 
 /// An APU's figure covers its processor, which RAPL counts already. Only an APU has a northbridge rail.
@@ -59,7 +59,7 @@ fn is_apu(chip: &Path) -> bool {
 impl Meter for AmdGpu {
     /// 0 W is a true reading here: the first die of an MI250 reports for both.
     fn read(&mut self) -> Result<Reading, Fault> {
-        let micro = self.file.number().map_err(Fault::Failing)?;
+        let micro = self.file.number()?;
         let value = if self.is_counter {
             Value::counter(Energy::from_micro(micro))
         } else {

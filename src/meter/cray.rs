@@ -25,7 +25,7 @@ pub fn open(hardware: &Hardware) -> Opened {
     Ok(Box::new(Cray { node, details: details.collect() }))
 }
 
-fn joules(counter: &mut Attribute) -> Result<Value, String> {
+fn joules(counter: &mut Attribute) -> Result<Value, Fault> {
     counter.number().map(|joules| Value::counter(Energy::from_whole(joules)))
 }
 

@@ -36,9 +36,7 @@ impl Meter for Dcmi {
     fn read(&mut self) -> Result<Reading, Fault> {
         let (power, measuring) = dcmi::decode_power(&self.bmc.ask(&dcmi::power_request(self.period))?)?;
         if !measuring && not_zero(power).is_err() {
-            return Err(Fault::Unsupported(
-                "DCMI power reading is switched off in the BMC, or not wired up".into(),
-            ));
+            return Err(Fault::unsupported("DCMI power reading is switched off in the BMC, or not wired up"));
         }
         let mut reading = Reading::whole_node(Value::watts(not_zero(power)?));
         reading.samples.extend(self.labels.read(&self.bmc)?);

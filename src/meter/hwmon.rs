@@ -18,9 +18,8 @@ struct Input {
 }
 
 pub fn open(hardware: &Hardware) -> Opened {
-    let absent = || {
-        Fault::Absent("hwmon has no ACPI power meter (`modprobe acpi_power_meter`) and no amd_energy".into())
-    };
+    let absent =
+        || Fault::absent("hwmon has no ACPI power meter (`modprobe acpi_power_meter`) and no amd_energy");
     Ok(Box::new(acpi(hardware).or_else(|| amd_energy(hardware)).ok_or_else(absent)?))
 }
 
@@ -73,9 +72,7 @@ impl Meter for Hwmon {
         let samples = self.inputs.iter_mut().map(|input| {
             let value = input.file.number().and_then(|micro| match input.is_counter {
                 true => Ok(Value::counter(Energy::from_micro(micro))),
-                false => {
-                    not_zero(Power::from_micro(micro)).map(Value::watts).map_err(|fault| fault.to_string())
-                }
+                false => not_zero(Power::from_micro(micro)).map(Value::watts),
             });
             Sample { key: input.label.clone(), part: input.part.clone(), counted: input.counted, value }
         });

@@ -1,7 +1,6 @@
 //! The meters: a file for each, behind one trait.
 //!
-//! To add one, write its `open` and its [`Meter`], and give it a line in [`SOURCES`] and a place in
-//! `config::AUTO_ORDER`.
+//! To add one, write its `open` and its [`Meter`], and give it a line in the list of [`SOURCES`].
 #![forbid(unsafe_code)]
 
 mod aem;
@@ -27,8 +26,8 @@ use std::sync::Arc;
 pub use probe::{Probe, probe_all};
 
 use crate::config::Settings;
-use crate::energy::{Fault, Power, Reading};
-use crate::ipmi::{self, Bmc};
+use crate::energy::{Fault, FaultKind, Power, Reading};
+use crate::ipmi::Bmc;
 
 pub trait Meter: Send {
     /// Asks the hardware. This may block for any time, so it is called only on a thread of its own.
@@ -45,24 +44,61 @@ pub type Opened = Result<Box<dyn Meter>, Fault>;
 /// A kind of meter that can give a node's total.
 pub struct Source {
     pub name: &'static str,
-    /// Whether it is read through the BMC.
-    pub on_bmc: bool,
+    pub link: Link,
     /// Finds the hardware. It only reads, and what it opened is closed when the meter is dropped.
     pub open: fn(&Hardware) -> Opened,
 }
 
-pub const SOURCES: &[Source] = &[
-    Source { name: "xcc", on_bmc: true, open: xcc::open },
-    Source { name: "aem", on_bmc: true, open: aem::open },
-    Source { name: "cray", on_bmc: false, open: cray::open },
-    Source { name: "dcmi", on_bmc: true, open: dcmi::open },
-    Source { name: "nm", on_bmc: true, open: nm::open },
-    Source { name: "dell", on_bmc: true, open: dell::open },
-    Source { name: "sdr", on_bmc: true, open: sdr::open },
-    Source { name: "hwmon", on_bmc: false, open: hwmon::open },
-    Source { name: "rapl", on_bmc: false, open: rapl::open },
-    Source { name: crate::config::FAKE, on_bmc: false, open: fake::open },
-];
+/// How a meter is reached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Link {
+    /// Through the kernel's IPMI driver. All of these meters share one BMC.
+    Ipmi,
+    Kernel,
+    /// Read only every few seconds, never for a step's edge, and never by a step itself.
+    #[allow(dead_code, reason = "no meter uses the network yet")]
+    Network,
+}
+
+macro_rules! sources {
+    ($($module:ident: $link:ident,)*) => {
+        /// The node's meters, in the order in which `EnergySource=auto` tries them. It skips the fake one.
+        pub const SOURCES: &[Source] =
+            &[$(Source { name: stringify!($module), link: Link::$link, open: $module::open }),*];
+
+        /// What `EnergySource` may be, in words.
+        pub const ALLOWED_SOURCES: &str = concat!("auto, or a comma list of:", $(" ", stringify!($module)),*);
+    };
+}
+
+sources! {
+    xcc: Ipmi,
+    aem: Ipmi,
+    cray: Kernel,
+    dcmi: Ipmi,
+    nm: Ipmi,
+    dell: Ipmi,
+    sdr: Ipmi,
+    hwmon: Kernel,
+    rapl: Kernel,
+    fake: Kernel,
+}
+
+impl Source {
+    pub fn is_on_bmc(&self) -> bool {
+        self.link != Link::Kernel
+    }
+
+    /// Whether `fault`, of this meter, shows that no BMC answers over IPMI. Its other meters need no probe then.
+    pub fn finds_no_bmc(&self, fault: &Fault) -> bool {
+        self.link == Link::Ipmi
+            && matches!(fault.kind, FaultKind::Absent | FaultKind::Unreachable | FaultKind::Denied)
+    }
+}
+
+pub fn is_on_bmc(name: &str) -> bool {
+    source(name).is_some_and(Source::is_on_bmc)
+}
 
 pub fn source(name: &str) -> Option<&'static Source> {
     SOURCES.iter().find(|source| source.name == name)
@@ -105,21 +141,14 @@ impl Hardware {
             Ok(Some(maker))
                 if !makers.is_empty() && !makers.contains(&maker) && !self.settings.names_meters() =>
             {
-                Err(Fault::Unsupported(format!("the BMC is another maker's (IANA number {maker})")))
+                Err(Fault::unsupported(format!("the BMC is another maker's (IANA number {maker})")))
             }
             Ok(_) => Ok(self.bmc.clone()),
-            Err(error @ ipmi::Error::NoDevice(_)) => Err(error.into()),
-            Err(error) => Err(Fault::Unreachable(error.to_string())),
-        }
-    }
-}
-
-impl From<ipmi::Error> for Fault {
-    fn from(error: ipmi::Error) -> Self {
-        match error {
-            ipmi::Error::NoDevice(_) => Self::Absent(error.to_string()),
-            _ if error.is_refusal() => Self::Unsupported(error.to_string()),
-            _ => Self::Failing(error.to_string()),
+            Err(error) => Err(match Fault::from(error) {
+                fault if matches!(fault.kind, FaultKind::Absent | FaultKind::Denied) => fault,
+                fault => Fault::unreachable(&fault.cause)
+                    .with_remedy(fault.remedy.as_deref().unwrap_or(crate::ipmi::RESET)),
+            }),
         }
     }
 }
@@ -127,9 +156,8 @@ impl From<ipmi::Error> for Fault {
 /// No running node draws nothing, so a meter that says so is not wired up, or not ready.
 fn not_zero(power: Power) -> Result<Power, Fault> {
     if power == Power::ZERO {
-        return Err(Fault::Failing(
-            "it reads 0 W, so it measures nothing; if this lasts, leave it out of EnergySource".into(),
-        ));
+        return Err(Fault::failing("it reads 0 W, so it measures nothing")
+            .with_remedy("if this lasts, leave it out of EnergySource"));
     }
     Ok(power)
 }

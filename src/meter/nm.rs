@@ -26,8 +26,7 @@ pub fn open(hardware: &Hardware) -> Opened {
         records.iter().find_map(|record| nm::decode_discovery(record)).filter(answers)
     };
     let target = nm::USUAL_TARGETS.into_iter().find(answers).or_else(announced);
-    let target =
-        target.ok_or_else(|| Fault::Unsupported("no Intel Node Manager answers behind the BMC".into()))?;
+    let target = target.ok_or_else(|| Fault::unsupported("no Intel Node Manager answers behind the BMC"))?;
     let mut meter = NodeManager { bmc, target, details: Vec::new() };
     let details = [(Domain::Cpu, Part::Cpu), (Domain::Memory, Part::Memory)].into_iter();
     meter.details = details.filter(|&(domain, _)| meter.power(domain).is_ok()).collect();
@@ -44,7 +43,7 @@ impl Meter for NodeManager {
     fn read(&mut self) -> Result<Reading, Fault> {
         let mut reading = Reading::whole_node(Value::watts(self.power(Domain::Platform)?));
         for (domain, part) in &self.details {
-            let value = self.power(*domain).map(Value::watts).map_err(|fault| fault.to_string());
+            let value = self.power(*domain).map(Value::watts);
             reading.samples.push(Sample::detail(part.name().unwrap_or_default(), part.clone(), value));
         }
         Ok(reading)

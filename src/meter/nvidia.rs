@@ -29,12 +29,12 @@ struct NvidiaGpu {
 /// Touches no GPU: one that is stuck must not keep the others from being found.
 pub fn find(hardware: &Hardware) -> Result<Gpus, Fault> {
     if !nvml::has_device_files(&hardware.root.join("dev")) {
-        return Err(Fault::Absent("there is no /dev/nvidia*".into()));
+        return Err(Fault::absent("there is no /dev/nvidia*"));
     }
     let nvml = Arc::new(nvml::load().map_err(fault)?);
     let count = nvml.device_count().map_err(fault)?;
     if count == 0 {
-        return Err(Fault::Absent("the NVIDIA driver has no GPU".into()));
+        return Err(Fault::absent("the NVIDIA driver has no GPU"));
     }
     let gpus = (0..count.min(MOST_GPUS)).map(|index| {
         let name = format!("gpu{index}");
@@ -54,10 +54,8 @@ pub fn find(hardware: &Hardware) -> Result<Gpus, Fault> {
 
 fn fault(error: NvmlError) -> Fault {
     match error {
-        NvmlError::NotSupported => {
-            Fault::Absent("the GPU reports neither energy nor power (NVML status 3)".into())
-        }
-        _ => Fault::Failing(nvml::explain(&error)),
+        NvmlError::NotSupported => Fault::absent("the GPU reports neither energy nor power (NVML status 3)"),
+        _ => Fault::failing(nvml::explain(&error)),
     }
 }
 
@@ -71,11 +69,11 @@ fn value(gpu: &Device<'_>, counter_tries_left: &mut u8) -> Result<Value, Fault> 
             if *counter_tries_left > 0 =>
         {
             *counter_tries_left -= 1;
-            Err(Fault::Failing("NVML gave no energy this time".into()))
+            Err(Fault::failing("NVML gave no energy this time"))
         }
         Ok(_) | Err(NvmlError::NotSupported | NvmlError::FailedToLoadSymbol(_)) => {
             match gpu.power_usage().map_err(fault)? {
-                0 => Err(Fault::Failing("NVML reads 0 W, so it measures nothing".into())),
+                0 => Err(Fault::failing("NVML reads 0 W, so it measures nothing")),
                 milliwatts => Ok(Value::watts(Power::from_milli(milliwatts.into()))),
             }
         }

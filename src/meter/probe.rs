@@ -3,7 +3,7 @@
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use super::{GPU_FAMILIES, GpuFamily, Hardware, Meter, SOURCES, Source};
+use super::{GPU_FAMILIES, GpuFamily, Hardware, Link, Meter, SOURCES, Source};
 use crate::config::{FAKE, Settings};
 use crate::energy::{Fault, GpuPolicy, Ledger, Reading, Status, Value};
 use crate::os;
@@ -22,10 +22,10 @@ pub struct Probe {
 
 impl Probe {
     pub fn status(&self) -> Status {
-        match self.outcome {
+        match &self.outcome {
             Ok(_) => Status::Present,
-            Err(Fault::Absent(_) | Fault::Unsupported(_)) => Status::Absent,
-            Err(Fault::Failing(_) | Fault::Unreachable(_)) => Status::Failing,
+            Err(fault) if fault.is_absence() => Status::Absent,
+            Err(_) => Status::Failing,
         }
     }
 }
@@ -50,7 +50,7 @@ pub fn probe_all(hardware: &Hardware) -> Vec<Probe> {
     probes.extend(families.clone().map(|family| stuck(family.name, true)));
 
     let (reporter, progress) = mpsc::channel();
-    let (on_bmc, others): (Vec<_>, Vec<_>) = sources.partition(|source| source.on_bmc);
+    let (on_bmc, others): (Vec<_>, Vec<_>) = sources.partition(|source| source.link == Link::Ipmi);
     for group in others.into_iter().map(|source| vec![source]).chain([on_bmc]) {
         in_background(&hardware, &reporter, move |hardware, reporter| {
             probe_in_turn(&group, hardware, reporter)
@@ -79,7 +79,7 @@ fn stuck(name: &str, is_gpu: bool) -> Probe {
     Probe {
         name: name.into(),
         is_gpu,
-        outcome: Err(Fault::Failing("it did not answer within EnergyIPMITimeout".into())),
+        outcome: Err(Fault::failing("it did not answer within EnergyIPMITimeout")),
     }
 }
 
@@ -99,11 +99,10 @@ fn probe_in_turn(sources: &[&Source], hardware: &Hardware, reporter: &Reporter) 
         let outcome = no_device
             .clone()
             .map_or_else(|| try_out(&mut *(source.open)(hardware)?, &hardware.settings), Err);
-        no_device =
-            outcome.clone().err().filter(|fault| matches!(fault, Fault::Absent(_) | Fault::Unreachable(_)));
+        no_device = outcome.clone().err().filter(|fault| source.finds_no_bmc(fault));
         let _ = reporter.send(Progress::Done(Probe { name: source.name.into(), is_gpu: false, outcome }));
     }
-    if sources.iter().any(|source| source.on_bmc) {
+    if sources.iter().any(|source| source.link == Link::Ipmi) {
         hardware.bmc.close();
     }
 }
@@ -141,7 +140,7 @@ fn try_out(meter: &mut dyn Meter, settings: &Settings) -> Result<Reading, Fault>
     while reading == first && first.samples.iter().any(|sample| matches!(sample.value, Ok(Value::Counter(_))))
     {
         if os::now().since(began) > TIME_TO_MOVE {
-            return Err(Fault::Failing("its counter stands still, so it measures nothing".into()));
+            return Err(Fault::failing("its counter stands still, so it measures nothing"));
         }
         std::thread::sleep(BETWEEN_READINGS);
         reading = meter.read()?;

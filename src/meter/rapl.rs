@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::sysfs::{self, Attribute};
 use super::{Hardware, Meter, Opened};
-use crate::energy::{Counter, Coverage, Energy, Fault, Part, Power, Reading, Sample, Value, Wrap};
+use crate::energy::{Counter, Coverage, Energy, Fault, FaultKind, Part, Power, Reading, Sample, Value, Wrap};
 
 /// No socket draws this much. A zone's range is so small that at a whole node's limit, every reset would
 /// pass for a wrap.
@@ -48,11 +48,11 @@ pub fn open(hardware: &Hardware) -> Opened {
     let mut packages = rapl.zones.iter_mut().filter(|zone| zone.part == Part::Cpu).peekable();
     if packages.peek().is_none() {
         let remedy = "on a processor that has RAPL, load the driver with `modprobe intel_rapl_msr`";
-        return Err(Fault::Absent(format!("no package zone in {}; {remedy}", class.display())));
+        return Err(Fault::absent(format!("no package zone in {}", class.display())).with_remedy(remedy));
     }
     if packages.all(|zone| zone.counter.number() == Ok(0)) {
-        return Err(Fault::Unsupported(
-            "every package reads 0, so it measures nothing, as in a virtual machine".into(),
+        return Err(Fault::unsupported(
+            "every package reads 0, so it measures nothing, as in a virtual machine",
         ));
     }
     Ok(Box::new(rapl))
@@ -73,12 +73,14 @@ fn collect(folder: &Path, depth: u8, found: &mut BTreeMap<String, PathBuf>) {
 impl Rapl {
     fn add(&mut self, key: String, part: Part, folder: &Path) -> Result<(), Fault> {
         let range = Attribute::new(folder.join("max_energy_range_uj")).number().map(Energy::from_micro);
-        let opened = Attribute::open(folder.join("energy_uj"))
-            .and_then(|counter| Ok((counter, range.map_err(Fault::Failing)?)));
+        let opened = Attribute::open(folder.join("energy_uj")).and_then(|counter| Ok((counter, range?)));
         let mut zone = match opened {
             Ok((counter, range)) => Zone { key, part, range, counter },
             // Without one of the packages, the total would be plausible and wrong.
-            Err(fault) if part == Part::Cpu => return Err(Fault::Failing(fault.to_string())),
+            Err(fault) if part == Part::Cpu && fault.is_absence() => {
+                return Err(fault.with_kind(FaultKind::Failing));
+            }
+            Err(fault) if part == Part::Cpu => return Err(fault),
             Err(fault) => {
                 self.skipped = Some(format!("{key} is left out: {fault}"));
                 return Ok(());

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Hardware, Meter, Opened, not_zero};
 use crate::config::{NodeSensors, PowerSensors};
-use crate::energy::{Coverage, Fault, Part, Power, Reading, Sample, Value};
+use crate::energy::{Coverage, Fault, FaultKind, Part, Power, Reading, Sample, Value};
 use crate::ipmi::sdr::{FULL_SENSOR, Repository, Sensor};
 use crate::ipmi::{Bmc, Error};
 
@@ -50,17 +50,18 @@ fn choose(all: Vec<Sensor>) -> Result<Vec<Sensor>, Fault> {
     };
     match (chosen.is_empty(), all.is_empty()) {
         (false, _) => Ok(chosen.into_iter().cloned().collect()),
-        (true, true) => Err(Fault::Unsupported("the BMC has no sensor that reads watts".into())),
+        (true, true) => Err(Fault::unsupported("the BMC has no sensor that reads watts")),
         (true, false) => {
             let names: Vec<_> = all
                 .iter()
                 .take(8)
                 .map(|sensor| format!("{} \"{}\"", sensor.record_id, sensor.name))
                 .collect();
-            Err(Fault::Unsupported(format!(
-                "no power sensor is plainly the whole node's (there are {}); name them in EnergyIPMIPowerSensors",
+            Err(Fault::unsupported(format!(
+                "no power sensor is plainly the whole node's (there are {})",
                 names.join(", ")
-            )))
+            ))
+            .with_remedy("name them in EnergyIPMIPowerSensors"))
         }
     }
 }
@@ -102,10 +103,10 @@ impl Sensors {
                 ids.iter().map(|&id| found.index_of(id, &mut repository)).collect();
             match (indices, part.name()) {
                 (Ok(indices), _) => found.sums.push((part, indices)),
-                (Err(Fault::Unsupported(reason)), Some(label)) => {
+                (Err(reason), Some(label)) if reason.is_absence() => {
                     found.skipped = Some(format!("{label} is left out: {reason}"))
                 }
-                (Err(fault), _) => return Err(Fault::Failing(fault.to_string())),
+                (Err(fault), _) => return Err(fault.with_kind(FaultKind::Failing)),
             }
         }
         Ok(found)
@@ -121,9 +122,9 @@ impl Sensors {
             Err(error) if error.is_refusal() => Err("does not exist"),
             Err(error) => return Err(error.into()),
         };
-        self.sensors.push(
-            sensor.map_err(|reason| Fault::Unsupported(format!("SDR record {id} {reason}; {LIST_THEM}")))?,
-        );
+        self.sensors.push(sensor.map_err(|reason| {
+            Fault::unsupported(format!("SDR record {id} {reason}")).with_remedy(LIST_THEM)
+        })?);
         Ok(self.sensors.len() - 1)
     }
 
@@ -138,23 +139,22 @@ impl Sensors {
                 Ok(Some(power)) => Ok(power),
                 // An empty bay, or a supply that was pulled: the others now carry its load.
                 Ok(None) | Err(Error::Code(0xCB)) if sensor.entity == POWER_SUPPLY => Ok(Power::ZERO),
-                Ok(None) => {
-                    Err(format!("SDR record {} (\"{}\") has no reading", sensor.record_id, sensor.name))
-                }
+                Ok(None) => Err(Fault::failing(format!(
+                    "SDR record {} (\"{}\") has no reading",
+                    sensor.record_id, sensor.name
+                ))),
                 Err(error @ (Error::Code(_) | Error::Length(_) | Error::Nonsense(_))) => {
-                    Err(format!("SDR record {}: {error}", sensor.record_id))
+                    Err(Fault::from(error)
+                        .with_kind(FaultKind::Failing)
+                        .about(format!("SDR record {}", sensor.record_id)))
                 }
                 Err(error) => return Err(error.into()),
             });
         }
         let samples = self.sums.iter().map(|(part, indices)| {
-            let sum: Result<Power, String> = indices.iter().map(|&index| powers[index].clone()).sum();
+            let sum: Result<Power, Fault> = indices.iter().map(|&index| powers[index].clone()).sum();
             Ok(match part.name() {
-                None => Sample::counted(
-                    "node",
-                    Part::Whole,
-                    Ok(Value::watts(not_zero(sum.map_err(Fault::Failing)?)?)),
-                ),
+                None => Sample::counted("node", Part::Whole, Ok(Value::watts(not_zero(sum?)?))),
                 Some(label) => Sample::detail(label, part.clone(), sum.map(Value::watts)),
             })
         });

@@ -22,13 +22,13 @@ impl Attribute {
         match File::open(&path) {
             Ok(file) => Ok(Self { path, file: Some(file) }),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                Err(Fault::Absent(format!("there is no {}", path.display())))
+                Err(Fault::absent(format!("there is no {}", path.display())))
             }
-            Err(error) => Err(Fault::Failing(unreadable(&path, &error))),
+            Err(error) => Err(unreadable(&path, &error)),
         }
     }
 
-    pub fn number(&mut self) -> Result<u64, String> {
+    pub fn number(&mut self) -> Result<u64, Fault> {
         // After any failure the file is opened anew: its driver may have been reloaded.
         let file = self.file.take().map_or_else(|| File::open(&self.path), Ok);
         let mut buffer = [0; 64];
@@ -37,11 +37,11 @@ impl Attribute {
             .map_err(|error| unreadable(&self.path, &error))?;
         let text = &buffer[..length];
         let number = parse_number(text).ok_or_else(|| {
-            format!(
+            Fault::failing(format!(
                 "{} holds \"{}\", not a whole line with a number",
                 self.path.display(),
                 text.escape_ascii()
-            )
+            ))
         })?;
         self.file = Some(file);
         Ok(number)
@@ -53,9 +53,9 @@ pub fn parse_number(text: &[u8]) -> Option<u64> {
     std::str::from_utf8(text.strip_suffix(b"\n")?).ok()?.split_ascii_whitespace().next()?.parse().ok()
 }
 
-fn unreadable(path: &Path, error: &io::Error) -> String {
-    let remedy = if error.kind() == io::ErrorKind::PermissionDenied { "; this needs root" } else { "" };
-    format!("cannot read {}: {error}{remedy}", path.display())
+fn unreadable(path: &Path, error: &io::Error) -> Fault {
+    let cause = format!("cannot read {}: {error}", path.display());
+    if error.kind() == io::ErrorKind::PermissionDenied { Fault::denied(cause) } else { Fault::failing(cause) }
 }
 
 /// The line in a file, if it can be read.

@@ -5,7 +5,7 @@ use std::path::Path;
 use tempfile::{TempDir, tempdir};
 
 use super::*;
-use crate::config::{AUTO_ORDER, FAKE, PowerSensors};
+use crate::config::PowerSensors;
 use crate::energy::{Coverage, GpuDevice, Ledger, Status};
 use crate::ipmi::Request;
 use crate::testing::{at, hardware, put, sdr_record, xcc_counter, xcc_watts};
@@ -79,11 +79,6 @@ fn dcmi_reply(power: u16, state: u8) -> Vec<u8> {
 }
 
 #[test]
-fn every_source_can_be_configured() {
-    assert!(SOURCES.iter().map(|source| source.name).eq(AUTO_ORDER.into_iter().chain([FAKE])));
-}
-
-#[test]
 fn xcc_in_its_three_forms() {
     let mut millijoules = (1..).map(|count| count * 3_000_000);
     let counter = on_bmc(LENOVO, move |netfn, _, data| {
@@ -101,7 +96,11 @@ fn xcc_in_its_three_forms() {
 #[test]
 fn no_oem_command_goes_to_another_makers_bmc_unless_the_site_asks() {
     let mut hardware = on_bmc(OTHER_MAKER, |netfn, _, _| panic!("netfn {netfn:#x} was sent"));
-    assert!(["xcc", "dell"].iter().all(|name| matches!(reason(&hardware, name), Fault::Unsupported(_))));
+    assert!(
+        ["xcc", "dell"]
+            .iter()
+            .all(|name| matches!(reason(&hardware, name), Fault { kind: FaultKind::Unsupported, .. }))
+    );
     hardware = on_bmc(OTHER_MAKER, |_, command, _| (command == 0xB3).then(|| vec![200, 0]));
     hardware.settings.sources = Some(vec!["dell"]);
     assert_eq!(measure(&hardware, || ()), clean("dell", 2000, ""));
@@ -127,7 +126,7 @@ fn dcmi_that_calls_itself_inactive_is_used_if_it_gives_watts() {
     let measured = measure(&answering(319), || ());
     assert_eq!((&*measured.active, measured.joules), ("dcmi", 3190));
     assert!(matches!(&measured.warnings[..], [one] if one.contains("inactive")));
-    assert!(matches!(reason(&answering(0), "dcmi"), Fault::Unsupported(_)));
+    assert!(matches!(reason(&answering(0), "dcmi"), Fault { kind: FaultKind::Unsupported, .. }));
 }
 
 #[test]
@@ -188,7 +187,9 @@ fn dell_gives_watts_and_says_when_it_has_no_licence() {
     });
     assert_eq!(measure(&idrac, || ()), clean("dell", 3000, ""));
     let unlicensed = hardware(Path::new("/nonexistent"), 674, |_| Some((0x6F, vec![])));
-    assert!(matches!(reason(&unlicensed, "dell"), Fault::Unsupported(text) if text.contains("licence")));
+    assert!(
+        matches!(reason(&unlicensed, "dell"), Fault { kind: FaultKind::Unsupported, cause: text, .. } if text.contains("licence"))
+    );
 }
 
 /// Sensor N reads `readings[N]`, or is unavailable.
@@ -238,7 +239,7 @@ fn named_sdr_sensors_are_summed_and_labels_become_components() {
     );
     for (ids, cause) in [("29,3", "record 3 is cut short"), ("5", "record 5 does not read watts")] {
         assert!(
-            matches!(reason(&with_sensors(hardware(), &format!("Node={ids}")), "sdr"), Fault::Failing(text) if text.contains(cause))
+            matches!(reason(&with_sensors(hardware(), &format!("Node={ids}")), "sdr"), Fault { kind: FaultKind::Failing, cause: text, .. } if text.contains(cause))
         );
     }
 }
@@ -419,7 +420,7 @@ fn on_a_bare_machine_every_meter_is_absent_and_says_why() {
     let root = tempdir().unwrap();
     let settings = Settings { device: Some(root.path().join("ipmi0")), ..Settings::default() };
     let probes = probe::probe_all(&Hardware { root: root.path().into(), ..Hardware::new(settings) });
-    assert_eq!(probes.len(), AUTO_ORDER.len() + GPU_FAMILIES.len());
+    assert_eq!(probes.len(), Settings::default().order().len() + GPU_FAMILIES.len());
     assert!(probes.iter().all(|probe| probe.status() == Status::Absent));
     assert!(probes[0].outcome.as_ref().unwrap_err().to_string().contains("modprobe -a ipmi_si ipmi_devintf"));
 }

@@ -84,7 +84,7 @@ impl Meters {
                 "it is stuck: no answer within EnergyIPMITimeout ({} s); look in `dmesg`",
                 timeout.as_secs()
             );
-            shared.ledger.lock().fail(&slot.name, Fault::Failing(reason), now);
+            shared.ledger.lock().fail(&slot.name, Fault::failing(reason), now);
             latest = Some(now);
         }
         latest
@@ -163,7 +163,7 @@ impl Meters {
         match self.workers.make_room() {
             Ok(()) => self.workers.add(is_quick, move || task.run(&hardware)),
             Err(error) => {
-                let result = Err(Fault::Failing(format!("cannot start a thread to read it: {error}")));
+                let result = Err(Fault::failing(format!("cannot start a thread to read it: {error}")));
                 self.take(Answer { task, asked: now, answered: now, result }, shared, now);
                 shared.wake();
             }
@@ -180,14 +180,13 @@ impl Meters {
             let next_best = !covered && ledger.rules().order.iter().any(|name| name == source.name);
             let unknown = !slot.schedule.was_asked() || health.status() == Status::Absent;
             let needed = ledger.active() == Some(source.name)
-                || match source.on_bmc {
-                    true => next_best && !bmc_barred,
+                || match source.is_on_bmc() {
+                    true => next_best && !(bmc_barred && source.link == meter::Link::Ipmi),
                     false => next_best || unknown || ledger.has_breakdown(source.name),
                 };
-            let no_bmc =
-                source.on_bmc && matches!(health.fault, Some(Fault::Absent(_) | Fault::Unreachable(_)));
+            let no_bmc = health.fault.as_ref().is_some_and(|fault| source.finds_no_bmc(fault));
             let undecided =
-                health.status() == Status::Unprobed || (source.on_bmc && health.has_just_failed());
+                health.status() == Status::Unprobed || (source.is_on_bmc() && health.has_just_failed());
             bmc_barred |= needed && (no_bmc || undecided);
             covered = covered || ledger.can_lead(source.name, now + NOTICE);
             if slot.schedule.busy_since().is_none() && slot.needed != needed {
@@ -236,8 +235,10 @@ impl Meters {
 
 impl Slot {
     fn new(name: &str, kind: Kind, hardware: &Hardware) -> Self {
-        let schedule =
-            Schedule::new(matches!(kind, Kind::Node(source) if source.on_bmc), hardware.settings.bmc_period);
+        let schedule = Schedule::new(
+            matches!(kind, Kind::Node(source) if source.is_on_bmc()),
+            hardware.settings.bmc_period,
+        );
         Self { name: name.into(), kind, needed: true, schedule, meter: None }
     }
 }

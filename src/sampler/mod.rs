@@ -33,7 +33,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use parking_lot::{Condvar, Mutex};
 
 #[cfg(feature = "cli")]
-pub use self::schedule::OVERDUE;
+pub use self::schedule::{BACKGROUND, OVERDUE};
 use crate::config::Settings;
 use crate::energy::Ledger;
 use crate::meter::Hardware;

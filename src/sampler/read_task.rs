@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::schedule::OVERDUE;
-use crate::energy::{FRESH, Fault, Moment, Reading, Status};
-use crate::meter::{GpuFamily, Gpus, Hardware, Meter, Source};
+use crate::energy::{FRESH, Fault, FaultKind, Moment, Reading, Status};
+use crate::meter::{GpuFamily, Gpus, Hardware, Link, Meter, Source};
 use crate::os;
 
 #[derive(Clone, Copy)]
@@ -41,8 +41,9 @@ impl ReadTask {
     pub fn run(mut self, hardware: &Hardware) -> Answer {
         let mut asked = os::now();
         let result = os::catch_panic(|| self.find(hardware, &mut asked))
-            .unwrap_or_else(|message| Err(Fault::Failing(message)));
-        if matches!((self.kind, &result), (Kind::Node(source), Err(Fault::Unsupported(_))) if source.on_bmc) {
+            .unwrap_or_else(|message| Err(Fault::failing(message)));
+        if matches!((self.kind, &result), (Kind::Node(source), Err(Fault { kind: FaultKind::Unsupported, .. })) if source.link == Link::Ipmi)
+        {
             hardware.bmc.close();
         }
         Answer { task: self, asked, answered: os::now(), result }
@@ -53,7 +54,7 @@ impl ReadTask {
             (Some(meter), _) => meter,
             (None, Kind::Node(source)) => (source.open)(hardware)?,
             (None, Kind::Family(family)) => return (family.find)(hardware).map(Found::Gpus),
-            (None, Kind::Gpu) => return Err(Fault::Absent("it is no longer open".into())),
+            (None, Kind::Gpu) => return Err(Fault::absent("it is no longer open")),
         };
         let meter = self.meter.insert(meter);
         // A first reading gets three tries if they fail promptly, as a working meter gets three failures.
@@ -63,7 +64,7 @@ impl ReadTask {
             let result = meter.read();
             tries_left -= 1;
             if tries_left == 0
-                || !matches!(result, Err(Fault::Failing(_)))
+                || !matches!(result, Err(Fault { kind: FaultKind::Failing, .. }))
                 || os::now().since(*asked) > OVERDUE
             {
                 return result.map(|reading| Found::Reading(reading, meter.requests()));

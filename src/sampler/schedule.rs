@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use crate::energy::{FRESH, Fault, Health, Moment, POWER_WINDOW, Reading, Status, Value};
+use crate::energy::{FRESH, Fault, FaultKind, Health, Moment, POWER_WINDOW, Reading, Status, Value};
 
-const BACKGROUND: Duration = Duration::from_secs(30);
+pub const BACKGROUND: Duration = Duration::from_secs(30);
 const WHILE_BUSY: Duration = Duration::from_secs(1);
 /// A read that has taken this long is not waited for.
 pub const OVERDUE: Duration = Duration::from_millis(250);
@@ -121,7 +121,7 @@ impl Schedule {
         match (health.status(), &health.fault) {
             (_, None) => asked + FRESH < edge,
             (Status::Present, _) => asked < edge + OVERDUE && !is_fresh(health, edge),
-            (Status::Absent, Some(Fault::Unsupported(_))) => false,
+            (Status::Absent, Some(Fault { kind: FaultKind::Unsupported, .. })) => false,
             (Status::Absent, _) => self.answered + RETRY_ABSENT_AT_EDGE <= edge,
             _ => self.answered + RETRY_FAILING_AT_EDGE <= edge,
         }

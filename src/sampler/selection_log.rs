@@ -29,7 +29,7 @@ impl SelectionLog {
         let order = &ledger.rules().order;
         let status = |name: &str| ledger.health(name).status();
         let reason = |name: &str| Some(ledger.health(name).fault.as_ref()?.to_string());
-        let mut on_bmc = order.iter().filter(|name| meter::source(name).is_some_and(|source| source.on_bmc));
+        let mut on_bmc = order.iter().filter(|name| meter::is_on_bmc(name));
         let no_bmc_meter =
             on_bmc.clone().all(|name| matches!(status(name), Status::Absent | Status::Unprobed));
         let missing_bmc =

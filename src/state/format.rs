@@ -17,7 +17,7 @@ use std::sync::OnceLock;
 
 use borsh::{BorshDeserialize, BorshSerialize};
 
-use crate::energy::{Ledger, StepInfo, Summary};
+use crate::energy::{Fault, FaultKind, Ledger, StepInfo, Summary};
 
 const MAGIC: &[u8; 6] = b"sjoule";
 const VERSION: u8 = 1;
@@ -90,6 +90,23 @@ pub fn decode<T: Stored>(bytes: &[u8]) -> Result<(T, BootId), Damage> {
     let (boot, mut value) = rest.split_first_chunk().ok_or(Damage::Short)?;
     Ok((T::deserialize(&mut value).map_err(|_| Damage::Malformed)?, *boot))
 }
+
+impl BorshSerialize for Fault {
+    fn serialize<W: std::io::Write>(&self, out: &mut W) -> std::io::Result<()> {
+        let index = FAULT_KINDS.iter().position(|&kind| kind == self.kind).unwrap_or(2);
+        (index as u8, self.to_string()).serialize(out)
+    }
+}
+
+impl BorshDeserialize for Fault {
+    fn deserialize_reader<R: std::io::Read>(input: &mut R) -> std::io::Result<Self> {
+        let (index, text) = <(u8, String)>::deserialize_reader(input)?;
+        Ok(Self::new(FAULT_KINDS.get(usize::from(index)).copied().unwrap_or_default(), text))
+    }
+}
+
+const FAULT_KINDS: [FaultKind; 4] =
+    [FaultKind::Absent, FaultKind::Unsupported, FaultKind::Failing, FaultKind::Unreachable];
 
 #[cfg(test)]
 mod tests;

@@ -10,8 +10,8 @@ use nix::fcntl::Flock;
 use parking_lot::Mutex;
 
 use crate::config::Settings;
-use crate::energy::{FRESH, Fault, Ledger, Moment, Statement, StepInfo};
-use crate::meter::{self, Hardware};
+use crate::energy::{FRESH, Ledger, Moment, Statement, StepInfo};
+use crate::meter::{self, Hardware, Link};
 use crate::os;
 use crate::state::dir::{LEDGER, StateDir};
 use crate::state::format;
@@ -104,8 +104,7 @@ impl DirectReader {
 
 /// Whether no meter on which the total depends failed its last attempt.
 fn is_healthy(ledger: &Ledger) -> bool {
-    let is_broken =
-        |name| matches!(ledger.health(name).fault, Some(Fault::Failing(_) | Fault::Unreachable(_)));
+    let is_broken = |name| ledger.health(name).fault.as_ref().is_some_and(|fault| !fault.is_absence());
     ledger.active().map_or_else(|| !ledger.meter_names().any(is_broken), |active| !is_broken(active))
 }
 
@@ -118,7 +117,7 @@ fn read(hardware: &Hardware, ledger: &Mutex<Ledger>) {
     };
     let mut no_bmc = false;
     for source in names.iter().filter_map(|name| meter::source(name)) {
-        if source.on_bmc && no_bmc {
+        if source.link == Link::Network || (source.link == Link::Ipmi && no_bmc) {
             continue;
         }
         let worked = (source.open)(hardware).and_then(|mut meter| {
@@ -133,7 +132,7 @@ fn read(hardware: &Hardware, ledger: &Mutex<Ledger>) {
             Ok(())
         });
         let Err(fault) = worked else { break };
-        no_bmc |= source.on_bmc && matches!(fault, Fault::Absent(_) | Fault::Unreachable(_));
+        no_bmc |= source.finds_no_bmc(&fault);
         ledger.lock().fail(source.name, fault, os::now());
     }
     // What slurmstepd logs goes to the user's terminal, and slurmd has said or will say the same.

@@ -23,7 +23,9 @@ pub fn with_power(watch: &Watch) -> io::Result<Summary> {
 /// Each failing meter's name and reason.
 pub fn faults(summary: &Summary) -> impl Iterator<Item = String> {
     let failing = summary.meters.iter().filter(|meter| meter.status == Status::Failing);
-    failing.map(|meter| format!("{}: {}", meter.name, meter.reason.as_deref().unwrap_or("failing")))
+    failing.map(|meter| {
+        format!("{}: {}", meter.name, meter.fault.as_ref().map_or("failing".into(), ToString::to_string))
+    })
 }
 
 /// Why the node has no figures, if it has none.

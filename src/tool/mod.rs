@@ -8,7 +8,6 @@ mod generate;
 mod gpus;
 mod metrics;
 mod output;
-mod patience;
 mod power_restore;
 mod probe;
 mod process;

@@ -8,7 +8,7 @@ use clap::ValueEnum;
 use clap::builder::PossibleValue;
 use serde_json::json;
 
-use super::{Outcome, SUCCESS, output, patience, setup};
+use super::{Outcome, SUCCESS, output, setup};
 use crate::ipmi::chassis::{self, Policy};
 use crate::ipmi::{Bmc, Error, Request};
 
@@ -94,9 +94,9 @@ impl Chassis {
     ) -> anyhow::Result<T> {
         // The transport's own timeout does not cover a driver that blocks in the send.
         let bmc = Arc::clone(&self.bmc);
-        let reply = patience::within(self.timeout, move || bmc.insist(&request));
+        let reply = crate::os::within(self.timeout, move || bmc.insist(&request));
         let answer = reply.unwrap_or(Err(Error::Timeout(self.timeout))).and_then(|reply| decode(&reply));
-        answer.map_err(|error| anyhow!("cannot {purpose}: {error}"))
+        answer.map_err(|error| anyhow!("cannot {purpose}: {}", crate::energy::Fault::from(error)))
     }
 
     fn policy(&self) -> anyhow::Result<Option<Policy>> {

@@ -118,7 +118,12 @@ fn describe(reading: &Reading) -> String {
         format!("counts the energy of {covered}")
     };
     let unreadable = reading.samples.iter().filter_map(|sample| sample.value.as_ref().err());
-    reading.warning.iter().chain(unreadable).fold(kind, |text, remark| format!("{text}; {remark}"))
+    reading
+        .warning
+        .iter()
+        .cloned()
+        .chain(unreadable.map(ToString::to_string))
+        .fold(kind, |text, remark| format!("{text}; {remark}"))
 }
 
 fn table(listing: &Listing) -> String {

@@ -13,7 +13,7 @@ pub fn busy_node(second: u64) -> Summary {
     let meter = |name: &str, status| MeterSummary {
         name: name.into(),
         status,
-        reason: None,
+        fault: None,
         coverage: None,
         watts_only: false,
         read_at: None,
@@ -39,10 +39,16 @@ pub fn busy_node(second: u64) -> Summary {
         })),
         jobs: Vec::from(jobs.map(|(id, power)| JobSummary {
             id,
+            began: at(0.0),
+            usage: Default::default(),
             energy: joules(power * 60),
             power: Some(watts(power)),
         })),
         unattributed: Some(joules(400_000)),
         idle_power: None,
+        began: Some(at(-900.0)),
+        partial: false,
+        follows_gpus: None,
+        gain: None,
     }
 }

@@ -49,14 +49,12 @@ impl MeterState {
         at: Moment,
         limit: Power,
         notices: &mut Vec<Notice>,
-    ) -> Result<Vec<Increment>, String> {
+    ) -> Result<Vec<Increment>, Fault> {
         let (mut stretches, mut troubles, mut usable, mut restarted) = (Vec::new(), Vec::new(), false, false);
         for sample in &reading.samples {
             let Some(channel) = self.channel(sample) else { continue };
             let value = sample.value.clone();
-            match value
-                .and_then(|value| channel.tally.record(value, at, limit).map_err(|doubt| doubt.to_string()))
-            {
+            match value.and_then(|value| channel.tally.record(value, at, limit).map_err(Fault::failing)) {
                 Ok((stretch, motion)) => {
                     channel.missing_since = None;
                     usable |= sample.counted;
@@ -75,7 +73,7 @@ impl MeterState {
             .for_each(|channel| channel.miss(at));
         if !usable {
             let reason = troubles.into_iter().find(|(sample, _)| sample.counted).map(|(_, reason)| reason);
-            return Err(reason.unwrap_or_else(|| "it gave no figure".into()));
+            return Err(reason.unwrap_or_else(|| Fault::failing("it gave no figure")));
         }
         for (Sample { key, .. }, reason) in troubles {
             notices.push(self.recurring(

@@ -26,8 +26,9 @@ pub enum GpuPolicy {
     Ignore,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub enum Attribution {
+    #[default]
     Node,
     Share,
 }
@@ -119,8 +120,8 @@ impl Ledger {
         self.follow_moved_gpu(index, reading);
         let stretches = match self.books[index].record(reading, asked, self.rules.limit, &mut self.notices) {
             Ok(stretches) => stretches,
-            Err(reason) => {
-                self.fail(meter, Fault::Failing(reason), now);
+            Err(fault) => {
+                self.fail(meter, fault, now);
                 return false;
             }
         };

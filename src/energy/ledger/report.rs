@@ -90,7 +90,7 @@ impl Ledger {
         let meters = self.books.iter().map(|book| MeterSummary {
             name: book.name.clone(),
             status: book.health.status(),
-            reason: book.health.fault.as_ref().map(ToString::to_string),
+            fault: book.health.fault.clone(),
             coverage: book.coverage,
             watts_only: book.coverage.is_some() && !book.is_counter(),
             read_at: book.health.last_good,
@@ -105,11 +105,17 @@ impl Ledger {
         let jobs =
             self.sharing.jobs.iter().filter(|(_, job)| job.ended.is_none()).map(|(&id, job)| JobSummary {
                 id,
+                began: Moment::BOOT,
+                usage: Default::default(),
                 energy: job.energy.max(Energy::ZERO),
                 power: power.map(|power| power * self.sharing.likely_part(id)),
             });
         Summary {
             at: now,
+            began: None,
+            partial: false,
+            follows_gpus: None,
+            gain: None,
             active: self.source().map(String::from),
             read_at: self.read_at(),
             gpus_added: self.gpus_added(),

@@ -96,7 +96,7 @@ impl World {
         // A lie is half of the range away, which no power explains.
         let raw = if self.random.random_ratio(1, 5000) { raw.wrapping_add(1 << 31) } else { raw };
         let believed = if self.now < self.mute_until {
-            self.node.0.fail("xcc", Fault::Failing("mute".into()), now);
+            self.node.0.fail("xcc", Fault::failing("mute"), now);
             false
         } else {
             self.node.0.record("xcc", &Reading::whole_node(wrapping(raw, 1 << 32, None)), now, now)

@@ -52,7 +52,7 @@ impl Node {
     }
 
     fn fail(&mut self, meter: &str, seconds: f64) {
-        (0..3).for_each(|_| self.0.fail(meter, Fault::Failing("it is busy".into()), at(seconds)));
+        (0..3).for_each(|_| self.0.fail(meter, Fault::failing("it is busy"), at(seconds)));
     }
 
     pub fn begin(&mut self, job: JobId, seconds: f64) -> StepId {
@@ -257,7 +257,7 @@ fn a_better_meter_is_no_stand_in_for_a_lesser_one_that_stumbled() {
     let mut node = Node::with(Settings::default());
     let step = node.begin(1, 0.0);
     node.rapl(0.0, 0);
-    node.0.fail("rapl", Fault::Failing("once".into()), at(0.0));
+    node.0.fail("rapl", Fault::failing("once"), at(0.0));
     node.xcc(0.0, 0);
     node.xcc(100.0, 10_000);
     node.fail("xcc", 101.0);

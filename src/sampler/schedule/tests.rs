@@ -70,7 +70,7 @@ fn nothing_waits_for_a_meter_that_is_overdue_or_has_timed_out() {
         [true, false]
     );
     assert!(schedule.answer(at(5.0), at(15.0), None));
-    health.fail(Fault::Failing("timed out".into()));
+    health.fail(Fault::failing("timed out"));
     assert!(!schedule.is_awaited(&health, at(15.1), at(15.1)));
 }
 

@@ -24,7 +24,10 @@ fn opened<T: Stored>(bytes: &[u8]) -> T {
 #[test]
 fn the_first_format_opens_whole_and_its_step_goes_on() {
     let (ledger, info) = (opened::<Ledger>(LEDGER_1), opened::<StepInfo>(MARK_1));
-    assert_eq!(ledger.summary(at(20.0)).coarse(), opened::<Summary>(SUMMARY_1));
+    assert_eq!(
+        encode(&ledger.summary(at(20.0)).coarse(), [0; 16]),
+        encode(&opened::<Summary>(SUMMARY_1), [0; 16])
+    );
     assert_eq!(opened::<Request>(REQUEST_1).info.as_ref(), Some(&info));
     assert_eq!(opened::<Reply>(REPLY_1).statement, ledger.statement(info.id, at(20.0)));
     assert_eq!(ledger.statement(info.id, at(20.0)).unwrap().energy, joules(4000));

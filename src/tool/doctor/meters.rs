@@ -8,12 +8,10 @@ use nix::unistd::geteuid;
 use super::finding::{Findings, Severity};
 use crate::config::Settings;
 use crate::energy::{MeterSummary, Moment, Status, Summary};
-use crate::meter::{self, Hardware, probe_all};
+use crate::meter::{Hardware, is_on_bmc, probe_all};
 use crate::state::StateDir;
 use crate::tool::probe;
 
-/// The longest that the sampler leaves a meter unread, unless `EnergyIPMIFrequency` says otherwise.
-const USUAL_PERIOD: Duration = Duration::from_secs(30);
 /// A step's error is up to one period at each edge.
 const LONG_PERIOD: Duration = Duration::from_secs(5);
 
@@ -78,7 +76,7 @@ fn probe(settings: &Settings, findings: &mut Findings) -> Option<Health> {
     let meters = in_use.map(|probe| MeterSummary {
         name: probe.name.clone(),
         status: probe.status(),
-        reason: probe.outcome.as_ref().err().map(ToString::to_string),
+        fault: probe.outcome.as_ref().err().cloned(),
         coverage: probe.outcome.as_ref().ok().map(|reading| reading.coverage),
         watts_only: probe.outcome.as_ref().is_ok_and(probe::is_watts_only),
         read_at: None,
@@ -86,7 +84,10 @@ fn probe(settings: &Settings, findings: &mut Findings) -> Option<Health> {
     let meters: Vec<_> = meters.collect();
     // What this user may not read is not broken.
     if !geteuid().is_root()
-        && meters.iter().flat_map(|meter| &meter.reason).any(|reason| reason.contains("root"))
+        && meters
+            .iter()
+            .flat_map(|meter| &meter.fault)
+            .any(|fault| fault.kind == crate::energy::FaultKind::Denied)
     {
         findings.warning("meter", "the meters were not checked, because they need root", "run this as root");
         return None;
@@ -94,13 +95,9 @@ fn probe(settings: &Settings, findings: &mut Findings) -> Option<Health> {
     Some(Health { meters, active: probe::selected(&probes, settings).map(String::from) })
 }
 
-fn is_on_bmc(name: &str) -> bool {
-    meter::source(name).is_some_and(|source| source.on_bmc)
-}
-
 fn check_age(summary: &Summary, settings: &Settings, now: Moment, findings: &mut Findings) {
     let Some((active, read_at)) = summary.active.as_ref().zip(summary.read_at) else { return };
-    let period = settings.bmc_period.filter(|_| is_on_bmc(active)).unwrap_or(USUAL_PERIOD);
+    let period = settings.bmc_period.filter(|_| is_on_bmc(active)).unwrap_or(crate::sampler::BACKGROUND);
     let age = now.since(read_at);
     let is_failing =
         summary.meters.iter().any(|meter| meter.name == *active && meter.status == Status::Failing);
@@ -156,7 +153,7 @@ fn check_health(health: &Health, settings: &Settings, lacks_modules: bool, findi
     let mut told = Vec::new();
     for meter in meters {
         let Some(reason) =
-            meter.reason.as_deref().filter(|reason| !told.contains(reason) || rank(&meter.name).is_none())
+            meter.fault.as_ref().filter(|reason| !told.contains(reason) || rank(&meter.name).is_none())
         else {
             continue;
         };
@@ -176,7 +173,12 @@ fn check_health(health: &Health, settings: &Settings, lacks_modules: bool, findi
             }
             _ => continue,
         };
-        findings.explained(severity, check, format_args!("{} {state}", meter.name), reason, SEE_PROBE);
+        findings.add(
+            severity,
+            check,
+            format_args!("{} {state}: {}", meter.name, reason.cause),
+            reason.remedy.as_deref().unwrap_or(SEE_PROBE),
+        );
         told.push(reason);
     }
 

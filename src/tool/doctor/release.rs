@@ -5,12 +5,12 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use super::finding::Findings;
+use crate::os;
 use crate::slurm::version::{SUPPORTED, Version};
-use crate::tool::patience;
 
 /// Users other than root often lack these on their PATH.
 const DAEMON_FOLDERS: [&str; 2] = ["/usr/sbin", "/usr/local/sbin"];
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// slurmd or, on a host without it, another of Slurm's programs.
 pub fn find_program() -> Option<PathBuf> {
@@ -26,7 +26,7 @@ pub fn check(program: Option<&Path>, findings: &mut Findings) -> Option<Version>
     let version = program.and_then(|program| {
         let mut command = Command::new(program);
         command.arg("-V").stdin(Stdio::null());
-        parse(&String::from_utf8_lossy(&patience::within(PATIENCE, move || command.output())?.ok()?.stdout))
+        parse(&String::from_utf8_lossy(&os::within(TIMEOUT, move || command.output())?.ok()?.stdout))
     });
     match version {
         Some(version) if version.is_supported() => {}
