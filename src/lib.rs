@@ -20,6 +20,7 @@ mod state;
 mod step;
 #[cfg(test)]
 mod testing;
+mod text;
 #[cfg(feature = "cli")]
 mod tool;
 

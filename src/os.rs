@@ -53,11 +53,10 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<Thr
 }
 
 /// What `work` gives, or `None` if it takes longer than `timeout`. Its thread is then left to end by itself.
-#[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "only the tool waits in this way"))]
 pub fn within<T: Send + 'static>(timeout: Duration, work: impl FnOnce() -> T + Send + 'static) -> Option<T> {
     let (sender, receiver) = mpsc::channel();
-    thread::Builder::new().name("sjoule-timed".into()).spawn(move || sender.send(work())).ok()?;
-    receiver.recv_timeout(timeout).ok()
+    spawn("timed", move || drop(sender.send(work()))).ok()?.wait(timeout);
+    receiver.try_recv().ok()
 }
 
 /// A thread that may be stuck in a device. Dropping this leaves it to end by itself.

@@ -79,3 +79,5 @@ mod faults;
 mod gpus;
 #[path = "harness/loading.rs"]
 mod loading;
+#[path = "harness/node_file.rs"]
+mod node_file;

@@ -59,6 +59,29 @@ pub const KEYS: &[Key] = &[
         show: |settings| Some(settings.state_dir.display().to_string()),
     },
     Key {
+        name: "EnergyCalibration",
+        default: "1",
+        allowed: "a factor from 0.5 to 2",
+        set: |settings, text| values::number(text, 0.5..=2.0).map(|factor| settings.calibration = factor),
+        show: |settings| Some(settings.calibration.to_string()),
+    },
+    Key {
+        name: "EnergyFusion",
+        default: "yes",
+        allowed: "yes or no",
+        set: |settings, text| values::choice(values::BOOLEANS, text).map(|yes| settings.fusion = yes),
+        show: |settings| values::spelling(values::BOOLEANS, settings.fusion),
+    },
+    Key {
+        name: "EnergyRecordDir",
+        default: "none",
+        allowed: "none, or an absolute path",
+        set: |settings, text| {
+            values::unless("none", text, values::path).map(|path| settings.record_dir = path)
+        },
+        show: |settings| settings.record_dir.as_ref().map(|path| path.display().to_string()),
+    },
+    Key {
         name: "EnergyIPMIFrequency",
         default: "auto",
         allowed: "auto, or whole seconds from 1 to 86400",
@@ -139,8 +162,8 @@ pub const NEEDLESS_KEYS: [&str; 25] = [
 /// The keys of acct_gather.conf whose values are never shown.
 pub const SECRET_KEYS: [&str; 3] = ["EnergyIPMIPassword", "EnergyIPMIk_g", "ProfileInfluxDBPass"];
 
-/// Not a setting: slurmd adds it to the table that it hands to each step, to name its state folder.
-pub const FOLDER_KEY: &str = "EnergyInternalFolder";
+/// The keys that only the tool reads, and that only /etc/sjoule.conf may hold.
+pub const TOOL_KEYS: [&str; 3] = ["Price", "CarbonIntensity", "PUE"];
 
 /// Every key that acct_gather.conf may hold for this plugin.
 pub fn key_names() -> impl Iterator<Item = &'static str> {

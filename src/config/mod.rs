@@ -1,15 +1,19 @@
-//! The settings of acct_gather.conf. One table of keys drives registration, parsing, display and the manual.
+//! The settings of acct_gather.conf and /etc/sjoule.conf. One table of keys drives registration, parsing, display and the manual.
 #![forbid(unsafe_code)]
 
+pub mod files;
+pub mod handover;
 mod keys;
+pub mod node_file;
 mod sensors;
+pub mod syntax;
 mod values;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use keys::NEEDLESS_KEYS;
-pub use keys::{FOLDER_KEY, KEYS, SECRET_KEYS, key_names};
+pub use keys::{KEYS, SECRET_KEYS, TOOL_KEYS, key_names};
 pub use sensors::{NodeSensors, PowerSensors};
 
 use crate::energy::{Attribution, GPUS_ALONE, GpuPolicy, Power, Rules};
@@ -26,6 +30,11 @@ pub struct Settings {
     pub idle: Option<Power>,
     pub limit: Power,
     pub state_dir: PathBuf,
+    /// A factor on the node's total.
+    pub calibration: f64,
+    /// Whether RAPL and the GPUs correct a node meter that is late.
+    pub fusion: bool,
+    pub record_dir: Option<PathBuf>,
     /// Replaces the built-in periods between reads of the BMC.
     pub bmc_period: Option<Duration>,
     pub timeout: Duration,
@@ -48,6 +57,9 @@ impl Default for Settings {
             idle: None,
             limit: Power::from_whole(30_000),
             state_dir: "/run/sjoule".into(),
+            calibration: 1.0,
+            fusion: true,
+            record_dir: None,
             bmc_period: None,
             timeout: Duration::from_secs(10),
             device: None,
@@ -60,31 +72,44 @@ impl Default for Settings {
     }
 }
 
-/// A value that could not be used, and for which the default holds.
+/// A value that is not allowed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{key}={} is not valid: it must be {allowed}; using the default ({default})", value.escape_debug())]
+#[error("{key}={} is not valid: it must be {allowed}; using {fallback}", value.escape_debug())]
 pub struct Problem {
     pub key: &'static str,
     pub value: String,
     pub allowed: &'static str,
-    pub default: &'static str,
+    /// What applies instead, such as `the default (10)`.
+    pub fallback: String,
 }
 
 impl Settings {
     /// Reads each key through `lookup`, which is given the name as [`KEYS`] spells it.
     pub fn parse(lookup: impl Fn(&str) -> Option<String>) -> (Self, Vec<Problem>) {
-        let (mut settings, mut problems) = (Self::default(), Vec::new());
-        let mut bmc_keys = false;
-        for key in KEYS {
+        let mut settings = Self::default();
+        let problems = settings.apply(lookup);
+        (settings, problems)
+    }
+
+    /// Changes the keys for which `lookup` has a value. A key with a bad value stays as it was.
+    fn apply(&mut self, lookup: impl Fn(&str) -> Option<String>) -> Vec<Problem> {
+        let mut problems = Vec::new();
+        let shown_before: Vec<_> = KEYS.iter().map(|key| (key.show)(self)).collect();
+        for (key, before) in KEYS.iter().zip(shown_before) {
             let Some(mut value) = lookup(key.name) else { continue };
-            bmc_keys |= key.name.starts_with("EnergyIPMI");
-            if hide_secret(&mut value) || (key.set)(&mut settings, value.trim()).is_none() {
-                problems.push(Problem { key: key.name, value, allowed: key.allowed, default: key.default });
+            self.expects_bmc |= key.name.starts_with("EnergyIPMI");
+            if hide_secret(&mut value) || (key.set)(self, value.trim()).is_none() {
+                let fallback = match before.filter(|shown| shown != key.default) {
+                    Some(shown) => format!("the cluster's value ({shown})"),
+                    None => format!("the default ({})", key.default),
+                };
+                problems.push(Problem { key: key.name, value, allowed: key.allowed, fallback });
             }
         }
-        settings.needless = NEEDLESS_KEYS.into_iter().filter(|name| lookup(name).is_some()).collect();
-        settings.expects_bmc = bmc_keys || !settings.needless.is_empty();
-        (settings, problems)
+        let is_set = |name: &&str| self.needless.contains(name) || lookup(name).is_some();
+        self.needless = NEEDLESS_KEYS.into_iter().filter(is_set).collect();
+        self.expects_bmc |= !self.needless.is_empty();
+        problems
     }
 
     /// The meters that may give the node's total, best first.

@@ -63,6 +63,9 @@ fn a_bad_value_gets_one_error_and_the_default() {
         "EnergySource=,",
         "EnergyStateDir=run",
         "EnergyXCCFake=maybe",
+        "EnergyCalibration=0.49",
+        "EnergyCalibration=NaN",
+        "EnergyRecordDir=records",
         "EnergyIPMIPowerSensors=Socket0=16",
         "EnergyIPMIPowerSensors=Node=1;Node=2",
         "EnergyIPMIPowerSensors=Node=70000",
@@ -80,6 +83,37 @@ fn the_source_wins_over_the_fake_which_wins_over_sensors() {
     let lesser = "EnergyXCCFake=yes EnergyIPMIPowerSensors=Node=DCMI";
     assert_eq!(clean(lesser).order(), ["fake"]);
     assert_eq!(clean(&format!("EnergySource=RAPL,xcc,rapl {lesser}")).order(), ["rapl", "xcc"]);
+}
+
+/// The settings of a node whose acct_gather.conf is `cluster` and whose own file is `node`, and its errors.
+fn overridden(cluster: &str, node: &str) -> (Settings, Vec<String>) {
+    let mut settings = clean(cluster);
+    let conf = syntax::Conf::of_files(syntax::Dialect::Sjoule, &[("node.conf", node)]);
+    let messages = node_file::apply(&Ok(conf), &mut settings);
+    (settings, messages)
+}
+
+#[test]
+fn the_nodes_file_overrides_only_the_keys_that_it_has() {
+    let cluster = "EnergySource=xcc EnergyCalibration=1.1 EnergyRecordDir=/r EnergyFusion=no";
+    let node = "energysource=auto\nEnergyCalibration=0.9\nEnergyRecordDir=none\nPrice=0.3 PUE=1.2";
+    assert_eq!(overridden(cluster, node), (clean("EnergyCalibration=0.9 EnergyFusion=no"), vec![]));
+}
+
+#[test]
+fn each_mistake_in_the_nodes_file_gets_one_error_and_the_other_lines_apply() {
+    let node = "EnergyCalibration=1,25\nColour=red\nEnergyMaxWatts=1 000\nEnergyFusion=no\nEnergyIPMIk_g=sword fish=1";
+    let (settings, messages) = overridden("EnergyCalibration=1.1", node);
+    assert_eq!(settings, clean("EnergyCalibration=1.1 EnergyFusion=no EnergyIPMIk_g=x"));
+    assert_eq!(
+        messages,
+        [
+            "node.conf:3: a value has a space in it; remove the space, or put the value in double quotes",
+            "node.conf:2: Colour is unknown, and is ignored",
+            "node.conf:5: the key after a password is unknown, and is ignored",
+            "node.conf:1: EnergyCalibration=1,25 is not valid: it must be a factor from 0.5 to 2; using the cluster's value (1.1)",
+        ]
+    );
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! The kinds of value that keys take. Each parser gives `None` for what it does not allow.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -61,8 +62,11 @@ pub fn seconds(text: &str) -> Option<Duration> {
 }
 
 pub fn watts(text: &str, least: f64) -> Option<Power> {
-    let count = text.strip_suffix(['w', 'W']).unwrap_or(text).trim_end().parse().ok()?;
-    (least..=1e6).contains(&count).then(|| Power::from_watts(count))
+    number(text.strip_suffix(['w', 'W']).unwrap_or(text).trim_end(), least..=1e6).map(Power::from_watts)
+}
+
+pub fn number(text: &str, allowed: RangeInclusive<f64>) -> Option<f64> {
+    text.parse().ok().filter(|number| allowed.contains(number))
 }
 
 pub fn path(text: &str) -> Option<PathBuf> {

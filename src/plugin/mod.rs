@@ -3,16 +3,15 @@
 
 pub mod identity;
 mod profile;
+mod settings;
 mod slurmd;
 mod slurmstepd;
-
-use std::path::PathBuf;
 
 use self::identity::node_name;
 
 use self::slurmd::Slurmd;
 use self::slurmstepd::Slurmstepd;
-use crate::config::{FOLDER_KEY, Settings};
+use crate::config::{Settings, handover};
 use crate::energy::{Energy, Moment, Power};
 use crate::meter::Hardware;
 use crate::os;
@@ -84,30 +83,32 @@ enum Mode {
 
 impl Plugin {
     pub fn configure(&mut self, host: &impl Host, table: &impl Table) {
-        let (mut settings, problems) = Settings::parse(|key| table.get(key));
-        settings.expects_bmc |= host.replaces_bmc_plugin();
-        let own_folder =
-            || settings.state_dir.join(node_name(&os::command_line()).unwrap_or_else(os::short_host_name));
+        let own_folder = |settings: &Settings| {
+            settings.state_dir.join(node_name(&os::command_line()).unwrap_or_else(os::short_host_name))
+        };
         match host.daemon() {
             Daemon::Slurmd => {
-                problems.iter().for_each(|problem| log::error!("acct_gather.conf: {problem}"));
-                let folder = own_folder();
-                table.set(FOLDER_KEY, &folder.to_string_lossy());
+                self.settings = settings::of_slurmd(host, table);
+                let folder = own_folder(&self.settings);
+                handover::send(&self.settings, &folder).iter().for_each(|(key, value)| table.set(key, value));
                 // An earlier sampler must let go of the folder first.
                 self.mode = Mode::None;
-                self.mode = Slurmd::start(&settings, StateDir::new(folder)).map_or(Mode::None, Mode::Slurmd);
+                self.mode =
+                    Slurmd::start(&self.settings, StateDir::new(folder)).map_or(Mode::None, Mode::Slurmd);
             }
+            Daemon::Slurmstepd if matches!(&self.mode, Mode::Slurmstepd(step) if step.has_begun()) => {}
             // Its log is the user's terminal, so the problems are left to slurmd.
-            Daemon::Slurmstepd if !matches!(&self.mode, Mode::Slurmstepd(step) if step.has_begun()) => {
-                let folder = table.get(FOLDER_KEY).map_or_else(own_folder, PathBuf::from);
+            Daemon::Slurmstepd => {
+                let (settings, folder) = handover::receive(|key| table.get(key));
+                let folder = folder.unwrap_or_else(|| own_folder(&settings));
                 self.mode = Mode::Slurmstepd(Box::new(Slurmstepd::new(
                     Hardware::new(settings.clone()),
                     StateDir::new(folder),
                 )));
+                self.settings = settings;
             }
-            Daemon::Slurmstepd | Daemon::Other => {}
+            Daemon::Other => self.settings = Settings::parse(|key| table.get(key)).0,
         }
-        self.settings = settings;
     }
 
     pub fn settings(&self) -> &Settings {

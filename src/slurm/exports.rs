@@ -10,7 +10,7 @@ use super::bindings::{self as abi, SJ_ERROR};
 use super::host::Slurm;
 use super::version::{SUPPORTED, Version};
 use super::{loader, logger, record};
-use crate::config::{FOLDER_KEY, key_names};
+use crate::config::{handover, key_names};
 use crate::os;
 use crate::plugin::{Host, Plugin};
 
@@ -139,7 +139,7 @@ unsafe extern "C" fn acct_gather_energy_p_conf_options(options: *mut *mut c_void
     with_plugin(|slurm, _| {
         // SAFETY: as the caller promises.
         let register = |key| unsafe { slurm.register(key, options, count) };
-        (!options.is_null() && !count.is_null()).then(|| key_names().chain([FOLDER_KEY]).for_each(register))
+        (!options.is_null() && !count.is_null()).then(|| key_names().chain(handover::KEYS).for_each(register))
     });
 }
 

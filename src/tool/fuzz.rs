@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::report::sacct;
-use super::setup::conf::Conf;
+use crate::config::syntax::{Conf, Dialect};
 
 /// Reads `input` as sacct's output.
 pub fn sacct_output(input: &[u8]) {
@@ -18,7 +18,9 @@ pub fn sacct_output(input: &[u8]) {
 
 /// Reads `input` as one of Slurm's configuration files, and as every file that it includes.
 pub fn slurm_conf(input: &[u8]) {
-    if let Ok(conf) = Conf::read(Path::new("slurm.conf"), None, &|_| Ok(input.to_vec())) {
+    if let Ok(conf) =
+        Conf::read(Path::new("slurm.conf"), Dialect::Slurm { cluster: None }, &|_| Ok(Box::new(input)))
+    {
         assert!(conf.settings.iter().all(|setting| !setting.key.is_empty()));
     }
 }

@@ -17,13 +17,14 @@ mod run;
 #[cfg(test)]
 mod samples;
 mod setup;
-mod text;
 mod top;
 mod watch;
 
 use std::io;
 
 use clap::{Parser, Subcommand};
+
+use crate::text;
 
 /// The exit status of a request that was met, or a check that passed.
 const SUCCESS: u8 = 0;

@@ -14,7 +14,7 @@ int bmc_attach(int fd);
 static const char *const HARDWARE[] = {
     "/dev/ipmi", "/dev/nvidia", "/proc/driver/nvidia", "/sys/class/hwmon", "/sys/class/ipmi",
     "/sys/class/powercap", "/sys/cray", "/sys/devices/virtual/powercap", "/sys/module",
-    "/sys/bus/acpi/devices", "/sys/firmware/dmi",
+    "/sys/bus/acpi/devices", "/sys/firmware/dmi", "/etc/sjoule.conf",
 };
 
 static bool starts_with(const char *text, const char *start)

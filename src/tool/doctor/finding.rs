@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use crate::tool::setup::conf::{Conf, Fault};
+use crate::config::syntax::{Conf, LineError};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -68,18 +68,20 @@ impl Findings {
             .map_err(|error| self.unreadable(format_args!("cannot read {}", path.display()), &error))
             .ok()?;
         let mut is_whole = true;
-        for fault in &conf.faults {
+        for fault in &conf.errors {
             match fault {
-                Fault::Syntax(place, why) => {
-                    self.explained(
-                        Severity::Error,
+                LineError::Syntax(place, why) => {
+                    self.error(
                         "syntax",
-                        format_args!("{place}: Slurm cannot read this"),
-                        why,
-                        "",
+                        format_args!("{place}: Slurm cannot read this: {}", why.cause),
+                        &why.remedy,
                     );
                 }
-                Fault::Include(place, path, error) => {
+                LineError::Stopped(place, why) => {
+                    self.error("syntax", format_args!("{place}: {}", why.cause), &why.remedy);
+                    is_whole = false;
+                }
+                LineError::Include(place, path, error) => {
                     self.unreadable(format_args!("{place}: cannot include {}", path.display()), error);
                     is_whole = false;
                 }

@@ -1,8 +1,8 @@
 //! Checks of the keys and values in acct_gather.conf.
 
 use super::finding::Findings;
+use crate::config::syntax::{Conf, Setting};
 use crate::config::{self, FAKE, Problem, SECRET_KEYS, Settings};
-use crate::tool::setup::conf::{Conf, Setting};
 use crate::tool::setup::settings_in;
 
 /// The keys of Slurm's other plugins: the setting that loads the plugin, its name there, and its keys.
@@ -38,11 +38,11 @@ pub fn check(conf: &Conf, slurm: Option<&Conf>, findings: &mut Findings) -> Sett
         }
     }
     let (settings, problems) = settings_in(conf);
-    for Problem { key, value, allowed, default } in problems {
+    for Problem { key, value, allowed, fallback } in problems {
         let Some(Setting { place, .. }) = conf.get(key) else { continue };
         findings.error(
             "bad-value",
-            format_args!("{place}: {key}={value} is not valid, so the default ({default}) holds"),
+            format_args!("{place}: {key}={value} is not valid, so {fallback} holds"),
             format_args!("make it {allowed}"),
         );
     }

@@ -14,9 +14,10 @@ use serde_json::json;
 
 use self::finding::{Finding, Findings, Severity};
 use super::output::{self, cell, counted};
-use super::setup::{self, conf::Conf};
+use super::setup;
 use super::{FAILURE, Outcome, SUCCESS};
 use crate::config::Settings;
+use crate::config::syntax::Conf;
 use crate::energy::{Attribution, GpuPolicy};
 use crate::gpu::nvml;
 use crate::slurm::version::Version;
@@ -88,8 +89,10 @@ fn examine(Arguments { files, state, .. }: &Arguments) -> anyhow::Result<Finding
     let version = release::check(program.as_deref(), &mut findings);
     let settings = read_beside("acct_gather.conf", &mut findings)
         .map(|conf| keys::check(&conf, slurm.as_ref(), &mut findings));
-    let attribution = settings.as_ref().map(|settings| settings.attribution);
+    let is_known = settings.is_some();
     let mut settings = settings.unwrap_or_default();
+    crate::config::node_file::apply(&crate::config::node_file::read(), &mut settings);
+    let attribution = is_known.then_some(settings.attribution);
 
     if let Some(slurm) = &slurm {
         if let Some(name) = slurm_conf::check_energy_type(slurm, &mut findings) {
@@ -126,9 +129,9 @@ fn counts_gpus(slurm: &Conf, settings: &Settings) -> bool {
 
 fn slurmd_runs(slurm: &Conf) -> bool {
     let pid_file = slurm.value("SlurmdPidFile").unwrap_or("/var/run/slurmd.pid");
-    let pid = setup::read_file(Path::new(pid_file))
-        .ok()
-        .and_then(|text| String::from_utf8_lossy(&text).trim().parse::<u32>().ok());
+    let text = crate::config::files::open(Path::new(pid_file))
+        .and_then(|file| io::read_to_string(io::Read::take(file, 32)));
+    let pid = text.ok().and_then(|text| text.trim().parse::<u32>().ok());
     pid.and_then(|pid| std::fs::read(format!("/proc/{pid}/comm")).ok())
         .is_some_and(|name| name == b"slurmd\n")
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::finding::Findings;
-use crate::tool::setup::conf::Conf;
+use crate::config::syntax::Conf;
 
 /// Where builds of Slurm keep their plugins, below the prefix that holds sbin/slurmd.
 const USUAL_FOLDERS: [&str; 2] = ["lib64/slurm", "lib/slurm"];

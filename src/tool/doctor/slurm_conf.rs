@@ -1,7 +1,7 @@
 //! Checks of slurm.conf and cgroup.conf.
 
 use super::finding::Findings;
-use crate::tool::setup::conf::{Conf, Setting};
+use crate::config::syntax::{Conf, Setting};
 
 const USE_SJOULE: &str =
     "set AcctGatherEnergyType=acct_gather_energy/sjoule in slurm.conf, and restart slurmd";
@@ -99,7 +99,7 @@ fn shared_partitions<'a>(slurm: &'a Conf, default_select: &str) -> Vec<&'a str> 
     let whole_nodes = select.as_deref().unwrap_or(default_select) == "linear";
     let mut shared = Vec::new();
     let mut shares_by_default = !whole_nodes;
-    for line in slurm.lines_of("PartitionName") {
+    for line in slurm.lines().filter(|line| line[0].is("PartitionName")) {
         let value = |keys: &[&str]| {
             let setting = line.iter().rev().find(|setting| keys.iter().any(|key| setting.is(key)));
             setting.map(|setting| setting.value.to_ascii_lowercase())
@@ -149,8 +149,10 @@ mod tests {
             ("SelectType=select/linear", "cons_tres", &["b"]),
             ("", "linear", &["b"]),
         ] {
-            let conf =
-                Conf::read("a".as_ref(), None, &|_| Ok(format!("{partitions}{select}").into())).unwrap();
+            let conf = Conf::of_files(
+                crate::config::syntax::Dialect::Sjoule,
+                &[("a", &format!("{partitions}{select}"))],
+            );
             assert_eq!(shared_partitions(&conf, default), shared);
         }
     }

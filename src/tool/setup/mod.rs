@@ -1,19 +1,15 @@
 //! How Slurm is set up on this node: where its files are, and what they tell the plugin.
 
-pub mod conf;
+mod lists;
 mod state;
 
-use std::fs::OpenOptions;
-use std::io::{self, Read};
-use std::os::unix::fs::OpenOptionsExt;
+use std::io;
 use std::path::{Path, PathBuf};
 
-use nix::fcntl::OFlag;
-
-use self::conf::{Conf, Fault};
 pub use self::state::{State, node_name};
 use super::output;
-use crate::config::{Problem, Settings};
+use crate::config::syntax::{Conf, Dialect};
+use crate::config::{Problem, Settings, files, node_file};
 
 /// Where distributions and Slurm's own build put slurm.conf, then where a configless slurmd caches it.
 const USUAL_PLACES: [&str; 6] = [
@@ -24,9 +20,6 @@ const USUAL_PLACES: [&str; 6] = [
     "/var/spool/slurmd/conf-cache/slurm.conf",
     "/var/spool/slurm/d/conf-cache/slurm.conf",
 ];
-
-/// Far more than the slurm.conf of the largest cluster.
-const LARGEST_FILE: u64 = 64 << 20;
 
 /// The option of each subcommand that reads Slurm's configuration.
 #[derive(clap::Args)]
@@ -54,12 +47,13 @@ impl Files {
     }
 
     pub fn read_slurm_conf(&self) -> io::Result<Conf> {
-        Conf::read(&self.slurm_conf(), None, &read_file)
+        Conf::read(&self.slurm_conf(), Dialect::Slurm { cluster: None }, &files::open)
     }
 
     /// Another of Slurm's files. As to Slurm, a missing one is an empty one.
     pub fn read_beside(&self, name: &str, slurm: &Conf) -> io::Result<Conf> {
-        match Conf::read(&self.slurm_conf().with_file_name(name), slurm.value("ClusterName"), &read_file) {
+        let dialect = Dialect::Slurm { cluster: slurm.value("ClusterName") };
+        match Conf::read(&self.slurm_conf().with_file_name(name), dialect, &files::open) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Conf::default()),
             read => read,
         }
@@ -73,11 +67,17 @@ impl Files {
     }
 
     fn settings_and_notes(&self) -> (Settings, Vec<String>) {
+        let (mut settings, mut notes) = self.cluster_settings();
+        notes.extend(node_file::apply(&node_file::read(), &mut settings));
+        (settings, notes)
+    }
+
+    fn cluster_settings(&self) -> (Settings, Vec<String>) {
         match self.read_beside("acct_gather.conf", &self.read_slurm_conf().unwrap_or_default()) {
             Ok(conf) => {
                 let (settings, problems) = settings_in(&conf);
-                let faults = conf.faults.iter().map(Fault::to_string);
-                (settings, faults.chain(problems.iter().map(Problem::to_string)).collect())
+                let errors = conf.errors.iter().map(ToString::to_string);
+                (settings, errors.chain(problems.iter().map(Problem::to_string)).collect())
             }
             Err(error) => {
                 let path = self.slurm_conf().with_file_name("acct_gather.conf");
@@ -93,12 +93,21 @@ pub fn settings_in(conf: &Conf) -> (Settings, Vec<Problem>) {
     Settings::parse(|key| conf.value(key).map(str::to_owned))
 }
 
-/// The content of a file. A pipe or a device in its place neither blocks nor fills the memory.
-pub fn read_file(path: &Path) -> io::Result<Vec<u8>> {
-    let file = OpenOptions::new().read(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(path)?;
-    let mut content = Vec::new();
-    if file.take(LARGEST_FILE + 1).read_to_end(&mut content)? as u64 > LARGEST_FILE {
-        return Err(io::ErrorKind::FileTooLarge.into());
+/// The site's defaults for bills, as /etc/sjoule.conf spells them. A rate is a number or a file.
+#[derive(Debug, Default, PartialEq)]
+pub struct BillingDefaults {
+    pub price: Option<String>,
+    pub carbon_intensity: Option<String>,
+    pub pue: Option<String>,
+}
+
+impl BillingDefaults {
+    /// A file that cannot be used is noted by [`Files::settings`], and gives no defaults.
+    #[allow(dead_code)]
+    pub fn read() -> Self {
+        let conf = node_file::read().unwrap_or_default();
+        let [price, carbon_intensity, pue] =
+            crate::config::TOOL_KEYS.map(|key| conf.value(key).map(String::from));
+        Self { price, carbon_intensity, pue }
     }
-    Ok(content)
 }

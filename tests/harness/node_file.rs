@@ -1,0 +1,42 @@
+//! /etc/sjoule.conf in the daemons.
+
+use std::os::unix::fs::PermissionsExt;
+
+use super::*;
+
+fn write_node_file(slurm: &Slurm, text: &str, mode: u32) {
+    let path = slurm.node.write("/etc/sjoule.conf", text);
+    fs::set_permissions(path, PermissionsExt::from_mode(mode)).unwrap();
+}
+
+fn shows(daemon: &mut Daemon, setting: &str) -> bool {
+    daemon.list("conf_values").iter().any(|shown| shown == setting)
+}
+
+#[test]
+fn slurmd_applies_it_and_passes_it_to_steps_and_slurmctld_does_not() {
+    let slurm = Slurm::new(&["EnergyMaxWatts=5000", "EnergySource=fake"]);
+    write_node_file(&slurm, "EnergyMaxWatts=4000\nEnergyColour=red\nEnergyFusion=maybe\n", 0o644);
+    assert!(shows(&mut slurm.start(Role::Slurmctld), "EnergyMaxWatts=5000"));
+    let mut slurmd = slurm.start(Role::Slurmd);
+    assert!(shows(&mut slurmd, "EnergyMaxWatts=4000"));
+    assert_eq!(errors_with(&slurmd, "/etc/sjoule.conf:2: EnergyColour is unknown"), 1);
+    assert_eq!(errors_with(&slurmd, "/etc/sjoule.conf:3: EnergyFusion=maybe is not valid"), 1);
+
+    // A step follows its slurmd, not a file that has changed since.
+    write_node_file(&slurm, "EnergyMaxWatts=3000\n", 0o644);
+    let mut slurmstepd = slurm.slurmstepd(&slurmd);
+    assert!(shows(&mut slurmstepd, "EnergyMaxWatts=4000"));
+    assert_eq!(slurmstepd.logged("error"), [""; 0]);
+    slurmd.stop();
+}
+
+#[test]
+fn slurmd_refuses_a_file_that_other_users_may_write() {
+    let slurm = Slurm::new(&["EnergySource=fake"]);
+    write_node_file(&slurm, "EnergyCalibration=0.5\n", 0o666);
+    let mut slurmd = slurm.start(Role::Slurmd);
+    assert!(shows(&mut slurmd, "EnergyCalibration=1"));
+    assert_eq!(errors_with(&slurmd, "chmod go-w /etc/sjoule.conf"), 1);
+    slurmd.stop();
+}
