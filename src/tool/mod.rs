@@ -12,6 +12,8 @@ mod power_restore;
 mod probe;
 mod process;
 mod quantity;
+#[allow(dead_code)]
+mod rates;
 mod report;
 mod run;
 #[cfg(test)]
@@ -19,6 +21,7 @@ mod samples;
 mod setup;
 mod top;
 mod watch;
+mod written;
 
 use std::io;
 

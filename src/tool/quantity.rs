@@ -18,6 +18,20 @@ pub fn amount(text: &str) -> Result<f64, String> {
     }
 }
 
+/// The digits of a whole number in groups of three, such as `7,200,000` or `7 200 000`.
+pub fn ungrouped(text: &str) -> Option<String> {
+    let separator = text.chars().find(|c| [',', '.', '\'', '’', ' ', '\u{a0}', '\u{202f}'].contains(c))?;
+    let fits = |(index, group): (usize, &str)| {
+        let shaped = if index == 0 {
+            (1..=3).contains(&group.len()) && !group.starts_with('0')
+        } else {
+            group.len() == 3
+        };
+        shaped && group.bytes().all(|byte| byte.is_ascii_digit())
+    };
+    text.split(separator).enumerate().all(fits).then(|| text.replace(separator, ""))
+}
+
 /// "412 W".
 pub fn watts(watts: f64) -> String {
     format!("{watts:.0} W")

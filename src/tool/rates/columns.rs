@@ -1,0 +1,220 @@
+//! What the header of a rate file says: who published it, and which columns hold the times and the values.
+
+use anyhow::{bail, ensure};
+use jiff::tz::TimeZone;
+
+use super::sheet::{Sheet, is_time};
+use super::{Kind, numbers};
+use crate::tool::written::{TimeReader, time_of_day};
+
+/// The EU's rules since 1996, spelt out so that a host needs no database of zones.
+const CENTRAL_EUROPE: &str = "CET-1CEST,M3.5.0,M10.5.0/3";
+const ZONES_IN_TITLES: [(&str, &str); 5] = [
+    ("utc", "UTC0"),
+    ("gmt", "UTC0"),
+    ("cet", CENTRAL_EUROPE),
+    ("eet", "EET-2EEST,M3.5.0/3,M10.5.0/4"),
+    ("wet", "WET0WEST,M3.5.0/1,M10.5.0"),
+];
+const WORDS_FOR_END: [&str; 6] = ["end", "to", "until", "bis", "ende", "fin"];
+
+/// A source whose files need more than their header says.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Publisher {
+    EntsoE,
+    Neso,
+    Rte,
+    Smard,
+    Other,
+}
+
+pub struct Columns {
+    pub publisher: Publisher,
+    /// A date and time, a date, or a range of two times.
+    pub start: usize,
+    /// The time of day, where `start` holds only the date.
+    pub clock: Option<usize>,
+    pub end: Option<usize>,
+    /// ENTSO-E lists the prices of several auctions, and numbers them.
+    pub sequence: Option<usize>,
+    pub value: usize,
+    /// Turns a value into a price for a kWh, or into grams for a kWh.
+    pub factor: f64,
+    /// The zone that the publisher or the header gives to times that have none.
+    pub zone: Option<TimeZone>,
+}
+
+impl Columns {
+    /// `wanted` is the COLUMN of `FILE:COLUMN`.
+    pub fn of(sheet: &Sheet, kind: Kind, wanted: Option<&str>) -> anyhow::Result<Self> {
+        let titles: Vec<String> =
+            (0..sheet.header.cells.len()).map(|at| plain(sheet.header.cell(at))).collect();
+        let title = |column: usize| titles.get(column).map_or("", String::as_str);
+        let first = &sheet.first_row;
+        let is_end = |column| words(title(column)).any(|word| WORDS_FOR_END.contains(&word));
+        let (ends, starts): (Vec<_>, Vec<_>) =
+            first.filled().filter(|(_, cell)| is_time(cell)).partition(|&(column, _)| is_end(column));
+        // Of several times, take one that has a zone, else one that has a time of day.
+        let start = starts.iter().min_by_key(|&&(column, cell)| {
+            let has_offset = TimeReader::default().read(cell).is_ok_and(|time| time.offset.is_some());
+            (!cell.contains(':'), !has_offset, !title(column).contains("utc"))
+        });
+        let Some(&(start, cell)) = start else {
+            bail!("line {}: no column has the time at which a row starts", sheet.header.line)
+        };
+        let clocks = first.filled().filter(|&(column, cell)| time_of_day(cell).is_some() && !is_end(column));
+        let clock = clocks.map(|(column, _)| column).next().filter(|_| !cell.contains(':'));
+        let in_utc = |column| title(column).contains("utc");
+        let end = ends
+            .iter()
+            .map(|&(column, _)| column)
+            .find(|&end| clock.is_none() && in_utc(end) == in_utc(start));
+
+        let publisher = Publisher::of(&titles, title(start));
+        let time_titles = format!("{} {}", title(start), clock.map_or("", title));
+        let others = (0..titles.len()).filter(|&column| {
+            let cell = first.cell(column);
+            !title(column).is_empty() && !is_time(cell) && time_of_day(cell).is_none()
+        });
+        let value = value_column(sheet, &titles, others.collect(), kind, wanted)?;
+        Ok(Self {
+            publisher,
+            start,
+            clock,
+            end,
+            sequence: titles.iter().position(|title| title == "sequence"),
+            value,
+            factor: factor(kind, title(value)),
+            zone: zone(publisher, &time_titles)?,
+        })
+    }
+}
+
+impl Publisher {
+    fn of(titles: &[String], time_title: &str) -> Self {
+        let any = |part: &str| titles.iter().any(|title| title.contains(part));
+        if time_title.starts_with("mtu") {
+            Self::EntsoE
+        } else if time_title == "datetime" && titles.iter().any(|title| title == "carbon_intensity") {
+            Self::Neso
+        } else if any("taux de co2") {
+            Self::Rte
+        } else if time_title == "datum von" || any("auflösungen") || any("resolutions") {
+            Self::Smard
+        } else {
+            Self::Other
+        }
+    }
+}
+
+fn zone(publisher: Publisher, title: &str) -> anyhow::Result<Option<TimeZone>> {
+    // As in "Time (UTC+1)".
+    let shift = ["utc", "gmt"].iter().find_map(|name| Some(title.split_once(name)?.1.trim_start()));
+    if let Some(shift) = shift.filter(|shift| shift.starts_with(['+', '-'])) {
+        let hours = shift.trim_end_matches([')', ']', ' ']).trim_end_matches(":00").parse::<i8>();
+        let Some(offset) = hours.ok().and_then(|hours| jiff::tz::Offset::from_hours(hours).ok()) else {
+            bail!("the zone in the title \"{}\" is not known; give each time its offset", title.trim())
+        };
+        return Ok(Some(TimeZone::fixed(offset)));
+    }
+    let named = ZONES_IN_TITLES
+        .iter()
+        .find(|(name, _)| words(title).any(|word| word.ends_with(name) && (word == *name || *name == "utc")));
+    let rules = named.map(|(_, rules)| *rules).or(match publisher {
+        Publisher::Neso => Some("UTC0"),
+        Publisher::Rte | Publisher::Smard => Some(CENTRAL_EUROPE),
+        Publisher::EntsoE | Publisher::Other => None,
+    });
+    Ok(rules.map(TimeZone::posix).transpose()?)
+}
+
+fn value_column(
+    sheet: &Sheet,
+    titles: &[String],
+    all: Vec<usize>,
+    kind: Kind,
+    wanted: Option<&str>,
+) -> anyhow::Result<usize> {
+    let those = |among: &[usize], fits: &dyn Fn(&str) -> bool| -> Vec<usize> {
+        among.iter().copied().filter(|&column| fits(&titles[column])).collect()
+    };
+    let or =
+        |preferred: Vec<usize>, others: Vec<usize>| if preferred.is_empty() { others } else { preferred };
+    let candidates = match wanted.map(plain) {
+        Some(wanted) => {
+            let numbered = all.iter().copied().filter(|column| wanted.parse() == Ok(column + 1)).collect();
+            let named = or(those(&all, &|title| title == wanted), numbered);
+            or(named, those(&all, &|title| title.contains(&wanted)))
+        }
+        None => {
+            let named = those(&all, &|title| kind_of(title) == Some(kind));
+            let mut fitting =
+                or(named, those(&all, &|title| kind_of(title).is_none() && title != "sequence"));
+            if fitting.len() > 1 {
+                fitting.retain(|&column| sheet.rows().any(|row| numbers::is_number(row.cell(column))));
+            }
+            let is_usual = |title: &str| match kind {
+                Kind::Price => title.starts_with("day-ahead price"),
+                Kind::CarbonIntensity => {
+                    title.replace([' ', '-', '_'], "").contains("lifecycle")
+                        || words(title).any(|word| word == "lca")
+                }
+            };
+            or(those(&fitting, &is_usual), fitting)
+        }
+    };
+    let listed = |columns: &[usize]| {
+        columns
+            .iter()
+            .map(|&column| format!("\"{}\"", sheet.header.cell(column)))
+            .collect::<Vec<_>>()
+            .join(", ")
+    };
+    let line = sheet.header.line;
+    ensure!(
+        !candidates.is_empty(),
+        "line {line}: no column {}; choose one of {} with FILE:COLUMN",
+        wanted.map_or_else(|| format!("holds a {kind}"), |wanted| format!("is called \"{wanted}\"")),
+        listed(&all)
+    );
+    ensure!(
+        candidates.len() == 1,
+        "line {line}: several columns could hold the {kind}; choose one of {} with FILE:COLUMN, where a part of the title is enough",
+        listed(&candidates)
+    );
+    Ok(candidates[0])
+}
+
+fn kind_of(title: &str) -> Option<Kind> {
+    let has = |parts: &[&str]| parts.iter().any(|part| title.contains(part));
+    if has(&["intensit", "co2", "emission", "g/kwh"]) || title == "carbon" {
+        Some(Kind::CarbonIntensity)
+    } else {
+        has(&["price", "preis", "prix", "cost", "tarif", "/mwh", "/kwh"]).then_some(Kind::Price)
+    }
+}
+
+fn factor(kind: Kind, title: &str) -> f64 {
+    let per_kwh = if title.contains("mwh") { 1e-3 } else { 1.0 };
+    if kind == Kind::Price {
+        return per_kwh;
+    }
+    let title = title.replace("co2", " ");
+    let grams = words(&title).find_map(|word| match word {
+        "g" => Some(1.0),
+        "kg" => Some(1e3),
+        "t" | "tonnes" => Some(1e6),
+        "lb" | "lbs" => Some(453.592_37),
+        _ => None,
+    });
+    grams.map_or(1.0, |grams| grams * per_kwh)
+}
+
+/// A title in lower case, without its subscript.
+fn plain(title: &str) -> String {
+    title.trim().to_lowercase().replace('₂', "2")
+}
+
+fn words(title: &str) -> impl Iterator<Item = &str> {
+    title.split(|c: char| !c.is_alphabetic())
+}

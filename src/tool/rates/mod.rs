@@ -1,0 +1,224 @@
+//! What a kWh costs and emits: a number, or a file of values over time.
+
+mod columns;
+pub mod file;
+mod numbers;
+mod series;
+mod sheet;
+
+use std::fmt;
+use std::fs::File;
+use std::io::Read;
+use std::ops::{AddAssign, Range};
+use std::path::Path;
+
+use anyhow::{Context, anyhow, ensure};
+use jiff::Timestamp;
+use jiff::tz::TimeZone;
+use serde::Serialize;
+
+use self::series::Series;
+use super::written::shown;
+
+pub const JOULES_PER_KWH: f64 = 3.6e6;
+/// Twice the size of the longest history that a grid operator publishes as one file.
+const LARGEST_FILE: u64 = 128 << 20;
+
+/// The options of each subcommand that shows cost and CO2e.
+#[derive(clap::Args)]
+#[group(id = "rates")]
+pub struct Arguments {
+    /// Grams of CO2e for a kWh: a number, or a FILE or FILE:COLUMN of values over time
+    #[arg(long, value_name = "GRAMS", allow_negative_numbers = true)]
+    #[arg(value_parser = |text: &str| Given::parse(text, Kind::CarbonIntensity))]
+    carbon_intensity: Option<Given>,
+    /// The price of a kWh, in any currency: a number, or a FILE or FILE:COLUMN of values over time
+    #[arg(long, allow_negative_numbers = true, value_parser = |text: &str| Given::parse(text, Kind::Price))]
+    price: Option<Given>,
+    /// The facility's energy for each kWh that the nodes use; cost and CO2e are of that
+    #[arg(long, value_name = "FACTOR", value_parser = pue)]
+    pue: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Price,
+    CarbonIntensity,
+}
+
+impl Kind {
+    fn check(self, value: f64) -> Result<f64, String> {
+        let least = if self == Self::Price { -1e9 } else { 0.0 };
+        if (least..=1e9).contains(&value) {
+            Ok(value)
+        } else {
+            Err(format!("it should be from {least} to 1000000000"))
+        }
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(if *self == Self::Price { "price" } else { "carbon intensity" })
+    }
+}
+
+/// A rate as the user gave it.
+#[derive(Clone, Debug)]
+enum Given {
+    Number(f64),
+    /// `FILE` or `FILE:COLUMN`.
+    File(String),
+}
+
+impl Given {
+    fn parse(text: &str, kind: Kind) -> Result<Self, String> {
+        match text.parse() {
+            Ok(number) => kind.check(number).map(Self::Number),
+            Err(_) if text.is_empty() || numbers::is_number(text) => {
+                Err("give a number with a decimal point and no unit, or a file".to_owned())
+            }
+            Err(_) => Ok(Self::File(text.to_owned())),
+        }
+    }
+}
+
+fn pue(text: &str) -> Result<f64, String> {
+    text.parse()
+        .ok()
+        .filter(|pue| (1.0..=10.0).contains(pue))
+        .ok_or_else(|| "give a number from 1 to 10".to_owned())
+}
+
+/// A price or a carbon intensity. In JSON it is its number, or `{"file", "column"}`.
+#[derive(Debug, Serialize)]
+#[serde(untagged)]
+pub enum Rate {
+    Flat(f64),
+    Varying {
+        file: String,
+        column: String,
+        #[serde(skip)]
+        series: Series,
+    },
+}
+
+impl Rate {
+    fn load(given: &Given, kind: Kind) -> anyhow::Result<Self> {
+        let text = match given {
+            Given::Number(number) => return Ok(Self::Flat(*number)),
+            Given::File(text) => text,
+        };
+        // A file's name and a column's title may both hold a colon.
+        let splits = text.rmatch_indices(':').map(|(at, _)| (&text[..at], Some(&text[at + 1..])));
+        let whole = (text.as_str(), None);
+        let (path, column) =
+            [whole].into_iter().chain(splits).find(|(path, _)| Path::new(path).exists()).unwrap_or(whole);
+        let mut bytes = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes))
+            .with_context(|| format!("the {kind} is not a number, and cannot be read from {path}"))?;
+        ensure!(
+            bytes.len() as u64 <= LARGEST_FILE,
+            "{path} is over {} MiB; keep only the years that you bill",
+            LARGEST_FILE >> 20
+        );
+        let contents =
+            file::read(&bytes, kind, column, &TimeZone::system()).with_context(|| path.to_owned())?;
+        Ok(Self::Varying {
+            file: path.to_owned(),
+            column: contents.column,
+            series: Series::new(&contents.intervals),
+        })
+    }
+
+    fn mean(&self, kind: Kind, span: &Range<Timestamp>) -> anyhow::Result<f64> {
+        match self {
+            Self::Flat(value) => Ok(*value),
+            Self::Varying { file, series, .. } => series.mean(span).map_err(|gap| {
+                let (zone, extent) = (TimeZone::system(), series.extent());
+                let [from, to, first, last] =
+                    [gap.start, gap.end, extent.start, extent.end].map(|time| shown(time, &zone));
+                anyhow!("{file} has no {kind} from {from} to {to}; its values run from {first} to {last}")
+            }),
+        }
+    }
+
+    fn described(&self, unit: &str) -> String {
+        match self {
+            Self::Flat(value) => format!("{value} {unit}"),
+            Self::Varying { file, column, .. } => format!("\"{column}\" in {file}"),
+        }
+    }
+}
+
+/// The rates in force. Each may be unset.
+#[derive(Debug, Default, Serialize)]
+pub struct Rates {
+    pub price: Option<Rate>,
+    pub carbon_intensity: Option<Rate>,
+    pub pue: Option<f64>,
+}
+
+impl Rates {
+    /// The rates that the options give, and for the others the site's defaults. Reads their files.
+    pub fn load(arguments: &Arguments) -> anyhow::Result<Self> {
+        let load =
+            |given: &Option<Given>, kind| given.as_ref().map(|given| Rate::load(given, kind)).transpose();
+        Ok(Self {
+            price: load(&arguments.price, Kind::Price)?,
+            carbon_intensity: load(&arguments.carbon_intensity, Kind::CarbonIntensity)?,
+            pue: arguments.pue,
+        })
+    }
+
+    /// Whether it matters when the energy was used.
+    pub fn vary(&self) -> bool {
+        [&self.price, &self.carbon_intensity].iter().any(|rate| matches!(rate, Some(Rate::Varying { .. })))
+    }
+
+    /// The kWh that the facility drew for `joules` at the nodes.
+    pub fn facility_kwh(&self, joules: f64) -> f64 {
+        joules / JOULES_PER_KWH * self.pue.unwrap_or(1.0)
+    }
+
+    /// The charge for `joules` that were used evenly over `span`. Time that a file does not cover is an error.
+    pub fn charge(&self, joules: f64, span: &Range<Timestamp>) -> anyhow::Result<Charge> {
+        let kwh = self.facility_kwh(joules);
+        let amount = |rate: &Option<Rate>, kind| {
+            rate.as_ref().map(|rate| anyhow::Ok(kwh * rate.mean(kind, span)?)).transpose()
+        };
+        Ok(Charge {
+            cost: amount(&self.price, Kind::Price)?,
+            co2e_kg: amount(&self.carbon_intensity, Kind::CarbonIntensity)?.map(|grams| grams / 1000.0),
+        })
+    }
+
+    /// The name and the value of each rate that is set, in words.
+    pub fn described(&self) -> Vec<(&'static str, String)> {
+        let rates = [
+            ("Price", self.price.as_ref().map(|rate| rate.described("per kWh"))),
+            ("Carbon intensity", self.carbon_intensity.as_ref().map(|rate| rate.described("g CO2e per kWh"))),
+            ("PUE", self.pue.map(|pue| pue.to_string())),
+        ];
+        rates.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
+    }
+}
+
+/// What some energy emitted and cost. An amount is `None` if its rate is not set.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Charge {
+    pub co2e_kg: Option<f64>,
+    pub cost: Option<f64>,
+}
+
+impl AddAssign for Charge {
+    fn add_assign(&mut self, other: Self) {
+        for (sum, amount) in [(&mut self.co2e_kg, other.co2e_kg), (&mut self.cost, other.cost)] {
+            *sum = amount.map(|amount| amount + sum.unwrap_or(0.0)).or(*sum);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

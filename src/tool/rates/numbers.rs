@@ -1,0 +1,91 @@
+//! Numbers with a decimal point or a decimal comma, and with or without groups of thousands.
+
+use crate::tool::quantity::ungrouped;
+
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+pub enum BadNumber {
+    #[error("it should be a number")]
+    Unreadable,
+    #[error("its separator could mark decimals or thousands; give it two or four decimals")]
+    Ambiguous,
+}
+
+/// Whether the cell says that there is no value.
+pub fn is_missing(cell: &str) -> bool {
+    ["", "-", "–", "nd", "n/e", "n/a", "#n/a", "na", "nan", "null", "none"]
+        .iter()
+        .any(|word| cell.eq_ignore_ascii_case(word))
+}
+
+pub fn is_number(cell: &str) -> bool {
+    read(cell, None) != Err(BadNumber::Unreadable)
+}
+
+/// The decimal mark that `cell` proves its file to use, if it does.
+pub fn decimal_mark(cell: &str) -> Option<char> {
+    match ['.', ','].map(|mark| read_with(cell, mark)) {
+        [Some(_), None] => Some('.'),
+        [None, Some(_)] => Some(','),
+        _ => None,
+    }
+}
+
+/// `mark` is the file's decimal mark, which decides only what could be read in two ways, such as `1.080`.
+pub fn read(cell: &str, mark: Option<char>) -> Result<f64, BadNumber> {
+    match ['.', ','].map(|mark| read_with(cell, mark)) {
+        [Some(point), Some(comma)] if point != comma => {
+            mark.map(|mark| if mark == '.' { point } else { comma }).ok_or(BadNumber::Ambiguous)
+        }
+        [point, comma] => point.or(comma).ok_or(BadNumber::Unreadable),
+    }
+}
+
+fn read_with(cell: &str, mark: char) -> Option<f64> {
+    let cell = cell.replace(['€', '$', '£'], "");
+    let negative = cell.trim().strip_prefix(['-', '−']);
+    let unsigned = negative.unwrap_or(&cell).trim();
+    let (whole, fraction) = unsigned.split_once(mark).unwrap_or((unsigned, ""));
+    let digits = ungrouped(whole).unwrap_or_else(|| whole.to_owned());
+    if digits.contains(['.', ','])
+        || digits.starts_with('-')
+        || !unsigned.contains(|c: char| c.is_ascii_digit())
+    {
+        return None;
+    }
+    let point = if fraction.is_empty() { "" } else { "." };
+    let value = format!("{digits}{point}{fraction}").parse::<f64>().ok().filter(|value| value.is_finite())?;
+    Some(if negative.is_some() { -value } else { value })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_number_with_one_meaning_needs_no_mark() {
+        for (cell, value) in [
+            ("0.30", 0.3),
+            ("0,305", 0.305),
+            ("1.080,50", 1080.5),
+            ("-1,080.5", -1080.5),
+            ("1\u{202f}080,5", 1080.5),
+            ("−20", -20.0),
+            ("-€0.02", -0.02),
+            ("3,5E-02", 0.035),
+            ("1e-05", 0.00001),
+        ] {
+            assert_eq!(read(cell, None), Ok(value), "{cell}");
+        }
+    }
+
+    #[test]
+    fn three_digits_after_a_separator_need_the_files_mark() {
+        assert_eq!(
+            [None, Some('.'), Some(',')].map(|mark| read("1.080", mark)),
+            [Err(BadNumber::Ambiguous), Ok(1.08), Ok(1080.0)]
+        );
+        for cell in ["1.2.3", "inf", "12 kWh", "--1", "1,2.5", "1e999"] {
+            assert_eq!(read(cell, Some('.')), Err(BadNumber::Unreadable), "{cell}");
+        }
+    }
+}
