@@ -14,6 +14,7 @@ mod jobs;
 mod meter;
 mod os;
 mod plugin;
+mod records;
 mod sampler;
 mod slurm;
 mod state;

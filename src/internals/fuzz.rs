@@ -8,6 +8,8 @@ use crate::ipmi::{self, Bmc, Request, Transport};
 use crate::jobs::{cgroup, tree};
 use crate::meter::{self, Hardware};
 use crate::plugin::identity;
+#[cfg(feature = "cli")]
+pub use crate::records::fuzz as records;
 use crate::state::{format, protocol};
 #[cfg(feature = "cli")]
 pub use crate::tool::fuzz::{sacct_output, slurm_conf};

@@ -1,0 +1,160 @@
+//! One line of a record file. This is a public format: fields may be added, and none may change.
+
+use std::ops::AddAssign;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Span, Time};
+
+/// It changes only if a reader of this release would misread a line.
+pub const FORMAT: u32 = 1;
+
+/// What one node and its jobs used between two times. A reader that needs no jobs can skip them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Line<Jobs = Vec<JobEntry>> {
+    pub format: u32,
+    pub node: String,
+    pub start: Time,
+    /// `start` plus the time that passed on the monotonic clock.
+    pub end: Time,
+    /// With `uptime_ms`, it tells a clock that was set from a line that is missing or comes twice.
+    #[serde(default)]
+    pub boot: String,
+    /// The monotonic clock at `start`.
+    #[serde(default)]
+    pub uptime_ms: u64,
+    /// The meter that gave the node's total. Without one, the node's energy is unknown.
+    pub meter: Option<String>,
+    pub covers: Option<Covers>,
+    pub status: MeterStatus,
+    /// The value of `EnergyAttribution`.
+    pub attribution: String,
+    /// The factor that the figures have been multiplied by, unless it is 1.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub calibration: Option<f64>,
+    pub joules: u64,
+    pub estimated_joules: u64,
+    /// No job ran or, with shares, none was charged.
+    pub unallocated_joules: u64,
+    pub jobs: Jobs,
+}
+
+impl<Jobs> Line<Jobs> {
+    pub fn span(&self) -> Span {
+        Span { start: self.start, end: self.end }
+    }
+
+    /// Whether the node's energy is known, be it measured or estimated.
+    pub fn is_metered(&self) -> bool {
+        self.meter.is_some() || self.joules > 0
+    }
+
+    pub fn without_jobs(&self) -> Line<()> {
+        Line {
+            format: self.format,
+            node: self.node.clone(),
+            start: self.start,
+            end: self.end,
+            boot: self.boot.clone(),
+            uptime_ms: self.uptime_ms,
+            meter: self.meter.clone(),
+            covers: self.covers,
+            status: self.status,
+            attribution: self.attribution.clone(),
+            calibration: self.calibration,
+            joules: self.joules,
+            estimated_joules: self.estimated_joules,
+            unallocated_joules: self.unallocated_joules,
+            jobs: (),
+        }
+    }
+}
+
+/// What the node's total includes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Covers {
+    Node,
+    /// Only the processors, memory or GPUs that have meters of their own.
+    Part,
+    /// A word of a later release.
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MeterStatus {
+    Ok,
+    Failing,
+    /// A word of a later release.
+    #[serde(other)]
+    Unknown,
+}
+
+/// What one job used on the node during a line.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct JobEntry {
+    /// Slurm's own number, which sacct calls `JobIDRaw`.
+    pub job: u32,
+    pub start: Time,
+    pub end: Time,
+    /// Whether the job's last step on the node ended at `end`. Without an extern step, another may follow.
+    #[serde(default)]
+    pub ended: bool,
+    pub joules: u64,
+    pub estimated_joules: u64,
+    #[serde(flatten)]
+    pub components: Components,
+    #[serde(default)]
+    pub gpus: Vec<GpuEntry>,
+    pub peak_watts: u64,
+    /// The seconds that each of `watts` stands for. The last may stand for fewer.
+    pub interval: u32,
+    /// The mean power from `start` on.
+    pub watts: Vec<u32>,
+}
+
+impl JobEntry {
+    pub fn span(&self) -> Span {
+        Span { start: self.start, end: self.end }
+    }
+}
+
+/// Joules that add up to the job's. One that nothing measures is left out, and its energy is in `other`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Components {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cpu: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gpu: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub other: Option<u64>,
+}
+
+impl Components {
+    pub fn named(self) -> [(&'static str, Option<u64>); 4] {
+        [("cpu", self.cpu), ("memory", self.memory), ("gpu", self.gpu), ("other", self.other)]
+    }
+}
+
+impl AddAssign for Components {
+    fn add_assign(&mut self, more: Self) {
+        let mine = [&mut self.cpu, &mut self.memory, &mut self.gpu, &mut self.other];
+        for (sum, (_, joules)) in mine.into_iter().zip(more.named()) {
+            *sum = joules.map(|joules| joules.saturating_add(sum.unwrap_or(0))).or(*sum);
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct GpuEntry {
+    /// Such as `gpu0`.
+    pub name: String,
+    pub uuid: String,
+    pub joules: u64,
+    /// The job's time in which the GPU did no work.
+    pub idle_seconds: f64,
+}

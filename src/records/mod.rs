@@ -1,0 +1,15 @@
+//! The lasting records of nodes and jobs: `DIR/YYYY-MM-DD/NODE.jsonl`. `docs/records.md` has the format.
+//!
+//! The plugin writes them, and only the tool reads them.
+#![forbid(unsafe_code)]
+#![allow(dead_code, unused_imports, reason = "the commands that read records come next")]
+
+mod line;
+#[cfg(feature = "cli")]
+mod read;
+mod time;
+
+pub use line::{Components, Covers, GpuEntry, JobEntry, Line, MeterStatus};
+#[cfg(feature = "cli")]
+pub use read::*;
+pub use time::{Day, Span, Time};

@@ -1,0 +1,208 @@
+//! The folder of records: which files hold a period, and reading them for many nodes at once.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{File, OpenOptions};
+use std::io::{self, BufReader};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
+use std::time::Duration;
+
+use nix::fcntl::OFlag;
+
+use super::file::{Jobs, NodeReader};
+use super::problems::{Kind, Problems};
+use crate::records::{Day, Line, Span, Time};
+
+/// A network file system answers several requests as soon as one, so this may exceed the CPUs.
+const READERS: usize = 8;
+/// A node whose last record is older than this is no longer part of the cluster.
+const REMEMBERED: Duration = Duration::from_secs(7 * 86_400);
+/// A day's folder is made when its first line is written, at a quarter past midnight.
+const FIRST_LINE_DUE: Duration = Duration::from_secs(20 * 60);
+/// The first line of a day starts when the last one of the day before was closed, just after midnight.
+const LATE_CLOSE: Duration = Duration::from_secs(60);
+
+pub struct RecordDir {
+    path: PathBuf,
+    days: BTreeSet<Day>,
+}
+
+/// Whose files to read.
+#[derive(Clone, Copy)]
+pub enum Nodes<'a> {
+    /// Each node that has a file in the period, or in the week before it. If a node's lines leave out the
+    /// start of the period, its last earlier file is read too: a line is filed under the day of its start.
+    All,
+    /// Only these nodes, and only the days of the period.
+    Named(&'a [String]),
+    /// The other nodes that have a file in the period.
+    Except(&'a [String]),
+}
+
+impl RecordDir {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let names = names_in(path).map_err(|error| {
+            let remedy = match error.kind() {
+                io::ErrorKind::PermissionDenied => "the folder's mode decides who may read them",
+                _ => "check EnergyRecordDir, and that the folder is mounted on this host",
+            };
+            io::Error::other(format!("cannot read the records in {}: {error}; {remedy}", path.display()))
+        })?;
+        Ok(Self {
+            path: path.into(),
+            days: names.iter().filter_map(|name| Day::from_folder_name(name)).collect(),
+        })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Folds each node's lines into a `T`, for the files that hold `span`. Those files also have lines
+    /// outside `span`. A node that has no line is left out. `progress` gets the nodes done, and their number.
+    pub fn scan<J: Jobs, T: Send>(
+        &self,
+        span: Span,
+        nodes: Nodes,
+        progress: &(dyn Fn(usize, usize) + Sync),
+        first: impl Fn() -> T + Sync,
+        fold: impl Fn(&mut T, Line<J>) + Sync,
+    ) -> (BTreeMap<String, T>, Problems) {
+        let mut problems = Problems::default();
+        let days = self.days_of(span, &mut problems);
+        let nodes = Vec::from_iter(self.list(span, &days, nodes, &mut problems));
+        let (started, done) = (AtomicUsize::new(0), AtomicUsize::new(0));
+        let read_some = || {
+            let mine = std::iter::from_fn(|| nodes.get(started.fetch_add(1, Ordering::Relaxed)));
+            Vec::from_iter(mine.map(|(node, earlier)| {
+                let mut folded = None;
+                let problems = self.read_node(node, span, &days, *earlier, |line| {
+                    fold(folded.get_or_insert_with(&first), line);
+                });
+                progress(done.fetch_add(1, Ordering::Relaxed) + 1, nodes.len());
+                (node, (folded, problems))
+            }))
+        };
+        let read: BTreeMap<_, _> = thread::scope(|scope| {
+            // If the user may start no more threads, this one reads it all.
+            let others =
+                (1..READERS.min(nodes.len())).map(|_| thread::Builder::new().spawn_scoped(scope, read_some));
+            let others: Vec<_> = others.flatten().collect();
+            let theirs = others
+                .into_iter()
+                .map(|other| other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+            read_some().into_iter().chain(theirs.flatten()).collect()
+        });
+        let folded = read.into_iter().filter_map(|(node, (folded, more))| {
+            problems.merge(more);
+            Some((node.clone(), folded?))
+        });
+        (folded.collect(), problems)
+    }
+
+    fn read_node<J: Jobs>(
+        &self,
+        node: &str,
+        span: Span,
+        days: &[Day],
+        earlier: Option<Day>,
+        mut take: impl FnMut(Line<J>),
+    ) -> Problems {
+        let mut reader = NodeReader::new(node);
+        let mut read = |day: Day, take: &mut dyn FnMut(Line<J>)| {
+            let path = self.path.join(format!("{day}/{node}.jsonl"));
+            match open_plain_file(&path) {
+                Ok(file) => reader.read(path.display(), BufReader::with_capacity(1 << 16, file), take),
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                Err(error) => reader
+                    .problems
+                    .add(Kind::Unreadable, || format!("cannot read {}: {error}", path.display())),
+            }
+        };
+        let mut first_start = Time::LAST;
+        for &day in days {
+            read(day, &mut |line| {
+                first_start = first_start.min(line.start);
+                take(line);
+            });
+        }
+        if let Some(day) = earlier.filter(|_| first_start > span.start + LATE_CLOSE) {
+            read(day, &mut take);
+        }
+        reader.problems
+    }
+
+    /// The days of `span` that have a folder.
+    fn days_of(&self, span: Span, problems: &mut Problems) -> Vec<Day> {
+        let last_before = |end: Time| (end - Duration::from_millis(1)).max(span.start).day();
+        let days: Vec<_> = self.days.range(span.start.day()..=last_before(span.end)).copied().collect();
+        // The days before the first record are not missing: the site had not begun to keep any.
+        let Some(&first_ever) = self.days.first() else { return days };
+        let mut expected = span.start.day().max(first_ever);
+        let end = last_before(span.end).min((Time::now() - FIRST_LINE_DUE).day()).next();
+        for day in days.iter().copied().filter(|&day| day < end).chain([end]) {
+            if day > expected {
+                let last = (day.start() - Duration::from_millis(1)).day();
+                let dates = if last == expected { last.to_string() } else { format!("{expected} to {last}") };
+                problems.add(Kind::MissingDay, || {
+                    format!("{} has no records for {dates} (UTC)", self.path.display())
+                });
+            }
+            expected = day.next();
+        }
+        days
+    }
+
+    /// The nodes to read, each with the last day before `span` on which it has a file, if that is wanted.
+    fn list(
+        &self,
+        span: Span,
+        days: &[Day],
+        nodes: Nodes,
+        problems: &mut Problems,
+    ) -> BTreeMap<String, Option<Day>> {
+        let mut in_day = |day: &Day| {
+            let path = self.path.join(day.to_string());
+            let names = names_in(&path).unwrap_or_else(|error| {
+                problems.add(Kind::Unreadable, || format!("cannot read {}: {error}", path.display()));
+                Vec::new()
+            });
+            let nodes = names.into_iter().filter_map(|name| Some(name.strip_suffix(".jsonl")?.to_owned()));
+            Vec::from_iter(nodes.filter(|node| is_node_name(node)))
+        };
+        let mut listed = BTreeMap::new();
+        match nodes {
+            Nodes::Named(names) => {
+                listed
+                    .extend(names.iter().filter(|name| is_node_name(name)).map(|name| (name.clone(), None)));
+            }
+            Nodes::Except(names) => {
+                listed.extend(days.iter().flat_map(in_day).map(|node| (node, None)));
+                names.iter().for_each(|name| _ = listed.remove(name));
+            }
+            Nodes::All => {
+                listed.extend(days.iter().flat_map(&mut in_day).map(|node| (node, None)));
+                for day in self.days.range((span.start - REMEMBERED).day()..span.start.day()) {
+                    listed.extend(in_day(day).into_iter().map(|node| (node, Some(*day))));
+                }
+            }
+        }
+        listed
+    }
+}
+
+fn is_node_name(name: &str) -> bool {
+    !name.is_empty() && !name.starts_with('.') && !name.contains('/')
+}
+
+fn names_in(folder: &Path) -> io::Result<Vec<String>> {
+    folder.read_dir()?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+}
+
+/// A pipe or a device in the place of a file must not block the reader, or feed it for ever.
+fn open_plain_file(path: &Path) -> io::Result<File> {
+    let file = OpenOptions::new().read(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(path)?;
+    if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a plain file")) }
+}
