@@ -1,4 +1,4 @@
-/* What an energy plugin needs of Slurm's binary interface, from 20.11 to 26.05.
+/* What an energy plugin needs of Slurm's binary interface, from 20.11 to 26.11.
  *
  * These are our own declarations, so that the plugin builds without Slurm's source. They are
  * bindgen's input and the C harness's header. Every name has a prefix, so that a test can include

@@ -7,12 +7,12 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use parking_lot::Mutex;
 
 use super::bindings::{self as abi, SJ_ERROR};
-use super::host::Slurm;
+use super::host::{self, Slurm};
 use super::version::{SUPPORTED, Version};
 use super::{loader, logger, record};
 use crate::config::{handover, key_names};
 use crate::os;
-use crate::plugin::{Host, Plugin};
+use crate::plugin::{Daemon, Host, Plugin};
 
 const SUCCESS: c_int = abi::SJ_SUCCESS as c_int;
 
@@ -37,7 +37,7 @@ static CONSTRUCTOR: extern "C" fn() = {
     take_host_version
 };
 
-/// Set from `init` to `fini`.
+/// Set from `init` to `fini`, unless the release is one that we cannot work with.
 static LOADED: Mutex<Option<(Slurm, Plugin)>> = Mutex::new(None);
 
 /// The process that called `init`. A forked child has its locks and none of its threads, so it takes none.
@@ -57,29 +57,40 @@ fn with_plugin(call: impl FnOnce(&Slurm, &mut Plugin) -> Option<()>) -> c_int {
     guard(|loaded| loaded.as_mut().and_then(|(slurm, plugin)| call(slurm, plugin)))
 }
 
+/// The error says why the plugin cannot work with this Slurm.
+fn find_slurm() -> Result<Slurm, String> {
+    let version = Version::from_number(plugin_version.load(Ordering::Relaxed));
+    if !version.is_supported() {
+        return Err(format!("Slurm {version} is not supported, only {SUPPORTED}"));
+    }
+    Slurm::find(version).map_err(|name| format!("Slurm {version} lacks the function {name:?}"))
+}
+
+/// Succeeds on any release, because a daemon stops if its plugin fails here.
 #[unsafe(no_mangle)]
 extern "C" fn init() -> c_int {
     let _ = OWNER.compare_exchange(0, std::process::id(), Ordering::Relaxed, Ordering::Relaxed);
     guard(|loaded| {
         logger::install();
-        let version = Version::from_number(plugin_version.load(Ordering::Relaxed));
-        if !version.is_supported() {
-            log::error!(
-                "Slurm {version} is not supported, only {SUPPORTED}; install a release of sjoule that knows it"
-            );
-            return None;
+        match find_slurm() {
+            Ok(slurm) => _ = loaded.get_or_insert((slurm, Plugin::default())),
+            // slurmd has said so, and a step's log is its user's terminal.
+            Err(_) if host::daemon() == Daemon::Slurmstepd => {}
+            Err(cause) => {
+                log::error!("{cause}, so no energy is recorded; install a release of sjoule that supports it")
+            }
         }
-        let slurm = Slurm::find(version)
-            .inspect_err(|name| log::error!("this Slurm lacks the function {name:?}"))
-            .ok()?;
-        loaded.get_or_insert((slurm, Plugin::default()));
         Some(())
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn fini() {
-    if guard(|loaded| loaded.take().map(drop)) == SUCCESS {
+    let unload = |loaded: &mut Option<_>| {
+        *loaded = None;
+        Some(())
+    };
+    if guard(unload) == SUCCESS {
         OWNER.store(0, Ordering::Relaxed);
     }
 }
@@ -94,6 +105,13 @@ extern "C" fn acct_gather_energy_p_update_node_energy() -> c_int {
 /// `data` must be null or point to what `include/slurm_abi.h` lists for `kind`.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn acct_gather_energy_p_get_data(kind: c_int, data: *mut c_void) -> c_int {
+    // slurmd allocates by this count without initialising it, so it is the one thing that we write on a
+    // release that we do not know. There a record may have any size, and Slurm's own zeros stay in it.
+    if kind as u32 == abi::SJ_ENERGY_DATA_SENSOR_CNT && !data.is_null() {
+        // SAFETY: for this kind it is a uint16_t. With one sensor, every array of records is one record.
+        unsafe { data.cast::<u16>().write(1) };
+        return SUCCESS;
+    }
     with_plugin(|slurm, plugin| {
         let fresh = match kind as u32 {
             _ if data.is_null() => return None,
@@ -103,11 +121,6 @@ unsafe extern "C" fn acct_gather_energy_p_get_data(kind: c_int, data: *mut c_voi
                 let seconds = plugin.figures(false).read_at.map_or(0, os::wall_seconds);
                 // SAFETY: for this kind it is a time_t.
                 unsafe { data.cast::<i64>().write(seconds) };
-                return Some(());
-            }
-            abi::SJ_ENERGY_DATA_SENSOR_CNT => {
-                // SAFETY: for this kind it is a uint16_t. With one sensor, every array of records is one record.
-                unsafe { data.cast::<u16>().write(1) };
                 return Some(());
             }
             _ => return None,
@@ -136,11 +149,10 @@ extern "C" fn acct_gather_energy_p_set_data(kind: c_int, _data: *mut c_void) -> 
 /// `options` and `count` must be Slurm's array of keys and its length.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn acct_gather_energy_p_conf_options(options: *mut *mut c_void, count: *mut c_int) {
-    with_plugin(|slurm, _| {
+    if !options.is_null() && !count.is_null() {
         // SAFETY: as the caller promises.
-        let register = |key| unsafe { slurm.register(key, options, count) };
-        (!options.is_null() && !count.is_null()).then(|| key_names().chain(handover::KEYS).for_each(register))
-    });
+        guard(|_| unsafe { host::register_keys(key_names().chain(handover::KEYS), options, count) });
+    }
 }
 
 /// # Safety

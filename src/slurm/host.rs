@@ -20,7 +20,6 @@ pub struct Slurm {
     xcalloc: Allocate,
     xstrdup: unsafe extern "C" fn(*const c_char) -> *mut c_char,
     xfree: unsafe extern "C" fn(*mut *mut c_char),
-    transfer_options: unsafe extern "C" fn(*mut *mut c_void, *mut sj_option_t, *mut c_int),
     get_string: unsafe extern "C" fn(*mut *mut c_char, *const c_char, *mut c_void) -> c_int,
     parse_pair: unsafe extern "C" fn(*mut c_void, *const c_char, *const c_char) -> c_int,
     list_append: unsafe extern "C" fn(*mut c_void, *mut c_void),
@@ -34,6 +33,41 @@ pub fn c_string(text: &str) -> CString {
     CString::new(text.replace('\0', " ")).unwrap_or_default()
 }
 
+/// Which daemon this process is, by a symbol that only it has. slurmstepd rewrites its name, and
+/// `running_in_slurmd` is gone from 25.05.
+pub fn daemon() -> Daemon {
+    [(c"stepd_cleanup", Daemon::Slurmstepd), (c"slurmd_req", Daemon::Slurmd)]
+        .into_iter()
+        .find(|(name, _)| loader::has_symbol(name))
+        .map_or(Daemon::Other, |(_, daemon)| daemon)
+}
+
+/// Registers the keys of acct_gather.conf. Each is a string, so that a bad value reaches us instead of
+/// stopping slurmd.
+///
+/// A key that nobody registers stops the daemon too, so this must also work on a release that we do not
+/// know. It needs one function, and passes one key at a time, so that the size of Slurm's record does not matter.
+///
+/// # Safety
+/// `options` and `count` must be what Slurm passed to `conf_options`.
+pub unsafe fn register_keys<'a>(
+    keys: impl Iterator<Item = &'a str>,
+    options: *mut *mut c_void,
+    count: *mut c_int,
+) -> Option<()> {
+    type Transfer = unsafe extern "C" fn(*mut *mut c_void, *mut sj_option_t, *mut c_int);
+    let names = [c"slurm_transfer_s_p_options", c"transfer_s_p_options"];
+    // SAFETY: both are names of one function, which has had this signature in every release.
+    let transfer: Transfer = names.into_iter().find_map(|name| unsafe { symbol(name) })?;
+    for key in keys.map(c_string) {
+        let mut option =
+            sj_option_t { key: key.as_ptr(), type_: abi::SJ_OPTION_STRING as i32, ..Default::default() };
+        // SAFETY: `option` is a list of one record, ended by zeros, and Slurm copies the key.
+        unsafe { transfer(options, &raw mut option, count) };
+    }
+    Some(())
+}
+
 impl Slurm {
     /// The error is the name of a function that the host lacks.
     pub fn find(version: Version) -> Result<Self, &'static CStr> {
@@ -43,18 +77,12 @@ impl Slurm {
                 unsafe { symbol($name) }.ok_or($name)?
             };
         }
-        // slurmstepd rewrites its name, and `running_in_slurmd` is gone from 25.05.
-        let marks = [(c"stepd_cleanup", Daemon::Slurmstepd), (c"slurmd_req", Daemon::Slurmd)];
         Ok(Self {
             version,
-            daemon: marks
-                .into_iter()
-                .find(|(name, _)| loader::has_symbol(name))
-                .map_or(Daemon::Other, |(_, daemon)| daemon),
+            daemon: daemon(),
             xcalloc: function!(c"slurm_xcalloc"),
             xstrdup: function!(c"slurm_xstrdup"),
             xfree: function!(c"slurm_xfree"),
-            transfer_options: function!(c"slurm_transfer_s_p_options"),
             get_string: function!(c"slurm_s_p_get_string"),
             parse_pair: function!(c"slurm_s_p_parse_pair"),
             list_append: function!(c"slurm_list_append"),
@@ -62,18 +90,6 @@ impl Slurm {
             create_dataset: function!(c"acct_gather_profile_g_create_dataset"),
             add_sample: function!(c"acct_gather_profile_g_add_sample_data"),
         })
-    }
-
-    /// Registers a key. Each is a string, so that a bad value reaches us instead of stopping slurmd.
-    ///
-    /// # Safety
-    /// `options` and `count` must be what Slurm passed to `conf_options`.
-    pub unsafe fn register(&self, key: &str, options: *mut *mut c_void, count: *mut c_int) {
-        let key = c_string(key);
-        let mut option =
-            sj_option_t { key: key.as_ptr(), type_: abi::SJ_OPTION_STRING as i32, ..Default::default() };
-        // SAFETY: `option` is a list of one record in either size, and Slurm copies the key.
-        unsafe { (self.transfer_options)(options, &raw mut option, count) };
     }
 
     /// # Safety

@@ -1,6 +1,7 @@
 //! Finds out, from the dynamic loader, which Slurm has loaded the plugin.
 
 use std::ffi::{CStr, OsStr, c_char, c_int, c_long, c_void};
+use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -37,36 +38,41 @@ pub fn file_of(address: *const c_void) -> Option<PathBuf> {
     unsafe { path_from(info.dli_fname) }
 }
 
-/// The host's release. Slurm loads a plugin only if all three numbers match its own, but its API gives
-/// only the series, so the number is copied from one of its own plugins. `None` outside Slurm.
+/// The host's release, or `None` outside Slurm.
+///
+/// Slurm loads a plugin only if all three numbers match its own, and a daemon stops if its plugin does not
+/// load. Slurm's API gives only the series, so this looks for the rest in several places, the best first.
 pub fn host_version() -> Option<Version> {
     // SAFETY: this is its signature in slurm.h.
-    let api_version = unsafe { symbol::<unsafe extern "C" fn() -> c_long>(c"slurm_api_version") }?;
+    let api_version = unsafe { symbol::<unsafe extern "C" fn() -> c_long>(c"slurm_api_version") };
     // SAFETY: it only returns a constant.
-    let series = Version::of_api(unsafe { api_version() } as u64);
-    // A series that is not known gets its number too, so that `init` is called and can say so.
-    let fits = |version: &Version| {
-        series.map_or(!version.is_supported() && version.major > 0, |series| version.series() == series)
+    let series = api_version.and_then(|api_version| Version::of_api(unsafe { api_version() } as u64));
+    let fits = |version: &Version| match series {
+        Some(series) if series.is_supported() => version.series() == series,
+        _ => !version.is_supported() && version.major > 0,
     };
+    let library = || file_of(api_version? as *const c_void);
 
-    let mut loaded =
-        loaded_files().into_iter().filter_map(|file| plugin_version(&file, RTLD_LAZY | libc::RTLD_NOLOAD));
+    let loaded = loaded_files();
+    let mut loaded = loaded.iter().filter_map(|file| plugin_version(file, RTLD_LAZY | libc::RTLD_NOLOAD));
     loaded
         .find(fits)
-        .or_else(|| {
-            let library = file_of(api_version as *const c_void)?;
-            let folder = library.parent()?;
-            let folders = [
-                folder.to_owned(),
-                folder.join("slurm"),
-                folder.join("slurm-wlm"),
-                folder.join("../lib/slurm"),
-                folder.join("../lib64/slurm"),
-            ];
-            let files = folders.iter().flat_map(|folder| STOCK_PLUGINS.map(|name| folder.join(name)));
-            files.filter_map(|file| plugin_version(&file, RTLD_LAZY)).find(fits)
-        })
+        .or_else(|| stock_plugin_versions(library()?.parent()?).find(fits))
+        .or_else(|| versions_named_in(&fs::read(library()?).ok()?).filter(fits).max())
         .or(series)
+}
+
+/// The versions of the stock plugins that are installed in or near the folder of Slurm's library.
+fn stock_plugin_versions(folder: &Path) -> impl Iterator<Item = Version> {
+    [".", "slurm", "slurm-wlm", "../lib/slurm", "../lib64/slurm"]
+        .into_iter()
+        .flat_map(move |plugins| STOCK_PLUGINS.map(|name| folder.join(plugins).join(name)))
+        .filter_map(|file| plugin_version(&file, RTLD_LAZY))
+}
+
+/// Slurm's library holds the name of its release as a string, which it prints for `--version`.
+fn versions_named_in(library: &[u8]) -> impl Iterator<Item = Version> {
+    library.split(|&byte| byte == 0).filter_map(|text| Version::parse(std::str::from_utf8(text).ok()?))
 }
 
 fn plugin_version(file: &Path, flags: c_int) -> Option<Version> {

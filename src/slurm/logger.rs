@@ -11,35 +11,36 @@ use super::loader::symbol;
 
 type Print = unsafe extern "C" fn(*const c_char, ...);
 
+/// A release that we do not know may lack some of these, and must still get our one error.
 struct SlurmLog {
-    level: unsafe extern "C" fn() -> c_int,
-    error: Print,
-    info: Print,
-    debug: Print,
-    debug2: Print,
+    level: Option<unsafe extern "C" fn() -> c_int>,
+    error: Option<Print>,
+    info: Option<Print>,
+    debug: Option<Print>,
+    debug2: Option<Print>,
 }
 
 /// Statics outlive a reload of the plugin, so a second call finds this done.
 pub fn install() {
-    static LOG: OnceLock<Option<SlurmLog>> = OnceLock::new();
+    static LOG: OnceLock<SlurmLog> = OnceLock::new();
     // SAFETY: each field's type is its function's signature in every release.
     let find = || unsafe {
-        Some(SlurmLog {
-            level: symbol(c"slurm_get_log_level")?,
-            error: symbol(c"slurm_error")?,
-            info: symbol(c"slurm_info")?,
-            debug: symbol(c"slurm_debug")?,
-            debug2: symbol(c"slurm_debug2")?,
-        })
+        SlurmLog {
+            level: symbol(c"slurm_get_log_level"),
+            error: symbol(c"slurm_error"),
+            info: symbol(c"slurm_info"),
+            debug: symbol(c"slurm_debug"),
+            debug2: symbol(c"slurm_debug2"),
+        }
     };
-    if LOG.get_or_init(find).as_ref().is_some_and(|log| log::set_logger(log).is_ok()) {
+    if log::set_logger(LOG.get_or_init(find)).is_ok() {
         log::set_max_level(LevelFilter::Trace);
     }
 }
 
 impl SlurmLog {
     /// Slurm's level, its function, and a prefix: older releases have no warnings.
-    fn route(&self, level: Level) -> (u32, Print, &'static str) {
+    fn route(&self, level: Level) -> (u32, Option<Print>, &'static str) {
         match level {
             Level::Error => (abi::SJ_LOG_ERROR, self.error, ""),
             Level::Warn => (abi::SJ_LOG_INFO, self.info, "warning: "),
@@ -54,13 +55,15 @@ impl Log for SlurmLog {
     /// Only our own records pass: ipmi-rs warns of each timeout, which we report once.
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
         // SAFETY: it takes nothing and only reads a number.
+        let level = self.level.map_or(abi::SJ_LOG_INFO as c_int, |level| unsafe { level() });
         metadata.target().starts_with(env!("CARGO_CRATE_NAME"))
-            && self.route(metadata.level()).0 as c_int <= unsafe { (self.level)() }
+            && self.route(metadata.level()).0 as c_int <= level
     }
 
     fn log(&self, record: &Record<'_>) {
-        if self.enabled(record.metadata()) {
-            let (_, print, prefix) = self.route(record.level());
+        if let (true, (_, Some(print), prefix)) =
+            (self.enabled(record.metadata()), self.route(record.level()))
+        {
             // Devices and files supply parts of a message, and must not be able to forge a line.
             let line = c_string(&format!("sjoule: {prefix}{}", record.args()).replace(char::is_control, " "));
             // SAFETY: the format takes one C string.

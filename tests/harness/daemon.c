@@ -123,6 +123,9 @@ static void get(int type)
         printf(" %lld", (long long)*(time_t *)get_guarded(type, sizeof(time_t)));
     } else if (type == SJ_ENERGY_DATA_SENSOR_CNT) {
         printf(" %u", *(uint16_t *)get_guarded(type, sizeof(uint16_t)));
+    } else if (!is_known_series) {
+        /* Nobody knows this record's layout, so every write is out of bounds. */
+        get_guarded(type, 0);
     } else if (slurm_version < VERSION(24, 11, 0)) {
         GET_ENERGY(sj_energy_2011_t);
     } else if (slurm_version < VERSION(24, 11, 4)) {

@@ -1,5 +1,8 @@
 /* A stand-in for libslurmfull.so: the functions that Slurm offers a plugin.
- * SLURM_VERSION and SLURM_SERIES come from the compiler's command line. */
+ * SLURM_VERSION, SLURM_RELEASE and SLURM_SERIES come from the compiler's command line.
+ *
+ * A series that the plugin does not know is as unlike the others as a later release might be: it has
+ * larger records, and lacks every function that is not needed to report an error and register keys. */
 #include "libslurm.h"
 
 #include <inttypes.h>
@@ -9,7 +12,11 @@
 #include <time.h>
 #include <unistd.h>
 
+#define IS_KNOWN_SERIES (SLURM_SERIES >= 36 && SLURM_SERIES <= 46)
+
 const uint32_t slurm_version = SLURM_VERSION;
+const char slurm_release[] = "\0" SLURM_RELEASE;
+const bool is_known_series = IS_KNOWN_SERIES;
 uint32_t profiled;
 _Atomic bool suspended;
 _Atomic int live_blocks;
@@ -47,6 +54,7 @@ static void write_line(const char *level, const char *text)
     }
 
 LOGGER(error)
+#if IS_KNOWN_SERIES
 LOGGER(info)
 LOGGER(verbose)
 LOGGER(debug)
@@ -56,6 +64,7 @@ int slurm_get_log_level(void)
 {
     return SJ_LOG_DEBUG2;
 }
+#endif
 
 /* Slurm's blocks have a header, so they cannot be exchanged with malloc's. */
 
@@ -97,7 +106,7 @@ char *slurm_xstrdup(const char *text)
 
 size_t option_size(void)
 {
-    return slurm_version < VERSION(23, 2, 0) ? 40 : 56;
+    return !is_known_series ? 96 : slurm_version < VERSION(23, 2, 0) ? 40 : 56;
 }
 
 void slurm_transfer_s_p_options(char **all, const char *option, int *count)
@@ -144,6 +153,7 @@ int slurm_s_p_parse_pair(struct table *table, const char *key, const char *value
     return 1;
 }
 
+#if IS_KNOWN_SERIES
 void slurm_list_append(struct list *list, sj_key_pair_t *item)
 {
     REQUIRE(list->count < MAX_KEYS);
@@ -185,3 +195,4 @@ int acct_gather_profile_g_add_sample_data(int table, const uint64_t *row, time_t
     write_line("row", text);
     return SJ_SUCCESS;
 }
+#endif

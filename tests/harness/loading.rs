@@ -4,25 +4,54 @@ use super::*;
 
 #[test]
 fn one_binary_loads_in_every_series() {
-    let series =
-        [[20, 11], [21, 8], [22, 5], [23, 2], [23, 11], [24, 5], [24, 11], [25, 5], [25, 11], [26, 5]];
+    let series = [
+        [20, 11],
+        [21, 8],
+        [22, 5],
+        [23, 2],
+        [23, 11],
+        [24, 5],
+        [24, 11],
+        [25, 5],
+        [25, 11],
+        [26, 5],
+        [26, 11],
+    ];
     for ([major, minor], api) in series.into_iter().zip(36..) {
         let slurm = Slurm::of_release(Release([major, minor, 7], api), &[]);
         let mut slurmctld = slurm.spawn(Role::Slurmctld, &[]);
         assert_eq!(slurmctld.try_load(&slurm.plugin), "acct_gather_energy/sjoule", "{major}.{minor}");
         slurmctld.configure(&slurm.conf);
+        assert_eq!(slurmctld.logged("error"), [""; 0], "{major}.{minor}");
         slurmctld.stop();
     }
 }
 
 #[test]
-fn an_unknown_series_is_refused_in_one_line() {
-    for release in [Release([20, 2, 7], 35), Release([26, 11, 0], 46)] {
-        let slurm = Slurm::of_release(release, &[]);
-        let mut slurmd = slurm.spawn(Role::Slurmd, &[]);
-        assert!(slurmd.try_load(&slurm.plugin).starts_with("refused"), "{release:?}");
-        assert_eq!((slurmd.logged("error").len(), errors_with(&slurmd, "26.05")), (1, 1));
-        assert!(slurmd.plugin_threads().is_empty());
+fn on_an_unknown_series_it_loads_accepts_its_keys_logs_one_error_and_gives_no_energy() {
+    // The last is out of step with the half-yearly releases, so its number cannot be guessed.
+    for release in [Release([20, 2, 7], 35), Release([27, 5, 3], 47), Release([28, 2, 1], 48)] {
+        for has_stock_plugin in [true, false] {
+            let slurm = Slurm::of_release(release, &["EnergySource=xcc", "EnergyIPMIFrequency=never"]);
+            let bmc = slurm.node.add_bmc(400);
+            if !has_stock_plugin {
+                fs::remove_file(slurm.node.path("lib/auth_munge.so")).unwrap();
+            }
+            for (role, errors) in [(Role::Slurmctld, 1), (Role::Slurmd, 1), (Role::Slurmstepd, 0)] {
+                let mut daemon = slurm.start(role);
+                // The stand-in aborts if a get writes to its record.
+                for call in ["set 8", "set 3", "set 2", "update", "get 0", "get 1", "get 6", "get 7"] {
+                    assert_eq!(daemon.call(call), "-1", "{release:?}: {call}");
+                }
+                assert_eq!(daemon.get(Get::SensorCount), [1]);
+                assert_eq!(daemon.list("conf_values"), [""; 0]);
+                assert_eq!(daemon.logged("error").len(), errors, "{release:?}: {role:?}");
+                assert_eq!(errors_with(&daemon, "is not supported, only 20.11 to 26.11"), errors);
+                assert!(daemon.plugin_threads().is_empty());
+                daemon.stop();
+            }
+            assert!(bmc.requests().is_empty() && !slurm.node.path("state").exists());
+        }
     }
 }
 
@@ -30,7 +59,8 @@ fn an_unknown_series_is_refused_in_one_line() {
 fn the_version_comes_from_a_loaded_plugin_of_the_hosts_series() {
     let release = Release([24, 11, 3], 42);
     let slurm = Slurm::of_release(release, &[]);
-    fs::remove_file(slurm.node.path("lib/auth_munge.so")).unwrap();
+    // What is installed is a later release than the one that runs.
+    fs::copy(Release([24, 11, 4], 42).stock_plugin(), slurm.node.path("lib/auth_munge.so")).unwrap();
     let mut slurmd = slurm.spawn(Role::Slurmd, &[]);
     for loaded in [Release([23, 2, 1], 39), release, Release([25, 5, 2], 43)] {
         slurmd.call(&format!("load_stock {}", loaded.stock_plugin().display()));
@@ -40,11 +70,24 @@ fn the_version_comes_from_a_loaded_plugin_of_the_hosts_series() {
 }
 
 #[test]
-fn with_no_stock_plugin_to_copy_it_claims_the_first_release_of_the_series() {
-    for (micro, answer) in [(0, "acct_gather_energy/sjoule"), (5, "refused: version 0x180b00")] {
-        let slurm = Slurm::of_release(Release([24, 11, micro], 42), &[]);
+fn with_no_stock_plugin_the_version_comes_from_the_text_in_slurms_library() {
+    let slurm = Slurm::of_release(Release([24, 11, 4], 42), &[]);
+    fs::remove_file(slurm.node.path("lib/auth_munge.so")).unwrap();
+    slurm.node.add_bmc(400);
+    slurm.slurmd_at(400).stop();
+}
+
+#[test]
+fn where_nothing_tells_the_version_it_claims_the_first_release_of_the_series() {
+    for (release, name) in [(Release([24, 11, 0], 42), b"24.11.0"), (Release([27, 5, 0], 47), b"27.05.0")] {
+        let slurm = Slurm::of_release(release, &[]);
         fs::remove_file(slurm.node.path("lib/auth_munge.so")).unwrap();
-        assert_eq!(slurm.spawn(Role::Slurmd, &[]).try_load(&slurm.plugin), answer);
+        let mut library = fs::read(slurm.node.path("lib/libslurmfull.so")).unwrap();
+        while let Some(at) = library.windows(name.len()).position(|text| text == name) {
+            library[at] = b'x';
+        }
+        slurm.node.write("lib/libslurmfull.so", library);
+        slurm.start(Role::Slurmctld).stop();
     }
 }
 
@@ -180,7 +223,6 @@ fn reloading_under_a_step_loses_nothing_and_leaves_nothing_behind() {
     let bmc = slurm.node.add_bmc(400);
     let truth = || bmc.joules();
     let mut slurmd = slurm.spawn(Role::Slurmd, &[]);
-    slurmd.call("ping");
     let descriptors = slurmd.proc_entries("fd").len();
     slurmd.load(&slurm.plugin);
     slurmd.configure(&slurm.conf);

@@ -8,8 +8,13 @@ use std::process::{Child, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
+use std::time::{Duration, Instant};
 
 use crate::support::{CBuild, Node, PATIENCE, plugin, repository, wait_until};
+
+/// The longest that a call or a daemon's exit may take. The plugin promises 250 ms and 1 s, and waiting for
+/// a meter that hangs would take 10 s or more. This is far from both, so that a busy machine stays below it.
+const CALL_LIMIT: Duration = Duration::from_secs(4);
 
 /// A release of Slurm: its version, and the series that `slurm_api_version` gives.
 #[derive(Clone, Copy, Debug)]
@@ -25,12 +30,13 @@ impl Release {
         Self([24, 11, 4], 42),
         Self::NEWEST,
     ];
-    pub const NEWEST: Self = Self([26, 5, 5], 45);
+    pub const NEWEST: Self = Self([26, 11, 0], 46);
 
     fn library(self, name: &str, source: &str) -> PathBuf {
         let Self([major, minor, micro], series) = self;
         CBuild::library(name, &[source])
             .flag(format!("-DSLURM_VERSION={}", major << 16 | minor << 8 | micro))
+            .flag(format!("-DSLURM_RELEASE=\"{major}.{minor:02}.{micro}\""))
             .flag(format!("-DSLURM_SERIES={series}"))
             .compile()
     }
@@ -91,6 +97,8 @@ pub struct Slurm {
     pub conf: Vec<String>,
     pub plugin: PathBuf,
     pub under_valgrind: bool,
+    /// If not, a step can get its energy only from slurmd.
+    pub steps_see_meters: bool,
     started: AtomicU32,
 }
 
@@ -105,7 +113,14 @@ impl Slurm {
         fs::copy(release.stock_plugin(), node.path("lib/auth_munge.so")).unwrap();
         let state = format!("EnergyStateDir={}", node.path("state").display());
         let conf = conf.iter().map(|line| line.to_string()).chain([state]).collect();
-        Self { node, conf, plugin: plugin(), under_valgrind: false, started: AtomicU32::new(0) }
+        Self {
+            node,
+            conf,
+            plugin: plugin(),
+            under_valgrind: false,
+            steps_see_meters: true,
+            started: AtomicU32::new(0),
+        }
     }
 
     /// Starts a daemon that has not loaded the plugin yet.
@@ -133,6 +148,9 @@ impl Slurm {
         } else if role == Role::Slurmstepd {
             command.arg0(format!("slurmstepd: [{number}.0]"));
         }
+        if role == Role::Slurmstepd && !self.steps_see_meters {
+            command.env("STAND_IN_NODE", self.node.path("no hardware"));
+        }
         let log = self.node.path(&format!("{name}-{number}.log"));
         let stderr = File::options().create(true).append(true).open(&log).unwrap();
         command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(stderr);
@@ -141,7 +159,14 @@ impl Slurm {
         let (sender, answers) = mpsc::channel();
         let stdout = BufReader::new(child.stdout.take().unwrap());
         thread::spawn(move || stdout.lines().map_while(Result::ok).try_for_each(|line| sender.send(line)));
-        Daemon { child, answers, log, table: Vec::new() }
+        let mut daemon =
+            Daemon { child, answers, log, table: Vec::new(), limit: PATIENCE, own_threads: Vec::new() };
+        daemon.call("ping");
+        daemon.own_threads = daemon.proc_entries("task");
+        if !self.under_valgrind {
+            daemon.limit = CALL_LIMIT;
+        }
+        daemon
     }
 
     /// Starts a daemon, which loads the plugin and reads acct_gather.conf.
@@ -173,6 +198,10 @@ pub struct Daemon {
     child: Child,
     answers: Receiver<String>,
     log: PathBuf,
+    /// The longest that a call may take.
+    limit: Duration,
+    /// The threads that it had before it loaded the plugin. An emulator adds one.
+    own_threads: Vec<PathBuf>,
     /// The configuration as the plugin left it.
     pub table: Vec<String>,
 }
@@ -182,7 +211,7 @@ impl Daemon {
     #[track_caller]
     pub fn call(&mut self, command: &str) -> String {
         writeln!(self.child.stdin.as_ref().unwrap(), "{command}").unwrap();
-        match self.answers.recv_timeout(PATIENCE) {
+        match self.answers.recv_timeout(self.limit) {
             Ok(answer) => answer,
             Err(error) => panic!("no answer to `{command}`: {error}"),
         }
@@ -264,8 +293,7 @@ impl Daemon {
 
     /// The `/proc` folders of the threads besides the daemon's own.
     pub fn plugin_threads(&self) -> Vec<PathBuf> {
-        let main = self.child.id().to_string();
-        self.proc_entries("task").into_iter().filter(|task| !task.ends_with(&main)).collect()
+        self.proc_entries("task").into_iter().filter(|task| !self.own_threads.contains(task)).collect()
     }
 
     pub fn kill(&mut self) {
@@ -279,7 +307,9 @@ impl Daemon {
         self.call("fini");
         self.call("unload");
         drop(self.child.stdin.take());
+        let began = Instant::now();
         wait_until("the daemon exits", || self.child.try_wait().unwrap().is_some());
+        assert!(began.elapsed() < self.limit, "the daemon took {:?} to exit", began.elapsed());
         assert!(self.child.wait().unwrap().success());
         let levels = ["error", "info", "verbose", "debug", "debug2", "table", "row"];
         for line in self.log().lines() {

@@ -32,7 +32,7 @@ pub fn check(program: Option<&Path>, findings: &mut Findings) -> Option<Version>
         Some(version) if version.is_supported() => {}
         Some(version) => findings.error(
             "slurm-version",
-            format_args!("Slurm {version} is not supported, so the plugin will refuse to load"),
+            format_args!("Slurm {version} is not supported, so the plugin loads but records no energy"),
             format_args!("use a Slurm from {SUPPORTED}, or a newer sjoule"),
         ),
         None => findings.warning(
@@ -46,9 +46,7 @@ pub fn check(program: Option<&Path>, findings: &mut Findings) -> Option<Version>
 
 /// Reads a line such as `slurm 24.11.5` or `slurm-wlm 25.05.0-0rc1`.
 fn parse(text: &str) -> Option<Version> {
-    let number = text.lines().find(|line| line.starts_with("slurm"))?.split_whitespace().nth(1)?;
-    let mut parts = number.split(['.', '-']).map(str::parse);
-    Some(Version::new(parts.next()?.ok()?, parts.next()?.ok()?, parts.next()?.ok()?))
+    Version::parse(text.lines().find(|line| line.starts_with("slurm"))?.split_whitespace().nth(1)?)
 }
 
 #[cfg(test)]
