@@ -42,20 +42,12 @@ impl<'a> Step<'a> {
         (joules, least..=(self.truth)() - self.start.0 + leeway)
     }
 
-    /// Lets the step run, and checks its charge. A get that a busy machine leaves without a fresh
-    /// reading is an estimate, so the next few gets may stand in for it.
+    /// Lets the step run, and checks its charge. Slurm bills a step's last get, so one get must be right.
     #[track_caller]
     fn run_and_check(&mut self, watts: u64) {
         sleep(STEP_LENGTH);
-        let mut wrong = Vec::new();
-        for _ in 0..4 {
-            match self.measure(Get::NodeEnergyUp, watts) {
-                (joules, truth) if truth.contains(&joules) => return,
-                measured => wrong.push(measured),
-            }
-            sleep(Duration::from_millis(500));
-        }
-        panic!("the step's joules, and the truth: {wrong:.0?}");
+        let (joules, truth) = self.measure(Get::NodeEnergyUp, watts);
+        assert!(truth.contains(&joules), "the step has {joules} J, and used {truth:.0?}");
     }
 
     fn end(self) {

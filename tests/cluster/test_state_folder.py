@@ -66,26 +66,24 @@ def test_a_user_who_holds_everything_open_and_stays_silent_stops_nothing() -> No
         spanning.check()
 
 
-def _jobs_run_with_one_error(prepare: str, cause: str) -> None:
+def _steps_are_right_with_one_error(prepare: str, cause: str) -> None:
     with cluster(node := Node()) as slurm:
         slurm.stop_slurmd(node)
         slurm.run(f"mkdir -p /run/sjoule && {prepare}", node.name)
         slurm.start_slurmd(node)
         job = Job(slurm)
         for _ in range(3):
-            step = job.run(0.5)
-            charged = step.charge()
-            assert not charged or step.bounds().admit(charged), f"sacct has {charged} J for {step.bounds()}"
+            job.run(0.5).check()
         errors = wait_for("the error", lambda: slurm.errors(node))
         assert len(errors) == 1, errors
         assert "/run/sjoule" in errors[0], errors
         assert cause in errors[0], errors
 
 
-def test_a_full_state_folder_gives_one_error_and_jobs_still_run() -> None:
+def test_a_full_state_folder_gives_one_error_and_steps_are_still_right() -> None:
     fill = "mount -nt tmpfs -o size=4k,mode=755 full /run/sjoule && head -c 4096 /dev/zero >/run/sjoule/filler"
-    _jobs_run_with_one_error(fill, "No space left")
+    _steps_are_right_with_one_error(fill, "No space left")
 
 
-def test_a_read_only_state_folder_gives_one_error_and_jobs_still_run() -> None:
-    _jobs_run_with_one_error("mount -nt tmpfs -o ro,mode=755 read-only /run/sjoule", "Read-only file system")
+def test_a_read_only_state_folder_gives_one_error_and_steps_are_still_right() -> None:
+    _steps_are_right_with_one_error("mount -nt tmpfs -o ro,mode=755 read-only /run/sjoule", "Read-only file system")

@@ -76,7 +76,8 @@ fn with_no_meter_slurmd_shows_unknown_watts_and_a_step_is_billed_nothing() {
 
 #[test]
 fn a_step_finds_a_slurmd_that_was_started_under_another_name() {
-    let slurm = Slurm::new(&[]);
+    let mut slurm = Slurm::new(&[]);
+    slurm.steps_see_meters = false;
     let bmc = slurm.node.add_bmc(400);
     let truth = || bmc.joules();
     let mut slurmd = slurm.spawn(Role::Slurmd, &["-D", "-N", "rack7-n3"]);
@@ -90,7 +91,8 @@ fn a_step_finds_a_slurmd_that_was_started_under_another_name() {
 
 #[test]
 fn a_step_that_has_only_the_file_finds_slurmd_by_the_host_name() {
-    let slurm = Slurm::new(&[]);
+    let mut slurm = Slurm::new(&[]);
+    slurm.steps_see_meters = false;
     let bmc = slurm.node.add_bmc(400);
     let truth = || bmc.joules();
     let _slurmd = slurm.slurmd_at(400);

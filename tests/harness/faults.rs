@@ -4,7 +4,8 @@ use super::*;
 
 #[test]
 fn every_call_returns_while_the_meter_hangs_and_the_step_is_right_afterwards() {
-    let slurm = Slurm::new(&["EnergyIPMITimeout=1"]);
+    // With the default timeout, so that a call that waits for the meter exceeds the harness's limit.
+    let slurm = Slurm::new(&[]);
     let bmc = slurm.node.add_bmc(400);
     let truth = || bmc.joules();
     let mut slurmd = slurm.slurmd_at(400);

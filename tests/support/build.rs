@@ -22,6 +22,7 @@ pub fn plugin() -> PathBuf {
 #[derive(Hash)]
 pub struct CBuild {
     name: String,
+    target: String,
     sources: Vec<PathBuf>,
     flags: Vec<String>,
 }
@@ -30,7 +31,9 @@ impl CBuild {
     /// A program made from `sources`, which are relative to the checkout.
     pub fn program(name: &str, sources: &[&str]) -> Self {
         let sources = sources.iter().map(|source| repository().join(source)).collect();
-        Self { name: name.to_owned(), sources, flags: Vec::new() }
+        // Another target than our own is run by an emulator: see tests/harness/aarch64.
+        let target = std::env::var("SJOULE_TEST_TARGET").unwrap_or_else(|_| env!("SJOULE_TARGET").to_owned());
+        Self { name: name.to_owned(), target, sources, flags: Vec::new() }
     }
 
     /// A shared library made from `sources`, which are relative to the checkout.
@@ -56,7 +59,7 @@ impl CBuild {
         let scratch = tempfile::tempdir_in(&folder).unwrap();
         let built = scratch.path().join(&self.name);
         let compiler = cc::Build::new()
-            .target(env!("SJOULE_TARGET"))
+            .target(&self.target)
             .host(env!("SJOULE_TARGET"))
             .cargo_metadata(false)
             .opt_level(1)
