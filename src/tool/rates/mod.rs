@@ -18,7 +18,9 @@ use jiff::tz::TimeZone;
 use serde::Serialize;
 
 use self::series::Series;
+use super::setup::BillingDefaults;
 use super::written::shown;
+use crate::config::node_file;
 
 pub const JOULES_PER_KWH: f64 = 3.6e6;
 /// Twice the size of the longest history that a grid operator publishes as one file.
@@ -163,12 +165,30 @@ pub struct Rates {
 impl Rates {
     /// The rates that the options give, and for the others the site's defaults. Reads their files.
     pub fn load(arguments: &Arguments) -> anyhow::Result<Self> {
-        let load =
-            |given: &Option<Given>, kind| given.as_ref().map(|given| Rate::load(given, kind)).transpose();
+        let site = BillingDefaults::read();
+        let rate = |given: &Option<Given>, default: Option<String>, key: &str, kind| match (given, default) {
+            (Some(given), _) => Rate::load(given, kind).map(Some),
+            (None, Some(text)) => {
+                let given = Given::parse(&text, kind).map_err(anyhow::Error::msg);
+                given
+                    .and_then(|given| Rate::load(&given, kind))
+                    .map(Some)
+                    .with_context(|| setting(key, &text))
+            }
+            (None, None) => Ok(None),
+        };
+        let default_pue = site.pue.filter(|_| arguments.pue.is_none());
+        let default_pue = default_pue
+            .map(|text| pue(&text).map_err(anyhow::Error::msg).with_context(|| setting("PUE", &text)));
         Ok(Self {
-            price: load(&arguments.price, Kind::Price)?,
-            carbon_intensity: load(&arguments.carbon_intensity, Kind::CarbonIntensity)?,
-            pue: arguments.pue,
+            price: rate(&arguments.price, site.price, "Price", Kind::Price)?,
+            carbon_intensity: rate(
+                &arguments.carbon_intensity,
+                site.carbon_intensity,
+                "CarbonIntensity",
+                Kind::CarbonIntensity,
+            )?,
+            pue: arguments.pue.or(default_pue.transpose()?),
         })
     }
 
@@ -203,6 +223,10 @@ impl Rates {
         ];
         rates.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
     }
+}
+
+fn setting(key: &str, value: &str) -> String {
+    format!("{key}={value} in {}", node_file::PATH)
 }
 
 /// What some energy emitted and cost. An amount is `None` if its rate is not set.

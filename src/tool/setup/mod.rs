@@ -103,7 +103,6 @@ pub struct BillingDefaults {
 
 impl BillingDefaults {
     /// A file that cannot be used is noted by [`Files::settings`], and gives no defaults.
-    #[allow(dead_code)]
     pub fn read() -> Self {
         let conf = node_file::read().unwrap_or_default();
         let [price, carbon_intensity, pue] =
