@@ -73,3 +73,5 @@ mod gpus;
 mod loading;
 #[path = "harness/node_file.rs"]
 mod node_file;
+#[path = "harness/nvml_process.rs"]
+mod nvml_process;

@@ -1,5 +1,6 @@
-//! NVIDIA GPUs, through NVML: their inventory and their energy.
+//! What the GPUs' drivers show. The meters and `sjoule gpus` are both built on it.
 
-#[cfg(feature = "cli")]
-pub mod inventory;
+mod description;
 pub mod nvml;
+
+pub use description::Description;

@@ -1,107 +1,79 @@
-//! NVIDIA GPUs, through NVML.
+//! NVIDIA GPUs, through NVML. Its process ends when the last of these meters is dropped.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use nvml_wrapper::error::NvmlError;
-use nvml_wrapper::{Device, Nvml};
-
-use super::{Gpus, Hardware, Meter};
+use super::{Gpus, Hardware, Meter, sysfs};
 use crate::energy::{Attribution, Coverage, Energy, Fault, GpuDevice, Part, Power, Reading, Sample, Value};
-use crate::gpu::nvml;
+use crate::gpu::nvml::{self, Figure, Measurement, Nvml, Options};
 
 /// More than any node holds: a count beyond it is a driver's mistake, and each GPU gets a thread.
 const MOST_GPUS: u32 = 64;
 
-/// A counter that has worked and then says "unsupported" gets this many tries before power takes over.
-/// NVML says so when it is polled too fast.
-const COUNTER_TRIES: u8 = 2;
+/// Without persistence mode NVML takes seconds for each GPU to start. If it were ended after
+/// `EnergyIPMITimeout`, it might never finish.
+const START_TIMEOUT: Duration = Duration::from_secs(120);
 
 struct NvidiaGpu {
     nvml: Arc<Nvml>,
+    /// That of the NVML process that last answered.
+    generation: u64,
     index: u32,
     name: String,
-    /// The device number that goes with a UUID.
-    device: Option<(String, GpuDevice)>,
-    counter_tries_left: u8,
-    list_processes: bool,
+    options: Options,
+    timeout: Duration,
 }
 
-/// Touches no GPU: one that is stuck must not keep the others from being found.
 pub fn find(hardware: &Hardware) -> Result<Gpus, Fault> {
     if !nvml::has_device_files(&hardware.root.join("dev")) {
         return Err(Fault::absent("there is no /dev/nvidia*"));
     }
-    let nvml = Arc::new(nvml::load().map_err(fault)?);
-    let count = nvml.device_count().map_err(fault)?;
+    let nvml = Arc::new(Nvml::default());
+    let count = nvml.driver(START_TIMEOUT)?.gpus;
     if count == 0 {
         return Err(Fault::absent("the NVIDIA driver has no GPU"));
     }
+    let options = Options {
+        list_processes: hardware.settings.attribution == Attribution::Share,
+        on_modules: has_module_meter(hardware),
+    };
+    let (generation, timeout) = (nvml.generation(), hardware.settings.timeout);
     let gpus = (0..count.min(MOST_GPUS)).map(|index| {
         let name = format!("gpu{index}");
-        let list_processes = hardware.settings.attribution == Attribution::Share;
-        let gpu = NvidiaGpu {
-            nvml: nvml.clone(),
-            index,
-            name: name.clone(),
-            device: None,
-            counter_tries_left: 0,
-            list_processes,
-        };
+        let gpu = NvidiaGpu { nvml: nvml.clone(), generation, index, name: name.clone(), options, timeout };
         (name, Box::new(gpu) as Box<dyn Meter>)
     });
     Ok(gpus.collect())
 }
 
-fn fault(error: NvmlError) -> Fault {
-    match error {
-        NvmlError::NotSupported => Fault::absent("the GPU reports neither energy nor power (NVML status 3)"),
-        _ => Fault::failing(nvml::explain(&error)),
-    }
-}
-
-fn value(gpu: &Device<'_>, counter_tries_left: &mut u8) -> Result<Value, Fault> {
-    match gpu.total_energy_consumption() {
-        Ok(millijoules) if millijoules > 0 => {
-            *counter_tries_left = COUNTER_TRIES;
-            Ok(Value::counter(Energy::from_milli(millijoules)))
-        }
-        Ok(_) | Err(NvmlError::NotSupported | NvmlError::FailedToLoadSymbol(_))
-            if *counter_tries_left > 0 =>
-        {
-            *counter_tries_left -= 1;
-            Err(Fault::failing("NVML gave no energy this time"))
-        }
-        Ok(_) | Err(NvmlError::NotSupported | NvmlError::FailedToLoadSymbol(_)) => {
-            match gpu.power_usage().map_err(fault)? {
-                0 => Err(Fault::failing("NVML reads 0 W, so it measures nothing")),
-                milliwatts => Ok(Value::watts(Power::from_milli(milliwatts.into()))),
-            }
-        }
-        Err(error) => Err(fault(error)),
-    }
+/// Only a Grace that shares its module with a GPU has this meter.
+fn has_module_meter(hardware: &Hardware) -> bool {
+    let meters = sysfs::hwmon_chips(&hardware.root, "power_meter");
+    let mut labels = meters.iter().filter_map(|meter| sysfs::text(meter.join("power1_oem_info")));
+    labels.any(|label| label.starts_with("Module Power"))
 }
 
 impl Meter for NvidiaGpu {
-    /// The UUID is read each time, because an index can pass to another GPU. Looking a GPU up by its UUID
-    /// would touch the others.
     fn read(&mut self) -> Result<Reading, Fault> {
-        let gpu = self.nvml.device_by_index(self.index).map_err(fault)?;
-        let uuid = gpu.uuid().map_err(fault)?;
-        let value = value(&gpu, &mut self.counter_tries_left)?;
-        if self.device.as_ref().is_none_or(|(known, _)| *known != uuid) {
-            let minor = gpu.minor_number().ok().and_then(|minor| minor.try_into().ok());
-            self.device = minor.map(|minor| (uuid.clone(), GpuDevice(minor)));
+        let Measurement { uuid, minor, figure, busy, pids } =
+            self.nvml.measure(self.index, self.options, self.timeout)?;
+        // The figure may be seconds younger than the request, since NVML had to start first.
+        if std::mem::replace(&mut self.generation, self.nvml.generation()) != self.generation {
+            return Err(Fault::failing("the NVML process had ended, and was started again"));
         }
-        let coverage = Coverage::Gpu(self.device.as_ref().map(|&(_, device)| device));
-        let mut reading =
-            Reading::new(coverage, vec![Sample::counted(uuid, Part::Gpu(self.name.clone()), Ok(value))]);
-        match self.list_processes.then(|| nvml::pids(&gpu)) {
-            Some(Ok(pids)) => reading.pids = pids,
-            Some(Err(error)) => {
-                reading.warning =
-                    Some(format!("cannot list its processes for shares: {}", nvml::explain(&error)))
+        let value = match figure {
+            Figure::Millijoules(count) => Value::counter(Energy::from_milli(count)),
+            Figure::Milliwatts(count) => Value::watts(Power::from_milli(count.into())),
+            Figure::Unsupported => {
+                return Err(Fault::absent("the GPU reports neither energy nor power (NVML status 3)"));
             }
-            None => {}
+        };
+        let device = minor.and_then(|minor| minor.try_into().ok()).map(GpuDevice);
+        let sample = Sample::counted(uuid, Part::Gpu(self.name.clone()), Ok(value));
+        let mut reading = Reading { busy, ..Reading::new(Coverage::Gpu(device), vec![sample]) };
+        match pids.map_err(Fault::from) {
+            Ok(pids) => reading.pids = pids,
+            Err(fault) => reading.warning = Some(format!("cannot list its processes for shares: {fault}")),
         }
         Ok(reading)
     }

@@ -59,6 +59,7 @@ pub fn die_of(signal: Signal) {
 pub fn exit(status: u8) -> ! {
     // Whatever wrote to stdout has already flushed it and reported a failure.
     let _ = io::stdout().flush();
+    crate::gpu::nvml::end_children();
     // SAFETY: `_exit` has no preconditions, and no code of this process runs after it.
     unsafe { libc::_exit(status.into()) }
 }

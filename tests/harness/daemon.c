@@ -8,7 +8,9 @@
 #include <inttypes.h>
 #include <pthread.h>
 #include <string.h>
+#include <signal.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -209,6 +211,19 @@ static void run(char *line)
         suspended = IS("suspend");
     } else if (IS("fork")) {
         run_in_child(line);
+    } else if (IS("fork_and_stay")) {
+        pid_t child = fork();
+        if (child == 0) {
+            sleep(120);
+            _exit(0);
+        }
+        printf("%d", child);
+    } else if (IS("reap_children")) {
+        signal(SIGCHLD, SIG_IGN);
+    } else if (IS("open_sockets")) {
+        /* Without close-on-exec, and more than one read of /proc/self/fd lists. */
+        for (int i = 0; i < 300; i++)
+            REQUIRE(socket(AF_UNIX, SOCK_STREAM, 0) >= 0);
     } else if (IS("fini")) {
         plugin.fini();
     } else if (IS("unload")) {

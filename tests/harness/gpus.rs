@@ -122,3 +122,21 @@ fn a_driver_that_does_not_match_its_library_is_one_error_and_the_node_is_still_m
     slurmd.await_watts(650);
     slurmd.stop();
 }
+
+#[test]
+fn the_counter_of_a_gh200_covers_grace_too_so_its_power_is_used() {
+    let by_name: fn(&Slurm, &support::Gpu) = |_, gpu| gpu.set("name", "NVIDIA GH200 480GB");
+    let by_firmware: fn(&Slurm, &support::Gpu) = |slurm, _| {
+        slurm.node.write("/sys/class/hwmon/hwmon0/name", "power_meter\n");
+        slurm.node.write("/sys/class/hwmon/hwmon0/power1_oem_info", "Module Power Socket 0\n");
+    };
+    for make_module in [by_name, by_firmware] {
+        let slurm = Slurm::new(&["EnergyGPUs=separate"]);
+        let (grace, gpu) = (slurm.node.add_bmc(400), slurm.node.add_gpu(400));
+        gpu.set("counter_factor", 2);
+        make_module(&slurm, &gpu);
+        let truth = || grace.joules() + gpu.joules();
+        let slurmd = slurm.slurmd_at(800);
+        Step::begin(slurm.slurmstepd(&slurmd), &truth).run_and_check(800);
+    }
+}

@@ -285,6 +285,10 @@ impl Daemon {
         self.log().lines().filter_map(|line| line.strip_prefix(&prefix)).map(str::to_owned).collect()
     }
 
+    pub fn pid(&self) -> nix::unistd::Pid {
+        nix::unistd::Pid::from_raw(self.child.id().try_into().unwrap())
+    }
+
     /// The entries of a folder under `/proc/PID`.
     pub fn proc_entries(&self, folder: &str) -> Vec<PathBuf> {
         let entries = fs::read_dir(format!("/proc/{}/{folder}", self.child.id())).unwrap();

@@ -200,7 +200,7 @@ impl NvmlStatus {
 }
 
 /// What a new GPU answers. `nvml.c` shows which call reads each setting.
-const A100: [(&str, &str); 21] = [
+const A100: [(&str, &str); 22] = [
     ("name", "NVIDIA A100-SXM4-40GB"),
     ("memory", "42949672960 1073741824"),
     ("capability", "8.0"),
@@ -208,6 +208,7 @@ const A100: [(&str, &str); 21] = [
     ("clocks", "1095 1095 1215 585"),
     ("max_clocks", "1410 1410 1215 1290"),
     ("celsius", "41"),
+    ("utilization", "97 40"),
     ("limit_milliwatts", "400000"),
     ("ecc", "1 1"),
     ("corrected_errors", "0"),

@@ -140,6 +140,7 @@ CALL(nvmlDeviceGetPowerManagementLimit(gpu_t gpu, unsigned *out), gpu, "limit_mi
 CALL(nvmlDeviceGetRetiredPagesPendingStatus(gpu_t gpu, unsigned *out), gpu, "retirement_pending", "%u", out)
 CALL(nvmlDeviceGetMaxMigDeviceCount(gpu_t gpu, unsigned *out), gpu, "mig_slots", "%u", out)
 CALL(nvmlDeviceGetCudaComputeCapability(gpu_t gpu, int *major, int *minor), gpu, "capability", "%d.%d", major, minor)
+CALL(nvmlDeviceGetUtilizationRates(gpu_t gpu, unsigned *out), gpu, "utilization", "%u %u", out, out + 1)
 CALL(nvmlDeviceGetEccMode(gpu_t gpu, unsigned *now, unsigned *pending), gpu, "ecc", "%u %u", now, pending)
 CALL(nvmlDeviceGetMigMode(gpu_t gpu, unsigned *now, unsigned *pending), gpu, "mig", "%u %u", now, pending)
 
@@ -224,12 +225,13 @@ int nvmlDeviceGetPowerUsage(gpu_t gpu, unsigned *milliwatts)
     return status;
 }
 
+/* A `counter_factor` makes the counter cover more than the GPU, as on a GH200. */
 int nvmlDeviceGetTotalEnergyConsumption(gpu_t gpu, uint64_t *millijoules)
 {
     char text[SETTING_MAX];
     int status = ask(gpu, "energy", text);
     if (!status)
-        *millijoules = read_load(gpu).millijoules;
+        *millijoules = read_load(gpu).millijoules * (uint64_t)number_setting(gpu, "counter_factor", 1);
     return status;
 }
 
@@ -263,4 +265,5 @@ PROCESSES(nvmlDeviceGetComputeRunningProcesses_v2, "pids")
 PROCESSES(nvmlDeviceGetComputeRunningProcesses_v3, "pids")
 PROCESSES(nvmlDeviceGetGraphicsRunningProcesses_v2, "graphics_pids")
 PROCESSES(nvmlDeviceGetGraphicsRunningProcesses_v3, "graphics_pids")
+PROCESSES(nvmlDeviceGetMPSComputeRunningProcesses_v2, "mps_pids")
 PROCESSES(nvmlDeviceGetMPSComputeRunningProcesses_v3, "mps_pids")

@@ -80,6 +80,8 @@ fn a_process_is_found_on_its_gpus_and_never_guessed_onto_one() {
     let (node, gpus) = three_gpus();
     gpus[1].set("graphics_pids", 4242);
     gpus[2].set_pids(&[4242]);
+    gpus[0].set("mps_pids", 77);
+    assert_eq!(column(&ran(&node, "gpus --pid 77 --json").json(), "index"), json!([0]));
     assert_eq!(column(&ran(&node, "gpus --pid 4242 --json").json(), "index"), json!([1, 2]));
     let idle = ran(&node, "gpus --pid 1 --json");
     idle.ended(1, "process 1 uses no GPU");

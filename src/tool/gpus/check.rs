@@ -2,7 +2,9 @@
 
 use serde::Serialize;
 
-use crate::gpu::inventory::{Error, Gpu, Inventory};
+use super::inventory::Inventory;
+use crate::energy::Fault;
+use crate::gpu::Description;
 use crate::tool::output::{self, cell, counted};
 use crate::tool::{FAILURE, Outcome, SUCCESS};
 
@@ -22,7 +24,7 @@ struct Verdict {
     reason: String,
 }
 
-pub fn run(found: Result<Option<Inventory>, Error>, expected: Option<usize>, json: bool) -> Outcome {
+pub fn run(found: Result<Option<Inventory>, Fault>, expected: Option<usize>, json: bool) -> Outcome {
     let (gpus, reason) = match found {
         Err(error) => (Vec::new(), Some(error.to_string())),
         Ok(inventory) => {
@@ -53,8 +55,8 @@ pub fn run(found: Result<Option<Inventory>, Error>, expected: Option<usize>, jso
     Ok(if check.passed { SUCCESS } else { FAILURE })
 }
 
-fn judge(gpu: Gpu) -> Verdict {
-    let fault = match (gpu.error, gpu.ecc_uncorrected_errors, gpu.compute_mode) {
+fn judge(gpu: Description) -> Verdict {
+    let fault = match (gpu.error, gpu.ecc_uncorrected_errors, gpu.compute_mode.as_deref()) {
         (Some(error), ..) => Some(error),
         (_, Some(errors @ 1..), _) => Some(format!(
             "{} since the driver was loaded; drain the GPU and run `nvidia-smi --gpu-reset`",

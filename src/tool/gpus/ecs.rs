@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{Context, ensure};
 use serde::Serialize;
 
-use crate::gpu::inventory::Inventory;
+use super::inventory::Inventory;
 use crate::tool::output::{self, counted};
 use crate::tool::{Outcome, SUCCESS};
 

@@ -2,15 +2,17 @@
 
 mod check;
 mod ecs;
+mod inventory;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use comfy_table::Cell;
 
+use self::inventory::Inventory;
 use super::output::{self, cell, known};
 use super::{FAILURE, Outcome, SUCCESS, quantity};
-use crate::gpu::inventory::{Gpu, Inventory};
+use crate::gpu::Description;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -89,7 +91,7 @@ pub fn run(arguments: &Arguments) -> Outcome {
     Ok(if arguments.pid.is_some() { FAILURE } else { SUCCESS })
 }
 
-fn overview(gpus: &[Gpu]) -> String {
+fn overview(gpus: &[Description]) -> String {
     let titles = [">GPU", ">MINOR", "NAME", "PCI ADDRESS", ">MEMORY", ">POWER", "PIDS"];
     let rows = gpus.iter().map(|gpu| {
         [
@@ -105,7 +107,7 @@ fn overview(gpus: &[Gpu]) -> String {
     output::table(&titles, rows)
 }
 
-fn details(gpus: &[Gpu]) -> String {
+fn details(gpus: &[Description]) -> String {
     let megahertz = |clock: Option<u32>| known(clock.map(|clock| format!("{clock} MHz")));
     let switch = |enabled: Option<bool>| known(enabled.map(|enabled| if enabled { "on" } else { "off" }));
     let blocks = gpus.iter().map(|gpu| {
@@ -125,7 +127,7 @@ fn details(gpus: &[Gpu]) -> String {
             ("Highest memory clock", megahertz(gpu.max_memory_clock_mhz)),
             ("ECC", switch(gpu.ecc_enabled)),
             ("Uncorrected errors", known(gpu.ecc_uncorrected_errors)),
-            ("Compute mode", known(gpu.compute_mode)),
+            ("Compute mode", known(gpu.compute_mode.as_ref())),
             ("MIG", switch(gpu.mig_enabled)),
             ("Power", known(gpu.power_watts.map(quantity::watts))),
             ("Power limit", known(gpu.power_limit_watts.map(quantity::watts))),

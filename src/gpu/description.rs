@@ -1,0 +1,37 @@
+//! All that a GPU says about itself.
+
+use borsh::{BorshDeserialize, BorshSerialize};
+
+/// One physical GPU. What it does not report is `None`. The fields are those of `sjoule gpus --json`.
+#[derive(Clone, Debug, Default, BorshSerialize, BorshDeserialize)]
+#[cfg_attr(feature = "cli", derive(serde::Serialize))]
+pub struct Description {
+    pub index: u32,
+    /// Why the GPU is failing. The other fields then hold what it told before that.
+    pub error: Option<String>,
+    /// The N of /dev/nvidiaN, which need not be the index.
+    pub minor: Option<u32>,
+    pub uuid: Option<String>,
+    pub name: Option<String>,
+    pub pci_address: Option<String>,
+    pub memory_bytes: Option<u64>,
+    pub memory_used_bytes: Option<u64>,
+    pub compute_capability: Option<String>,
+    pub cores: Option<u32>,
+    pub clock_mhz: Option<u32>,
+    pub max_clock_mhz: Option<u32>,
+    pub memory_clock_mhz: Option<u32>,
+    pub max_memory_clock_mhz: Option<u32>,
+    pub ecc_enabled: Option<bool>,
+    /// Since the driver was loaded.
+    pub ecc_uncorrected_errors: Option<u64>,
+    pub compute_mode: Option<String>,
+    pub mig_enabled: Option<bool>,
+    pub power_watts: Option<f64>,
+    pub power_limit_watts: Option<f64>,
+    /// Since the driver was loaded.
+    pub energy_joules: Option<u64>,
+    pub pids: Option<Vec<u32>>,
+    /// The indices of the GPUs whose memory this one can read directly.
+    pub peers: Option<Vec<u32>>,
+}

@@ -1,0 +1,96 @@
+//! NVIDIA's management library, called in a child process.
+//!
+//! A thread that is stuck in the driver cannot be killed, and keeps its whole process from exiting. And
+//! no GPU can be reset while any process has NVML open. A child can be left behind, or ended at once.
+
+mod children;
+mod describe;
+mod measure;
+mod processes;
+mod protocol;
+mod server;
+mod spawn;
+
+use std::path::Path;
+use std::time::Duration;
+
+use borsh::BorshDeserialize;
+#[cfg(feature = "cli")]
+pub use children::end_all as end_children;
+use protocol::{Driver, Request, Subject};
+pub use protocol::{Figure, Measurement, Options};
+
+use crate::energy::Fault;
+
+/// Whether the folder `dev` holds any of the driver's device files. Without them, NVML is not to be loaded.
+pub fn has_device_files(dev: &Path) -> bool {
+    dev.read_dir().is_ok_and(|entries| {
+        entries.flatten().any(|entry| entry.file_name().as_encoded_bytes().starts_with(b"nvidia"))
+    })
+}
+
+/// NVML. The first call starts the child, and so does the first after a crash. Dropping this ends it.
+///
+/// Calls about different GPUs run at the same time. Each gives up after its `timeout`, and its GPU
+/// gets no other call until that one has returned.
+#[derive(Default)]
+pub struct Nvml(children::Handle);
+
+impl Nvml {
+    /// Changes whenever the child is started.
+    pub fn generation(&self) -> u64 {
+        self.0.generation()
+    }
+
+    /// Touches no GPU: one that is stuck must not keep the others from being found.
+    pub fn driver(&self, timeout: Duration) -> Result<Driver, Fault> {
+        self.call(None, Request::Driver, timeout)
+    }
+
+    pub fn measure(&self, gpu: u32, options: Options, timeout: Duration) -> Result<Measurement, Fault> {
+        self.call(Some(gpu), Request::Measure(options), timeout)
+    }
+
+    fn call<T: BorshDeserialize>(
+        &self,
+        subject: Subject,
+        request: Request,
+        timeout: Duration,
+    ) -> Result<T, Fault> {
+        borsh::from_slice(&self.0.call(subject, request, timeout)?)
+            .map_err(|error| Fault::failing(format!("the NVML process gave a damaged answer: {error}")))
+    }
+}
+
+#[cfg(feature = "cli")]
+impl Nvml {
+    /// Only what tells a GPU from the others.
+    pub fn identify(&self, gpu: u32, timeout: Duration) -> Result<super::Description, Fault> {
+        self.call(Some(gpu), Request::Identify, timeout)
+    }
+
+    /// All but its peers.
+    pub fn describe(&self, gpu: u32, timeout: Duration) -> Result<super::Description, Fault> {
+        self.call(Some(gpu), Request::Describe, timeout)
+    }
+
+    /// The GPUs among `others` whose memory `gpu` can read directly.
+    pub fn peers(&self, gpu: u32, others: &[u32], timeout: Duration) -> Result<Vec<u32>, Fault> {
+        self.call(Some(gpu), Request::Peers(others.into()), timeout)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_drivers_files_count_as_device_files() {
+        let dev = tempfile::tempdir().unwrap();
+        assert!(!has_device_files(&dev.path().join("missing")));
+        std::fs::write(dev.path().join("nvme0"), "").unwrap();
+        assert!(!has_device_files(dev.path()));
+        std::fs::write(dev.path().join("nvidia3"), "").unwrap();
+        assert!(has_device_files(dev.path()));
+    }
+}

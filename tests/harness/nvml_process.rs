@@ -1,0 +1,172 @@
+//! The child process in which slurmd calls NVML.
+
+use std::path::{Path, PathBuf};
+
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{WaitPidFlag, waitpid};
+use nix::unistd::Pid;
+
+use super::*;
+
+const CONF: [&str; 2] = ["EnergyGPUs=separate", "EnergyIPMITimeout=1"];
+
+/// A field of /proc/PID/status.
+fn status(pid: Pid, field: &str) -> Option<String> {
+    let text = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    Some(text.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))?.trim().into())
+}
+
+fn pids_in(folder: impl AsRef<Path>) -> impl Iterator<Item = Pid> {
+    let entries = fs::read_dir(folder).unwrap().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Pid::from_raw)
+}
+
+/// Zombies are children too.
+fn children(daemon: &Daemon) -> Vec<Pid> {
+    pids_in("/proc").filter(|&pid| status(pid, "PPid") == Some(daemon.pid().to_string())).collect()
+}
+
+#[track_caller]
+fn only_child(daemon: &Daemon) -> Pid {
+    let children = children(daemon);
+    assert_eq!(children.len(), 1);
+    children[0]
+}
+
+/// A slurmd with a running step, for which it needs the GPUs. It waits until the node shows `watts`.
+fn busy(slurm: &Slurm, mut slurmd: Daemon, watts: u64) -> (Daemon, Daemon) {
+    let mut slurmstepd = slurm.slurmstepd(&slurmd);
+    slurmstepd.set(Set::StepPtr);
+    slurmd.await_watts(watts);
+    (slurmd, slurmstepd)
+}
+
+/// A node of 100 W, and a GPU of 400 W.
+fn node_with_gpu() -> (Slurm, support::Gpu) {
+    let slurm = Slurm::new(&CONF);
+    slurm.node.add_bmc(100);
+    let gpu = slurm.node.add_gpu(400);
+    (slurm, gpu)
+}
+
+fn reconfigure(slurm: &Slurm, slurmd: &mut Daemon) {
+    slurmd.call("fini");
+    slurmd.call("unload");
+    slurmd.load(&slurm.plugin);
+    slurmd.configure(&slurm.conf);
+}
+
+#[test]
+fn the_child_has_nvml_and_none_of_slurmds_descriptors_and_is_reaped_at_the_end() {
+    let (slurm, _) = node_with_gpu();
+    let mut slurmd = slurm.spawn(Role::Slurmd, &[]);
+    slurmd.call("open_sockets");
+    slurmd.load(&slurm.plugin);
+    slurmd.configure(&slurm.conf);
+    let (mut slurmd, _step) = busy(&slurm, slurmd, 500);
+    let child = only_child(&slurmd);
+    assert_eq!(status(child, "Name").unwrap(), "sjoule-nvml");
+
+    let has_nvml =
+        |pid: Pid| fs::read_to_string(format!("/proc/{pid}/maps")).unwrap().contains("libnvidia-ml");
+    assert!(has_nvml(child) && !has_nvml(slurmd.pid()));
+    let files = |pid: Pid| -> Vec<PathBuf> {
+        let links = fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten();
+        links.filter_map(|link| link.path().read_link().ok()).collect()
+    };
+    let (slurmds, mut shared) = (files(slurmd.pid()), files(child));
+    shared.retain(|file| slurmds.contains(file) && file != Path::new("/dev/null"));
+    assert_eq!(shared, [slurm.plugin.canonicalize().unwrap()]);
+
+    slurmd.call("fini");
+    wait_until("the child is reaped", || children(&slurmd).is_empty());
+    wait_until("the threads end", || slurmd.plugin_threads().is_empty());
+}
+
+#[test]
+fn the_child_dies_with_a_slurmd_that_is_killed() {
+    let (slurm, gpu) = node_with_gpu();
+    let (mut slurmd, _step) = busy(&slurm, slurm.start(Role::Slurmd), 500);
+    let child = only_child(&slurmd);
+    gpu.stick();
+    wait_until("a call is stuck", || gpu.stuck_calls() == 1);
+    // A fork of slurmd holds its end of the socket open, so the child sees no end of file.
+    let fork = Pid::from_raw(slurmd.call("fork_and_stay").parse().unwrap());
+    slurmd.kill();
+    wait_until("the child dies", || status(child, "State").is_none_or(|state| state.starts_with('Z')));
+    kill(fork, Signal::SIGKILL).unwrap();
+}
+
+#[test]
+fn a_child_that_crashes_is_started_anew_also_if_the_host_reaps_it() {
+    for host in ["ping", "reap_children"] {
+        let (slurm, gpu) = node_with_gpu();
+        let (mut slurmd, _step) = busy(&slurm, slurm.start(Role::Slurmd), 500);
+        slurmd.call(host);
+        let first = only_child(&slurmd);
+        kill(first, Signal::SIGKILL).unwrap();
+        gpu.set_watts(900);
+        slurmd.await_watts(1000);
+        assert_ne!(only_child(&slurmd), first);
+        assert_eq!(slurmd.logged("error").iter().filter(|line| line.contains("internal")).count(), 0);
+        slurmd.stop();
+    }
+}
+
+#[test]
+fn the_child_starts_after_the_plugins_file_has_been_replaced_or_deleted() {
+    let (mut slurm, gpu) = node_with_gpu();
+    let installed = slurm.node.path("lib/a name: with spaces.so");
+    fs::copy(&slurm.plugin, &installed).unwrap();
+    slurm.plugin = installed.clone();
+    let (mut slurmd, _step) = busy(&slurm, slurm.start(Role::Slurmd), 500);
+
+    fs::rename(slurm.node.write("later", "another release"), &installed).unwrap();
+    gpu.set_watts(900);
+    reconfigure(&slurm, &mut slurmd);
+    slurmd.await_watts(1000);
+
+    fs::remove_file(&installed).unwrap();
+    kill(only_child(&slurmd), Signal::SIGKILL).unwrap();
+    gpu.set_watts(200);
+    slurmd.await_watts(300);
+}
+
+/// A traced thread that is killed keeps its process from being reaped until the tracer has waited for it.
+/// To the parent, that is how a thread looks that is stuck in the kernel.
+#[allow(unsafe_code)]
+fn make_unkillable(process: Pid) -> Pid {
+    let thread = pids_in(format!("/proc/{process}/task")).find(|&thread| thread != process).unwrap();
+    // SAFETY: this request takes no pointers, and does not stop the thread.
+    let seized = unsafe { nix::libc::ptrace(nix::libc::PTRACE_SEIZE, thread.as_raw(), 0_usize, 0_usize) };
+    assert_eq!(seized, 0, "{}", std::io::Error::last_os_error());
+    thread
+}
+
+#[test]
+fn a_gpu_that_holds_one_child_is_not_asked_by_the_next_ones() {
+    let (slurm, sick) = node_with_gpu();
+    let healthy = slurm.node.add_gpu(500);
+    let (mut slurmd, _step) = busy(&slurm, slurm.start(Role::Slurmd), 1000);
+    sick.stick();
+    wait_until("the fault is logged", || errors_with(&slurmd, "gpu0") > 0);
+    let stuck_thread = make_unkillable(only_child(&slurmd));
+
+    for watts in [5000, 2500, 5000] {
+        reconfigure(&slurm, &mut slurmd);
+        healthy.set_watts(watts);
+        // The sick GPU may still be estimated.
+        wait_until("the healthy GPU is measured", || {
+            (watts..watts + 600).contains(&slurmd.energy(Get::NodeEnergyUp).watts)
+        });
+        wait_until("only the stuck child and one more are left", || children(&slurmd).len() == 2);
+    }
+    assert_eq!(sick.stuck_calls(), 1);
+
+    sick.set_watts(1500);
+    sick.heal();
+    waitpid(stuck_thread, Some(WaitPidFlag::__WALL)).unwrap();
+    slurmd.await_watts(6600);
+    only_child(&slurmd);
+    slurmd.stop();
+}
