@@ -4,12 +4,16 @@
 #![forbid(unsafe_code)]
 #![allow(dead_code, unused_imports, reason = "the commands that read records come next")]
 
+mod convert;
 mod line;
 #[cfg(feature = "cli")]
 mod read;
 mod time;
+mod write;
 
+pub use convert::BootTime;
 pub use line::{Components, Covers, GpuEntry, JobEntry, Line, MeterStatus};
 #[cfg(feature = "cli")]
 pub use read::*;
 pub use time::{Day, Span, Time};
+pub use write::Recorder;

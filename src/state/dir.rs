@@ -49,6 +49,10 @@ impl StateDir {
         self.0.join(name)
     }
 
+    pub fn open_for_reading(&self, name: &str) -> io::Result<File> {
+        options().read(true).open(self.file(name))
+    }
+
     pub fn load<T: Stored>(&self, name: &str) -> Result<(T, BootId), LoadError> {
         load(&options().read(true).open(self.file(name))?)
     }

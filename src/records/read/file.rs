@@ -112,7 +112,10 @@ impl<'a> NodeReader<'a> {
         if line.node != self.node {
             return Some((Kind::OtherNode, format!("it is a record of {}; skipped", line.node)));
         }
-        if !self.seen.insert((line.start, line.end, line.uptime_ms)) {
+        // Jobs that end in the same millisecond give lines that look alike, and hold no energy.
+        if !self.seen.insert((line.start, line.end, line.uptime_ms))
+            && (line.start < line.end || line.joules > 0)
+        {
             return Some((Kind::Duplicate, "it repeats an earlier line; counted once".into()));
         }
         let uptime_ms = line.uptime_ms.saturating_add(line.span().length().as_millis() as u64);
