@@ -1,18 +1,25 @@
-"""Measures sjoule beside Slurm's own xcc plugin. Prints Markdown tables and draws the plot."""
+"""Measures sjoule beside Slurm's own ipmi and xcc plugins. Prints Markdown tables and draws the plot."""
 
 import argparse
 import os
 import signal
 import statistics
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
 from . import measure, plot
-from .measure import NO_PLUGIN, SJOULE, SJOULE_RAPL, STEP_WATTS, STOCK, STOCK_TUNED
+from .measure import COUNTER, NO_PLUGIN, STEP_WATTS, STOCK_IPMI, STOCK_XCC, USUAL, USUAL_RECORDING, Errors, Setup
 
 _PLOT = Path(__file__).parents[2] / "docs/bench.svg"
+_PARTS = {
+    "usual": "the error of steps on a node with late DCMI watts and RAPL, and the plot",
+    "counter": "the error of steps on an XCC counter",
+    "sampler": "slurmd's CPU time while a step runs",
+    "overhead": "the time and memory added to a step",
+    "crowds": "many steps at once",
+}
 
 
 def _table(caption: str, head: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -20,46 +27,78 @@ def _table(caption: str, head: Sequence[str], rows: Iterable[Sequence[object]]) 
     print(f"\n{caption}\n", *(f"| {' | '.join(map(str, line))} |" for line in lines), sep="\n", flush=True)
 
 
-def _accuracy(quick: bool, picture: Path | None) -> None:
-    setups = SJOULE, STOCK, STOCK_TUNED
-    lengths = (0.1, 1, 5) if quick else (0.1, 0.3, 1, 2, 5, 10, 30, 100)
-    with ThreadPoolExecutor() as pool:
-        results = list(pool.map(lambda setup: measure.step_errors(setup, lengths, 10 if quick else 100), setups))
-    sizes = [{length: [abs(error) for error in errors] for length, errors in result.items()} for result in results]
+def _label(setup: Setup) -> list[str]:
+    return ["XCC counter" if setup in (COUNTER, STOCK_XCC) else "Late watts and RAPL", setup.name]
+
+
+def _error_table(meter: str, results: Mapping[str, Future[Errors]]) -> dict[str, dict[float, float]]:
+    """Returns the medians."""
+    sizes = {
+        name: {length: [abs(error) for error in errors] for length, errors in result.result().items()}
+        for name, result in results.items()
+    }
+
+    def cell(errors: list[float]) -> str:
+        return f"{statistics.median(errors):.1%}" + (f", {max(errors):.1%}" if len(errors) > 1 else "")
+
     _table(
-        f"Error of a {STEP_WATTS} W step in `sacct`: the median, and the worst.",
-        ["Step", "Runs", *(setup.name for setup in setups), "sjoule's worst, as time"],
+        f"Error of a {STEP_WATTS} W step in `sacct`, on {meter}: the median, and the worst.",
+        ["Step", "Runs", *sizes],
         (
-            [
-                f"{length:g} s",
-                len(sizes[0][length]),
-                *(f"{statistics.median(size[length]):.2%}, {max(size[length]):.2%}" for size in sizes),
-                f"{1000 * length * max(sizes[0][length]):.0f} ms",
-            ]
-            for length in lengths
+            [f"{length:g} s", len(errors), *(cell(size[length]) for size in sizes.values())]
+            for length, errors in sizes["sjoule"].items()
         ),
     )
-    if picture:
-        medians = [{length: statistics.median(errors) for length, errors in size.items()} for size in sizes]
-        title = "Median error of a step's energy in sacct, on a simulated Lenovo XCC counter"
-        picture.write_text(plot.svg(title, {setup.name: line for setup, line in zip(setups, medians, strict=True)}))
+    return {name: {length: statistics.median(size[length]) for length in size} for name, size in sizes.items()}
+
+
+def _waiting_parts(parts: Sequence[str], quick: bool, picture: Path | None) -> None:
+    """These mostly wait, so they run side by side."""
+    lengths, budget = ((0.5, 2, 5), 10) if quick else ((0.1, 0.5, 1, 2, 5, 10, 30, 100), 100)
+    usual, counter, shares = {}, {}, {}
+    with ThreadPoolExecutor(max_workers=16) as pool:
+        if "usual" in parts:
+            usual["sjoule"] = pool.submit(measure.step_errors, USUAL, lengths, budget, after_a_job=True)
+            usual["sjoule, first step"] = pool.submit(measure.first_step_errors, USUAL, lengths)
+            for setup in (STOCK_IPMI, measure.STOCK_IPMI_TUNED):
+                usual[setup.name] = pool.submit(measure.step_errors, setup, lengths, budget)
+        if "counter" in parts:
+            for setup in (COUNTER, STOCK_XCC, measure.STOCK_XCC_TUNED):
+                counter[setup.name] = pool.submit(measure.step_errors, setup, lengths, budget)
+        if "sampler" in parts:
+            for setup in (NO_PLUGIN, USUAL, measure.USUAL_GPUS, COUNTER):
+                shares[setup] = pool.submit(measure.slurmd_cpu_share, setup, budget)
+    if usual:
+        medians = _error_table("late DCMI watts and RAPL", usual)
+        if picture:
+            title = "Median error of a step's energy in sacct, on a simulated node with late DCMI watts and RAPL"
+            picture.write_text(plot.svg(title, medians))
+    if counter:
+        _error_table("an XCC counter", counter)
+    if shares:
+        bare = shares.pop(NO_PLUGIN).result()
+        _table(
+            f"slurmd's CPU time while a step runs for {budget} s, beyond the {bare:.4%} with no plugin.",
+            ["Node", "Plugin", "Of one core"],
+            ([*_label(setup), f"{share.result() - bare:.3%}"] for setup, share in shares.items()),
+        )
 
 
 def _overhead(quick: bool) -> None:
-    rounds = 20 if quick else 150
-    results = measure.step_overhead((SJOULE, SJOULE_RAPL, STOCK), rounds)
+    rounds = 20 if quick else 120
+    results = measure.step_overhead((USUAL, USUAL_RECORDING, STOCK_IPMI, COUNTER, STOCK_XCC), rounds)
     _table(
         f"Added to a step: the median of {rounds} paired runs, with its 95% interval. A BMC read takes 10 ms.",
-        ["Plugin", "Time", "Private memory"],
+        ["Node", "Plugin", "Time", "Private memory"],
         (
-            [setup.name, f"{added.milliseconds:.1f} ± {added.uncertainty:.1f} ms", f"{added.private_kib:.0f} KiB"]
+            [*_label(setup), f"{added.milliseconds:.1f} ± {added.uncertainty:.1f} ms", f"{added.private_kib:.0f} KiB"]
             for setup, added in results.items()
         ),
     )
 
 
 def _crowds(quick: bool) -> None:
-    setups, sizes, seconds = (SJOULE, STOCK, NO_PLUGIN), (1, 20) if quick else (1, 20, 200), 5
+    setups, sizes, seconds = (COUNTER, STOCK_XCC, NO_PLUGIN), (1, 20) if quick else (1, 20, 200), 5
     with ExitStack() as stack, ThreadPoolExecutor() as pool:
         clusters = list(pool.map(lambda setup: stack.enter_context(setup.cluster()), setups))
         results = [measure.crowds(slurm, sizes, seconds) for slurm in clusters]
@@ -79,19 +118,24 @@ def _crowds(quick: bool) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    listing = "\n".join(f"  {name:<10}{what}" for name, what in _PARTS.items())
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog=f"parts:\n{listing}", formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", metavar="PART", help="measure only these")
     parser.add_argument("--quick", action="store_true", help="fewer and shorter steps, and no plot")
-    parser.add_argument("--only", choices=("accuracy", "overhead", "crowds"), help="run one experiment")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="where to draw (default: docs/bench.svg)")
     options = parser.parse_args()
+    parts = options.parts or list(_PARTS)
+    if unknown := [part for part in parts if part not in _PARTS]:
+        parser.error(f"there is no part {unknown[0]}; choose from {', '.join(_PARTS)}")
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the clusters end with this process
     with NO_PLUGIN.cluster() as slurm:
         print(f"Slurm {slurm.release}, {os.cpu_count()} processors, simulated meters.", flush=True)
-    if options.only in (None, "accuracy"):
-        _accuracy(options.quick, options.plot or (None if options.quick else _PLOT))
-    if options.only in (None, "overhead"):
+    _waiting_parts(parts, options.quick, options.plot or (None if options.quick else _PLOT))
+    if "overhead" in parts:
         _overhead(options.quick)
-    if options.only in (None, "crowds"):
+    if "crowds" in parts:
         _crowds(options.quick)
 
 

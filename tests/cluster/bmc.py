@@ -12,6 +12,11 @@ from .power import Power
 TICK = 0.05
 #: The counter's joules are 32 bits wide.
 WRAP = 2**32
+#: Late watts are the mean over this many seconds, and are renewed as often.
+WINDOW = 5.0
+#: The SDR record of the sensor that shows late watts too.
+SENSOR_RECORD = 1
+_SENSOR_STEP = 4  # watts for each count of its one byte
 
 # IANA enterprise numbers. The second is the one reserved for examples.
 _LENOVO, _OTHER_MAKER = 19046, 32473
@@ -21,11 +26,13 @@ _OK, _BUSY, _UNKNOWN_COMMAND, _BAD_DATA, _STARTING = b"\x00", b"\xc0", b"\xc1", 
 
 
 class Kind(enum.Enum):
-    """The one way in which a BMC reports power."""
+    """How a BMC reports power."""
 
     XCC_COUNTER = enum.auto()
     XCC_WATTS = enum.auto()
     DCMI = enum.auto()
+    #: As most BMCs are. An SDR sensor has the same figure, since Slurm's ipmi plugin reads no DCMI before 23.02.
+    LATE_DCMI = enum.auto()
 
 
 class Reply(NamedTuple):
@@ -33,6 +40,8 @@ class Reply(NamedTuple):
 
     data: bytes
     delay: float
+    #: It never arrives, and holds up no later request.
+    is_lost: bool = False
 
 
 class Bmc:
@@ -43,6 +52,8 @@ class Bmc:
         self.latency = 0.010
         #: Seconds more that the next reply alone takes.
         self.late = 0.0
+        #: The next reply alone is lost.
+        self.loses_next = False
         #: Answers nothing.
         self.mute = False
         #: Answers everything with "node busy".
@@ -52,6 +63,7 @@ class Bmc:
         #: When each request came, answered or not.
         self.requests: list[float] = []
         self._power, self._kind = power, kind
+        self._is_xcc = kind in (Kind.XCC_COUNTER, Kind.XCC_WATTS)
         self._starting_until = -math.inf
         self.set_counter(5_000_000)
 
@@ -62,6 +74,13 @@ class Bmc:
     def counter(self) -> float:
         """The joules that the XCC would report now."""
         return max(self._power.joules(_last_tick()) + self._counter_offset, 0) % WRAP
+
+    def watts(self, at: float) -> float:
+        """The watts that DCMI would report at that time."""
+        if self._kind is not Kind.LATE_DCMI:
+            return self._power.watts(at)
+        renewed = math.floor(at / WINDOW) * WINDOW
+        return self._power.between(renewed - WINDOW, renewed) / WINDOW
 
     def reset(self, seconds: float = 0.0) -> None:
         """Restarts: refuses requests for `seconds`, and counts from zero."""
@@ -74,7 +93,8 @@ class Bmc:
         if self.mute:
             return None
         delay, self.late = self.latency + self.late, 0.0
-        return Reply(self._serve(netfn, command, data), delay)
+        is_lost, self.loses_next = self.loses_next, False
+        return Reply(self._serve(netfn, command, data), delay, is_lost)
 
     def _serve(self, netfn: int, command: int, data: bytes) -> bytes:
         if time.monotonic() < self._starting_until:
@@ -88,14 +108,16 @@ class Bmc:
                 return _OK + bytes([self.restore_policy << 5 | 1, 0, 0])
             case 0x00, 0x06:
                 return self._set_restore_policy(data)
-            case 0x2C, 0x02 if self._kind is Kind.DCMI:
+            case 0x2C, 0x02 if not self._is_xcc:
                 return self._dcmi_reading(data)
-            case 0x3A, 0x32 if self._kind is not Kind.DCMI:
+            case 0x3A, 0x32 if self._is_xcc:
                 return self._xcc_reading(data)
+            case (0x0A, 0x20 | 0x22 | 0x23) | (0x04, 0x2D) if self._kind is Kind.LATE_DCMI:
+                return _OK + self._sensor(command, data)
         return _UNKNOWN_COMMAND
 
     def _device_id(self) -> bytes:
-        maker = _OTHER_MAKER if self._kind is Kind.DCMI else _LENOVO
+        maker = _LENOVO if self._is_xcc else _OTHER_MAKER
         # Device 0x20, revision 1, firmware 1.00, IPMI 2.0, a chassis device; then maker and product.
         return bytes([0x20, 1, 1, 0, 0x02, 0x80]) + maker.to_bytes(3, "little") + b"\x01\x00"
 
@@ -109,9 +131,20 @@ class Bmc:
     def _dcmi_reading(self, data: bytes) -> bytes:
         if data != b"\xdc\x01\x00\x00":
             return _BAD_DATA
-        watts = round(self._power.watts(time.monotonic()))
+        watts = round(self.watts(time.monotonic()))
         # Minimum, maximum and average are unlike the current figure, to catch a reader that takes them.
         return _OK + struct.pack("<BHHHHIIB", 0xDC, watts, 11, 9999, 77, int(time.time()), 1000, 0x40)
+
+    def _sensor(self, command: int, data: bytes) -> bytes:
+        match command:
+            case 0x20:  # the repository: its version, one record, no room, when it changed, it takes reservations
+                return struct.pack("<BHHIIB", 0x51, 1, 0, 1000, 1000, 0x02)
+            case 0x22:  # a reservation
+                return struct.pack("<H", 7)
+            case 0x23:  # that no record follows, and a part of this one
+                return b"\xff\xff" + _sensor_record()[data[4] :][: data[5]]
+        # The reading, that the sensor is being scanned, and that it has crossed no threshold.
+        return bytes([min(round(self.watts(time.monotonic()) / _SENSOR_STEP), 255), 0xC0, 0])
 
     def _xcc_reading(self, data: bytes) -> bytes:
         if data != b"\x04\x02\x00\x00\x00":
@@ -123,6 +156,16 @@ class Bmc:
             return _OK + struct.pack("<HIH24x", samples, round(samples * self._power.watts(tick)), 0) + clock
         fifo_index = round(tick / TICK) % 2**16
         return _OK + struct.pack("<HIH", fifo_index, *divmod(int(self.counter() * 1000), 1000)) + clock
+
+
+def _sensor_record() -> bytes:
+    """A Full Sensor Record: table 43-1 of IPMI 2.0."""
+    name = b"System Power"
+    key = bytes([0x20, 0, 1])  # the BMC's sensor 1
+    kind = bytes([0x07, 1, 0x7F, 0x40, 0x0B, 0x01])  # on the system board; "other units"; it has thresholds
+    scale = struct.pack("<6x BBB B B5x", 0, 6, 0, 0, _SENSOR_STEP)  # unsigned watts; linear; M
+    body = key + kind + scale + bytes(17) + bytes([0xC0 | len(name)]) + name
+    return struct.pack("<HBBB", SENSOR_RECORD, 0x51, 1, len(body)) + body
 
 
 def _last_tick() -> float:

@@ -60,7 +60,8 @@ class Driver:
 
         def finish() -> None:
             self._queue.popleft()
-            deliver(request._replace(netfn=request.netfn | 1, data=reply.data))
+            if not reply.is_lost:
+                deliver(request._replace(netfn=request.netfn | 1, data=reply.data))
             if self._queue:
                 self._begin()
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from .bmc import TICK
-from .node import Node
+from .node import IDLE_WATTS, Node
 from .sandbox import Failure
 from .slurm import Cluster, wait_for
 
@@ -132,10 +132,23 @@ class Step:
             span_bounds(node, span, node.marks[self.label], resolution) for node in nodes or self.job.nodes
         )
 
-    def check(self, *nodes: Node, resolution: float = TICK) -> None:
-        """Finishes the step, and requires that sacct charges it the energy of its nodes."""
-        bounds, charged = self.finish().bounds(*nodes, resolution=resolution), self.charge()
+    def check(self, *nodes: Node, resolution: float = TICK, missing: float = 0.0) -> None:
+        """Finishes the step, and requires that sacct charges it its nodes' energy, less at most a `missing` part."""
+        low, high = self.finish().bounds(*nodes, resolution=resolution)
+        bounds, charged = Bounds(low * (1 - missing), high), self.charge()
         assert bounds.admit(charged), f"sacct has {charged} J for {self.label}, which used {bounds}"
+
+
+def check_shares(sleeping: Step, busy: Step, watts: float) -> None:
+    """Finishes two jobs' steps on one node, of which `busy` began last and drew `watts`, and checks their shares."""
+    (node,) = busy.job.nodes
+    charged = {step: step.finish().charge() or 0 for step in (busy, sleeping)}
+    whole = span_bounds(node, (sleeping.launched, sleeping.returned), node.marks[sleeping.label])
+    assert whole.admit(sum(charged.values())), f"the shares are {list(charged.values())} J of {whole}"
+    began, ended = node.marks[busy.label]
+    seconds = ended - began - 1  # less the one-second intervals at its ends
+    for step, fair in ((busy, (watts + IDLE_WATTS / 2) * seconds), (sleeping, IDLE_WATTS / 2 * seconds)):
+        assert charged[step] >= fair, f"{step.label} has {charged[step]} J, and not {fair:.0f}"
 
 
 def span_bounds(node: Node, outer: tuple[float, float], marks: list[float], resolution: float = TICK) -> Bounds:

@@ -1,65 +1,114 @@
-"""The benchmark's three experiments. Each runs the same work under several setups."""
+"""The benchmark's experiments. Each runs the same work under several setups."""
 
 import random
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import NamedTuple
 
 from . import process
-from .bmc import Kind
+from .bmc import SENSOR_RECORD
 from .jobs import HOLD, Job, Step
 from .node import IDLE_WATTS, Node
 from .slurm import Cluster, Plugin, cluster, wait_for
 
 STEP_WATTS = 500
+#: Seconds of steady power from which sjoule learns one level: the BMC's delay, and then a few of its readings.
+STEADY = 25
 
 
 class Setup(NamedTuple):
     name: str
     plugin: Plugin
-    rapl: bool = False
-    #: Seconds between the plugin's readings and between Slurm's samples of a task; 30 is the default of both.
+    node: Callable[[str], Node] = Node
+    acct_gather: str = ""
+    #: Seconds between the plugin's readings and between Slurm's samples of a task, where not the default.
     period: int | None = None
 
     @contextmanager
     def cluster(self, nodes: int = 1) -> Iterator[Cluster]:
-        kind = None if self.rapl else Kind.XCC_COUNTER
         with cluster(
-            *(Node(f"n{number + 1}", kind, rapl=self.rapl) for number in range(nodes)),
+            *(self.node(f"n{number + 1}") for number in range(nodes)),
             plugin=self.plugin,
-            acct_gather=f"EnergyIPMIFrequency={self.period}" if self.period else "",
+            acct_gather=self.acct_gather + (f"\nEnergyIPMIFrequency={self.period}" if self.period else ""),
             JobAcctGatherFrequency=f"task={self.period or 30}",
         ) as slurm:
-            if self.plugin is Plugin.STOCK_XCC:  # it has nothing to say before its second reading
-                wait_for("two readings", lambda: all(len(node.bmc.requests) >= 2 for node in slurm.nodes))
+            if self.plugin in (Plugin.STOCK_XCC, Plugin.STOCK_IPMI):
+                # They have nothing to say before their second reading.
+                time.sleep((self.period or 30) + 1)
             yield slurm
 
 
+# Driver 2 is the kernel's: FreeIPMI must not probe this machine's own ports for a BMC.
+_IPMI = f"EnergyIPMIPowerSensors=Node={SENSOR_RECORD}\nEnergyIPMIDriverType=2\nEnergyIPMICalcAdjustment=yes"
+_RECORDS = "EnergyRecordDir=/var/spool"
+
 NO_PLUGIN = Setup("no plugin", Plugin.NONE)
-SJOULE = Setup("sjoule", Plugin.SJOULE)
-SJOULE_RAPL = Setup("sjoule on RAPL", Plugin.SJOULE, rapl=True)
-STOCK = Setup("stock xcc", Plugin.STOCK_XCC)
-STOCK_TUNED = Setup("stock xcc, polled each second", Plugin.STOCK_XCC, period=1)
+USUAL = Setup("sjoule", Plugin.SJOULE, Node.usual)
+USUAL_RECORDING = Setup("sjoule, with records", Plugin.SJOULE, Node.usual, _RECORDS)
+USUAL_GPUS = Setup("sjoule, with records and 4 GPUs", Plugin.SJOULE, partial(Node.usual, gpus=4), _RECORDS)
+STOCK_IPMI = Setup("stock ipmi", Plugin.STOCK_IPMI, Node.usual, _IPMI)
+STOCK_IPMI_TUNED = STOCK_IPMI._replace(name="stock ipmi, each second", period=1)
+COUNTER = Setup("sjoule", Plugin.SJOULE)
+STOCK_XCC = Setup("stock xcc", Plugin.STOCK_XCC)
+STOCK_XCC_TUNED = STOCK_XCC._replace(name="stock xcc, each second", period=1)
+
+#: For each length of step, the relative error of each step.
+Errors = dict[float, list[float]]
 
 
-def step_errors(setup: Setup, lengths: Sequence[float], budget: float) -> dict[float, list[float]]:
-    """The relative error of steps of each length, each length on a node of its own for `budget` seconds."""
+def _on_a_node_each(setup: Setup, lengths: Sequence[float], work: Callable[[Job, float], list[Step]]) -> Errors:
     with setup.cluster(len(lengths)) as slurm, ThreadPoolExecutor(len(lengths)) as pool:
 
         def errors(node: Node, length: float) -> list[float]:
-            job, chance = Job(slurm, node), random.Random(length)
-            # Spread over the whole budget, so that steps meet every phase of a plugin's polling.
-            count = max(1, min(20, int(budget / (length + 0.5))))
-            steps = []
-            for _ in range(count):
-                time.sleep(chance.uniform(0, 2) * max(budget / count - length, 0.25))
-                steps.append(job.run(length, STEP_WATTS - IDLE_WATTS))
-            return [(step.charge() or 0) / step.truth() - 1 for step in steps]
+            steps = work(job := Job(slurm, node), length)
+            charged = job.charges(steps)
+            return [(charged[step.label] or 0) / step.truth() - 1 for step in steps]
 
         return dict(zip(lengths, pool.map(errors, slurm.nodes, lengths), strict=True))
+
+
+def first_step_errors(setup: Setup, lengths: Sequence[float]) -> Errors:
+    """Of the very first step on nodes that have only been idle."""
+
+    def work(job: Job, length: float) -> list[Step]:
+        time.sleep(STEADY + lengths.index(length))  # apart, so that they do not start late for lack of CPU
+        return [job.run(length, STEP_WATTS - IDLE_WATTS)]
+
+    return _on_a_node_each(setup, lengths, work)
+
+
+def step_errors(setup: Setup, lengths: Sequence[float], budget: float, *, after_a_job: bool = False) -> Errors:
+    """Of the steps that fit into `budget` seconds. With `after_a_job`, each node is first idle, busy and idle."""
+
+    def work(job: Job, length: float) -> list[Step]:
+        for watts in (0, 700, 0) if after_a_job else ():
+            job.run(STEADY, watts)
+        chance = random.Random(length)
+        # Spread over the whole budget, so that steps meet every phase of a plugin's polling.
+        count = max(1, min(20, int(budget / (length + 0.5))))
+        steps = []
+        for _ in range(count):
+            time.sleep(chance.uniform(0, 2) * max(budget / count - length, 0.25))
+            steps.append(job.run(length, STEP_WATTS - IDLE_WATTS))
+        return steps
+
+    return _on_a_node_each(setup, lengths, work)
+
+
+def slurmd_cpu_share(setup: Setup, seconds: float) -> float:
+    """The part of a core that slurmd uses while a step runs. NVML's child process is not counted."""
+    with setup.cluster() as slurm:
+        step, slurmd = Job(slurm).start(), slurm.slurmd(slurm.nodes[0])
+        time.sleep(5)
+        before = process.cpu_seconds(slurmd)
+        time.sleep(seconds)
+        used = process.cpu_seconds(slurmd) - before
+        step.finish()
+        return used / seconds
 
 
 class Overhead(NamedTuple):
@@ -73,8 +122,8 @@ class Overhead(NamedTuple):
 
 def step_overhead(setups: Sequence[Setup], rounds: int) -> dict[Setup, Overhead]:
     """Runs one step under each setup in turn, so that a change in the machine's load meets them all."""
-    with ExitStack() as stack, ThreadPoolExecutor() as pool:
-        everyone = (NO_PLUGIN, *setups)
+    everyone = (NO_PLUGIN, *setups)
+    with ExitStack() as stack, ThreadPoolExecutor(len(everyone)) as pool:
         started = pool.map(lambda setup: Job(stack.enter_context(setup.cluster())), everyone)
         jobs = dict(zip(everyone, started, strict=True))
         memory = {setup: statistics.median(_step_kib(job) for _ in range(5)) for setup, job in jobs.items()}

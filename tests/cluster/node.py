@@ -1,14 +1,23 @@
 """A simulated compute node: its power, the files through which its meters show it, and its load."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
 from .bmc import Bmc, Kind
 from .fuse import File, Handle, Server
+from .gpu import GPU_IDLE_WATTS, SETTINGS, Gpu
 from .ipmi_driver import Driver
 from .power import Power
 
 IDLE_WATTS = 200
+#: What a usual node's fans and supplies add to the power that RAPL and the GPUs show.
+OVERHEAD = 0.10
+#: For each of a socket's zones: what ends its folder's name, its own name, and its part of all that RAPL shows.
+_RAPL_ZONES = ("", "package-{}", 0.42), (":0", "dram", 0.08)
 _RAPL_RANGE = 262_143_328_850  # microjoules, as on Intel's servers
 
 #: Installed as `load`: the node draws WATTS more while COMMAND runs, and notes both times under LABEL.
@@ -26,29 +35,59 @@ exit $status
 
 
 class Node:
-    """Has a BMC of `kind` unless that is None. With `rapl`, two packages draw all of its power."""
+    """Has a BMC of `kind` unless that is None. With `rapl`, two sockets draw all but the GPUs' power and `overhead`."""
 
-    def __init__(self, name: str = "n1", kind: Kind | None = Kind.XCC_COUNTER, *, rapl: bool = False) -> None:
+    def __init__(
+        self,
+        name: str = "n1",
+        kind: Kind | None = Kind.XCC_COUNTER,
+        *,
+        rapl: bool = False,
+        overhead: float = 0.0,
+        gpus: int = 0,
+    ) -> None:
         self.name = name
-        self.power = Power(IDLE_WATTS)
+        #: Of the whole node.
+        self.power = Power(IDLE_WATTS + gpus * GPU_IDLE_WATTS * (1 + overhead))
         self.bmc = Bmc(self.power, kind or Kind.XCC_COUNTER)
         #: For each label given to `load`, when its commands began and ended.
         self.marks: dict[str, list[float]] = {}
-        self._has_bmc, self._has_rapl = kind is not None, rapl
+        self.gpu_count = gpus
+        self._gpus: list[Gpu] = []
+        self._has_bmc, self._has_rapl, self._overhead = kind is not None, rapl, overhead
+
+    @staticmethod
+    def usual(name: str = "n1", gpus: int = 0) -> Node:
+        """The kind that most sites have: late watts for the whole node, and RAPL for a part of it."""
+        return Node(name, Kind.LATE_DCMI, rapl=True, overhead=OVERHEAD, gpus=gpus)
 
     def files(self, server: Server) -> dict[str, File]:
         files = {"/dev/load": File(0o666, lambda: _Switch(self))}
         if self._has_bmc:
             files["/dev/ipmi0"] = File(0o600, Driver(self.bmc, server).open)
-        for package in range(2 if self._has_rapl else 0):
-            zone = f"/sys/class/powercap/intel-rapl:{package}"
-            files[f"{zone}/name"] = _attribute(0o444, f"package-{package}")
-            files[f"{zone}/max_energy_range_uj"] = _attribute(0o444, _RAPL_RANGE)
-            files[f"{zone}/energy_uj"] = File(0o400, lambda: _Attribute(self._package_microjoules))
+        for socket in range(2 if self._has_rapl else 0):
+            for suffix, name, part in _RAPL_ZONES:
+                zone = f"/sys/class/powercap/intel-rapl:{socket}{suffix}"
+                files[f"{zone}/name"] = _attribute(0o444, name.format(socket))
+                files[f"{zone}/max_energy_range_uj"] = _attribute(0o444, _RAPL_RANGE)
+                files[f"{zone}/energy_uj"] = File(0o400, partial(_Attribute, partial(self._rapl_microjoules, part)))
         return files
 
-    def _package_microjoules(self) -> int:
-        return int(self.power.joules(time.monotonic()) / 2 * 1e6) % _RAPL_RANGE
+    def fit_gpus(self, root: Path) -> None:
+        """Adds the GPUs' files to the node's view, which this process finds at `root`."""
+        self._gpus = [Gpu(root / SETTINGS.lstrip("/"), index, index) for index in range(self.gpu_count)]
+        for name in ("ctl", *range(self.gpu_count)):
+            (root / f"dev/nvidia{name}").touch()
+
+    def load_gpu(self, index: int, watts: int) -> None:
+        """That GPU draws `watts` more from now on (less, if negative)."""
+        self.power.add(watts * (1 + self._overhead))
+        self._gpus[index].publish(self._gpus[index].power.add(watts))
+
+    def _rapl_microjoules(self, part: float) -> int:
+        now = time.monotonic()
+        joules = self.power.joules(now) / (1 + self._overhead) - sum(gpu.power.joules(now) for gpu in self._gpus)
+        return int(joules * part * 1e6) % _RAPL_RANGE
 
 
 class _Switch(Handle):

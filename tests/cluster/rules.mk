@@ -1,23 +1,29 @@
 # Real Slurm on simulated nodes. ARGS goes to the program: `make test-slurm ARGS=reconfigure`.
 
+SJOULE_TEST_FIRST_RELEASE ?= $(abspath $(or $(CARGO_TARGET_DIR),target))/first-release
+
 # sudo drops the environment, so the rig's own variables are passed by hand.
-CLUSTER = $(if $(filter 0,$(shell id -u)),,sudo) env PYTHONPATH=tests \
-	$(foreach name,$(filter SJOULE_TEST_%,$(.VARIABLES)),$(name)='$($(name))') python3 -B -m cluster
+AS_ROOT = $(if $(filter 0,$(shell id -u)),,sudo) env \
+	$(foreach name,$(filter SJOULE_TEST_%,$(.VARIABLES)),$(name)='$($(name))')
+RIG = $(AS_ROOT) PYTHONPATH=tests python3 -B -m
+# Whoever names a build has made it.
+RIG_BUILD = $(if $(SJOULE_TEST_BUILD),,build)
 
 .PHONY: demo test-slurm soak bench-slurm
 
-demo: build
+demo: $(RIG_BUILD)
 	@scripts/install-deps demo
-	@$(CLUSTER).demo
+	@$(RIG) cluster.demo
 
-test-slurm: build
+test-slurm: $(RIG_BUILD)
 	@scripts/install-deps demo
-	$(CLUSTER).suite $(ARGS)
+	@tests/cluster/build-first-release '$(SJOULE_TEST_FIRST_RELEASE)'
+	$(RIG) cluster.suite $(ARGS)
 
-soak: build
+soak: $(RIG_BUILD)
 	@scripts/install-deps demo
-	$(CLUSTER).soak $(ARGS)
+	$(RIG) cluster.soak $(ARGS)
 
-bench-slurm: build
+bench-slurm: $(RIG_BUILD)
 	@scripts/install-deps bench
-	@$(CLUSTER).bench $(ARGS)
+	@$(RIG) cluster.bench $(ARGS)

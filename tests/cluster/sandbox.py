@@ -10,6 +10,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
+from . import gpu
 from .fuse import Server
 from .node import Node
 from .root import CACHE, slurm_root
@@ -79,6 +80,8 @@ class Sandbox:
 
         self._on_host(_MOUNT_ROOT, str(root))
         self._on_host(_MOUNT_VIEW, HEAD)
+        if any(node.gpu_count for node in nodes):
+            gpu.build_library(self.path(gpu.LIBRARY))
         for node in nodes:
             self._fit(node)
         self.write("/etc/hosts", f"127.0.0.1 localhost {HEAD}\n")
@@ -124,6 +127,8 @@ class Sandbox:
 
     def _fit(self, node: Node) -> None:
         self._on_host(_MOUNT_VIEW, node.name)
+        if node.gpu_count:
+            node.fit_gpus(self.path("/", node.name))
         server = Server()
         # Mounted from this process's pid namespace, in which FUSE will then name its callers.
         mount = ["mount", "-nic", "-t", "fuse", "-o", server.mount_options, "hardware"]

@@ -17,6 +17,7 @@ from .root import DATABASE
 from .sandbox import HEAD, Failure, Sandbox
 
 BUILD = Path(os.environ.get("SJOULE_TEST_BUILD") or Path(__file__).parents[2] / "target/release")
+PLUGIN_FILE = "libacct_gather_energy_sjoule.so"
 CPUS = 256
 _PLUGIN_FOLDER = "/usr/local/lib/slurm"
 _MARIADB_PORT, _SLURMDBD_PORT, _SLURMCTLD_PORT, _FIRST_SLURMD_PORT = 3306, 6819, 6817, 7001
@@ -29,11 +30,12 @@ class Plugin(enum.Enum):
     #: sjoule, installed under the name of the stock plugin.
     DROP_IN = enum.auto()
     STOCK_XCC = enum.auto()
+    STOCK_IPMI = enum.auto()
     NONE = enum.auto()
 
     @property
     def slurm_name(self) -> str:
-        return {Plugin.SJOULE: "sjoule", Plugin.NONE: "none"}.get(self, "xcc")
+        return {Plugin.SJOULE: "sjoule", Plugin.STOCK_IPMI: "ipmi", Plugin.NONE: "none"}.get(self, "xcc")
 
 
 def wait_for(what: str, find: Callable[[], T | None], seconds: float = 60) -> T:
@@ -49,13 +51,15 @@ def wait_for(what: str, find: Callable[[], T | None], seconds: float = 60) -> T:
 
 @contextmanager
 def cluster(
-    *nodes: Node, plugin: Plugin = Plugin.SJOULE, acct_gather: str = "", **slurm_conf: str
+    *nodes: Node, plugin: Plugin = Plugin.SJOULE, plugin_from: Path = BUILD, acct_gather: str = "", **slurm_conf: str
 ) -> Iterator[Cluster]:
     """A running cluster of `nodes`. A failure inside it gains the ends of the daemons' logs."""
     sandbox = Sandbox(nodes)
     try:
         running = Cluster(sandbox, nodes, plugin)
         running.configure(acct_gather, slurm_conf)
+        if plugin in (Plugin.SJOULE, Plugin.DROP_IN):
+            running.install(plugin_from)
         running.start()
         yield running
     except (Failure, AssertionError) as error:
@@ -116,19 +120,17 @@ class Cluster:
         write("/usr/local/bin/load", LOAD_SCRIPT, 0o755)
         self.run(f"mkdir -p {_PLUGIN_FOLDER} /run/munge /etc/munge /var/log/munge /var/spool/slurmctld")
         self.run(f"rm -f {stock_plugins}/mpi_pmix*")  # without their library they only fill the logs
-        if self.plugin in (Plugin.SJOULE, Plugin.DROP_IN):
-            self.install()
 
-    def install(self) -> None:
+    def install(self, plugin_from: Path = BUILD) -> None:
         """Puts the plugin and the tool in place as a package does: as new files, not over the old ones' bytes."""
         for built, installed in (
-            ("libacct_gather_energy_sjoule.so", f"{_PLUGIN_FOLDER}/acct_gather_energy_{self.plugin.slurm_name}.so"),
-            ("sjoule", "/usr/local/bin/sjoule"),
+            (plugin_from / PLUGIN_FILE, f"{_PLUGIN_FOLDER}/acct_gather_energy_{self.plugin.slurm_name}.so"),
+            (BUILD / "sjoule", "/usr/local/bin/sjoule"),
         ):
-            if not (BUILD / built).exists():
-                raise Failure(f"there is no {BUILD / built}; run `make build` first")
+            if not built.exists():
+                raise Failure(f"there is no {built}; run `make build` first")
             staged = self.sandbox.path(f"{installed}.new")
-            shutil.copyfile(BUILD / built, staged)
+            shutil.copyfile(built, staged)
             staged.chmod(0o755)
             staged.rename(self.sandbox.path(installed))
 

@@ -7,9 +7,11 @@ import signal
 import sys
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
+from unittest import SkipTest
 
 from .root import slurm_root
 
@@ -22,19 +24,22 @@ def _find_tests(package: str) -> list[Test]:
     return [test for module in modules for name, test in vars(module).items() if name.startswith("test_")]
 
 
-def _attempt(test: Test) -> tuple[bool, str]:
+def _attempt(test: Test) -> tuple[str, str]:
+    """The outcome, and what to say about it."""
     began = time.monotonic()
     try:
         test()
+    except SkipTest as reason:
+        return "skipped", f"{test.__name__}: {reason}"
     except Exception:
-        return False, f"FAILED  {test.__name__}\n{traceback.format_exc()}"
-    return True, f"ok      {test.__name__} ({time.monotonic() - began:.0f} s)"
+        return "FAILED", f"{test.__name__}\n{traceback.format_exc()}"
+    return "ok", f"{test.__name__} ({time.monotonic() - began:.0f} s)"
 
 
 def main(package: str | None = None, root: Callable[[], Path] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="run only the tests that have one of these in their name")
-    parser.add_argument("--jobs", type=int, default=3, help="clusters at a time (default: %(default)s)")
+    parser.add_argument("--jobs", type=int, default=4, help="clusters at a time (default: %(default)s)")
     options = parser.parse_args()
     tests = [
         test
@@ -45,14 +50,14 @@ def main(package: str | None = None, root: Callable[[], Path] | None = None) -> 
         parser.error("no test has such a name")
     (root or slurm_root)()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the clusters end with this process
-    passed = 0
+    outcomes: Counter[str] = Counter()
     with ThreadPoolExecutor(options.jobs) as pool:
         for attempt in as_completed([pool.submit(_attempt, test) for test in tests]):
-            succeeded, report = attempt.result()
-            passed += succeeded
-            print(report, flush=True)
-    print(f"{passed} passed, {len(tests) - passed} failed")
-    return 0 if passed == len(tests) else 1
+            outcome, report = attempt.result()
+            outcomes[outcome] += 1
+            print(f"{outcome:<8}{report}", flush=True)
+    print(f"{outcomes['ok']} passed, {outcomes['FAILED']} failed, {outcomes['skipped']} skipped")
+    return 1 if outcomes["FAILED"] else 0
 
 
 if __name__ == "__main__":

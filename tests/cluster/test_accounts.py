@@ -4,7 +4,7 @@ import re
 import time
 
 from .bmc import Kind
-from .jobs import SPIN, Job, charges, span_bounds
+from .jobs import SPIN, Job, charges, check_shares, span_bounds
 from .node import IDLE_WATTS, Node
 from .slurm import Plugin, cluster, wait_for
 
@@ -19,8 +19,8 @@ def test_steps_are_right_however_short() -> None:
 
 def test_slurm_s_own_plugin_reads_the_simulated_bmc_as_sjoule_does() -> None:
     """An independent reader, so that the simulation and sjoule cannot share a mistake about the wire."""
-    often = {"JobAcctGatherFrequency": "task=1", "acct_gather": "EnergyIPMIFrequency=1"}
-    with cluster(node := Node(), plugin=Plugin.STOCK_XCC, **often) as slurm:
+    node, often = Node(), "EnergyIPMIFrequency=1"
+    with cluster(node, plugin=Plugin.STOCK_XCC, acct_gather=often, JobAcctGatherFrequency="task=1") as slurm:
         wait_for("two readings", lambda: len(node.bmc.requests) >= 2)
         Job(slurm).run(10).check(resolution=1.5)
 
@@ -123,18 +123,11 @@ def test_it_works_under_the_name_of_the_stock_plugin() -> None:
 
 
 def test_a_busy_job_and_a_sleeping_one_share_their_node_by_use() -> None:
-    with cluster(node := Node(), acct_gather=f"EnergyAttribution=share\nEnergyIdleWatts={IDLE_WATTS}") as slurm:
+    with cluster(Node(), acct_gather=f"EnergyAttribution=share\nEnergyIdleWatts={IDLE_WATTS}") as slurm:
         jobs = [Job(slurm, options="--ntasks=128 --mem=100") for _ in range(2)]
         sleeping, busy = jobs[0].start(watts=0), jobs[1].start(SPIN, watts=800)
         time.sleep(5)
-        charges = {step: step.finish().charge() or 0 for step in (busy, sleeping)}
-        whole = span_bounds(node, (sleeping.launched, sleeping.returned), node.marks[sleeping.label])
-        assert whole.admit(sum(charges.values())), f"the shares are {list(charges.values())} J of {whole}"
-        began, ended = node.marks[busy.label]
-        # Its own 800 W and half of the idle power, give or take the one-second intervals at its ends.
-        fair = (800 + IDLE_WATTS / 2) * (ended - began - 1)
-        assert charges[busy] >= fair, f"the busy job has {charges[busy]} J, and not {fair:.0f}"
-        assert charges[sleeping] >= IDLE_WATTS / 2 * (ended - began - 1), f"the sleeper has {charges[sleeping]} J"
+        check_shares(sleeping, busy, 800)
 
 
 def test_an_exclusive_job_s_share_is_its_whole_node() -> None:

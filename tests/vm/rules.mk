@@ -2,10 +2,10 @@
 
 .PHONY: test-vm test-vm-short
 
-test-vm: build ## Test against the kernel's IPMI driver and cgroups, in qemu
+test-vm: $(RIG_BUILD) ## Test against the kernel's IPMI driver and cgroups, in qemu
 ifeq ($(shell uname -m),x86_64)
 	@scripts/install-deps vm
-	$(patsubst cluster,vm,$(CLUSTER)).suite --jobs=1 $(ARGS)
+	$(RIG) vm.suite --jobs=1 $(ARGS)
 else
 	@echo "Skipped the tests in qemu: they need an x86-64 machine."
 endif

@@ -1,9 +1,8 @@
 """Shares of a node, from the cgroups that real Slurm makes in a real kernel."""
 
-import subprocess
 import time
-from pathlib import Path
 
+from cluster import gpu
 from cluster.jobs import HOLD, Bounds, Job, Step
 from cluster.node import IDLE_WATTS
 
@@ -87,16 +86,12 @@ def test_idle_energy_goes_by_constrained_cores_under_cgroup_v1() -> None:
 
 
 def _add_gpus(slurm: VmCluster, watts_by_minor: dict[int, int]) -> None:
-    """Gives the guest the stand-in NVML, whose settings tests/support/nvml.c describes."""
-    source, library = Path(__file__).parents[1] / "support/nvml.c", slurm.sandbox.path("/usr/lib/libnvidia-ml.so.1")
-    subprocess.run(["cc", "-shared", "-fPIC", '-DSTAND_IN_NODE="/run/gpus"', source, "-o", library], check=True)
-    settings: dict[str, object] = {"nvml/driver": "550.54.15", "nvml/count": len(watts_by_minor)}
+    """Puts the stand-in NVML in place, and its settings where the guest can copy them from."""
+    gpu.build_library(slurm.sandbox.path(gpu.LIBRARY))
     for index, (minor, watts) in enumerate(watts_by_minor.items()):
-        gpu = {"index": index, "minor": minor, "uuid": f"GPU-{index}", "name": "A100", "pci": f"0:{index + 1}:0"}
-        gpu |= {"load": f"{watts} 0 0", "energy": "", "power": "", "pids": ""}
-        settings |= {f"gpu{index}/{name}": value for name, value in gpu.items()}
-    for name, value in settings.items():
-        slurm.sandbox.write(f"/opt/gpus/{name}", str(value))
+        # The guest's clock is another than ours, so the counter starts from the guest's boot.
+        gpu.Gpu(slurm.sandbox.path("/opt/gpus"), index, minor, watts)
+        slurm.sandbox.write(f"/opt/gpus/gpu{index}/load", f"{watts} 0 0")
 
 
 def test_a_gpu_s_energy_goes_to_the_job_that_its_device_is_confined_to() -> None:
@@ -108,8 +103,9 @@ def test_a_gpu_s_energy_goes_to_the_job_that_its_device_is_confined_to() -> None
         slurm.sandbox.write("/etc/slurm/gres.conf", "AutoDetect=off\nName=gpu File=/dev/nvidia[0-1]\n")
         slurm.boot()
         slurm.load_ipmi_driver()
+        slurm.guest.run(f"cp -r /opt/gpus {gpu.SETTINGS}")
         # Devices that can be opened and that nothing else needs: those of /dev/full and /dev/random.
-        slurm.guest.run("cp -r /opt/gpus /run; cd /dev; mknod nvidia0 c 1 7; mknod nvidia1 c 1 8; cp -a null nvidiactl")
+        slurm.guest.run("cd /dev; mknod nvidia0 c 1 7; mknod nvidia1 c 1 8; cp -a null nvidiactl")
         slurm.start()
         slurm.await_watts(IDLE_WATTS + 800)
         steps = {watts: _job(slurm, 2, "--gres=gpu:1").start(watts=0) for watts in (700, 100)}
