@@ -1,4 +1,4 @@
-//! The script behind `make install`, `make uninstall` and the packages, in a staging folder.
+//! Installing: the script behind `make install`, `make uninstall` and the packages, and `cargo install`.
 
 #![cfg(feature = "cli")]
 #![allow(clippy::unwrap_used)]
@@ -118,4 +118,34 @@ fn a_missing_build_or_a_relative_prefix_is_named_and_installs_nothing() {
         );
         assert!(!staging.path("").exists());
     }
+}
+
+/// A release build takes minutes, so this stops cargo where it would compile the first crate. By then it has
+/// cloned the repository, chosen the package and resolved the locked dependencies.
+#[test]
+fn the_guides_cargo_install_line_finds_the_tool() {
+    let guide = fs::read_to_string(repository().join("docs/install.md")).unwrap();
+    let line = guide.split('`').find(|text| text.starts_with("cargo install ")).unwrap();
+    let scratch = tempfile::tempdir().unwrap();
+    let script = r#"
+        git init -q "$1/clone"
+        git --git-dir="$1/clone/.git" --work-tree=. add --all
+        git -C "$1/clone" -c user.name=test -c user.email=test@localhost -c commit.gpgsign=false commit -qm test
+        # Cargo keeps each clone in its home, so it gets one that shares only the downloads and the settings.
+        mkdir "$1/home"
+        ln -s "${CARGO_HOME:-$HOME/.cargo}/registry" "${CARGO_HOME:-$HOME/.cargo}/config.toml" "$1/home"
+        printf '#!/bin/sh\ncase "$*" in *--emit=*) echo would compile >&2; exit 1;; esac\nexec "$@"\n' >"$1/rustc"
+        chmod +x "$1/rustc"
+        export CARGO_HOME="$1/home" CARGO_TARGET_DIR="$1/target" RUSTC_WRAPPER="$1/rustc" CARGO_TERM_COLOR=never
+        cd "$1"
+    "#;
+    let script = script.to_owned() + &line.replace("URL", r#""file://$1/clone""#);
+    let output = Command::new("sh")
+        .args(["-ec", &script, "sh"])
+        .arg(scratch.path())
+        .current_dir(repository())
+        .output();
+    let said = String::from_utf8(output.unwrap().stderr).unwrap();
+    let installing = concat!("Installing sjoule v", env!("CARGO_PKG_VERSION"));
+    assert!(said.contains(installing) && said.contains("would compile"), "{said}");
 }
