@@ -6,6 +6,8 @@ mod figures;
 pub mod fuzz;
 mod generate;
 mod gpus;
+mod hostlist;
+mod job;
 mod metrics;
 mod output;
 mod power_restore;
@@ -14,11 +16,13 @@ mod process;
 mod quantity;
 #[allow(dead_code)]
 mod rates;
+mod record_dir;
 mod report;
 mod run;
 #[cfg(test)]
 mod samples;
 mod setup;
+mod slurm_command;
 mod top;
 mod watch;
 mod written;
@@ -31,8 +35,10 @@ use crate::text;
 
 /// The exit status of a request that was met, or a check that passed.
 const SUCCESS: u8 = 0;
-/// The exit status of a failed request or check. Wrong usage is 2, from clap.
+/// The exit status of a failed request or check.
 const FAILURE: u8 = 1;
+/// The exit status of wrong usage, as clap has it.
+const WRONG_USAGE: u8 = 2;
 
 /// What a subcommand ends with: its exit status, or why it could not do its work.
 type Outcome = anyhow::Result<u8>;
@@ -42,6 +48,7 @@ Examples:
   sjoule doctor               why is a job's energy zero?
   sjoule top                  what does this node draw now?
   sjoule run -- ./solver      what does this command use?
+  sjoule job 17               what did this job use?
   sjoule report --by account  who used the cluster's energy?
 
 The exit status is 0 for success, 1 for a failed request or check, and 2 for wrong usage.";
@@ -61,6 +68,7 @@ enum Command {
     Doctor(doctor::Arguments),
     Run(run::Arguments),
     Top(top::Arguments),
+    Job(job::Arguments),
     Metrics(metrics::Arguments),
     Report(report::Arguments),
     Gpus(gpus::Arguments),
@@ -76,6 +84,7 @@ pub fn main() -> ! {
         Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Run(arguments) => run::run(&arguments),
         Command::Top(arguments) => top::run(&arguments),
+        Command::Job(arguments) => job::run(&arguments),
         Command::Metrics(arguments) => metrics::run(&arguments),
         Command::Report(arguments) => report::run(&arguments),
         Command::Gpus(arguments) => gpus::run(&arguments),

@@ -51,9 +51,52 @@ pub fn joules(joules: f64) -> String {
     format!("{value:.decimals$} {prefix}J")
 }
 
+/// "0.00428", "12.6", "8604": three digits, and all that stand before the point.
+pub fn significant(value: f64) -> String {
+    let rounded: f64 = format!("{value:.2e}").parse().unwrap_or(value);
+    let decimals = if rounded == 0.0 { 0.0 } else { 2.0 - rounded.abs().log10().floor() };
+    format!("{value:.0$}", decimals.clamp(0.0, 9.0) as usize)
+}
+
+/// "41%", "0.4%", "<0.1%". Only nothing is 0%.
+pub fn percent(part: f64) -> String {
+    match part * 100.0 {
+        percent if percent.is_nan() || percent <= 0.0 => "0%".into(),
+        ..0.05 => "<0.1%".into(),
+        percent @ ..0.95 => format!("{percent:.1}%"),
+        percent => format!("{percent:.0}%"),
+    }
+}
+
+/// "42 s", "5 min 3 s", "2 h 10 min", "3 d": the two largest units.
+pub fn duration(seconds: u64) -> String {
+    let units = [
+        (seconds / 86_400, "d"),
+        (seconds / 3600 % 24, "h"),
+        (seconds / 60 % 60, "min"),
+        (seconds % 60, "s"),
+    ];
+    let largest =
+        units.into_iter().skip_while(|&(count, _)| count == 0).take(2).filter(|&(count, _)| count > 0);
+    largest
+        .map(|(count, unit)| format!("{count} {unit}"))
+        .reduce(|first, second| format!("{first} {second}"))
+        .unwrap_or("0 s".into())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn small_and_large_figures_stay_legible() {
+        assert_eq!(
+            [0.0, 0.004_284, 0.9996, -12.64, 8604.2].map(significant),
+            ["0", "0.00428", "1.00", "-12.6", "8604"]
+        );
+        assert_eq!([f64::NAN, 1e-9, 0.004, 0.41].map(percent), ["0%", "<0.1%", "0.4%", "41%"]);
+        assert_eq!([0, 303, 7845, 259_260].map(duration), ["0 s", "5 min 3 s", "2 h 10 min", "3 d"]);
+    }
 
     #[test]
     fn joules_get_three_digits_and_a_prefix() {

@@ -152,7 +152,7 @@ impl Watch {
     }
 
     /// The figures, once the node and each of its components have been read anew.
-    fn fresh_summary(&self) -> io::Result<Summary> {
+    pub fn fresh_summary(&self) -> io::Result<Summary> {
         let asked = os::now();
         self.request_reading();
         loop {

@@ -6,6 +6,7 @@
 mod conventions;
 mod doctor;
 mod gpus;
+mod job;
 mod metrics;
 mod power_restore;
 mod probe;

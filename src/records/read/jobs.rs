@@ -54,16 +54,17 @@ impl JobTotals {
             entry.components,
             &entry.gpus,
         );
-        self.add_timeline(entry);
+        self.add_timeline(entry, Time::EPOCH);
     }
 
-    /// Adds only the entry's power over time.
-    pub fn add_timeline(&mut self, entry: &JobEntry) {
-        self.spans.insert(entry.span());
+    /// Adds only the entry's power over time, from `start` on.
+    pub(super) fn add_timeline(&mut self, entry: &JobEntry, start: Time) {
+        let wanted = Span { start, end: Time::LAST };
+        self.spans.insert(entry.span().within(wanted));
         let resolution = self.resolution;
         let pieces = entry.power().flat_map(|(span, watts)| {
-            let (start, end) = (span.start.millis(), span.end.millis());
-            (start / resolution..=(end - 1) / resolution).map(move |part| {
+            let (start, end) = (span.within(wanted).start.millis(), span.within(wanted).end.millis());
+            (start / resolution..=(end - 1) / resolution).filter(move |_| start < end).map(move |part| {
                 let millis = end.min((part + 1) * resolution) - start.max(part * resolution);
                 (part, f64::from(watts) * millis as f64 / 1000.0)
             })
@@ -82,6 +83,21 @@ impl JobTotals {
         );
         other.spans.iter().for_each(|span| self.spans.insert(span));
         other.parts.iter().for_each(|(&part, joules)| *self.parts.entry(part).or_default() += joules);
+    }
+
+    /// The same without a timeline.
+    pub(super) fn figures(&self) -> Self {
+        Self { gpus: self.gpus.clone(), spans: SpanSet::default(), parts: BTreeMap::new(), ..*self }
+    }
+
+    /// The same with the timeline of `other`.
+    pub(super) fn with_timeline_of(self, other: Self) -> Self {
+        Self { spans: other.spans, parts: other.parts, ..self }
+    }
+
+    /// The time that the entries cover.
+    pub fn time(&self) -> Duration {
+        self.spans.iter().map(Span::length).sum()
     }
 
     fn add_figures(

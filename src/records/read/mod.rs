@@ -19,3 +19,4 @@ pub use jobs::{JobTotals, Point};
 pub use nodes::NodeTotals;
 pub use problems::Problems;
 pub use runs::{Run, RunOnNode, RunRecords};
+pub use spans::SpanSet;

@@ -48,6 +48,8 @@ pub struct RunOnNode {
     pub is_partial: bool,
     /// The run's time for which the node has no lines, or had no meter.
     pub missing: Duration,
+    /// If the job had not left the node by the last line: when that stay began, and the figures before it.
+    unfinished: Option<(Time, JobTotals)>,
 }
 
 /// A job's entries on a node that follow one another without a break.
@@ -179,7 +181,9 @@ impl NodeStays {
 
     fn sum(&self, stays: &[&Stay], run: Span, resolution: Duration) -> RunOnNode {
         let mut sum = RunOnNode::new(self.meter.clone(), resolution);
-        for Stay { on_node, .. } in stays {
+        for Stay { on_node, ended, .. } in stays {
+            let unfinished = on_node.totals.spans.extent().filter(|_| ended.is_none());
+            sum.unfinished = unfinished.map(|stay| (stay.start, sum.totals.figures()));
             sum.totals.merge(&on_node.totals);
             sum.meter.clone_from(&on_node.meter);
             sum.is_partial |= on_node.is_partial;
@@ -201,7 +205,28 @@ impl NodeStays {
 
 impl RunOnNode {
     pub fn new(meter: Option<String>, resolution: Duration) -> Self {
-        Self { totals: JobTotals::new(resolution), meter, is_partial: false, missing: Duration::ZERO }
+        Self {
+            totals: JobTotals::new(resolution),
+            meter,
+            is_partial: false,
+            missing: Duration::ZERO,
+            unfinished: None,
+        }
+    }
+
+    /// Brings the figures up to now. `entry` is all of the job's present stay, of which the records may have
+    /// the first part. `recent` has the timeline since the last line.
+    pub fn add_live(&mut self, entry: &JobEntry, recent: &JobEntry) {
+        let recorded_until = self.totals.spans.extent().map_or(Time::EPOCH, |all| all.end);
+        let same_stay = self.unfinished.take().filter(|(start, _)| *start + ROUNDING >= entry.start);
+        let mut figures = same_stay.map_or_else(|| self.totals.figures(), |(_, before)| before);
+        figures.add(entry);
+        self.totals = figures.with_timeline_of(self.totals.clone());
+        if !recent.watts.is_empty() {
+            self.totals.add_timeline(recent, recorded_until);
+        }
+        let not_yet_recorded = entry.end.since(recorded_until.max(entry.start));
+        self.missing = self.missing.saturating_sub(not_yet_recorded + ROUNDING);
     }
 }
 

@@ -66,6 +66,11 @@ impl Files {
         settings
     }
 
+    /// The same for a command that any user runs, to whom a closed acct_gather.conf is no news.
+    pub fn quiet_settings(&self) -> Settings {
+        self.settings_and_notes().0
+    }
+
     fn settings_and_notes(&self) -> (Settings, Vec<String>) {
         let (mut settings, mut notes) = self.cluster_settings();
         notes.extend(node_file::apply(&node_file::read(), &mut settings));

@@ -1,0 +1,102 @@
+//! Several receipts side by side, each against the first.
+
+use super::graph;
+use super::page::{self, BOLD, COMPONENTS, POWER, fitted, styled};
+use super::receipt::Receipt;
+use crate::tool::quantity::{self, percent, significant};
+
+const TITLE_WIDTH: usize = 12;
+/// More jobs than this go on in another table.
+const SIDE_BY_SIDE: usize = 3;
+const COLUMN_WIDTH: usize = (page::WIDTH - TITLE_WIDTH) / SIDE_BY_SIDE - 2;
+const CHANGE_WIDTH: usize = 6;
+const GRAPH_HEIGHT: usize = 3;
+
+/// A figure of a receipt, if it is known.
+type Figure<'a> = &'a dyn Fn(&Receipt) -> Option<f64>;
+
+pub fn render(receipts: &[Receipt]) -> String {
+    let columns = |receipt| graph::columns(receipt, COLUMN_WIDTH);
+    let top = receipts.iter().flat_map(columns).flatten().fold(0.0, f64::max);
+    let tables = receipts.chunks(SIDE_BY_SIDE).map(|shown| Table { first: &receipts[0], shown }.lines(top));
+    let notes = receipts
+        .iter()
+        .flat_map(|receipt| receipt.notes.iter().map(|note| format!("Job {}: {note}", receipt.job)));
+    let lines = [Vec::from_iter(tables).join(&String::new()), page::notes(notes)].concat();
+    Vec::from_iter(lines.iter().map(|line| line.trim_end())).join("\n")
+}
+
+struct Table<'a> {
+    first: &'a Receipt,
+    shown: &'a [Receipt],
+}
+
+impl Table<'_> {
+    /// `top` is the watts at the top of every graph.
+    fn lines(&self, top: f64) -> Vec<String> {
+        let estimated = |receipt: &Receipt| {
+            receipt.estimated_joules.map(|joules| percent(joules as f64 / receipt.joules as f64))
+        };
+        let idle = |receipt: &Receipt| {
+            let idle = receipt.gpus.iter().filter(|gpu| gpu.is_mostly_idle()).count();
+            (!receipt.gpus.is_empty()).then(|| format!("{idle} of {}", receipt.gpus.len()))
+        };
+        let mut rows = vec![
+            self.words("Job", |receipt| Some(receipt.job.clone())).map(|row| styled(BOLD, row.trim_end())),
+            self.words("Name", |receipt| Some(receipt.name.clone())),
+            self.words("State", |receipt| Some(receipt.state.clone())),
+            self.words("Nodes", |receipt| Some(receipt.nodes.len().to_string())),
+            self.figures("Time", &|receipt| Some(receipt.seconds as f64), |seconds| {
+                quantity::duration(seconds as u64)
+            }),
+            self.figures("Energy", &|receipt| Some(receipt.kwh), |kwh| format!("{} kWh", significant(kwh))),
+        ];
+        for (index, (title, _)) in COMPONENTS.iter().enumerate() {
+            let joules = |receipt: &Receipt| receipt.components.named()[index].1.map(|joules| joules as f64);
+            rows.push(self.figures(&format!("  {title}"), &joules, quantity::joules));
+        }
+        rows.extend([
+            self.figures("CO2e", &|receipt| receipt.co2e_kg, page::mass),
+            self.figures("Cost", &|receipt| receipt.cost, page::money),
+            self.figures("Mean power", &Receipt::mean_watts, quantity::watts),
+            self.figures(
+                "Peak power",
+                &|receipt| receipt.peak_watts.map(|watts| watts as f64),
+                quantity::watts,
+            ),
+            self.words("Estimated", estimated),
+            self.words("Idle GPUs", idle),
+        ]);
+        let graph = |receipt| graph::lines(&graph::columns(receipt, COLUMN_WIDTH), top, GRAPH_HEIGHT);
+        let graphs = Vec::from_iter(self.shown.iter().map(graph));
+        let graph_rows = (0..GRAPH_HEIGHT).filter(|_| top > 0.0).map(|line| {
+            let title = [quantity::watts(top), String::new(), "0 W".into()][line].clone();
+            let cells = String::from_iter(graphs.iter().map(|graph| format!("  {}", graph[line])));
+            format!("{title:>TITLE_WIDTH$}{}", styled(POWER, cells.trim_end()))
+        });
+        rows.into_iter().flatten().chain(graph_rows).collect()
+    }
+
+    /// `None` if no job has anything to show in this row.
+    fn words(&self, title: &str, cell: impl Fn(&Receipt) -> Option<String>) -> Option<String> {
+        let cells = Vec::from_iter(self.shown.iter().map(cell));
+        let shown = cells
+            .iter()
+            .map(|cell| format!("  {:COLUMN_WIDTH$}", fitted(cell.as_deref().unwrap_or("-"), COLUMN_WIDTH)));
+        cells.iter().any(Option::is_some).then(|| format!("{title:TITLE_WIDTH$}{}", String::from_iter(shown)))
+    }
+
+    /// Each job's figure, and how it differs from the first job's unless one of them is incomplete.
+    fn figures(&self, title: &str, figure: Figure, shown: impl Fn(f64) -> String) -> Option<String> {
+        self.words(title, |receipt| {
+            let value = figure(receipt)?;
+            let is_comparable = !std::ptr::eq(receipt, self.first) && receipt.complete && self.first.complete;
+            let change = match figure(self.first).filter(|&base| is_comparable && base > 0.0) {
+                Some(base) if value >= 10.0 * base => format!("×{:.0}", value / base),
+                Some(base) => format!("{:+}%", ((value / base - 1.0) * 100.0).round() as i64),
+                None => String::new(),
+            };
+            Some(format!("{:1$}{change:>CHANGE_WIDTH$}", shown(value), COLUMN_WIDTH - CHANGE_WIDTH))
+        })
+    }
+}

@@ -1,0 +1,61 @@
+//! Bars and graphs made of block characters.
+
+use super::receipt::Receipt;
+use crate::records::{Span, Time};
+
+const EIGHTHS_WIDE: [char; 8] = ['▏', '▎', '▍', '▌', '▋', '▊', '▉', '█'];
+const EIGHTHS_HIGH: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+
+/// A bar that fills `part` of `width` columns. Anything above zero shows.
+pub fn bar(part: f64, width: usize) -> String {
+    let eighths = eighths(part, width);
+    let cells = (0..width).map(|cell| eighths.saturating_sub(8 * cell).min(8));
+    cells.map(|filled| filled.checked_sub(1).map_or(' ', |index| EIGHTHS_WIDE[index])).collect()
+}
+
+fn eighths(part: f64, cells: usize) -> usize {
+    ((part.min(1.0) * 8.0 * cells as f64).round() as usize).max(usize::from(part > 0.0))
+}
+
+/// The job's mean watts in each of `count` equal parts of its time; `None` where they are unknown.
+pub fn columns(receipt: &Receipt, count: usize) -> Vec<Option<f64>> {
+    let (start, length) = (receipt.start.millis(), receipt.end.millis() - receipt.start.millis());
+    let edge = |index: usize| Time::from_millis(start + length * index as i64 / count as i64);
+    let mean = |column: Span| {
+        let (mut joules, mut seconds) = (0.0, 0.0);
+        for point in &receipt.timeline {
+            let end = point.time + std::time::Duration::from_secs_f64(point.seconds);
+            let shared = Span { start: point.time, end }.within(column).length().as_secs_f64();
+            (joules, seconds) = (joules + point.watts * shared, seconds + shared);
+        }
+        (seconds > 0.0).then(|| joules / seconds)
+    };
+    (0..count).map(|index| mean(Span { start: edge(index), end: edge(index + 1) })).collect()
+}
+
+/// The lines of a graph of `columns` from 0 to `top`, the highest first.
+pub fn lines(columns: &[Option<f64>], top: f64, height: usize) -> Vec<String> {
+    let cell = |watts: &Option<f64>, line: usize| {
+        let filled = eighths(watts.unwrap_or(0.0) / top, height).saturating_sub(8 * line).min(8);
+        filled.checked_sub(1).map_or(' ', |index| EIGHTHS_HIGH[index])
+    };
+    (0..height).rev().map(|line| columns.iter().map(|watts| cell(watts, line)).collect()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bar_has_its_width_and_shows_the_smallest_part() {
+        assert_eq!(
+            [0.0, 1e-9, 0.625, 7.0, f64::NAN].map(|part| bar(part, 4))[..4],
+            ["    ", "▏   ", "██▌ ", "████"]
+        );
+    }
+
+    #[test]
+    fn unknown_power_is_a_gap_in_the_graph() {
+        assert_eq!(lines(&[Some(100.0), None, Some(25.0), Some(75.0)], 100.0, 2), ["█  ▄", "█ ▄█"]);
+    }
+}

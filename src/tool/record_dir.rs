@@ -1,0 +1,32 @@
+//! Finds the folder of records.
+
+use std::path::PathBuf;
+
+use super::slurm_command;
+use crate::config::Settings;
+
+/// The option of each subcommand that reads records.
+#[derive(clap::Args)]
+#[group(id = "record_dir")]
+pub struct Arguments {
+    /// The folder of records, in place of EnergyRecordDir
+    #[arg(long, value_name = "DIR", env = "SJOULE_RECORDS", hide_env_values = true, display_order = 99)]
+    records: Option<PathBuf>,
+}
+
+impl Arguments {
+    /// The folder that was named, or that of `settings`. Failing both it asks slurmctld, because
+    /// acct_gather.conf may be closed to the user, or absent from a login node.
+    pub fn find(&self, settings: &Settings) -> Option<PathBuf> {
+        self.records
+            .clone()
+            .or_else(|| settings.record_dir.clone())
+            .or_else(|| shown_in(&slurm_command::output("scontrol", &["show", "config"]).ok()?))
+    }
+}
+
+fn shown_in(config: &str) -> Option<PathBuf> {
+    let mut settings = config.lines().filter_map(|line| line.split_once('='));
+    let (_, value) = settings.find(|(key, _)| key.trim() == "EnergyRecordDir")?;
+    Some(PathBuf::from(value.trim())).filter(|path| path.is_absolute())
+}
