@@ -1,4 +1,4 @@
-//! The systemd units in plugin-conf/. They are only verified, and never started.
+//! The systemd units in plugin-conf/. `make test-vm` starts them.
 
 use std::fs;
 use std::process::Command;
@@ -25,4 +25,15 @@ fn systemd_finds_nothing_wrong_with_the_units() {
     let verified = Ran::of(Command::new("systemd-analyze").args(["verify", "--man=no"]).args(units));
     // An unknown key is only a warning to systemd, which also warns of this machine's own units.
     assert!(verified.status == Some(0) && !verified.stderr.contains("sjoule-"), "{verified}");
+}
+
+#[test]
+fn the_power_restore_unit_tries_for_ten_minutes_in_a_way_that_systemd_239_accepts() {
+    let unit = fs::read_to_string(repository().join("plugin-conf/sjoule-power-restore.service")).unwrap();
+    let value = |key: &str| unit.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix('=')).unwrap();
+    let number = |key, suffix| value(key).strip_suffix(suffix).unwrap().parse::<u32>().unwrap();
+    let seconds = (number("StartLimitBurst", "") - 1) * number("RestartSec", "s");
+    assert_eq!(seconds, 600);
+    assert!(number("StartLimitIntervalSec", "h") * 3600 > 2 * seconds, "it would never give up");
+    assert_ne!(value("Type"), "oneshot", "systemd before 244 does not restart such a service");
 }

@@ -19,13 +19,13 @@ def guest_root() -> Path:
     """The cluster's root, with the kernel and qemu besides. Neither is installed on this machine."""
     ubuntu = "ubuntu" in platform.freedesktop_os_release()["ID"]
     kernel = "linux-image-generic" if ubuntu else "linux-image-amd64"
-    return slurm_root(kernel, "qemu-system-x86", "ipmitool", "openipmi", "kmod", "acpica-tools", "zstd")
+    return slurm_root(kernel, "qemu-system-x86", "ipmitool", "openipmi", "kmod", "acpica-tools", "zstd", "systemd")
 
 
 class Guest:
     """Boots in the sandbox's `view`, whose TCP `port` then leads to its own. It ends with the sandbox."""
 
-    def __init__(self, sandbox: Sandbox, view: str, port: int, hardware: str) -> None:
+    def __init__(self, sandbox: Sandbox, view: str, port: int, hardware: str, *, systemd: bool = False) -> None:
         here = Path(__file__).parent
         sandbox.write("/boot/guest/init", (here / "init").read_text(), 0o755)
         sandbox.run((here / "make-initramfs").read_text())
@@ -34,13 +34,14 @@ class Guest:
         self._qemu = sandbox.spawn(
             f"exec qemu-system-x86_64 -accel tcg -smp {CPUS} -m 1200 -nodefaults -display none -no-reboot"
             " -kernel /boot/kernel -initrd /boot/initramfs"
-            " -append 'console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests'"
+            f" -append 'console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests with_systemd={systemd}'"
             f" -serial file:{CONSOLE} {share}=cached {share}=live"
             f" -netdev user,id=net,hostfwd=tcp:127.0.0.1:{port}-:{port} -device virtio-net-pci,netdev=net,romfile="
             " -chardev stdio,id=shell,signal=off -device virtio-serial -device virtserialport,chardev=shell"
             f" {hardware} 2>/var/log/qemu.log",
             view,
         )
+        self._console = sandbox.path(CONSOLE)
         self._lines: queue.Queue[str | None] = queue.Queue()
         threading.Thread(target=self._listen, daemon=True).start()
 
@@ -65,6 +66,9 @@ class Guest:
             outcome = line or f"no answer (qemu's exit status is {self._qemu.poll()})"
             raise Failure(f"in the guest, `{script}` gave {outcome}\n{output}")
         return output.strip()
+
+    def has_powered_off(self) -> bool:
+        return self._qemu.poll() is not None and "Power down" in self._console.read_text(errors="replace")
 
     def modprobe(self, *modules: str) -> None:
         self.run(f"modprobe --dirname /boot/guest --all {' '.join(modules)}")

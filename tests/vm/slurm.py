@@ -31,6 +31,7 @@ _MOUNT_CGROUPS = {
         for folder in . system.slice; do echo +cpu +cpuset +memory +pids >$folder/cgroup.subtree_control; done
     """,
 }
+_AWAIT_SYSTEMD = "until systemctl --quiet is-active basic.target; do sleep 1; done"
 
 
 class VmCluster(Cluster):
@@ -39,12 +40,13 @@ class VmCluster(Cluster):
     guest: Guest
 
     def __init__(
-        self, sandbox: Sandbox, node: Node, acct_gather: str, cgroups: int, slurm_conf: dict[str, str]
+        self, sandbox: Sandbox, node: Node, acct_gather: str, cgroups: int, systemd: bool, slurm_conf: dict[str, str]
     ) -> None:
         super().__init__(sandbox, (node,), Plugin.SJOULE)
-        self.node, self._cgroups = node, cgroups
+        self.node, self._cgroups, self._systemd = node, cgroups, systemd
         plugins = {"ProctrackType": "proctrack/cgroup", "TaskPlugin": "task/cgroup"}
         self.configure(acct_gather, plugins | {"JobAcctGatherType": "jobacct_gather/cgroup"} | slurm_conf)
+        self.install()
         self.edit("slurm.conf", r"CPUs=\d+", f"CPUs={CPUS}")
         sandbox.write("/etc/slurm/cgroup.conf", f"CgroupPlugin=cgroup/v{cgroups}\nIgnoreSystemd=yes\n")
         # Through 9p, opening the node's switch with `>` would truncate it, which it cannot do.
@@ -61,8 +63,9 @@ class VmCluster(Cluster):
             kcs.serve(self.node.bmc, self.sandbox.path("/run/bmc"))
             hardware = self.kcs_to("path=/run/bmc")
         port = re.findall(r"NodeName=.* Port=(\d+)", self.sandbox.path("/etc/slurm/slurm.conf").read_text())[0]
-        self.guest = Guest(self.sandbox, self.node.name, int(port), hardware)
-        self.guest.run(_MOUNT_CGROUPS[self._cgroups])
+        self.sandbox.write("/etc/machine-id", "")
+        self.guest = Guest(self.sandbox, self.node.name, int(port), hardware, systemd=self._systemd)
+        self.guest.run(_AWAIT_SYSTEMD if self._systemd else _MOUNT_CGROUPS[self._cgroups])
 
     def kcs_to(self, address: str) -> str:
         """qemu's options for a KCS interface to the BMC that listens at `address`."""
@@ -79,11 +82,14 @@ class VmCluster(Cluster):
         self.guest.run("test -c /dev/ipmi0")
 
     def start_slurmd(self, *nodes: Node) -> None:
-        enter_service = "echo $$ >/sys/fs/cgroup/system.slice/slurmd.service/cgroup.procs"
+        slurmd = f"slurmd -N {self.node.name}"
+        if self._systemd:
+            slurmd = f"systemd-run --property=Delegate=yes {slurmd} -D"
+        elif self._cgroups == 2:
+            slurmd = f"echo $$ >/sys/fs/cgroup/system.slice/slurmd.service/cgroup.procs; {slurmd}"
         self.guest.run(
             "munged --force --key-file=/run/host/etc/munge/munge.key --log-file=/run/munge/log >/dev/null 2>&1\n"
-            f"{enter_service if self._cgroups == 2 else ''}\n"
-            f"slurmd -N {self.node.name} >>/var/log/slurmd.{self.node.name}.log 2>&1"
+            f"{slurmd} >>/var/log/slurmd.{self.node.name}.log 2>&1"
         )
         wait_for("the guest to register", lambda: self.node_field(self.node, "State") == "IDLE", 120)
 
@@ -98,11 +104,13 @@ class VmCluster(Cluster):
 
 
 @contextmanager
-def vm_cluster(acct_gather: str = "", cgroups: int = 2, **slurm_conf: str) -> Iterator[VmCluster]:
+def vm_cluster(
+    acct_gather: str = "", cgroups: int = 2, *, systemd: bool = False, **slurm_conf: str
+) -> Iterator[VmCluster]:
     node = Node()
     sandbox = Sandbox([node], guest_root())
     try:
-        yield VmCluster(sandbox, node, acct_gather, cgroups, {"AcctGatherNodeFreq": "1"} | slurm_conf)
+        yield VmCluster(sandbox, node, acct_gather, cgroups, systemd, {"AcctGatherNodeFreq": "1"} | slurm_conf)
     except (Failure, AssertionError) as error:
         logs = sandbox.run(f"head -n 20 /var/log/qemu.log {CONSOLE}; tail -n 20 /var/log/slurm[cd]*.log", check=False)
         raise Failure(f"{error}\n{logs}") from error
