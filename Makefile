@@ -1,6 +1,6 @@
 CARGO ?= cargo
 SHELL_SCRIPTS = $(shell grep -rlIE '^.!.*(/| )(ba)?sh$$' .ci scripts packaging tests fuzz --exclude-dir=target --exclude-dir=corpus --exclude='*.py' --exclude='*.rs')
-PYTHON_SOURCES = tests/cluster tests/vm packaging
+PYTHON_SOURCES = tests/cluster tests/package tests/vm packaging
 
 .DEFAULT_GOAL := build
 .NOTPARALLEL:

@@ -18,10 +18,13 @@ License: MIT OR Apache-2.0
 AutoProv: no
 
 %description
-%(cat "%{sjoule_description}")
+%(cat "%{packaging}/description")
 
 %install
 cp -a "%{staged}/." "%{buildroot}"
+
+%post
+%(cat "%{packaging}/after-upgrade")
 
 %files
 %defattr(-, root, root)
