@@ -35,7 +35,7 @@ class Gpu:
         """Tells the stand-in the present power."""
         watts = self.power.watts(now)
         _write(self._folder / "load", f"{watts:.0f} {1000 * self.power.joules(now):.0f} {1e6 * now:.0f}")
-        _write(self._folder / "utilization", 95 if watts > GPU_IDLE_WATTS else 0)
+        _write(self._folder / "utilization", "95 40" if watts > GPU_IDLE_WATTS else "0 0")
 
 
 def _write(file: Path, value: object) -> None:

@@ -125,17 +125,20 @@ class Step:
         """The joules that its nodes used while its tasks ran."""
         return sum(node.power.between(*node.marks[self.label]) for node in self.job.nodes)
 
-    def bounds(self, *nodes: Node, resolution: float = TICK) -> Bounds:
-        """For a finished step, on `nodes` or all of its own, whose meters move every `resolution` seconds."""
+    def bounds(self, *nodes: Node, resolution: float = TICK, unseen: float = 0.0) -> Bounds:
+        """For a finished step, on `nodes` or all of its own, whose meters move every `resolution` seconds.
+
+        The figure may be off by the `unseen` part of the power, which no quick meter shows.
+        """
         span = self.launched, self.returned
-        return Bounds.total(
+        low, high = Bounds.total(
             span_bounds(node, span, node.marks[self.label], resolution) for node in nodes or self.job.nodes
         )
+        return Bounds(low * (1 - unseen), high * (1 + unseen))
 
-    def check(self, *nodes: Node, resolution: float = TICK, missing: float = 0.0) -> None:
-        """Finishes the step, and requires that sacct charges it its nodes' energy, less at most a `missing` part."""
-        low, high = self.finish().bounds(*nodes, resolution=resolution)
-        bounds, charged = Bounds(low * (1 - missing), high), self.charge()
+    def check(self, *nodes: Node, resolution: float = TICK, unseen: float = 0.0) -> None:
+        """Finishes the step, and requires that sacct charges it the energy of its nodes."""
+        bounds, charged = self.finish().bounds(*nodes, resolution=resolution, unseen=unseen), self.charge()
         assert bounds.admit(charged), f"sacct has {charged} J for {self.label}, which used {bounds}"
 
 
