@@ -15,6 +15,7 @@ mod meter;
 mod os;
 mod plugin;
 mod records;
+mod redfish;
 mod sampler;
 mod slurm;
 mod state;

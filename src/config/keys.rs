@@ -1,7 +1,7 @@
 //! The table of keys.
 
 use super::values::{self, ATTRIBUTIONS, GPU_POLICIES};
-use super::{PowerSensors, Settings};
+use super::{Fingerprint, PowerSensors, RedfishSensor, Settings, redfish};
 
 pub struct Key {
     pub name: &'static str,
@@ -119,6 +119,51 @@ pub const KEYS: &[Key] = &[
             values::unless("none", text, PowerSensors::parse).map(|sensors| settings.sensors = sensors)
         },
         show: |settings| settings.sensors.as_ref().map(ToString::to_string),
+    },
+    Key {
+        name: "EnergyRedfishURL",
+        default: "none",
+        allowed: "none, or https://HOST or https://HOST:PORT, without a login",
+        set: |settings, text| {
+            values::unless("none", text, redfish::url).map(|value| settings.redfish.url = value)
+        },
+        show: |settings| settings.redfish.url.clone(),
+    },
+    Key {
+        name: "EnergyRedfishLogin",
+        default: "none",
+        allowed: "none, or the absolute path of a file with USER:PASSWORD",
+        set: |settings, text| {
+            values::unless("none", text, values::path).map(|value| settings.redfish.login = value)
+        },
+        show: |settings| settings.redfish.login.as_ref().map(|path| path.display().to_string()),
+    },
+    Key {
+        name: "EnergyRedfishFingerprint",
+        default: "none",
+        allowed: "none, or the 64 hexadecimal digits of the certificate's SHA-256",
+        set: |settings, text| {
+            values::unless("none", text, Fingerprint::parse).map(|value| settings.redfish.fingerprint = value)
+        },
+        show: |settings| settings.redfish.fingerprint.as_ref().map(ToString::to_string),
+    },
+    Key {
+        name: "EnergyRedfishCA",
+        default: "none",
+        allowed: "none, or the absolute path of a PEM file",
+        set: |settings, text| {
+            values::unless("none", text, values::path).map(|value| settings.redfish.authorities = value)
+        },
+        show: |settings| settings.redfish.authorities.as_ref().map(|path| path.display().to_string()),
+    },
+    Key {
+        name: "EnergyRedfishSensor",
+        default: "found",
+        allowed: "found, or like /redfish/v1/Chassis/1/Power:/PowerControl/0/PowerConsumedWatts",
+        set: |settings, text| {
+            values::unless("found", text, RedfishSensor::parse).map(|value| settings.redfish.sensor = value)
+        },
+        show: |settings| settings.redfish.sensor.as_ref().map(ToString::to_string),
     },
     Key {
         name: "EnergyXCCFake",

@@ -5,6 +5,7 @@ pub mod files;
 pub mod handover;
 mod keys;
 pub mod node_file;
+mod redfish;
 mod sensors;
 pub mod syntax;
 mod values;
@@ -14,10 +15,11 @@ use std::time::Duration;
 
 use keys::NEEDLESS_KEYS;
 pub use keys::{KEYS, SECRET_KEYS, TOOL_KEYS, key_names};
+pub use redfish::{Fingerprint, RedfishSensor, RedfishSettings};
 pub use sensors::{NodeSensors, PowerSensors};
 
 use crate::energy::{Attribution, GPUS_ALONE, GpuPolicy, Power, Rules};
-use crate::meter::SOURCES;
+use crate::meter::{Link, SOURCES};
 
 pub const FAKE: &str = "fake";
 
@@ -41,6 +43,7 @@ pub struct Settings {
     pub device: Option<PathBuf>,
     pub extrapolate: bool,
     pub sensors: Option<PowerSensors>,
+    pub redfish: RedfishSettings,
     pub fake: bool,
     /// Whether the site counts on a BMC, so that finding none is an error.
     pub expects_bmc: bool,
@@ -65,6 +68,7 @@ impl Default for Settings {
             device: None,
             extrapolate: true,
             sensors: None,
+            redfish: RedfishSettings::default(),
             fake: false,
             expects_bmc: false,
             needless: Vec::new(),
@@ -103,6 +107,7 @@ impl Settings {
                     Some(shown) => format!("the cluster's value ({shown})"),
                     None => format!("the default ({})", key.default),
                 };
+                redfish::hide_login(key.name, &mut value);
                 problems.push(Problem { key: key.name, value, allowed: key.allowed, fallback });
             }
         }
@@ -119,7 +124,12 @@ impl Settings {
             _ if self.fake => vec![FAKE],
             (_, Some(NodeSensors::Records(_))) => vec!["sdr"],
             (_, Some(NodeSensors::Dcmi | NodeSensors::DcmiEnhanced)) => vec!["dcmi"],
-            (None, None) => SOURCES.iter().map(|source| source.name).filter(|&name| name != FAKE).collect(),
+            (None, None) => {
+                let sources = SOURCES
+                    .iter()
+                    .filter(|source| source.link != Link::Network || self.redfish.url.is_some());
+                sources.map(|source| source.name).filter(|&name| name != FAKE).collect()
+            }
         }
     }
 

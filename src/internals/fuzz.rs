@@ -10,6 +10,7 @@ use crate::meter::{self, Hardware};
 use crate::plugin::identity;
 #[cfg(feature = "cli")]
 pub use crate::records::fuzz as records;
+pub use crate::redfish::fuzz::redfish_replies;
 use crate::state::{format, protocol};
 #[cfg(feature = "cli")]
 pub use crate::tool::fuzz::{sacct_output, slurm_conf};

@@ -1,126 +1,161 @@
-//! The node's BMC: one request at a time, over a device that is opened on demand.
+//! The node's BMC: single requests for readings, and repeated ones where an answer decides something.
 
-use std::io;
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::thread;
 use std::time::Duration;
 
-use ipmi_rs::connection::{
-    self, Address, Channel, IpmiConnection, LogicalUnit, Message, NetFn, RequestTargetAddress,
-};
 use parking_lot::Mutex;
 
+use super::driver::{Driver, Transport, USUAL_DEVICES, Wait};
+use super::sdr::Walk;
+use super::timeouts::Timeouts;
 use super::{Error, Request, field};
-
-/// Where udev puts the driver's first interface, depending on the distribution.
-pub const USUAL_DEVICES: [&str; 3] = ["/dev/ipmi0", "/dev/ipmi/0", "/dev/ipmidev/0"];
+use crate::os;
 
 /// Lenovo's own tools try a timed-out request three times, this far apart.
 const TRIES: usize = 3;
 const PAUSE: Duration = Duration::from_millis(100);
+/// A reply that takes this long is not asked for twice.
+const SLOW: Duration = Duration::from_secs(1);
+/// The driver itself gives these codes for a BMC that did not answer.
+const NO_ANSWER: [u8; 2] = [0xC3, 0xFF];
 
-/// Carries a request to a BMC, and brings back the completion code and the data.
-pub trait Transport: Send {
-    fn exchange(&mut self, request: &Request) -> Result<(u8, Vec<u8>), Error>;
-
-    /// Lets go of the device until the next request.
-    fn close(&mut self) {}
+pub struct Bmc {
+    transport: Mutex<Box<dyn Transport>>,
+    /// `EnergyIPMITimeout`.
+    limit: Duration,
+    timeouts: Mutex<Timeouts>,
+    /// What has been read of the sensor data repository, by type of record.
+    pub(super) walks: Mutex<BTreeMap<u8, Walk>>,
 }
-
-pub struct Bmc(Mutex<Box<dyn Transport>>);
 
 impl Bmc {
     /// The BMC behind `device`, or behind the usual one. Nothing is opened yet.
-    pub fn new(device: Option<PathBuf>, timeout: Duration) -> Self {
+    pub fn new(device: Option<PathBuf>, limit: Duration) -> Self {
         let paths = device.map_or_else(|| USUAL_DEVICES.map(PathBuf::from).into(), |path| vec![path]);
-        Self::over(Driver { paths, timeout, file: None })
+        Self { limit, ..Self::over(Driver::new(paths)) }
     }
 
     pub fn over(transport: impl Transport + 'static) -> Self {
-        Self(Mutex::new(Box::new(transport)))
+        let transport = Mutex::new(Box::new(transport) as Box<dyn Transport>);
+        Self {
+            transport,
+            limit: Duration::from_secs(10),
+            timeouts: Mutex::default(),
+            walks: Mutex::default(),
+        }
     }
 
     /// The reply's data, after a completion code of 0.
     pub fn ask(&self, request: &Request) -> Result<Vec<u8>, Error> {
-        match self.0.lock().exchange(request)? {
+        self.exchange(&mut **self.transport.lock(), request, self.limit)
+    }
+
+    /// Like [`ask`](Self::ask), but one bad reply is not believed. For requests that come in a series,
+    /// where one failure would waste the others.
+    pub fn insist<T>(
+        &self,
+        request: &Request,
+        mut decode: impl FnMut(&[u8]) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        self.confirm(|left| decode(&self.exchange(&mut **self.transport.lock(), request, left)?))
+    }
+
+    /// Like [`insist`](Self::insist), for a request that the BMC may not know and may never answer. It
+    /// waits on a descriptor of its own, so that the meter that works is not held up.
+    pub fn probe<T>(
+        &self,
+        request: &Request,
+        decode: impl Fn(&[u8]) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let mut own = self.transport.lock().duplicate();
+        let mut exchange = |request: &Request, left| match &mut own {
+            Some(transport) => self.exchange(&mut **transport, request, left),
+            None => self.exchange(&mut **self.transport.lock(), request, left),
+        };
+        let (began, mut ignored) = (os::now(), 0);
+        self.confirm(|left| {
+            let asked = os::now();
+            let reply = exchange(request, left);
+            let took = os::now().since(asked);
+            let is_silence = matches!(reply, Err(Error::Timeout(_)))
+                || (matches!(reply, Err(Error::Code(code)) if NO_ANSWER.contains(&code)) && took >= SLOW);
+            if is_silence && request.target.bridge.is_none() {
+                ignored += usize::from(exchange(&device_id_request(), left.saturating_sub(took)).is_ok());
+                if ignored == TRIES || (ignored > 1 && os::now().since(began) > self.limit / 2) {
+                    return Err(Error::Ignored);
+                }
+            }
+            decode(&reply?)
+        })
+    }
+
+    /// Shows that the BMC answers. If `makers` lists any IANA numbers, it must be one of theirs.
+    pub fn identify(&self, makers: &[u32]) -> Result<(), Error> {
+        self.insist(&device_id_request(), |reply| {
+            let [low, middle, high] = field(reply, 6)?;
+            let maker = u32::from_le_bytes([low, middle, high & 0x0F, 0]);
+            if makers.is_empty() || makers.contains(&maker) { Ok(()) } else { Err(Error::OtherMaker(maker)) }
+        })
+    }
+
+    pub fn close(&self) {
+        self.transport.lock().close();
+    }
+
+    /// Repeats `attempt`, which is given the time that is left, until it succeeds or its error is certain.
+    fn confirm<T>(&self, mut attempt: impl FnMut(Duration) -> Result<T, Error>) -> Result<T, Error> {
+        let (deadline, mut errors) = (os::now() + self.limit, Vec::<Error>::new());
+        while errors.is_empty() || (errors.len() < TRIES && os::now() + PAUSE < deadline) {
+            let asked = os::now();
+            let error = match attempt(deadline.since(asked)) {
+                Ok(value) => return Ok(value),
+                Err(error) => error,
+            };
+            let is_certain = match error {
+                Error::NoDevice(_) | Error::Open { .. } | Error::Ignored => true,
+                Error::Timeout(_) | Error::Driver(_) | Error::Damaged => false,
+                _ if error.is_passing() => {
+                    thread::sleep(PAUSE);
+                    false
+                }
+                _ if error.is_refusal() && os::now().since(asked) >= SLOW => true,
+                _ => errors.iter().any(|earlier| earlier.to_string() == error.to_string()),
+            };
+            if is_certain {
+                return Err(error);
+            }
+            errors.push(error);
+        }
+        // Prefer an error that makes the caller try again later.
+        Err(errors.swap_remove(errors.iter().position(|error| !error.is_reply()).unwrap_or(0)))
+    }
+
+    fn exchange(
+        &self,
+        over: &mut dyn Transport,
+        request: &Request,
+        limit: Duration,
+    ) -> Result<Vec<u8>, Error> {
+        let (bridge, asked) = (request.target.bridge, os::now());
+        let usual = self.timeouts.lock().wait(bridge, asked).filter(|_| !limit.is_zero());
+        over.set_wait(Wait::new(usual.ok_or(Error::Unanswered)?, limit));
+        let reply = over.exchange(request);
+        match &reply {
+            Err(Error::Timeout(_)) => self.timeouts.lock().timed_out(bridge, os::now()),
+            Ok((code, _)) if *code == 0 || (bridge.is_none() && !NO_ANSWER.contains(code)) => {
+                self.timeouts.lock().answered(bridge, os::now().since(asked));
+            }
+            _ => {}
+        }
+        match reply? {
             (0, data) => Ok(data),
             (code, _) => Err(Error::Code(code)),
         }
     }
-
-    /// Like [`ask`](Self::ask), but tries again if the BMC promptly says that it is busy. For requests
-    /// that come in a series, where one failure would waste the others.
-    pub fn insist(&self, request: &Request) -> Result<Vec<u8>, Error> {
-        for _ in 1..TRIES {
-            let asked = crate::os::now();
-            match self.ask(request) {
-                Err(error)
-                    if error.is_passing() && crate::os::now().since(asked) < Duration::from_secs(1) =>
-                {
-                    thread::sleep(PAUSE);
-                }
-                answer => return answer,
-            }
-        }
-        self.ask(request)
-    }
-
-    /// The IANA number of the BMC's maker, from Get Device ID.
-    pub fn maker(&self) -> Result<u32, Error> {
-        let [low, middle, high] = field(&self.insist(&Request::new(0x06, 0x01, &[]))?, 6)?;
-        Ok(u32::from_le_bytes([low, middle, high & 0x0F, 0]))
-    }
-
-    pub fn close(&self) {
-        self.0.lock().close();
-    }
 }
 
-struct Driver {
-    paths: Vec<PathBuf>,
-    timeout: Duration,
-    file: Option<ipmi_rs::File>,
-}
-
-impl Driver {
-    fn open(&self) -> Result<ipmi_rs::File, Error> {
-        for path in &self.paths {
-            match ipmi_rs::File::new(path, self.timeout) {
-                Ok(file) => return Ok(file),
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                Err(source) => return Err(Error::Open { path: path.clone(), source }),
-            }
-        }
-        Err(Error::NoDevice(self.paths.first().cloned().unwrap_or_default()))
-    }
-}
-
-impl Transport for Driver {
-    fn exchange(&mut self, request: &Request) -> Result<(u8, Vec<u8>), Error> {
-        let lun = LogicalUnit::from_low_bits(request.target.lun);
-        let target = match request.target.bridge {
-            None => RequestTargetAddress::Bmc(lun),
-            Some((address, channel)) => {
-                let channel = Channel::new(channel).ok_or(Error::Nonsense("a reserved channel"))?;
-                RequestTargetAddress::BmcOrIpmb(Address(address), channel, lun)
-            }
-        };
-        let message = Message::new_request(NetFn::from(request.netfn), request.command, request.data.clone());
-        // The file is put back only after a success. After a timeout its next reply would be the late
-        // one, and after the driver was unbound it stays dead: both need a new descriptor.
-        let mut file = self.file.take().map_or_else(|| self.open(), Ok)?;
-        let response = file.send_recv(&mut connection::Request::new(message, target)).map_err(|error| {
-            if error.kind() == io::ErrorKind::WouldBlock {
-                Error::Timeout(self.timeout)
-            } else {
-                Error::Driver(error)
-            }
-        })?;
-        self.file = Some(file);
-        Ok((response.cc(), response.data().to_vec()))
-    }
-
-    fn close(&mut self) {
-        self.file = None;
-    }
+fn device_id_request() -> Request {
+    Request::new(0x06, 0x01, &[])
 }

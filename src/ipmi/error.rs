@@ -12,8 +12,17 @@ pub enum Error {
     NoDevice(PathBuf),
     #[error("cannot open {}: {source}", path.display())]
     Open { path: PathBuf, source: io::Error },
-    #[error("the BMC did not answer within {} s", .0.as_secs())]
+    #[error("the BMC did not answer within {} s", (.0.as_secs_f64() * 10.0).round() / 10.0)]
     Timeout(Duration),
+    /// The request was not sent.
+    #[error("the controller behind the BMC has not answered lately")]
+    Unanswered,
+    #[error("the BMC answers other commands, and ignores this one")]
+    Ignored,
+    #[error("the BMC gives different replies to the same request")]
+    Damaged,
+    #[error("the BMC is another maker's (IANA number {0})")]
+    OtherMaker(u32),
     #[error("the IPMI driver failed: {0}")]
     Driver(io::Error),
     #[error("the BMC {} (completion code {:#04X})", meaning(*.0), .0)]
@@ -30,7 +39,13 @@ const FIRMWARE: &str = "if this lasts, update its firmware or choose another Ene
 impl Error {
     /// Whether the BMC is saying that it does not have, or will not give, what was asked for.
     pub fn is_refusal(&self) -> bool {
-        matches!(self, Self::Code(code) if !self.is_passing() && *code != 0xFF)
+        matches!(self, Self::Ignored | Self::OtherMaker(_))
+            || matches!(self, Self::Code(code) if !self.is_passing() && *code != 0xFF)
+    }
+
+    /// Whether the BMC has given its answer, be it a refusal or useless, so that waiting will not help.
+    pub fn is_reply(&self) -> bool {
+        self.is_refusal() || matches!(self, Self::Length(_) | Self::Nonsense(_))
     }
 
     /// Whether the BMC is saying that it cannot answer just now.
@@ -53,10 +68,12 @@ impl From<Error> for Fault {
                 }
                 _ => fault.with_remedy("reload the driver with `modprobe -r ipmi_si; modprobe ipmi_si`"),
             },
-            Error::Timeout(_) | Error::Code(0xC0 | 0xC3 | 0xC4 | 0xCE | 0xFF) => fault.with_remedy(RESET),
-            Error::Code(_) => fault,
+            Error::Timeout(_) | Error::Unanswered | Error::Code(0xC0 | 0xC3 | 0xC4 | 0xCE | 0xFF) => {
+                fault.with_remedy(RESET)
+            }
+            Error::Code(_) | Error::Ignored | Error::OtherMaker(_) => fault,
             Error::Driver(_) => fault.with_remedy("look for `ipmi_si` in `dmesg`"),
-            Error::Length(_) | Error::Nonsense(_) => fault.with_remedy(FIRMWARE),
+            Error::Length(_) | Error::Nonsense(_) | Error::Damaged => fault.with_remedy(FIRMWARE),
         }
     }
 }

@@ -7,16 +7,18 @@ mod bmc;
 pub mod chassis;
 pub mod dcmi;
 pub mod dell;
+mod driver;
 mod error;
 pub mod nm;
 pub mod sdr;
+mod timeouts;
 pub mod xcc;
 
 pub use bmc::Bmc;
 #[cfg(any(test, feature = "internals"))]
-pub use bmc::Transport;
+pub use driver::Transport;
 #[cfg(feature = "cli")]
-pub use bmc::USUAL_DEVICES;
+pub use driver::USUAL_DEVICES;
 pub use error::{Error, RESET};
 
 /// Who a request is for.

@@ -6,7 +6,8 @@
 use std::time::Duration;
 
 use super::{Bmc, Error, Request, Target, field, u16_at};
-use crate::energy::Power;
+use crate::energy::{Moment, Power};
+use crate::os;
 
 pub const FULL_SENSOR: u8 = 0x01;
 pub const OEM: u8 = 0xC0;
@@ -22,6 +23,49 @@ const WATTS: u8 = 6;
 /// A walk over the repository is given up here: its links may form a circle.
 const MOST_RECORDS: usize = 2048;
 const LONGEST_WALK: Duration = Duration::from_secs(120);
+/// A walk takes seconds, so its records are used again for this long.
+const KEPT_FOR: Duration = Duration::from_secs(600);
+
+/// A walk over the repository, finished or not.
+#[derive(Default)]
+pub(super) struct Walk {
+    records: Vec<Vec<u8>>,
+    visited: Vec<u16>,
+    next: u16,
+    began: Moment,
+}
+
+impl Walk {
+    fn is_finished(&self) -> bool {
+        self.next == LAST_RECORD || self.visited.contains(&self.next) || self.visited.len() >= MOST_RECORDS
+    }
+
+    fn resume(&mut self, bmc: &Bmc, kind: u8) -> Result<(), Error> {
+        let (mut repository, deadline) = (Repository::reserve(bmc)?, os::now() + LONGEST_WALK);
+        while !self.is_finished() {
+            if os::now() > deadline {
+                return Err(Error::Timeout(LONGEST_WALK));
+            }
+            let (record, next) = repository.record(self.next, kind)?;
+            // Id 0 is another name for the first record, so a circle can bring that one twice.
+            self.records.extend(record.filter(|record| !self.records.contains(record)));
+            self.visited.push(std::mem::replace(&mut self.next, next));
+        }
+        Ok(())
+    }
+}
+
+/// All records of type `kind`. After a timeout, the next call goes on where this one stopped.
+pub fn records(bmc: &Bmc, kind: u8) -> Result<Vec<Vec<u8>>, Error> {
+    let kept = bmc.walks.lock().remove(&kind).filter(|walk| os::now().since(walk.began) < KEPT_FOR);
+    let mut walk = kept.unwrap_or_else(|| Walk { began: os::now(), ..Walk::default() });
+    let outcome = if walk.is_finished() { Ok(()) } else { walk.resume(bmc, kind) };
+    let records = walk.records.clone();
+    if !outcome.as_ref().is_err_and(Error::is_reply) {
+        bmc.walks.lock().insert(kind, walk);
+    }
+    outcome.map(|()| records)
+}
 
 /// Reads records under a reservation, which keeps the parts of one from different versions apart.
 pub struct Repository<'a> {
@@ -31,7 +75,7 @@ pub struct Repository<'a> {
 
 impl<'a> Repository<'a> {
     pub fn reserve(bmc: &'a Bmc) -> Result<Self, Error> {
-        Ok(Self { bmc, reservation: field(&bmc.insist(&Request::new(0x0A, 0x22, &[]))?, 0)? })
+        Ok(Self { bmc, reservation: bmc.insist(&Request::new(0x0A, 0x22, &[]), |reply| field(reply, 0))? })
     }
 
     /// The record `id` if it is of type `kind`, and the id of the next.
@@ -45,32 +89,15 @@ impl<'a> Repository<'a> {
         self.fetch(id, kind)
     }
 
-    /// All records of type `kind`.
-    pub fn all(&mut self, kind: u8) -> Result<Vec<Vec<u8>>, Error> {
-        let (mut records, mut visited, mut id) = (Vec::new(), Vec::new(), 0);
-        let deadline = crate::os::now() + LONGEST_WALK;
-        while id != LAST_RECORD && !visited.contains(&id) && visited.len() < MOST_RECORDS {
-            if crate::os::now() > deadline {
-                return Err(Error::Timeout(LONGEST_WALK));
-            }
-            visited.push(id);
-            let (record, next) = self.record(id, kind)?;
-            // Id 0 is another name for the first record, so a circle can bring that one twice.
-            records.extend(record.filter(|record| !records.contains(record)));
-            id = next;
-        }
-        Ok(records)
-    }
-
     fn fetch(&self, id: u16, kind: u8) -> Result<(Option<Vec<u8>>, u16), Error> {
-        let (mut record, next) = self.part(id, 0, HEADER)?;
+        let (mut record, next) = self.part(id, 0, HEADER, None)?;
         let Ok([_, _, _, found, length]) = field(&record, 0) else { return Ok((None, next)) };
         if found != kind {
             return Ok((None, next));
         }
         let end = HEADER.saturating_add(length);
         for offset in (HEADER..end).step_by(CHUNK.into()) {
-            match self.part(id, offset, CHUNK.min(end - offset)) {
+            match self.part(id, offset, CHUNK.min(end - offset), Some(next)) {
                 Ok((part, _)) => record.extend(part),
                 // It is shorter than it says. What there is may still do, and the others are not spoiled.
                 Err(error) if error.is_refusal() && !matches!(error, Error::Code(RESERVATION_CANCELLED)) => {
@@ -85,9 +112,23 @@ impl<'a> Repository<'a> {
         Ok((Some(record), next))
     }
 
-    fn part(&self, id: u16, offset: u8, count: u8) -> Result<(Vec<u8>, u16), Error> {
-        let data = [self.reservation, id.to_le_bytes(), [offset, count]].concat();
-        let reply = self.bmc.insist(&Request::new(0x0A, 0x23, &data))?;
+    /// `next` is the id of the following record, where an earlier part has given it.
+    fn part(&self, id: u16, offset: u8, count: u8, next: Option<u16>) -> Result<(Vec<u8>, u16), Error> {
+        let request =
+            Request::new(0x0A, 0x23, &[self.reservation, id.to_le_bytes(), [offset, count]].concat());
+        // A damaged reply would lose a sensor, or end the walk early. An odd one is taken if it comes twice.
+        let mut seen = Vec::new();
+        let reply = self.bmc.insist(&request, |reply| {
+            let is_blank = [0, 0xFF].iter().any(|blank| reply.iter().all(|byte| byte == blank));
+            let belongs = next.is_none_or(|next| reply.starts_with(&next.to_le_bytes()));
+            let is_sound = !is_blank && belongs && reply.len() >= 2 + usize::from(count);
+            let reply = reply.to_vec();
+            if is_sound || seen.contains(&reply) {
+                return Ok(reply);
+            }
+            seen.push(reply);
+            Err(Error::Damaged)
+        })?;
         let next = u16_at(&reply, 0)?;
         Ok((reply.into_iter().skip(2).take(count.into()).collect(), next))
     }
@@ -147,6 +188,7 @@ impl Sensor {
     /// The watts in a reply to [`request`](Self::request); `None` if the sensor says that it has no reading.
     pub fn decode_reading(&self, reply: &[u8]) -> Result<Option<Power>, Error> {
         const UNAVAILABLE: u8 = 0x20;
+        const SCANNING: u8 = 0x40;
         let [raw, flags] = field(reply, 0)?;
         let x = match self.format {
             0 => i32::from(raw),
@@ -155,9 +197,9 @@ impl Sensor {
         };
         let watts = (f64::from(self.m * x) + f64::from(self.b) * 10f64.powi(self.b_exponent))
             * 10f64.powi(self.exponent);
-        match flags & UNAVAILABLE {
-            0 if watts < 0.0 => Err(Error::Nonsense("negative watts")),
-            0 => Ok(Some(Power::from_watts(watts))),
+        match flags & (UNAVAILABLE | SCANNING) {
+            SCANNING if watts < 0.0 => Err(Error::Nonsense("negative watts")),
+            SCANNING => Ok(Some(Power::from_watts(watts))),
             _ => Ok(None),
         }
     }

@@ -44,7 +44,7 @@ fn a_busy_bmc_is_asked_three_times() {
     for (busy, answered) in [(2, true), (3, false)] {
         let mut codes = std::iter::repeat_n(0xC0, busy).chain([0]);
         let bmc = bmc(move |_| (codes.next().unwrap(), vec![]));
-        assert_eq!(bmc.insist(&Request::new(6, 1, &[])).is_ok(), answered);
+        assert_eq!(bmc.insist(&Request::new(6, 1, &[]), |_| Ok(())).is_ok(), answered);
     }
 }
 

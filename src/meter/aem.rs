@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Hardware, Meter, Opened};
-use crate::energy::{Energy, Fault, Reading, Value};
+use crate::energy::{Fault, Reading, Value};
 use crate::ipmi::{Bmc, Error, aem};
 
 struct Aem {
@@ -17,18 +17,17 @@ pub fn open(hardware: &Hardware) -> Opened {
     let bmc = hardware.greet_bmc(&[])?;
     let mut reason = Fault::unsupported("the BMC has no Active Energy Manager");
     for id in aem::IDS {
-        let handle = match bmc.insist(&aem::find_request(id)).and_then(|reply| aem::decode_find(id, &reply)) {
-            Ok(Some(handle)) => handle,
-            Err(error) if !error.is_refusal() => return Err(error.into()),
-            _ => continue,
+        let find = |reply: &[u8]| aem::decode_find(id, reply)?.ok_or(Error::Nonsense("no instance"));
+        let handle = match bmc.probe(&aem::find_request(id), find) {
+            Ok(handle) => handle,
+            Err(Error::Ignored) => break,
+            Err(error) if error.is_reply() => continue,
+            Err(error) => return Err(error.into()),
         };
         for register in aem::REGISTERS {
-            let meter = Aem { bmc: bmc.clone(), id, handle, register };
-            match meter.energy() {
-                Ok(_) => return Ok(Box::new(meter)),
-                Err(error) if error.is_refusal() || matches!(error, Error::Nonsense(_)) => {
-                    reason = error.into()
-                }
+            match bmc.probe(&aem::read_request(id, handle, register), |reply| aem::decode_energy(id, reply)) {
+                Ok(_) => return Ok(Box::new(Aem { bmc, id, handle, register })),
+                Err(error) if error.is_reply() => reason = error.into(),
                 Err(error) => return Err(error.into()),
             }
         }
@@ -36,14 +35,9 @@ pub fn open(hardware: &Hardware) -> Opened {
     Err(reason)
 }
 
-impl Aem {
-    fn energy(&self) -> Result<Energy, Error> {
-        aem::decode_energy(self.id, &self.bmc.ask(&aem::read_request(self.id, self.handle, self.register))?)
-    }
-}
-
 impl Meter for Aem {
     fn read(&mut self) -> Result<Reading, Fault> {
-        Ok(Reading::whole_node(Value::counter(self.energy()?)))
+        let reply = self.bmc.ask(&aem::read_request(self.id, self.handle, self.register))?;
+        Ok(Reading::whole_node(Value::counter(aem::decode_energy(self.id, &reply)?)))
     }
 }

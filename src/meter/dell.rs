@@ -16,7 +16,9 @@ struct Dell {
 }
 
 pub fn open(hardware: &Hardware) -> Opened {
-    Ok(Box::new(Dell { bmc: hardware.greet_bmc(dell::MAKERS)?, streak: 0 }))
+    let bmc = hardware.greet_bmc(dell::MAKERS)?;
+    bmc.probe(&dell::power_request(), dell::decode_power)?;
+    Ok(Box::new(Dell { bmc, streak: 0 }))
 }
 
 impl Meter for Dell {

@@ -12,9 +12,11 @@ mod fake;
 mod hwmon;
 mod nm;
 mod nvidia;
+mod parts;
 #[cfg(any(feature = "cli", test))]
 mod probe;
 mod rapl;
+mod redfish;
 mod sdr;
 pub mod sysfs;
 mod xcc;
@@ -22,6 +24,7 @@ mod xcc;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use hwmon::{ampere, hsmp, powernv};
 #[cfg(feature = "cli")]
 pub use probe::{Probe, probe_all};
 
@@ -56,7 +59,6 @@ pub enum Link {
     Ipmi,
     Kernel,
     /// Read only every few seconds, never for a step's edge, and never by a step itself.
-    #[allow(dead_code, reason = "no meter uses the network yet")]
     Network,
 }
 
@@ -79,8 +81,12 @@ sources! {
     nm: Ipmi,
     dell: Ipmi,
     sdr: Ipmi,
+    redfish: Network,
+    powernv: Kernel,
     hwmon: Kernel,
     rapl: Kernel,
+    hsmp: Kernel,
+    ampere: Kernel,
     fake: Kernel,
 }
 
@@ -123,6 +129,7 @@ pub struct Hardware {
     /// The folder that holds `dev`, `proc` and `sys`.
     pub root: PathBuf,
     pub bmc: Arc<Bmc>,
+    pub redfish: Arc<crate::redfish::Memory>,
     /// Whether the meter is known to be a working counter, so that probing can skip its precautions.
     pub known_counter: bool,
 }
@@ -131,18 +138,15 @@ impl Hardware {
     /// This machine.
     pub fn new(settings: Settings) -> Self {
         let bmc = Arc::new(Bmc::new(settings.device.clone(), settings.timeout));
-        Self { settings, root: "/".into(), bmc, known_counter: false }
+        Self { settings, root: "/".into(), bmc, redfish: Arc::default(), known_counter: false }
     }
 
     /// The BMC, once it has shown that it answers. If `makers` lists any it must be one of theirs, unless the
     /// site asked for this meter: an OEM command can mean something else to another maker's BMC.
     fn greet_bmc(&self, makers: &[u32]) -> Result<Arc<Bmc>, Fault> {
-        match (!self.known_counter).then(|| self.bmc.maker()).transpose() {
-            Ok(Some(maker))
-                if !makers.is_empty() && !makers.contains(&maker) && !self.settings.names_meters() =>
-            {
-                Err(Fault::unsupported(format!("the BMC is another maker's (IANA number {maker})")))
-            }
+        let makers = if self.settings.names_meters() { &[] } else { makers };
+        match (!self.known_counter).then(|| self.bmc.identify(makers)).transpose() {
+            Err(error @ crate::ipmi::Error::OtherMaker(_)) => Err(error.into()),
             Ok(_) => Ok(self.bmc.clone()),
             Err(error) => Err(match Fault::from(error) {
                 fault if matches!(fault.kind, FaultKind::Absent | FaultKind::Denied) => fault,

@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{Hardware, Meter, Opened, not_zero};
+use super::{Hardware, Meter, Opened, not_zero, parts};
 use crate::energy::{Fault, Part, Power, Reading, Sample, Value};
 use crate::ipmi::nm::{self, Domain};
-use crate::ipmi::sdr::{self, Repository};
-use crate::ipmi::{Bmc, Error, Target};
+use crate::ipmi::{Bmc, Error, Target, sdr};
 
 struct NodeManager {
     bmc: Arc<Bmc>,
@@ -16,21 +15,50 @@ struct NodeManager {
 
 pub fn open(hardware: &Hardware) -> Opened {
     let bmc = hardware.greet_bmc(&[])?;
-    // A request bridged to where no controller is fails in many ways, so only an answer counts.
-    let answers = |&target: &Target| {
-        let reply = bmc.ask(&nm::statistics_request(target, Domain::Platform));
-        matches!(reply, Ok(_) | Err(Error::Code(0xC0)))
-    };
-    let announced = || {
-        let records = Repository::reserve(&bmc).and_then(|mut repository| repository.all(sdr::OEM)).ok()?;
-        records.iter().find_map(|record| nm::decode_discovery(record)).filter(answers)
-    };
-    let target = nm::USUAL_TARGETS.into_iter().find(answers).or_else(announced);
-    let target = target.ok_or_else(|| Fault::unsupported("no Intel Node Manager answers behind the BMC"))?;
-    let mut meter = NodeManager { bmc, target, details: Vec::new() };
-    let details = [(Domain::Cpu, Part::Cpu), (Domain::Memory, Part::Memory)].into_iter();
-    meter.details = details.filter(|&(domain, _)| meter.power(domain).is_ok()).collect();
-    Ok(Box::new(meter))
+    let (target, platform) = find(&bmc)?;
+    let (mut details, mut inside) = (Vec::new(), Power::ZERO);
+    for (domain, part) in [(Domain::Cpu, Part::Cpu), (Domain::Memory, Part::Memory)] {
+        if let Ok(power) = probe(&bmc, target, domain) {
+            details.push((domain, part));
+            inside += power;
+        }
+    }
+    // Where it cannot read the power supplies, Node Manager gives a figure that is far too small.
+    if !hardware.settings.names_meters() {
+        let processors = inside.max(parts::processors(hardware).unwrap_or_default());
+        if !parts::can_include(platform, processors) {
+            let remedy = "if this lasts, leave nm out of EnergySource";
+            return Err(parts::too_low("Node Manager's platform", platform, processors).with_remedy(remedy));
+        }
+    }
+    Ok(Box::new(NodeManager { bmc, target, details }))
+}
+
+/// Where Node Manager is, and what it says that the platform uses.
+fn find(bmc: &Bmc) -> Result<(Target, Power), Fault> {
+    let announced = std::iter::once_with(|| {
+        let records = sdr::records(bmc, sdr::OEM).ok()?;
+        records.iter().find_map(|record| nm::decode_discovery(record))
+    });
+    let unusual = announced.flatten().filter(|target| !nm::USUAL_TARGETS.contains(target));
+    for target in nm::USUAL_TARGETS.into_iter().chain(unusual) {
+        match probe(bmc, target, Domain::Platform) {
+            Ok(power) => return Ok((target, power)),
+            Err(error @ (Error::Code(0xC0) | Error::Length(_) | Error::Nonsense(_))) => {
+                return Err(error.into());
+            }
+            // A request that is bridged to where no controller is fails in many ways.
+            Err(_) => {}
+        }
+    }
+    Err(Fault::unsupported("no Intel Node Manager answers behind the BMC"))
+}
+
+fn probe(bmc: &Bmc, target: Target, domain: Domain) -> Result<Power, Error> {
+    bmc.probe(&nm::statistics_request(target, domain), |reply| match nm::decode_power(reply)? {
+        Power::ZERO => Err(Error::Nonsense("0 W")),
+        power => Ok(power),
+    })
 }
 
 impl NodeManager {

@@ -1,5 +1,7 @@
 //! Each meter, from its probe to the ledger's total.
 
+mod probes;
+
 use std::path::Path;
 
 use tempfile::{TempDir, tempdir};
@@ -248,7 +250,7 @@ fn named_sdr_sensors_are_summed_and_labels_become_components() {
 fn unnamed_sdr_sensors_are_the_whole_nodes_or_else_the_supplies_inputs() {
     let readings = &[(16, 90), (29, 200), (30, 170), (32, 180), (40, 240)];
     assert_eq!(measure(&with_records(supplies(), readings), || ()), clean("sdr", 3800, ""));
-    let with_total = [supplies(), vec![sdr_record(40, 7, "Pwr Consumption")]].concat();
+    let with_total = [&supplies()[..4], &[sdr_record(40, 7, "Pwr Consumption")]].concat();
     assert_eq!(measure(&with_records(with_total, readings), || ()).joules, 2400);
     let only_a_part = with_records(vec![sdr_record(16, 3, "CPU0 Power")], readings);
     assert!(reason(&only_a_part, "sdr").to_string().contains("16 \"CPU0 Power\""));
@@ -420,7 +422,8 @@ fn on_a_bare_machine_every_meter_is_absent_and_says_why() {
     let root = tempdir().unwrap();
     let settings = Settings { device: Some(root.path().join("ipmi0")), ..Settings::default() };
     let probes = probe::probe_all(&Hardware { root: root.path().into(), ..Hardware::new(settings) });
-    assert_eq!(probes.len(), Settings::default().order().len() + GPU_FAMILIES.len());
+    // All but the fake one.
+    assert_eq!(probes.len(), SOURCES.len() - 1 + GPU_FAMILIES.len());
     assert!(probes.iter().all(|probe| probe.status() == Status::Absent));
     assert!(probes[0].outcome.as_ref().unwrap_err().to_string().contains("modprobe -a ipmi_si ipmi_devintf"));
 }

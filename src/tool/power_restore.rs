@@ -94,7 +94,7 @@ impl Chassis {
     ) -> anyhow::Result<T> {
         // The transport's own timeout does not cover a driver that blocks in the send.
         let bmc = Arc::clone(&self.bmc);
-        let reply = crate::os::within(self.timeout, move || bmc.insist(&request));
+        let reply = crate::os::within(self.timeout, move || bmc.insist(&request, |reply| Ok(reply.to_vec())));
         let answer = reply.unwrap_or(Err(Error::Timeout(self.timeout))).and_then(|reply| decode(&reply));
         answer.map_err(|error| anyhow!("cannot {purpose}: {}", crate::energy::Fault::from(error)))
     }

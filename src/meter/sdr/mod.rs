@@ -1,14 +1,20 @@
 //! Power sensors of the BMC's sensor data repository: those that the site names, or those that are found.
 
+mod choice;
+mod names;
+
 use std::sync::Arc;
 
-use super::{Hardware, Meter, Opened, not_zero};
+use names::{Meaning, meaning};
+
+use super::{Hardware, Meter, Opened, not_zero, parts};
 use crate::config::{NodeSensors, PowerSensors};
 use crate::energy::{Coverage, Fault, FaultKind, Part, Power, Reading, Sample, Value};
-use crate::ipmi::sdr::{FULL_SENSOR, Repository, Sensor};
+use crate::ipmi::sdr::{self, FULL_SENSOR, Repository, Sensor};
 use crate::ipmi::{Bmc, Error};
 
-const POWER_SUPPLY: u8 = 0x0A;
+/// More power sensors than any node has.
+const MOST_SENSORS: usize = 128;
 const LIST_THEM: &str = "`ipmi-sensors` lists the record ids for EnergyIPMIPowerSensors";
 
 struct Sdr {
@@ -23,47 +29,38 @@ pub fn open(hardware: &Hardware) -> Opened {
             Sensors::look_up(&bmc, node, labels)?
         }
         _ => {
-            let records = Repository::reserve(&bmc)?.all(FULL_SENSOR)?;
-            let sensors = choose(records.iter().filter_map(|record| Sensor::decode(record).ok()).collect())?;
+            let sensors = find(hardware, &bmc)?;
             Sensors { sums: vec![(Part::Whole, (0..sensors.len()).collect())], sensors, skipped: None }
         }
     };
     Ok(Box::new(Sdr { bmc, sensors }))
 }
 
-/// The sensors that add up to the node: one that says so, else the inputs of the power supplies.
-fn choose(all: Vec<Sensor>) -> Result<Vec<Sensor>, Fault> {
-    const WHOLE: [&str; 7] = ["total", "sys", "node", "platform", "consumption", "chassis", "power meter"];
-    const PARTS: [&str; 12] =
-        ["cpu", "proc", "mem", "dimm", "fan", "gpu", "pci", "out", "cap", "limit", "max", "peak"];
-    let named = |sensor: &Sensor, words: &[&str]| {
-        words.iter().any(|word| sensor.name.to_ascii_lowercase().contains(word))
-    };
-    let candidates = || all.iter().filter(|sensor| !named(sensor, &PARTS));
-    let supplies = || candidates().filter(|sensor| sensor.entity == POWER_SUPPLY);
-    let inputs: Vec<_> = supplies().filter(|sensor| named(sensor, &["in", "ac"])).collect();
-    let chosen = match candidates().find(|sensor| named(sensor, &WHOLE) && sensor.entity != POWER_SUPPLY) {
-        Some(whole) => vec![whole],
-        None if !inputs.is_empty() => inputs,
-        None if all.len() == 1 => candidates().collect(),
-        None => supplies().collect(),
-    };
-    match (chosen.is_empty(), all.is_empty()) {
-        (false, _) => Ok(chosen.into_iter().cloned().collect()),
-        (true, true) => Err(Fault::unsupported("the BMC has no sensor that reads watts")),
-        (true, false) => {
-            let names: Vec<_> = all
-                .iter()
-                .take(8)
-                .map(|sensor| format!("{} \"{}\"", sensor.record_id, sensor.name))
-                .collect();
-            Err(Fault::unsupported(format!(
-                "no power sensor is plainly the whole node's (there are {})",
-                names.join(", ")
-            ))
-            .with_remedy("name them in EnergyIPMIPowerSensors"))
-        }
+/// The sensors that add up to the node.
+fn find(hardware: &Hardware, bmc: &Bmc) -> Result<Vec<Sensor>, Fault> {
+    let records = sdr::records(bmc, FULL_SENSOR)?;
+    let mut measured = Vec::new();
+    for sensor in records.iter().filter_map(|record| Sensor::decode(record).ok()).take(MOST_SENSORS) {
+        let power = usual_reading(bmc, &sensor)?;
+        measured.push((sensor, power));
     }
+    if measured.is_empty() {
+        return Err(Fault::unsupported("the BMC has no sensor that reads watts"));
+    }
+    choice::choose(&measured, || parts::processors(hardware), || parts::gpus(hardware))
+}
+
+/// The median of three readings, or the first two if they are the same.
+fn usual_reading(bmc: &Bmc, sensor: &Sensor) -> Result<Option<Power>, Error> {
+    let read = || match bmc.insist(&sensor.request(), |reply| sensor.decode_reading(reply)) {
+        Err(error) if error.is_reply() || sensor.request().target.bridge.is_some() => Ok(None),
+        outcome => outcome,
+    };
+    let (first, second) = (read()?, read()?);
+    if first == second {
+        return Ok(first);
+    }
+    Ok(read()?.clamp(first.min(second), first.max(second)))
 }
 
 impl Meter for Sdr {
@@ -138,12 +135,14 @@ impl Sensors {
             powers.push(match bmc.ask(&sensor.request()).and_then(|reply| sensor.decode_reading(&reply)) {
                 Ok(Some(power)) => Ok(power),
                 // An empty bay, or a supply that was pulled: the others now carry its load.
-                Ok(None) | Err(Error::Code(0xCB)) if sensor.entity == POWER_SUPPLY => Ok(Power::ZERO),
+                Ok(None) | Err(Error::Code(0xCB)) if matches!(meaning(sensor), Meaning::Supply(..)) => {
+                    Ok(Power::ZERO)
+                }
                 Ok(None) => Err(Fault::failing(format!(
                     "SDR record {} (\"{}\") has no reading",
                     sensor.record_id, sensor.name
                 ))),
-                Err(error @ (Error::Code(_) | Error::Length(_) | Error::Nonsense(_))) => {
+                Err(error @ (Error::Code(_) | Error::Length(_) | Error::Nonsense(_) | Error::Unanswered)) => {
                     Err(Fault::from(error)
                         .with_kind(FaultKind::Failing)
                         .about(format!("SDR record {}", sensor.record_id)))

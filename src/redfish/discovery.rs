@@ -1,0 +1,289 @@
+//! Finds the resource with the node's one figure. Figures are never added up: chassis lie within each other.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value as Json;
+
+use super::{Error, figure};
+use crate::energy::Value;
+
+const CHASSIS: &str = "/redfish/v1/Chassis";
+const MOST_MEMBERS: usize = 1024;
+const MOST_PAGES: usize = 32;
+const MOST_LISTED: usize = 8;
+
+/// Values of `ChassisType`. Any other may be a node.
+const PART_TYPES: [&str; 8] =
+    ["Component", "Module", "Card", "Zone", "StorageEnclosure", "Expansion", "Sidecar", "IPBasedDrive"];
+const ENCLOSURE_TYPES: [&str; 6] = ["Enclosure", "Rack", "RackGroup", "Row", "Pod", "ImmersionTank"];
+
+/// A chassis with one of these in its name is looked at only if no other can be the node. That saves
+/// about 40 requests on NVIDIA's machines.
+const PART_NAMES: [&str; 15] = [
+    "hgx",
+    "erot",
+    "irot",
+    "bmc",
+    "cpld",
+    "fpga",
+    "cbc",
+    "pdb",
+    "gpu",
+    "cpu",
+    "nvme",
+    "riser",
+    "plane",
+    "interposer",
+    "io_board",
+];
+
+/// Cray EX's counter.
+const ENERGY_SENSOR: &str = "ChassisVoltageRegulator0InputEnergy";
+/// The sensors that are known to cover a node: Cray EX's, the DGX H100's, and OpenBMC's.
+const NODE_SENSORS: [&str; 4] = [ENERGY_SENSOR, "PWR_SYSTEM", "power_total_power", "total_power"];
+
+pub trait Resources {
+    fn get(&mut self, link: &str) -> Result<Json, Error>;
+
+    /// Whether the search should pause, so that its caller gets an answer in time.
+    fn is_late(&self) -> bool;
+}
+
+/// How far an unfinished search has come.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Search {
+    /// The chassis that have turned out to be parts of a node.
+    parts: BTreeSet<String>,
+}
+
+/// What tells this node from the others that its BMC serves.
+#[derive(Debug, Default)]
+pub struct Identity {
+    pub uuid: Option<String>,
+    /// Such as `Node1`, for Cray's location `x1000c0s0b0n1`.
+    pub chassis: Option<String>,
+}
+
+impl Identity {
+    pub fn read(root: &Path) -> Self {
+        let text = |path| Some(std::fs::read_to_string(root.join(path)).ok()?.trim().to_owned());
+        let location = text("etc/cray/xname").or_else(|| text("proc/cray_xname"));
+        let number = location.and_then(|location| location.rsplit_once('n')?.1.parse::<u8>().ok());
+        Self { uuid: text("sys/class/dmi/id/product_uuid"), chassis: number.map(|n| format!("Node{n}")) }
+    }
+
+    fn has_uuid_of(&self, resource: &Json) -> bool {
+        self.uuid
+            .as_ref()
+            .zip(resource["UUID"].as_str())
+            .is_some_and(|(ours, its)| ours.eq_ignore_ascii_case(its))
+    }
+}
+
+struct Chassis {
+    link: String,
+    resource: Json,
+}
+
+impl Chassis {
+    fn is_any_of(&self, types: &[&str]) -> bool {
+        types.contains(&self.resource["ChassisType"].as_str().unwrap_or_default())
+    }
+
+    /// The computers in it. NVIDIA lists its GPU baseboard as one.
+    fn systems(&self) -> Vec<&str> {
+        links(&self.resource["Links"]["ComputerSystems"]).filter(|link| !is_named_like_a_part(link)).collect()
+    }
+}
+
+/// A figure that may be the node's.
+struct Candidate {
+    path: String,
+    pointer: String,
+    value: Value,
+}
+
+impl Search {
+    /// The path of the node's resource. After an error, another call goes on where this one stopped.
+    pub fn run(&mut self, service: &mut impl Resources, identity: &Identity) -> Result<String, Error> {
+        let all = self.whole_chassis(service)?;
+        let outcome = choose(service, &all, identity);
+        if matches!(outcome, Ok(_) | Err(Error::Unclear(_))) {
+            self.parts.clear();
+        }
+        outcome
+    }
+
+    /// The chassis that are not parts of a node.
+    fn whole_chassis(&mut self, service: &mut impl Resources) -> Result<Vec<Chassis>, Error> {
+        let members = members(service, CHASSIS)?;
+        let count = members.len();
+        let (unlikely, likely): (Vec<_>, Vec<_>) =
+            members.into_iter().partition(|link| is_named_like_a_part(link));
+        let mut found: Vec<Chassis> = Vec::new();
+        for group in [likely, unlikely] {
+            if found.iter().any(|chassis| !chassis.is_any_of(&ENCLOSURE_TYPES)) {
+                break;
+            }
+            for link in group {
+                if self.parts.contains(&link) {
+                    continue;
+                }
+                let Some(resource) = optional(service.get(&link))? else { continue };
+                let chassis = Chassis { link, resource };
+                if !chassis.is_any_of(&PART_TYPES) {
+                    found.push(chassis);
+                } else if self.parts.insert(chassis.link) && service.is_late() {
+                    return Err(Error::Searching(count));
+                }
+            }
+        }
+        Ok(found)
+    }
+}
+
+fn choose(service: &mut impl Resources, all: &[Chassis], identity: &Identity) -> Result<String, Error> {
+    let mut nodes: Vec<_> = all.iter().collect();
+    narrow(&mut nodes, |chassis| !chassis.is_any_of(&ENCLOSURE_TYPES));
+    narrow(&mut nodes, |chassis| !chassis.systems().is_empty());
+    if nodes.len() > 1 {
+        let mut ours = Vec::new();
+        for chassis in &nodes {
+            if is_ours(service, chassis, identity)? {
+                ours.push(&chassis.link);
+            }
+        }
+        narrow(&mut nodes, |chassis| ours.contains(&&chassis.link));
+    }
+    let systems: BTreeSet<_> = nodes.iter().flat_map(|chassis| chassis.systems()).collect();
+    let is_one_node = match systems.len() {
+        0 => nodes.iter().all(|chassis| !chassis.is_any_of(&ENCLOSURE_TYPES)),
+        count => count == 1,
+    };
+    let mut found = Vec::new();
+    for chassis in &nodes {
+        found.extend(candidates(service, chassis)?);
+    }
+    if is_one_node && found.len() == 1 {
+        return Ok(found.remove(0).path);
+    }
+    for chassis in all.iter().filter(|chassis| nodes.iter().all(|node| node.link != chassis.link)) {
+        found.extend(candidates(service, chassis)?);
+    }
+    Err(Error::Unclear(complaint(&found)))
+}
+
+/// Keeps those that are preferred, if there are any.
+fn narrow(nodes: &mut Vec<&Chassis>, is_preferred: impl Fn(&Chassis) -> bool) {
+    if nodes.iter().any(|chassis| is_preferred(chassis)) {
+        nodes.retain(|chassis| is_preferred(chassis));
+    }
+}
+
+fn is_ours(service: &mut impl Resources, chassis: &Chassis, identity: &Identity) -> Result<bool, Error> {
+    if identity.chassis.as_deref() == Some(name(&chassis.link)) || identity.has_uuid_of(&chassis.resource) {
+        return Ok(true);
+    }
+    let ([system], Some(_)) = (&chassis.systems()[..], &identity.uuid) else { return Ok(false) };
+    Ok(optional(service.get(system))?.is_some_and(|system| identity.has_uuid_of(&system)))
+}
+
+/// The figures in the best resource of `chassis` that has any.
+fn candidates(service: &mut impl Resources, chassis: &Chassis) -> Result<Vec<Candidate>, Error> {
+    // Cray's nodes have a counter, which is better than their watts.
+    let order = match name(&chassis.link).starts_with("Node") {
+        true => ["Sensors", "Power", "EnvironmentMetrics"],
+        false => ["Power", "EnvironmentMetrics", "Sensors"],
+    };
+    for property in order {
+        let Some(mut path) = link(&chassis.resource[property]).map(String::from) else { continue };
+        if property == "Sensors" {
+            let sensors = optional(members(service, &path))?.unwrap_or_default();
+            let known =
+                NODE_SENSORS.iter().find_map(|&known| sensors.iter().find(|link| name(link) == known));
+            let Some(sensor) = known else { continue };
+            path.clone_from(sensor);
+        }
+        let Some(resource) = optional(service.get(&path))? else { continue };
+        let candidate = |pointer: String| {
+            Some(Candidate {
+                value: figure::at(&resource, &pointer).ok()?.value,
+                path: path.clone(),
+                pointer,
+            })
+        };
+        let pointers = figure::pointers(&resource);
+        let mut found: Vec<_> = pointers.iter().cloned().filter_map(candidate).collect();
+        if found.len() == 1 && pointers.len() > 1 {
+            // The entries that have no reading just now may be the node's, so this one is only listed.
+            return Err(Error::Unclear(complaint(&found)));
+        } else if !found.is_empty() {
+            found.truncate(MOST_LISTED + 1);
+            return Ok(found);
+        }
+    }
+    Ok(Vec::new())
+}
+
+fn complaint(candidates: &[Candidate]) -> String {
+    if candidates.is_empty() {
+        return format!("nothing under {CHASSIS} gives the power of the whole node");
+    }
+    let describe = |Candidate { path, pointer, value }: &Candidate| match value {
+        Value::Watts(power, _) => format!("{path}:{pointer} ({} W)", power.whole()),
+        Value::Counter(_) => format!("{path}:{pointer} (a counter)"),
+    };
+    let listed: Vec<_> = candidates.iter().take(MOST_LISTED).map(describe).collect();
+    let more = if candidates.len() > MOST_LISTED { ", and more" } else { "" };
+    format!("it is unclear which figure is this node's; there are {}{more}", listed.join(", "))
+}
+
+/// The links in a collection, from all its pages.
+fn members(service: &mut impl Resources, collection: &str) -> Result<Vec<String>, Error> {
+    let (mut members, mut page) = (Vec::new(), collection.to_owned());
+    for _ in 0..MOST_PAGES {
+        let resource = service.get(&page)?;
+        if !resource["Members"].is_array() {
+            return Err(Error::reply(collection, "has no list of members"));
+        }
+        for link in links(&resource["Members"]).take(MOST_MEMBERS) {
+            if !members.iter().any(|member| member == link) {
+                members.push(link.to_owned());
+            }
+        }
+        match resource["Members@odata.nextLink"].as_str() {
+            _ if members.len() >= MOST_MEMBERS => break,
+            Some(next) if next != page => page = next.into(),
+            _ => return Ok(members),
+        }
+    }
+    Err(Error::reply(collection, "has too many members"))
+}
+
+/// BMCs link to resources that they do not have. Any other error could hide the node, and ends the search.
+fn optional<T>(outcome: Result<T, Error>) -> Result<Option<T>, Error> {
+    match outcome {
+        Err(error @ Error::Status { .. }) if error.is_missing() => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
+fn link(reference: &Json) -> Option<&str> {
+    reference["@odata.id"].as_str()
+}
+
+fn links(references: &Json) -> impl Iterator<Item = &str> {
+    references.as_array().into_iter().flatten().filter_map(link)
+}
+
+fn name(link: &str) -> &str {
+    link.trim_end_matches('/').rsplit('/').next().unwrap_or_default()
+}
+
+fn is_named_like_a_part(link: &str) -> bool {
+    let name = name(link).to_ascii_lowercase();
+    PART_NAMES.iter().any(|part| name.contains(part))
+}

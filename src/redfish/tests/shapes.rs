@@ -1,0 +1,239 @@
+//! Where each maker's BMC keeps the node's figure.
+
+use std::collections::BTreeMap;
+
+use proptest::prelude::*;
+use serde_json::{Value as Json, json};
+
+use crate::energy::Value;
+use crate::redfish::discovery::{Identity, Resources, Search};
+use crate::redfish::{Error, figure};
+use crate::testing::{joules, seeded, watts};
+
+const CHASSIS: &str = "/redfish/v1/Chassis";
+
+#[derive(Clone, Default)]
+pub struct Tree {
+    pub resources: BTreeMap<String, Json>,
+    requests: usize,
+    is_late: bool,
+}
+
+impl Resources for Tree {
+    fn get(&mut self, link: &str) -> Result<Json, Error> {
+        self.requests += 1;
+        self.resources.get(link).cloned().ok_or_else(|| Error::Status { path: link.into(), status: 404 })
+    }
+
+    fn is_late(&self) -> bool {
+        self.is_late
+    }
+}
+
+impl Tree {
+    /// Adds a chassis with its `systems`, and its resources by their paths below it.
+    pub fn with(mut self, name: &str, kind: &str, systems: &[&str], below: &[(&str, Json)]) -> Self {
+        let (home, link) = (format!("{CHASSIS}/{name}"), |path: &str| json!({ "@odata.id": path }));
+        let systems: Vec<_> = systems.iter().map(|id| link(&format!("/redfish/v1/Systems/{id}"))).collect();
+        let mut chassis = json!({ "ChassisType": kind, "Links": { "ComputerSystems": systems } });
+        let mut list = |collection: &str, member: &str| {
+            let collection =
+                self.resources.entry(collection.into()).or_insert_with(|| json!({ "Members": [] }));
+            collection["Members"].as_array_mut().unwrap().push(link(member));
+        };
+        list(CHASSIS, &home);
+        for (path, _) in below {
+            let property = path.split('/').next().unwrap();
+            chassis[property] = link(&format!("{home}/{property}"));
+            if property != *path {
+                list(&format!("{home}/{property}"), &format!("{home}/{path}"));
+            }
+        }
+        self.resources
+            .extend(below.iter().map(|(path, resource)| (format!("{home}/{path}"), resource.clone())));
+        self.resources.insert(home, chassis);
+        self
+    }
+
+    fn figure(&mut self, identity: &Identity) -> Result<Value, String> {
+        let path = Search::default().run(self, identity).map_err(|error| error.to_string())?;
+        figure::of_chassis(&self.resources[&path]).map(|figure| figure.value)
+    }
+}
+
+pub fn power(watts: impl Into<Json>) -> (&'static str, Json) {
+    ("Power", json!({ "PowerControl": [{ "PowerConsumedWatts": watts.into() }] }))
+}
+
+pub fn metrics(watts: u64) -> (&'static str, Json) {
+    ("EnvironmentMetrics", json!({ "PowerWatts": { "Reading": watts } }))
+}
+
+pub fn server(resource: (&str, Json)) -> Tree {
+    Tree::default().with("1", "RackMount", &["1"], &[resource])
+}
+
+fn with_gpus(tree: Tree, name: &str) -> Tree {
+    (0..40).fold(tree, |tree, gpu| tree.with(&format!("{name}{gpu}"), "Module", &["HGX_0"], &[metrics(90)]))
+}
+
+#[test]
+fn each_makers_figure_is_found_in_a_few_requests() {
+    let entry = |context, watts| json!({ "PhysicalContext": context, "PowerConsumedWatts": watts });
+    let sensor = |watts: u64| json!({ "Reading": watts, "ReadingType": "Power" });
+    let baseboard =
+        || with_gpus(Tree::default(), "HGX_GPU_").with("HGX_Chassis_0", "Zone", &["HGX_0"], &[metrics(400)]);
+    let dgx = [power(Json::Null), ("Sensors/PWR_CPU0", sensor(99)), ("Sensors/PWR_SYSTEM", sensor(600))];
+    for (maker, mut tree) in [
+        (
+            "Dell, HPE, Supermicro",
+            server(power(600)).with("Enclosure.0:RAID.1", "Enclosure", &[], &[power(30)]),
+        ),
+        (
+            "Lenovo",
+            server(("Power", json!({ "PowerControl": [entry("CPUSubsystem", 99), entry("Chassis", 600)] }))),
+        ),
+        ("DGX", baseboard().with("DGX", "Other", &["DGX"], &dgx)),
+        ("GB200", baseboard().with("Chassis_0", "Shelf", &["System_0"], &[metrics(600)])),
+        (
+            "OpenBMC",
+            server(power(Json::Null)).with(
+                "Board",
+                "RackMount",
+                &["1"],
+                &[("Sensors/total_power", sensor(600))],
+            ),
+        ),
+        (
+            "a part's name",
+            Tree::default().with("Frame", "Enclosure", &[], &[power(9)]).with(
+                "CPU_Sled",
+                "Sled",
+                &[],
+                &[power(600)],
+            ),
+        ),
+        (
+            "a blade",
+            Tree::default().with("Frame", "Enclosure", &["1", "2"], &[power(2400)]).with(
+                "B",
+                "Blade",
+                &["1"],
+                &[power(600)],
+            ),
+        ),
+        ("an enclosure of one", Tree::default().with("1", "Enclosure", &["1"], &[power(600)])),
+        ("a string", server(power(" 600.0"))),
+        ("an object", server(("Power", json!({ "PowerControl": { "PowerConsumedWatts": 600 } })))),
+    ] {
+        assert_eq!(tree.figure(&Identity::default()), Ok(Value::watts(watts(600))), "{maker}");
+        assert!(tree.requests <= 6, "{maker}: {}", tree.requests);
+    }
+}
+
+#[test]
+fn on_a_bmc_of_two_nodes_only_this_nodes_counter_is_taken() {
+    let node = |tree: Tree, name, energy: u64| {
+        let counter = json!({ "Reading": energy, "ReadingUnits": "J" });
+        tree.with(
+            name,
+            "Blade",
+            &[name],
+            &[power(500), ("Sensors/ChassisVoltageRegulator0InputEnergy", counter)],
+        )
+    };
+    let mut tree = node(node(Tree::default(), "Node0", 1000), "Node1", 2000);
+    let root = tempfile::tempdir().unwrap();
+    let unclear = tree.figure(&Identity::read(root.path())).unwrap_err();
+    assert!(
+        unclear.contains("Node1/Sensors/ChassisVoltageRegulator0InputEnergy:/Reading (a counter)"),
+        "{unclear}"
+    );
+    tree.resources.insert("/redfish/v1/Systems/Node0".into(), json!({ "UUID": "AB-12" }));
+    crate::testing::put(root.path(), "sys/class/dmi/id/product_uuid", "ab-12");
+    assert_eq!(tree.figure(&Identity::read(root.path())), Ok(Value::counter(joules(1000))));
+    crate::testing::put(root.path(), "sys/class/dmi/id/product_uuid", "cd-34");
+    crate::testing::put(root.path(), "etc/cray/xname", "x1000c0s3b0n1");
+    assert_eq!(tree.figure(&Identity::read(root.path())), Ok(Value::counter(joules(2000))));
+}
+
+#[test]
+fn a_figure_that_may_not_be_the_nodes_is_listed_and_not_used() {
+    let entries = |second: Json| json!({ "PowerControl": [{ "PowerConsumedWatts": 600 }, { "PowerConsumedWatts": second }] });
+    let blade = |tree: Tree, name, watts: Json| tree.with(name, "Blade", &[name], &[power(watts)]);
+    for mut tree in [
+        server(("Power", entries(99.into()))),
+        server(("Power", entries(Json::Null))),
+        Tree::default().with("Frame", "Enclosure", &["1", "2"], &[power(600)]),
+        blade(blade(Tree::default(), "A", Json::Null), "B", 600.into()),
+        blade(Tree::default().with("Frame", "Enclosure", &[], &[power(600)]), "A", Json::Null),
+    ] {
+        let unclear = tree.figure(&Identity::default()).unwrap_err();
+        assert!(unclear.contains("/Power:/PowerControl/0/PowerConsumedWatts (600 W)"), "{unclear}");
+    }
+    let parts_alone = with_gpus(Tree::default(), "HGX_GPU_").figure(&Identity::default());
+    assert!(parts_alone.unwrap_err().starts_with("nothing under"));
+}
+
+#[test]
+fn a_slow_search_goes_on_where_it_paused() {
+    let tree = with_gpus(Tree::default(), "Unit").with("1", "RackMount", &["1"], &[power(600)]);
+    let (mut tree, mut search) = (Tree { is_late: true, ..tree }, Search::default());
+    let outcomes: Vec<_> = (0..41).map(|_| search.run(&mut tree, &Identity::default())).collect();
+    assert!(outcomes[..40].iter().all(|outcome| matches!(outcome, Err(Error::Searching(41)))));
+    assert_eq!((outcomes[40].is_ok(), tree.requests, search), (true, 2 * 41 + 1, Search::default()));
+}
+
+#[test]
+fn a_collection_is_read_to_its_last_page() {
+    let mut tree = server(power(600));
+    let first = json!({ "Members": [], "Members@odata.nextLink": "/redfish/v1/Chassis?$skip=50" });
+    let last = tree.resources.insert(CHASSIS.into(), first).unwrap();
+    tree.resources.insert(format!("{CHASSIS}?$skip=50"), last);
+    assert_eq!(tree.figure(&Identity::default()), Ok(Value::watts(watts(600))));
+}
+
+#[test]
+fn units_windows_and_readings_that_are_none() {
+    let at = |resource: Json, pointer| figure::at(&resource, pointer);
+    let energy = at(json!({ "EnergykWh": { "Reading": 1.5 } }), "/EnergykWh/Reading").unwrap();
+    assert_eq!(energy.value, Value::counter(joules(5_400_000)));
+    let means = json!({ "AverageConsumedWatts": 500, "MaxConsumedWatts": 600, "IntervalInMin": 5 });
+    let window = |pointer| at(means.clone(), pointer).unwrap().window.map(|window| window.as_secs());
+    assert_eq!((window("/AverageConsumedWatts"), window("/MaxConsumedWatts")), (Some(300), None));
+    for resource in [
+        json!({ "Reading": 40, "ReadingUnits": "Cel" }),
+        json!({ "Reading": 40, "Status": { "State": "Absent" } }),
+        json!({ "Reading": 0 }),
+        json!({ "Reading": -1 }),
+        json!({ "Reading": 1e300 }),
+        json!({ "Reading": "NaN" }),
+        json!({ "Reading": [40] }),
+    ] {
+        assert!(at(resource.clone(), "/Reading").is_err(), "{resource}");
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn a_resource_that_is_missing_or_of_another_shape_never_leads_to_a_parts_figure(
+        damage in proptest::collection::vec((0..7usize, 0..5usize), 1..4),
+    ) {
+        let mut tree = Tree::default()
+            .with("HGX_0", "Zone", &["HGX_0"], &[metrics(400)])
+            .with("Frame", "Enclosure", &["1", "2"], &[power(2400)])
+            .with("1", "Sled", &["1"], &[power(600)]);
+        let paths: Vec<_> = tree.resources.keys().cloned().collect();
+        for (index, shape) in damage {
+            let shapes = [json!({}), json!({ "Members": 3 }), json!({ "PowerControl": [7] }), json!({ "Links": [] })];
+            match shapes.get(shape) {
+                Some(shape) => tree.resources.insert(paths[index].clone(), shape.clone()),
+                None => tree.resources.remove(&paths[index]),
+            };
+        }
+        let figure = tree.figure(&Identity::default());
+        prop_assert!(figure.is_err() || figure == Ok(Value::watts(watts(600))), "{figure:?}");
+    }
+}
