@@ -13,7 +13,7 @@ pub use crate::records::fuzz as records;
 pub use crate::redfish::fuzz::redfish_replies;
 use crate::state::{format, protocol};
 #[cfg(feature = "cli")]
-pub use crate::tool::fuzz::{sacct_output, slurm_conf};
+pub use crate::tool::fuzz::{rate_files, sacct_output, slurm_conf, times_and_hosts};
 
 /// Each value of acct_gather.conf. What is shown must read back.
 pub fn settings(bytes: &[u8]) {

@@ -10,11 +10,11 @@ mod hostlist;
 mod job;
 mod metrics;
 mod output;
+mod period;
 mod power_restore;
 mod probe;
 mod process;
 mod quantity;
-#[allow(dead_code)]
 mod rates;
 mod record_dir;
 mod report;
@@ -30,8 +30,6 @@ mod written;
 use std::io;
 
 use clap::{Parser, Subcommand};
-
-use crate::text;
 
 /// The exit status of a request that was met, or a check that passed.
 const SUCCESS: u8 = 0;

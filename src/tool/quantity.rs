@@ -10,14 +10,6 @@ pub fn seconds(text: &str) -> Result<Duration, String> {
     }
 }
 
-/// Reads a price or a mass from the command line.
-pub fn amount(text: &str) -> Result<f64, String> {
-    match text.parse() {
-        Ok(amount) if (0.0..=1e9).contains(&amount) => Ok(amount),
-        _ => Err("give a number from 0 to 1000000000, with a decimal point and no unit".to_owned()),
-    }
-}
-
 /// The digits of a whole number in groups of three, such as `7,200,000` or `7 200 000`.
 pub fn ungrouped(text: &str) -> Option<String> {
     let separator = text.chars().find(|c| [',', '.', '\'', '’', ' ', '\u{a0}', '\u{202f}'].contains(c))?;

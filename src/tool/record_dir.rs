@@ -15,12 +15,15 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    /// The folder that was named, or that of `settings`. Failing both it asks slurmctld, because
-    /// acct_gather.conf may be closed to the user, or absent from a login node.
+    /// The folder that was named, or that of `settings`.
+    pub fn configured(&self, settings: &Settings) -> Option<PathBuf> {
+        self.records.clone().or_else(|| settings.record_dir.clone())
+    }
+
+    /// The configured folder. Failing that it asks slurmctld, because acct_gather.conf may be
+    /// closed to the user, or absent from a login node.
     pub fn find(&self, settings: &Settings) -> Option<PathBuf> {
-        self.records
-            .clone()
-            .or_else(|| settings.record_dir.clone())
+        self.configured(settings)
             .or_else(|| shown_in(&slurm_command::output("scontrol", &["show", "config"]).ok()?))
     }
 }

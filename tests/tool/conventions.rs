@@ -21,7 +21,7 @@ fn wrong_usage_is_status_2_and_leaves_stdout_empty() {
         "frobnicate",
         "gpus --expect 2",
         "gpus --check --pid 1",
-        "report --price -1",
+        "report --carbon-intensity -1",
         "report --price NaN",
     ] {
         let wrong = ran(&node, arguments);

@@ -3,6 +3,7 @@
 // A failed helper should fail its test.
 #![allow(clippy::unwrap_used)]
 
+mod bills;
 mod conventions;
 mod doctor;
 mod gpus;

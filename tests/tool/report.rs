@@ -36,6 +36,7 @@ fn the_total_is_the_same_by_job_user_and_account() {
     let total = json!({
         "jobs": 4, "joules": 99_000_000, "kwh": 27.5, "co2e_kg": 5.5, "cost": 8.25,
         "missing_jobs": 2, "impossible_jobs": 2,
+        "facility_kwh": null, "estimated_joules": null, "idle_gpu_joules": null,
     });
     for by in ["job", "user", "account"] {
         let report =
@@ -77,7 +78,7 @@ fn names_stay_text_in_a_terminal() {
 
 #[test]
 fn a_bad_file_gets_its_name_line_and_cause_and_no_total() {
-    let node = node_with(&JOBS.replace("5400000", "5,400,000"));
+    let node = node_with(&JOBS.replace("5400000", "5,400"));
     assert_snapshot!("bad_file", ran(&node, "report jobs"));
     ran(&node, "report missing").ended(1, "cannot open missing: No such file");
     ran(&node, "report lib").ended(1, "lib: Is a directory");
@@ -97,7 +98,8 @@ fn sacct_is_asked_for_the_jobs_that_ended_in_the_period() {
     let node = node_with(JOBS);
     let sacct = r#"echo "$@" > asked; for word; do case $word in --delimiter=*) sed "s/|/${word#*=}/g" jobs; esac; done"#;
     install_script(&node, "sacct", sacct);
-    assert_eq!(ran(&node, "report --since 2025-05-01 --until 2025-06-01"), ran(&node, "report jobs"));
+    let period = "--since 2025-05-01 --until 2025-06-01";
+    assert_eq!(ran(&node, &format!("report {period}")), ran(&node, &format!("report jobs {period}")));
     let asked = fs::read_to_string(node.path("asked")).unwrap();
     assert!(
         asked.contains("--state=") && asked.contains("--starttime=2025-05-01 --endtime=2025-06-01"),

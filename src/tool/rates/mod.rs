@@ -17,7 +17,7 @@ use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use serde::Serialize;
 
-use self::series::Series;
+pub use self::series::Series;
 use super::setup::BillingDefaults;
 use super::written::shown;
 use crate::config::node_file;
@@ -134,16 +134,20 @@ impl Rate {
         })
     }
 
-    fn mean(&self, kind: Kind, span: &Range<Timestamp>) -> anyhow::Result<f64> {
+    /// The mean over `span`, or the first part of it that has no value.
+    fn mean(&self, span: &Range<Timestamp>) -> Result<f64, Range<Timestamp>> {
         match self {
             Self::Flat(value) => Ok(*value),
-            Self::Varying { file, series, .. } => series.mean(span).map_err(|gap| {
-                let (zone, extent) = (TimeZone::system(), series.extent());
-                let [from, to, first, last] =
-                    [gap.start, gap.end, extent.start, extent.end].map(|time| shown(time, &zone));
-                anyhow!("{file} has no {kind} from {from} to {to}; its values run from {first} to {last}")
-            }),
+            Self::Varying { series, .. } => series.mean(span),
         }
+    }
+
+    fn uncovered(&self, kind: Kind, span: &Range<Timestamp>) -> Option<String> {
+        let Self::Varying { file, series, .. } = self else { return None };
+        let (gap, extent, zone) = (series.mean(span).err()?, series.extent(), TimeZone::system());
+        let [from, to, first, last] =
+            [gap.start, gap.end, extent.start, extent.end].map(|time| shown(time, &zone));
+        Some(format!("{file} has no {kind} from {from} to {to}; its values run from {first} to {last}"))
     }
 
     fn described(&self, unit: &str) -> String {
@@ -204,14 +208,36 @@ impl Rates {
 
     /// The charge for `joules` that were used evenly over `span`. Time that a file does not cover is an error.
     pub fn charge(&self, joules: f64, span: &Range<Timestamp>) -> anyhow::Result<Charge> {
-        let kwh = self.facility_kwh(joules);
-        let amount = |rate: &Option<Rate>, kind| {
-            rate.as_ref().map(|rate| anyhow::Ok(kwh * rate.mean(kind, span)?)).transpose()
-        };
-        Ok(Charge {
-            cost: amount(&self.price, Kind::Price)?,
-            co2e_kg: amount(&self.carbon_intensity, Kind::CarbonIntensity)?.map(|grams| grams / 1000.0),
+        self.charge_if_covered(joules, span).ok_or_else(|| {
+            let rates = [(&self.price, Kind::Price), (&self.carbon_intensity, Kind::CarbonIntensity)];
+            let gaps = rates.into_iter().filter_map(|(rate, kind)| rate.as_ref()?.uncovered(kind, span));
+            anyhow!(gaps.collect::<Vec<_>>().join("; "))
         })
+    }
+
+    /// As [`Self::charge`], without the work of saying which time is not covered.
+    pub fn charge_if_covered(&self, joules: f64, span: &Range<Timestamp>) -> Option<Charge> {
+        let kwh = self.facility_kwh(joules);
+        let amount = |rate: &Option<Rate>| {
+            rate.as_ref().map(|rate| rate.mean(span).map(|mean| kwh * mean)).transpose()
+        };
+        Some(Charge {
+            cost: amount(&self.price).ok()?,
+            co2e_kg: amount(&self.carbon_intensity).ok()?.map(|grams| grams / 1000.0),
+        })
+    }
+
+    /// The charge for `joules`, whose parts were charged `summed`. A flat rate is applied to the whole,
+    /// so that no rounding errors add up.
+    pub fn settle(&self, joules: f64, summed: Charge) -> Charge {
+        let amount = |rate: &Option<Rate>, summed: Option<f64>, unit: f64| match rate.as_ref()? {
+            Rate::Flat(rate) => Some(self.facility_kwh(joules) * (rate / unit)),
+            Rate::Varying { .. } => Some(summed.unwrap_or(0.0)),
+        };
+        Charge {
+            cost: amount(&self.price, summed.cost, 1.0),
+            co2e_kg: amount(&self.carbon_intensity, summed.co2e_kg, 1000.0),
+        }
     }
 
     /// The name and the value of each rate that is set, in words.
@@ -234,6 +260,12 @@ fn setting(key: &str, value: &str) -> String {
 pub struct Charge {
     pub co2e_kg: Option<f64>,
     pub cost: Option<f64>,
+}
+
+impl Charge {
+    pub fn scaled(self, factor: f64) -> Self {
+        Self { co2e_kg: self.co2e_kg.map(|kg| kg * factor), cost: self.cost.map(|cost| cost * factor) }
+    }
 }
 
 impl AddAssign for Charge {

@@ -4,12 +4,29 @@ use std::borrow::Cow;
 use std::io::{self, BufWriter, StdoutLock, Write};
 
 use serde::Serialize;
+use serde_json::{Value, json};
 
+use super::groups::{By, Label, Row};
+use super::summary::{Summary, Terms};
 use super::tally::Sum;
-use super::{By, Rates};
 use crate::tool::output::printable;
+use crate::tool::rates::Rate;
 
-const FIGURES: [&str; 7] = ["jobs", "joules", "kwh", "co2e_kg", "cost", "missing_jobs", "impossible_jobs"];
+/// A release may add to the end, and changes nothing before it.
+const FIGURES: [&str; 10] = [
+    "jobs",
+    "joules",
+    "kwh",
+    "co2e_kg",
+    "cost",
+    "missing_jobs",
+    "impossible_jobs",
+    "facility_kwh",
+    "estimated_joules",
+    "idle_gpu_joules",
+];
+/// CSV has no place for the report's terms but in every row.
+const TERMS: &str = "since,until,prorated,price,carbon_intensity,pue";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Form {
@@ -25,65 +42,135 @@ enum Figure {
     Real(Option<f64>),
 }
 
-pub struct Export {
+pub struct Export<'a> {
     out: BufWriter<StdoutLock<'static>>,
     form: Form,
-    by: By,
-    rates: Rates,
+    terms: &'a Terms<'a>,
+    labels: Vec<Label>,
+    /// The cells of [`TERMS`].
+    terms_cells: String,
+    has_parents: bool,
     has_rows: bool,
 }
 
-impl Export {
-    pub fn new(form: Form, by: By, rates: Rates) -> Self {
-        Self { out: BufWriter::with_capacity(1 << 16, io::stdout().lock()), form, by, rates, has_rows: false }
+impl<'a> Export<'a> {
+    pub fn new(form: Form, terms: &'a Terms<'a>) -> Self {
+        let time = |time: Option<_>| time.map(|time| terms.iso(time)).unwrap_or_default();
+        let rate = |rate: &Option<Rate>| match rate {
+            None => String::new(),
+            Some(Rate::Flat(rate)) => rate.to_string(),
+            Some(Rate::Varying { file, column, .. }) => {
+                format!("\"{}\"", spreadsheet_text(&format!("{file}:{column}")))
+            }
+        };
+        let cells = [
+            time(terms.period.since),
+            time(terms.period.until),
+            terms.prorate.to_string(),
+            rate(&terms.rates.price),
+            rate(&terms.rates.carbon_intensity),
+            terms.rates.pue.map(|pue| pue.to_string()).unwrap_or_default(),
+        ];
+        Self {
+            out: BufWriter::with_capacity(1 << 16, io::stdout().lock()),
+            form,
+            terms,
+            labels: Label::all(terms.by),
+            terms_cells: cells.join(","),
+            has_parents: terms.tree,
+            has_rows: false,
+        }
     }
 
-    /// `labels` are the values of the columns that `By::labels` names.
-    pub fn row(&mut self, labels: &[impl AsRef<str>], sum: &Sum) -> io::Result<()> {
+    pub fn row(&mut self, row: &Row) -> io::Result<()> {
         let is_first = !std::mem::replace(&mut self.has_rows, true);
         if is_first {
             self.begin()?;
         }
+        let parent = row.above.last();
         match self.form {
             Form::Csv => {
-                for label in labels {
-                    write!(self.out, "\"{}\",", spreadsheet_text(label.as_ref()))?;
-                }
-                for (index, figure) in self.figures(sum).iter().enumerate() {
-                    if !matches!(figure, Figure::Whole(None) | Figure::Real(None)) {
-                        serde_json::to_writer(&mut self.out, figure)?;
+                for label in row.labels {
+                    for part in ["\"", &spreadsheet_text(label), "\","] {
+                        self.out.write_all(part.as_bytes())?;
                     }
-                    self.out.write_all(if index + 1 < FIGURES.len() { b"," } else { b"\n" })?;
                 }
-                Ok(())
+                for figure in self.figures(row.sum) {
+                    if !matches!(figure, Figure::Whole(None) | Figure::Real(None)) {
+                        serde_json::to_writer(&mut self.out, &figure)?;
+                    }
+                    self.out.write_all(b",")?;
+                }
+                self.out.write_all(self.terms_cells.as_bytes())?;
+                if self.has_parents {
+                    write!(self.out, ",\"{}\"", spreadsheet_text(parent.map_or("", String::as_str)))?;
+                }
+                self.out.write_all(b"\n")
             }
             Form::Json => {
                 self.out.write_all(if is_first { b"\n    {" } else { b",\n    {" })?;
-                for (name, label) in self.by.labels().iter().zip(labels) {
-                    self.member(name, &label.as_ref(), ", ")?;
+                for (at, label) in row.labels.iter().enumerate() {
+                    self.member(self.labels[at].name(), label, ", ")?;
                 }
-                self.members(sum)
+                if self.has_parents {
+                    self.member("parent", &parent, ", ")?;
+                }
+                self.members(row.sum)
             }
         }
     }
 
     /// CSV gets no row of totals, which a spreadsheet would add to its own sum.
-    pub fn finish(mut self, total: &Sum) -> io::Result<()> {
+    pub fn finish(mut self, summary: &Summary) -> io::Result<()> {
         if !self.has_rows {
             self.begin()?;
         }
         if self.form == Form::Json {
             self.out.write_all(b"\n  ],\n  \"total\": {")?;
-            self.members(total)?;
+            self.members(&summary.total)?;
+            for (name, value) in self.closing_members(summary) {
+                self.out.write_all(b",\n  ")?;
+                self.member(name, &value, "")?;
+            }
             self.out.write_all(b"\n}\n")?;
         }
         self.out.flush()
     }
 
+    fn closing_members(&self, summary: &Summary) -> [(&'static str, Value); 5] {
+        let terms = self.terms;
+        let [since, until] =
+            [terms.period.since, terms.period.until].map(|time| time.map(|time| terms.iso(time)));
+        let reconciliation = summary.reconciliation.as_ref().map(|reconciliation| {
+            let mut value = json!(reconciliation);
+            value["since"] = terms.iso(reconciliation.span.start).into();
+            value["until"] = terms.iso(reconciliation.span.end).into();
+            value
+        });
+        let idle_gpus = summary.idle_gpus.iter().map(|(owner, amounts)| {
+            let [kwh, _, co2e_kg, cost] = terms.figures_of(amounts).in_order().map(|figure| figure.map(tidy));
+            json!({ terms.owner.name(): owner, "joules": amounts.joules, "kwh": kwh, "co2e_kg": co2e_kg, "cost": cost })
+        });
+        [
+            ("period", json!({ "since": since, "until": until, "prorated": terms.prorate })),
+            ("rates", json!(terms.rates)),
+            ("reconciliation", json!(reconciliation)),
+            ("idle_gpus", idle_gpus.collect()),
+            ("warnings", json!(summary.warnings())),
+        ]
+    }
+
     fn begin(&mut self) -> io::Result<()> {
         match self.form {
-            Form::Csv => writeln!(self.out, "{},{}", self.by.labels().join(","), FIGURES.join(",")),
-            Form::Json => write!(self.out, "{{\n  \"by\": \"{}\",\n  \"rows\": [", self.by.labels()[0]),
+            Form::Csv => {
+                let labels: Vec<_> = self.labels.iter().map(|label| label.name()).collect();
+                let parent = if self.has_parents { ",parent" } else { "" };
+                writeln!(self.out, "{},{},{TERMS}{parent}", labels.join(","), FIGURES.join(","))
+            }
+            Form::Json => {
+                let by: Vec<_> = self.terms.by.iter().copied().map(By::name).collect();
+                write!(self.out, "{{\n  \"by\": \"{}\",\n  \"rows\": [", by.join(","))
+            }
         }
     }
 
@@ -103,22 +190,28 @@ impl Export {
     }
 
     fn figures(&self, sum: &Sum) -> [Figure; FIGURES.len()] {
-        // Nine decimals keep a single joule, and drop the noise of binary fractions.
-        let [kwh, co2e, cost] = self
-            .rates
-            .apply(sum)
-            .map(|amount| Figure::Real(amount.map(|amount| (amount * 1e9).round() / 1e9)));
-        let whole = |count| Figure::Whole(Some(count));
+        let [kwh, facility_kwh, co2e, cost] =
+            self.terms.figures(sum).in_order().map(|figure| Figure::Real(figure.map(tidy)));
+        let count = |count: u32| Figure::Whole(Some(count.into()));
+        let recorded = sum.amounts.recorded;
         [
-            whole(sum.jobs),
+            count(sum.jobs),
             Figure::Whole(sum.joules()),
             kwh,
             co2e,
             cost,
-            whole(sum.missing),
-            whole(sum.impossible),
+            count(sum.missing),
+            count(sum.impossible),
+            facility_kwh,
+            Figure::Whole(recorded.map(|recorded| recorded.estimated_joules.round() as u64)),
+            Figure::Whole(recorded.map(|recorded| recorded.idle_gpu_joules.round() as u64)),
         ]
     }
+}
+
+/// Nine decimals keep a single joule, and drop the noise of binary fractions. Adding 0 turns -0 into 0.
+fn tidy(amount: f64) -> f64 {
+    (amount * 1e9).round() / 1e9 + 0.0
 }
 
 /// The inside of a quoted cell, in which no spreadsheet finds a formula: an apostrophe goes before

@@ -1,41 +1,67 @@
-//! `sjoule report`: the energy, carbon and cost of jobs, from Slurm's accounts.
+//! `sjoule report`: the energy, carbon and cost of jobs, from Slurm's accounts and the nodes' records.
+//!
+//! Runs flow from `source` through `sacct` into `bill`, which has `split` divide each over time, with the
+//! help of `recorded`. The rows go to `table`, `export` and `html`.
 
+mod accounts;
+mod bill;
+mod calendar;
 mod export;
+mod groups;
+mod html;
 mod progress;
+mod recorded;
 pub mod sacct;
+mod sharing;
 mod source;
+mod split;
+mod summary;
 mod table;
 mod tally;
 
-use std::cmp::Reverse;
-use std::collections::HashMap;
+use std::fs;
 use std::io::{self, IsTerminal};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
+use jiff::tz::TimeZone;
+use jiff::{SignedDuration, Timestamp};
 
+use self::accounts::Accounts;
+use self::bill::{Bill, Site};
+use self::calendar::Calendar;
 use self::export::{Export, Form};
+use self::groups::{By, Row};
+use self::html::Statement;
 use self::progress::Progress;
-use self::sacct::{Column, Record};
+use self::recorded::Recorded;
+use self::sacct::{Column, Needs, Record};
+use self::split::Splitter;
+use self::summary::{Summary, Terms};
 use self::table::Largest;
-use self::tally::{Energy, Repeats, Sum};
-use super::output::{self, counted};
-use super::{Outcome, SUCCESS, quantity};
+use self::tally::Sum;
+use super::period::{self, Period};
+use super::rates::{self, Rates};
+use super::{Outcome, SUCCESS, output, record_dir, setup};
+use crate::energy::Attribution;
+use crate::records::RecordDir;
 
-const JOULES_PER_KWH: f64 = 3.6e6;
-/// How many impossible jobs are named.
-const EXAMPLES_OF_IMPOSSIBLE: usize = 5;
+const USUAL_PERIOD: SignedDuration = SignedDuration::from_hours(30 * 24);
+const USUAL_ROWS: usize = 20;
 
 const EXAMPLES: &str = "\
 Examples:
   sjoule report --carbon-intensity 230 --price 0.28
   sjoule report --by account --since 2025-05-01 --until 2025-06-01 --csv
+  sjoule report --by account,month --prorate --price prices.csv --pue 1.3
+  sjoule report --tree -A physics -S 2025-05-01 -E 2025-06-01 --html may.html
   sjoule report --by job --top 10 may.txt
 
-The exit status is 1 if sacct fails or a record cannot be read.";
+Price, CarbonIntensity and PUE in /etc/sjoule.conf are the site's defaults.
+The exit status is 1 if sacct fails, a record cannot be read, or a rate file lacks a time.";
 
-/// Report kWh, CO2e and cost by job, user or account
+/// Report kWh, CO2e and cost by job, user, account, partition, day or month
 ///
 /// Asks sacct for the jobs that ended in a period, or reads its saved output. Jobs with no energy,
 /// and impossible records left by other plugins, are counted apart and never summed.
@@ -43,206 +69,202 @@ The exit status is 1 if sacct fails or a record cannot be read.";
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
     /// Saved output of sacct, or - for stdin
-    ///
-    /// Best made with: sacct -aXDP -o JobID,JobName,User,Account,Start,ElapsedRaw,NNodes,ConsumedEnergyRaw
-    #[arg(value_name = "FILE")]
+    #[arg(value_name = "FILE", long_help = format!("Saved output of sacct, or - for stdin\n\nBest made with: sacct -aDP -S TIME -o {}", sacct::FORMAT))]
     files: Vec<PathBuf>,
-    /// What a row stands for
-    #[arg(long, value_enum, default_value_t = By::User)]
-    by: By,
-    /// Jobs that ended after this time, in any form that sacct takes
-    #[arg(short = 'S', long, value_name = "TIME", default_value = "now-30days", conflicts_with = "files")]
-    since: String,
-    /// Jobs that ended before this time
-    #[arg(short = 'E', long, value_name = "TIME", default_value = "now", conflicts_with = "files")]
-    until: String,
+    /// What a row stands for; several may be joined with commas
+    #[arg(long, value_enum, value_delimiter = ',', default_value = "user")]
+    by: Vec<By>,
+    /// The period's start, in any form that sacct takes; by default 30 days ago, and none for files
+    #[arg(short = 'S', long, value_name = "TIME", value_parser = period::time)]
+    since: Option<Timestamp>,
+    /// The period's end, which it does not include; by default now, and none for files
+    #[arg(short = 'E', long, value_name = "TIME", value_parser = period::time)]
+    until: Option<Timestamp>,
+    /// Split each job over the time in which it ran, and do not bill all of it at its end
+    #[arg(long)]
+    prorate: bool,
     /// Only the jobs of these users
     #[arg(short, long, value_name = "NAMES", value_delimiter = ',')]
     user: Vec<String>,
     /// Only the jobs of these accounts
     #[arg(short = 'A', long, value_name = "NAMES", value_delimiter = ',')]
     account: Vec<String>,
-    /// Grams of CO2e for a kWh
-    #[arg(long, value_name = "GRAMS", value_parser = quantity::amount)]
-    carbon_intensity: Option<f64>,
-    /// The price of a kWh, in any currency
-    #[arg(long, value_parser = quantity::amount)]
-    price: Option<f64>,
+    /// Accounts include their sub-accounts, as sacctmgr has them
+    #[arg(long)]
+    tree: bool,
+    #[command(flatten)]
+    rates: rates::Arguments,
     /// A job that averages more than this on each node is impossible
     #[arg(long, value_name = "WATTS", default_value_t = 30_000, value_parser = clap::value_parser!(u32).range(1..))]
     max_watts: u32,
-    /// Show this many rows of the table, and the sum of the others
-    #[arg(long, value_name = "N", default_value = "20", conflicts_with_all = ["csv", "json"])]
-    top: NonZeroUsize,
+    /// Show the N largest rows of the table, and the sum of the others; by default 20, or all days and months
+    #[arg(long, value_name = "N", conflicts_with_all = ["csv", "json"])]
+    top: Option<NonZeroUsize>,
     /// Print every row as CSV
     #[arg(long, conflicts_with = "json")]
     csv: bool,
     /// Print every row as JSON
     #[arg(long)]
     json: bool,
+    /// Also write a statement to this file, as one web page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    #[command(flatten)]
+    records: record_dir::Arguments,
+    #[command(flatten)]
+    setup: setup::Files,
 }
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum By {
-    Job,
-    User,
-    Account,
-}
-
-impl By {
-    /// The columns of CSV and JSON that say what a row stands for.
-    fn labels(self) -> &'static [&'static str] {
-        match self {
-            Self::Job => &["job", "name", "user", "account"],
-            Self::User => &["user"],
-            Self::Account => &["account"],
-        }
+impl Arguments {
+    /// By whom idle GPUs are listed.
+    fn owner(&self) -> By {
+        if self.by.contains(&By::Account) && !self.by.contains(&By::User) { By::Account } else { By::User }
     }
-}
 
-#[derive(Clone, Copy)]
-struct Rates {
-    grams_per_kwh: Option<f64>,
-    price: Option<f64>,
-}
+    fn has_dates(&self) -> bool {
+        self.by.iter().any(|by| by.is_time())
+    }
 
-impl Rates {
-    /// The kWh, the kg of CO2e and the cost.
-    fn apply(self, sum: &Sum) -> [Option<f64>; 3] {
-        let kwh = sum.joules().map(|joules| joules as f64 / JOULES_PER_KWH);
-        [Some(1.0), self.grams_per_kwh.map(|grams| grams / 1000.0), self.price].map(|rate| Some(kwh? * rate?))
+    /// Whether the row of an account includes those of its sub-accounts.
+    fn has_nested_rows(&self) -> bool {
+        self.tree && self.by.contains(&By::Account) && !self.by.contains(&By::Job)
+    }
+
+    fn period(&self, zone: &TimeZone) -> anyhow::Result<Period> {
+        let now = self.files.is_empty().then(period::now);
+        Period::new(self.since.or(now.map(|now| now - USUAL_PERIOD)), self.until.or(now), zone)
+    }
+
+    fn needs(&self, rates: &Rates) -> Needs {
+        let filters = [(Column::User, &self.user), (Column::Account, &self.account)];
+        let filters = filters.into_iter().filter(|(_, names)| !names.is_empty()).map(|(column, _)| column);
+        let start = self.prorate || rates.vary();
+        Needs {
+            columns: self.by.iter().filter_map(|by| by.column()).chain(filters).collect(),
+            start,
+            end: start || self.has_dates() || self.since.is_some() || self.until.is_some(),
+        }
     }
 }
 
 /// Where the rows go.
-enum Sink {
-    Table(Largest),
-    Export(Export),
+struct Sink<'a> {
+    /// For the table and the statement.
+    largest: Option<Largest>,
+    export: Option<Export<'a>>,
 }
 
-impl Sink {
-    fn row(&mut self, labels: &[impl AsRef<str>], sum: &Sum) -> anyhow::Result<()> {
-        match self {
-            Self::Table(largest) => largest.offer(labels, sum),
-            Self::Export(export) => export.row(labels, sum).context("cannot write to stdout")?,
+impl<'a> Sink<'a> {
+    fn new(arguments: &Arguments, terms: &'a Terms<'a>) -> anyhow::Result<Self> {
+        ensure!(
+            arguments.top.is_none() || !terms.tree,
+            "--top cannot shorten a tree, whose rows include each other; leave it out, or choose accounts with -A"
+        );
+        let form = arguments.csv.then_some(Form::Csv).or(arguments.json.then_some(Form::Json));
+        let is_ordered = terms.tree || arguments.has_dates() && !arguments.by.contains(&By::Job);
+        let limit = arguments.top.map_or(if is_ordered { usize::MAX } else { USUAL_ROWS }, NonZeroUsize::get);
+        Ok(Self {
+            largest: (form.is_none() || arguments.html.is_some()).then(|| Largest::new(limit, is_ordered)),
+            export: form.map(|form| Export::new(form, terms)),
+        })
+    }
+
+    fn row(&mut self, row: &Row) -> anyhow::Result<()> {
+        self.largest.iter_mut().for_each(|largest| largest.offer(row));
+        self.export.iter_mut().try_for_each(|export| export.row(row)).context("cannot write to stdout")
+    }
+
+    fn finish(self, terms: &Terms, summary: &Summary) -> anyhow::Result<()> {
+        match (self.export, self.largest) {
+            (Some(export), _) => {
+                export.finish(summary).context("cannot write to stdout")?;
+                summary
+                    .counted_apart()
+                    .iter()
+                    .for_each(|line| output::note(format_args!("not summed: {line}")));
+                summary.warnings().iter().for_each(|line| output::note(format_args!("warning: {line}")));
+            }
+            (None, Some(largest)) if summary.total != Sum::default() || summary.reconciliation.is_some() => {
+                output::print(table::render(&largest, terms, summary))?;
+            }
+            (None, _) => {
+                output::note(format_args!("no job was found; the period is: {}", terms.period_in_words()))
+            }
         }
         Ok(())
     }
-}
-
-/// A report in the making. Of each job it keeps only what `repeats` needs.
-struct Report<'a> {
-    arguments: &'a Arguments,
-    sink: Sink,
-    groups: HashMap<String, Sum>,
-    total: Sum,
-    repeats: Repeats,
-    impossible_ids: Vec<String>,
 }
 
 pub fn run(arguments: &Arguments) -> Outcome {
-    let rates = Rates { grams_per_kwh: arguments.carbon_intensity, price: arguments.price };
-    let form = arguments.csv.then_some(Form::Csv).or(arguments.json.then_some(Form::Json));
-    let mut report = Report {
-        arguments,
-        sink: match form {
-            Some(form) => Sink::Export(Export::new(form, arguments.by, rates)),
-            None => Sink::Table(Largest::new(arguments.top.get())),
-        },
-        groups: HashMap::new(),
-        total: Sum::default(),
-        repeats: Repeats::default(),
-        impossible_ids: Vec::new(),
-    };
-    let rows_scroll_past = form.is_some() && arguments.by == By::Job && io::stdout().is_terminal();
-    let notes = report.read(&Progress::start(!rows_scroll_past))?;
-    notes.iter().for_each(output::note);
-    report.finish(rates)?;
+    let by = &arguments.by;
+    ensure!((1..by.len()).all(|at| !by[..at].contains(&by[at])), "--by names a column twice");
+    let (rates, zone) = (Rates::load(&arguments.rates)?, TimeZone::system());
+    let (period, prorate) = (arguments.period(&zone)?, arguments.prorate);
+    let has_days = arguments.has_dates() || arguments.html.is_some();
+    let calendar = Calendar { period, zone: zone.clone(), has_days };
+    let (owner, tree) = (arguments.owner(), arguments.has_nested_rows());
+    let terms = Terms { by, owner, tree, period, zone, prorate, rates: &rates };
+
+    let mut sink = Sink::new(arguments, &terms)?;
+    let site = site(arguments, &calendar, &rates)?;
+    let mut bill =
+        Bill::new(arguments, Splitter { calendar: &calendar, rates: &rates, prorate }, site, &mut sink);
+    let rows_scroll_past =
+        (arguments.csv || arguments.json) && by.contains(&By::Job) && io::stdout().is_terminal();
+    let notes =
+        read(arguments, period, &arguments.needs(&rates), &Progress::start(!rows_scroll_past), &mut bill)?;
+    let (summary, details) = bill.finish(arguments.files.is_empty().then(period::now))?;
+    notes.iter().chain(&summary.notes()).for_each(output::note);
+
+    sink.largest.iter_mut().for_each(Largest::trim);
+    if let (Some(path), Some(mut details), Some(rows)) = (&arguments.html, details, &sink.largest) {
+        details.largest_jobs.trim();
+        let statement = Statement { arguments, terms: &terms, summary: &summary, details: &details, rows };
+        fs::write(path, statement.to_string()).with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    sink.finish(&terms, &summary)?;
     Ok(SUCCESS)
 }
 
-impl Report<'_> {
-    /// Takes in every job, and returns what the user should know about the input.
-    fn read(&mut self, progress: &Progress) -> anyhow::Result<Vec<String>> {
-        let Arguments { files, by, since, until, user, account, .. } = self.arguments;
-        let mut take = |job: &Record| {
-            progress.count_job();
-            self.add(job)
-        };
-        if files.is_empty() {
-            return source::sacct(since, until, &mut take);
-        }
-        let mut needed = Vec::new();
-        needed.extend((*by == By::User || !user.is_empty()).then_some(Column::User));
-        needed.extend((*by == By::Account || !account.is_empty()).then_some(Column::Account));
-        let mut notes = Vec::new();
-        for path in files {
-            notes.extend(source::file(path, &needed, &mut take)?);
-        }
-        Ok(notes)
-    }
+fn site<'a>(arguments: &Arguments, calendar: &'a Calendar, rates: &'a Rates) -> anyhow::Result<Site<'a>> {
+    let settings = arguments.setup.settings();
+    let cluster =
+        arguments.setup.read_slurm_conf().ok().and_then(|conf| conf.value("ClusterName").map(String::from));
+    // A report from files must not wait for a slurmctld that may be out of reach.
+    let records = &arguments.records;
+    let dir =
+        if arguments.files.is_empty() { records.find(&settings) } else { records.configured(&settings) };
+    let dir = dir.as_deref().and_then(|path| {
+        RecordDir::open(path)
+            .map_err(|error| output::note(format_args!("{error}; reporting without them")))
+            .ok()
+    });
+    Ok(Site {
+        has_shares: settings.attribution == Attribution::Share,
+        tree: arguments.tree.then(|| Accounts::read(cluster.as_deref(), &arguments.account)).transpose()?,
+        records: dir.map(|dir| Recorded::new(dir, calendar, rates)),
+        cluster,
+    })
+}
 
-    fn add(&mut self, job: &Record) -> anyhow::Result<()> {
-        let Arguments { by, user, account, max_watts, .. } = self.arguments;
-        let among =
-            |names: &[String], name: &str| names.is_empty() || names.iter().any(|other| other == name);
-        if !among(user, &job.user) || !among(account, &job.account) || !self.repeats.is_new(job) {
-            return Ok(());
-        }
-        let energy = Energy::of(job, f64::from(*max_watts));
-        if energy == Energy::Impossible && self.impossible_ids.len() < EXAMPLES_OF_IMPOSSIBLE {
-            self.impossible_ids.push(job.id.to_string());
-        }
-        let sum = Sum::of(energy);
-        self.total.add(sum);
-        let group = match by {
-            By::Job => return self.sink.row(&[&job.id, &job.name, &job.user, &job.account], &sum),
-            By::User => &*job.user,
-            By::Account => &*job.account,
-        };
-        match self.groups.get_mut(group) {
-            Some(so_far) => so_far.add(sum),
-            None => drop(self.groups.insert(group.to_owned(), sum)),
-        }
-        Ok(())
+/// Takes in every job, and returns what the user should know about the input.
+fn read(
+    arguments: &Arguments,
+    period: Period,
+    needs: &Needs,
+    progress: &Progress,
+    bill: &mut Bill,
+) -> anyhow::Result<Vec<String>> {
+    let mut take = |job: &Record| {
+        progress.count_job();
+        bill.add(job)
+    };
+    if arguments.files.is_empty() {
+        return source::sacct(period, arguments.prorate, needs, &mut take);
     }
-
-    fn finish(mut self, rates: Rates) -> anyhow::Result<()> {
-        let mut groups: Vec<_> = self.groups.iter().collect();
-        groups.sort_by_key(|&(name, sum)| (Reverse(sum.joules()), name));
-        for (name, sum) in groups {
-            self.sink.row(&[name], sum)?;
-        }
-        let apart = self.counted_apart();
-        match self.sink {
-            Sink::Table(_) if self.total == Sum::default() => output::note("no job was found"),
-            Sink::Table(largest) => {
-                let apart: String =
-                    apart.iter().map(|line| format!("\nNot summed: {}", output::printable(line))).collect();
-                let gap = if apart.is_empty() { "" } else { "\n" };
-                output::print(largest.render(self.arguments.by, rates, &self.total) + gap + &apart)?;
-            }
-            Sink::Export(export) => {
-                export.finish(&self.total).context("cannot write to stdout")?;
-                apart.iter().for_each(|line| output::note(format_args!("not summed: {line}")));
-            }
-        }
-        Ok(())
+    let mut notes = Vec::new();
+    for path in &arguments.files {
+        notes.extend(source::file(path, needs, &mut take)?);
     }
-
-    fn counted_apart(&self) -> Vec<String> {
-        let Sum { missing, impossible, .. } = self.total;
-        let more = if impossible > self.impossible_ids.len() as u64 { ", …" } else { "" };
-        let kinds = [
-            (missing, "job", "with no energy".to_owned()),
-            (
-                impossible,
-                "job",
-                format!("with an impossible energy ({}{more})", self.impossible_ids.join(", ")),
-            ),
-            (self.repeats.count, "record", "that came before".to_owned()),
-        ];
-        let present = kinds.into_iter().filter(|&(count, ..)| count > 0);
-        present.map(|(count, noun, what)| format!("{} {what}", counted(count, noun))).collect()
-    }
+    Ok(notes)
 }

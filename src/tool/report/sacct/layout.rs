@@ -1,7 +1,10 @@
 //! What the header line says: where each column is, and how a line is cut into cells.
 
 use std::borrow::Cow;
+use std::cell::RefCell;
 use std::ops::Range;
+
+use csv_core::ReadFieldResult;
 
 /// A column that a report uses.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -11,8 +14,13 @@ pub enum Column {
     JobName,
     User,
     Account,
+    Partition,
     Cluster,
+    State,
     Start,
+    End,
+    Suspended,
+    NodeList,
     Elapsed,
     ElapsedRaw,
     NNodes,
@@ -23,14 +31,19 @@ pub enum Column {
 }
 
 /// The titles, in lower case. `TRESUsageOut…` is not among them: its `energy=` is in watts.
-const TITLES: [(&str, Column); 14] = [
+const TITLES: [(&str, Column); 19] = [
     ("jobid", Column::JobId),
     ("jobidraw", Column::JobIdRaw),
     ("jobname", Column::JobName),
     ("user", Column::User),
     ("account", Column::Account),
     ("cluster", Column::Cluster),
+    ("partition", Column::Partition),
+    ("state", Column::State),
     ("start", Column::Start),
+    ("end", Column::End),
+    ("suspended", Column::Suspended),
+    ("nodelist", Column::NodeList),
     ("elapsed", Column::Elapsed),
     ("elapsedraw", Column::ElapsedRaw),
     ("nnodes", Column::NNodes),
@@ -48,7 +61,7 @@ pub type Cells<'a> = Vec<Cow<'a, [u8]>>;
 
 #[derive(Clone, Debug)]
 enum Cut {
-    At(Vec<u8>),
+    At(Delimiter),
     /// sacct's default: the bytes of each column, as the dashes under the header show them.
     Fixed(Vec<Range<usize>>),
 }
@@ -79,7 +92,8 @@ impl Layout {
         [own, b"|".into(), b"\t".into(), b";".into(), b",".into()]
             .into_iter()
             .filter(|delimiter| !delimiter.is_empty())
-            .map(|delimiter| (split(line, &delimiter), Cut::At(delimiter)))
+            .map(Delimiter::new)
+            .map(|delimiter| (delimiter.split(line), Cut::At(delimiter)))
             .chain([(words, Cut::Fixed(Vec::new()))])
             .filter_map(|(titles, cut)| Self::of_titles(&titles, cut))
             .min_by_key(|layout| layout.places.iter().filter(|place| place.is_none()).count())
@@ -134,7 +148,7 @@ impl Layout {
     /// What stands between cells, unless they have fixed widths.
     pub fn delimiter(&self) -> Option<&[u8]> {
         match &self.cut {
-            Cut::At(delimiter) => Some(delimiter),
+            Cut::At(delimiter) => Some(&delimiter.bytes),
             Cut::Fixed(_) => None,
         }
     }
@@ -142,9 +156,9 @@ impl Layout {
     /// The cells of `line`, which may be more or fewer than a record has.
     pub fn cells<'a>(&self, line: &'a [u8]) -> Cells<'a> {
         match &self.cut {
-            Cut::At(delimiter) => split(line, delimiter),
+            Cut::At(delimiter) => delimiter.split(line),
             Cut::Fixed(spans) => {
-                let reached = spans.iter().take_while(|span| span.start <= line.len());
+                let reached = shifted(spans, line).take_while(|span| span.start <= line.len());
                 reached.map(|span| Cow::Borrowed(&line[span.start..span.end.min(line.len())])).collect()
             }
         }
@@ -155,46 +169,74 @@ impl Layout {
         match &self.cut {
             Cut::At(_) => true,
             Cut::Fixed(spans) => {
-                let end = spans.last().map_or(0, |span| span.end);
-                spans.iter().all(|span| line.get(span.end).is_none_or(|&byte| byte == b' '))
+                let end = shifted(spans, line).last().map_or(0, |span| span.end);
+                shifted(spans, line).all(|span| line.get(span.end).is_none_or(|&byte| byte == b' '))
                     && line.trim_ascii_end().len() <= end
             }
         }
     }
 }
 
-/// Cuts `line` at each `delimiter`. sacct quotes nothing and spreadsheets quote some cells, so a
-/// quotation mark is special only where it and its partner enclose a whole cell.
-fn split<'a>(line: &'a [u8], delimiter: &[u8]) -> Cells<'a> {
-    let mut cells = Vec::with_capacity(16);
-    let mut rest = line;
-    loop {
-        let quoted = if delimiter.len() == 1 { unquote(rest, delimiter) } else { None };
-        let (cell, end) = quoted.unwrap_or_else(|| {
-            let is_delimiter = |&at: &usize| rest[at] == delimiter[0] && rest[at..].starts_with(delimiter);
-            let end = (0..rest.len()).find(is_delimiter).unwrap_or(rest.len());
-            (Cow::Borrowed(&rest[..end]), end)
-        });
-        cells.push(cell);
-        match rest.get(end + delimiter.len()..) {
-            Some(after) => rest = after,
-            None => return cells,
+/// Where fixed columns are in `line`. sacct cuts text short, but lets a long number push the rest to the right.
+fn shifted(spans: &[Range<usize>], line: &[u8]) -> impl Iterator<Item = Range<usize>> {
+    spans.iter().scan(0, move |shift, span| {
+        let start = span.start + *shift;
+        let digits = line.iter().skip(start).take_while(|byte| byte.is_ascii_digit()).count();
+        *shift += digits.saturating_sub(span.len());
+        Some(start..span.end + *shift)
+    })
+}
+
+#[derive(Clone, Debug)]
+struct Delimiter {
+    bytes: Vec<u8>,
+    /// For the lines of a spreadsheet, which has a delimiter of one byte.
+    csv: Option<Box<RefCell<csv_core::Reader>>>,
+}
+
+impl Delimiter {
+    fn new(bytes: Vec<u8>) -> Self {
+        // No text has a zero byte, so a line break in a name does not end the record.
+        let end = csv_core::Terminator::Any(0);
+        let csv = (bytes.len() == 1)
+            .then(|| csv_core::ReaderBuilder::new().delimiter(bytes[0]).terminator(end).build());
+        Self { bytes, csv: csv.map(|reader| Box::new(RefCell::new(reader))) }
+    }
+
+    /// sacct quotes nothing and spreadsheets quote some cells, so a line is CSV only if its quotation marks pair up.
+    fn split<'a>(&self, line: &'a [u8]) -> Cells<'a> {
+        let is_quoted = || line.contains(&b'"') && line.iter().filter(|&&byte| byte == b'"').count() % 2 == 0;
+        if let Some(csv) = self.csv.as_ref().filter(|_| is_quoted() && !line.contains(&0)) {
+            return csv_cells(&mut csv.borrow_mut(), line);
         }
+        let mut cells = Vec::with_capacity(16);
+        let mut start = 0;
+        for (at, &byte) in line.iter().enumerate() {
+            if byte == self.bytes[0]
+                && at >= start
+                && (self.bytes.len() == 1 || line[at..].starts_with(&self.bytes))
+            {
+                cells.push(Cow::Borrowed(&line[start..at]));
+                start = at + self.bytes.len();
+            }
+        }
+        cells.push(Cow::Borrowed(&line[start..]));
+        cells
     }
 }
 
-/// The content of the quoted cell at the start of `text`, and where the cell ends.
-fn unquote<'a>(text: &[u8], delimiter: &[u8]) -> Option<(Cow<'a, [u8]>, usize)> {
-    let mut rest = text.strip_prefix(b"\"")?;
-    let mut content = Vec::new();
+fn csv_cells(reader: &mut csv_core::Reader, mut line: &[u8]) -> Cells<'static> {
+    reader.reset();
+    let (mut cells, mut cell, mut filled) = (Vec::new(), vec![0; line.len() + 1], 0);
     loop {
-        let quote = rest.iter().position(|&byte| byte == b'"')?;
-        content.extend_from_slice(&rest[..quote]);
-        rest = &rest[quote + 1..];
-        if rest.is_empty() || rest.starts_with(delimiter) {
-            return Some((Cow::Owned(content), text.len() - rest.len()));
+        let (result, read, written) = reader.read_field(line, &mut cell[filled..]);
+        (line, filled) = (&line[read..], filled + written);
+        match result {
+            ReadFieldResult::InputEmpty => {}
+            ReadFieldResult::Field { .. } => {
+                cells.push(Cow::Owned(cell[..std::mem::take(&mut filled)].to_vec()))
+            }
+            ReadFieldResult::OutputFull | ReadFieldResult::End => return cells,
         }
-        rest = rest.strip_prefix(b"\"")?;
-        content.push(b'"');
     }
 }

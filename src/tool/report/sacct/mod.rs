@@ -1,41 +1,52 @@
 //! Reads sacct's output, a line at a time: parsable with any delimiter, in fixed columns, or saved
 //! again by a spreadsheet. What could be read in two ways is an error, because people bill from it.
 
+mod jobs;
 mod layout;
+mod lines;
 mod record;
 mod values;
 
 use std::borrow::Cow;
-use std::io::{BufRead, Read};
+use std::io::Read;
 
 use anyhow::{Context, anyhow, bail, ensure};
 
+use self::jobs::Jobs;
 pub use self::layout::Column;
 use self::layout::{Cells, Layout};
+use self::lines::Lines;
 pub use self::record::Record;
+use self::record::Style;
+use crate::text::BYTE_ORDER_MARK;
 use crate::tool::output::counted;
-use crate::tool::text::{BYTE_ORDER_MARK, foreign_format};
 
-/// The fields that a report uses, as sacct's `--format` takes them.
-pub const FORMAT: &str = "JobID,JobName,User,Account,Start,ElapsedRaw,NNodes,ConsumedEnergyRaw";
+/// The fields that a report uses, as sacct's `--format` takes them. A saved file is safer without `JobName`.
+pub const FORMAT: &str =
+    "JobID,JobIDRaw,User,Account,Partition,State,Start,End,ElapsedRaw,NNodes,NodeList,ConsumedEnergyRaw";
 
-/// Slurm allows a submit line of 1 MiB. Anything much longer is not sacct's, and is not to fill the memory.
-const LONGEST_RECORD: usize = 2 << 20;
 /// Slurm's limit on a job's name.
 const LONGEST_NAME: usize = 1024;
 /// How many delimiters the free text of one record may hold.
 const MOST_STRAY_DELIMITERS: usize = LONGEST_NAME;
 
-/// Passes each job of `input` to `take`, and returns what the user should know about the input.
-///
-/// Steps are passed over, since their energy is part of their job's. `needed` are the columns that
-/// the caller cannot do without, beside the job's id and energy.
+/// What the caller cannot do without, beside each job's id and energy.
+#[derive(Default)]
+pub struct Needs {
+    pub columns: Vec<Column>,
+    pub start: bool,
+    pub end: bool,
+}
+
+/// Passes each run of a job in `input` to `take`, and returns what the user should know about the input.
 pub fn read(
-    input: impl BufRead,
-    needed: &[Column],
+    input: impl Read,
+    needs: &Needs,
     take: impl FnMut(&Record) -> anyhow::Result<()>,
 ) -> anyhow::Result<Vec<String>> {
-    let mut reader = Reader { lines: Lines::of(input)?, needed, take, seen: Seen::default() };
+    let (lines, sample) = Lines::of(input)?;
+    let mut reader =
+        Reader { lines, sample, needs, style: Style::new(), jobs: Jobs::new(take), strays: None };
     let mut line = Vec::new();
     let mut layout = None;
     while reader.lines.replace(&mut line)? {
@@ -48,34 +59,47 @@ pub fn read(
             (None, Some(layout)) => {
                 reader.record(&mut line, layout).with_context(|| format!("line {number}"))?
             }
-            (None, None) => reader.seen.title(text, number),
+            // A line above the header is a title, unless it looks like a record that has lost its header.
+            (None, None) if text.first().is_some_and(u8::is_ascii_digit) => reader.stray(number),
+            (None, None) => {}
         }
     }
     ensure!(
         layout.is_some(),
-        "there is no header line with JobID and ConsumedEnergyRaw; save the output of `sacct -aXP -o {FORMAT}`, \
+        "there is no header line with JobID and ConsumedEnergyRaw; save the output of `sacct -aDP -o {FORMAT}`, \
          without --noheader or --json"
     );
-    reader.seen.into_notes()
+    let strays = reader
+        .strays
+        .map(|(count, first)| format!("ignored {} with no job, first line {first}", counted(count, "line")));
+    Ok(reader.jobs.finish()?.into_iter().chain(strays).collect())
 }
 
 fn mentions_job_id(line: &[u8]) -> bool {
-    let mut letters = line.iter().filter(|byte| byte.is_ascii_alphabetic());
-    let mut last = [0; 5];
-    letters.any(|letter| {
-        last = [last[1], last[2], last[3], last[4], letter.to_ascii_lowercase()];
-        &last == b"jobid"
+    let after_j =
+        line.iter().enumerate().filter(|&(_, byte)| byte | 0x20 == b'j').map(|(at, _)| &line[at + 1..]);
+    after_j.into_iter().any(|rest| {
+        let letters = rest.iter().filter(|byte| byte.is_ascii_alphabetic()).map(u8::to_ascii_lowercase);
+        letters.take(4).eq(*b"obid")
     })
 }
 
-struct Reader<'a, R, F> {
-    lines: Lines<R>,
-    needed: &'a [Column],
-    take: F,
-    seen: Seen,
+struct Reader<'a, F> {
+    lines: Lines<'a>,
+    /// The start of the input, until its first header has been read.
+    sample: Vec<u8>,
+    needs: &'a Needs,
+    style: Style,
+    jobs: Jobs<F>,
+    /// How many lines were no records, and the first of them.
+    strays: Option<(u64, u64)>,
 }
 
-impl<R: BufRead, F: FnMut(&Record) -> anyhow::Result<()>> Reader<'_, R, F> {
+impl<F: FnMut(&Record) -> anyhow::Result<()>> Reader<'_, F> {
+    fn stray(&mut self, number: u64) {
+        self.strays.get_or_insert((0, number)).0 += 1;
+    }
+
     fn header(&mut self, line: &[u8], first: bool) -> anyhow::Result<Option<Layout>> {
         let Some(mut layout) = Layout::of_header(line) else { return Ok(None) };
         let has_energy = layout.has(&[Column::ConsumedEnergyRaw, Column::ConsumedEnergy, Column::AllocTres]);
@@ -87,7 +111,7 @@ impl<R: BufRead, F: FnMut(&Record) -> anyhow::Result<()>> Reader<'_, R, F> {
             return Ok(None);
         }
         ensure!(has_energy, "there is no column of joules; add ConsumedEnergyRaw to sacct's --format");
-        if let Some(column) = self.needed.iter().find(|&&column| !layout.has(&[column])) {
+        if let Some(column) = self.needs.columns.iter().find(|&&column| !layout.has(&[column])) {
             bail!("there is no {column:?} column; add it to sacct's --format, or report --by job");
         }
         if layout.needs_dashes() {
@@ -97,6 +121,9 @@ impl<R: BufRead, F: FnMut(&Record) -> anyhow::Result<()>> Reader<'_, R, F> {
                 layout.measure(&dashes),
                 "the header lacks its line of dashes; save the output of `sacct -P`"
             );
+        }
+        for line in std::mem::take(&mut self.sample).split(|byte| b"\r\n".contains(byte)) {
+            self.style.learn(&layout.cells(line), &layout);
         }
         Ok(Some(layout))
     }
@@ -120,7 +147,7 @@ impl<R: BufRead, F: FnMut(&Record) -> anyhow::Result<()>> Reader<'_, R, F> {
         }
         let is_prose = cells.len() == 1 || line.starts_with(b"#") || line.starts_with(b"sacct: ");
         if is_prose || (!layout.is_aligned(line) && !line.trim_ascii_start()[0].is_ascii_digit()) {
-            self.seen.stray(number);
+            self.stray(number);
             return Ok(());
         }
         ensure!(
@@ -136,13 +163,12 @@ impl<R: BufRead, F: FnMut(&Record) -> anyhow::Result<()>> Reader<'_, R, F> {
             return Err(miscounted("was the file cut short or edited?"));
         }
         if cells.len() > layout.width {
-            cells = mend(&cells, layout)
+            cells = mend(&cells, layout, &self.style)
                 .ok_or_else(|| miscounted("save it again with `sacct -P --delimiter='^|^'`"))?;
         }
-        match Record::of(&cells, layout).map_err(anyhow::Error::msg)? {
-            None => self.seen.stray(number),
-            Some(record) if self.seen.is_job(&record, layout)? => (self.take)(&record)?,
-            Some(_) => {}
+        match Record::of(&cells, layout, &mut self.style, self.needs).map_err(anyhow::Error::msg)? {
+            None => self.stray(number),
+            Some(record) => self.jobs.add(record, layout, number)?,
         }
         Ok(())
     }
@@ -150,7 +176,7 @@ impl<R: BufRead, F: FnMut(&Record) -> anyhow::Result<()>> Reader<'_, R, F> {
 
 /// Makes a record of too many `cells`, by taking the extra delimiters as part of a free text, or as
 /// trailing ones. Gives `None` unless every reading that makes sense bills alike.
-fn mend<'a>(cells: &Cells<'a>, layout: &Layout) -> Option<Cells<'a>> {
+fn mend<'a>(cells: &Cells<'a>, layout: &Layout, style: &Style) -> Option<Cells<'a>> {
     let extra = Some(cells.len() - layout.width).filter(|&extra| extra <= MOST_STRAY_DELIMITERS)?;
     let delimiter = layout.delimiter()?;
     let mut readings: Vec<Cells> = Vec::new();
@@ -161,124 +187,13 @@ fn mend<'a>(cells: &Cells<'a>, layout: &Layout) -> Option<Cells<'a>> {
     if cells[layout.width..].iter().all(|cell| cell.trim_ascii().is_empty()) {
         readings.push(cells[..layout.width].to_vec());
     }
-    let mut sensible = readings.iter().filter_map(|cells| Some((cells, Record::of(cells, layout).ok()??)));
+    // A reading that puts something else in the place of a time has moved the columns.
+    let mut sensible = readings.iter().filter_map(|cells| {
+        let record = Record::of(cells, layout, &mut style.clone(), &Needs::default()).ok()??;
+        (!record.has_unreadable_time).then_some((cells, record))
+    });
     let (first, record) = sensible.next()?;
     sensible.all(|(_, other)| record.bills_like(&other)).then(|| first.clone())
-}
-
-/// What has been noticed about the input so far.
-#[derive(Default)]
-struct Seen {
-    jobs: u64,
-    steps: u64,
-    last_job: String,
-    /// How many lines were no records, and the first of them.
-    strays: Option<(u64, u64)>,
-    rounded: bool,
-    unbounded: bool,
-    cut_names: bool,
-}
-
-impl Seen {
-    /// A line above the header is a title, unless it looks like a record that has lost its header.
-    fn title(&mut self, line: &[u8], number: u64) {
-        if line.first().is_some_and(u8::is_ascii_digit) {
-            self.stray(number);
-        }
-    }
-
-    fn stray(&mut self, number: u64) {
-        self.strays.get_or_insert((0, number)).0 += 1;
-    }
-
-    fn is_job(&mut self, record: &Record, layout: &Layout) -> anyhow::Result<bool> {
-        // A spreadsheet turns the step 12.0 into 12, but steps have no user.
-        let lost_its_dot =
-            layout.has(&[Column::User]) && record.user.is_empty() && record.id == self.last_job;
-        if record.id.contains(['.', ',']) && !record.id.contains('[') || lost_its_dot {
-            self.steps += 1;
-            return Ok(false);
-        }
-        if layout.delimiter().is_none() {
-            ensure!(
-                !record.id.ends_with('+') || !record.user.is_empty(),
-                "sacct cut the id {} short, so it may be a step's; save the output of `sacct -P`",
-                record.id
-            );
-            self.cut_names |= record.user.ends_with('+') || record.account.ends_with('+');
-        }
-        self.jobs += 1;
-        self.last_job.replace_range(.., &record.id);
-        self.rounded |= record.rounded;
-        self.unbounded |= record.joules > Some(0) && (record.seconds.is_none() || record.nodes.is_none());
-        Ok(true)
-    }
-
-    fn into_notes(self) -> anyhow::Result<Vec<String>> {
-        ensure!(
-            self.jobs > 0 || self.steps == 0,
-            "there are steps but no jobs; save the output of `sacct -X`"
-        );
-        let notes = [
-            (self.rounded, "some energies are rounded; ConsumedEnergyRaw, as sacct prints it, is exact"),
-            (self.unbounded, "without ElapsedRaw and NNodes, only the grossest impossible records are found"),
-            (
-                self.cut_names,
-                "sacct cut some names short, and those that begin alike are merged; use `sacct -P`",
-            ),
-        ];
-        let strays = self.strays.map(|(count, first)| {
-            format!("ignored {} with no job, first line {first}", counted(count, "line"))
-        });
-        Ok(notes
-            .into_iter()
-            .filter(|(applies, _)| *applies)
-            .map(|(_, note)| note.to_owned())
-            .chain(strays)
-            .collect())
-    }
-}
-
-/// Lines that end in LF, CRLF or CR.
-struct Lines<R> {
-    input: R,
-    end: u8,
-    /// Of the line last read, from 1.
-    number: u64,
-}
-
-impl<R: BufRead> Lines<R> {
-    fn of(mut input: R) -> anyhow::Result<Self> {
-        let start = input.fill_buf()?;
-        if let Some(why) = foreign_format(start) {
-            bail!(why);
-        }
-        let only_returns = !start.contains(&b'\n') && start.trim_ascii_end().contains(&b'\r');
-        Ok(Self { end: if only_returns { b'\r' } else { b'\n' }, input, number: 0 })
-    }
-
-    /// Puts the next line in `line`, or says that there is none.
-    fn replace(&mut self, line: &mut Vec<u8>) -> anyhow::Result<bool> {
-        line.clear();
-        self.append(line)
-    }
-
-    /// Continues `line` with the next one, or says that there is none.
-    fn extend(&mut self, line: &mut Vec<u8>) -> anyhow::Result<bool> {
-        line.push(b'\n');
-        self.append(line)
-    }
-
-    fn append(&mut self, line: &mut Vec<u8>) -> anyhow::Result<bool> {
-        let before = line.len();
-        let length = self.input.by_ref().take(LONGEST_RECORD as u64).read_until(self.end, line)?;
-        self.number += 1;
-        ensure!(length < LONGEST_RECORD, "line {} has no end; is this sacct's output?", self.number);
-        while line.len() > before && line.last().is_some_and(|byte| b"\r\n".contains(byte)) {
-            line.pop();
-        }
-        Ok(length > 0)
-    }
 }
 
 #[cfg(test)]

@@ -13,7 +13,7 @@ JobID|JobName|User|Account|Elapsed|NNodes|ConsumedEnergyRaw
 /// Each job as "id name user account seconds nodes joules", then the notes.
 fn jobs(input: impl AsRef<[u8]>) -> Result<Vec<String>, String> {
     let mut jobs = Vec::new();
-    let notes = read(input.as_ref(), &[], |job| {
+    let notes = read(input.as_ref(), &Needs::default(), |job| {
         let Record { id, name, user, account, seconds, nodes, joules, .. } = job;
         jobs.push(format!("{id} {name} {user} {account} {seconds:?} {nodes:?} {joules:?}"));
         Ok(())
@@ -62,9 +62,37 @@ JobID           JobName      User    Account    Elapsed   NNodes ConsumedEnergyR
         each_line(|line| format!("\"{}\"", line.replace('|', "\",\""))),
         each_line(|line| line.rsplit('|').collect::<Vec<_>>().join("|")),
         fixed.to_owned(),
+        CLEAN.replace("\n1|", "\n1.0|").replace("|2|450000", "|2.0|450000.0"),
+        CLEAN.replace("450000", "450,000").replace("400000", "4,000,000"),
     ] {
         assert_eq!(jobs(&saved), jobs(CLEAN), "{saved}");
     }
+}
+
+#[test]
+fn a_file_in_utf_16_reads_the_same() {
+    let saved: Vec<u8> = format!("\u{feff}{CLEAN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(jobs(saved), jobs(CLEAN));
+}
+
+#[test]
+fn a_number_that_overflows_its_fixed_column_moves_the_rest() {
+    let read = jobs(
+        "JobID ConsumedEnergyRaw NNodes    Elapsed \n----- ----------------- ------ ---------- \n\
+         1     18446744073709499209      2   00:10:00 \n2                   450      1   00:00:03 \n",
+    );
+    assert_eq!(
+        read.unwrap(),
+        ["1    Some(600) Some(2) Some(18446744073709499209)", "2    Some(3) Some(1) Some(450)"]
+    );
+}
+
+#[test]
+fn an_id_saved_as_a_number_is_told_from_a_step() {
+    let read = jobs(
+        "JobID,User,Elapsed,NNodes,ConsumedEnergyRaw\n101.0,u1,0:09,1.0,9.0\n101.0,,0:09,1.0,8.0\n\"1,002\",u1,0:09,1,7\n",
+    );
+    assert_eq!(read.unwrap(), ["101  u1  Some(9) Some(1) Some(9)", "1002  u1  Some(9) Some(1) Some(7)"]);
 }
 
 #[test]
@@ -79,7 +107,7 @@ fn a_jobs_name_may_hold_anything() {
 #[test]
 fn names_in_latin_1_stay_distinct() {
     let read = jobs(b"JobID|User|ConsumedEnergyRaw\n1|\xe9|0\n2|\xe8|0\n").unwrap();
-    assert_eq!(read, ["1  é  None None Some(0)", "2  è  None None Some(0)"]);
+    assert_eq!(read[..2], ["1  é  None None Some(0)", "2  è  None None Some(0)"]);
 }
 
 #[test]
@@ -105,6 +133,9 @@ fn what_cannot_be_read_for_sure_is_refused_with_its_cause() {
             "line 4: the values are not under",
         ),
         ("JobID  State \n------ -----\n1      DONE\n", "line 1: there is no column of joules"),
+        ("JobID|ConsumedEnergyRaw\n1.0|450.0\n1.0|400.0\n", "line 3: 1.0 could be a step or another run"),
+        ("JobID|ConsumedEnergyRaw\n1.extern|450\n2|5\n1|\n", "line 2: this .extern row has its job's energy"),
+        ("JobID,JobName,User,Start,ConsumedEnergyRaw\n1,a,u1,2025-05-01,7,200\n", "line 2: 6 fields where"),
         ("J\0o\0b\0", "it is in UTF-16"),
         ("", "there is no header line"),
     ] {
@@ -135,7 +166,7 @@ proptest! {
         let mut input = CLEAN.as_bytes().to_vec();
         input.splice(at..=at, noise);
         let mut jobs = 0;
-        let _ = read(&input[..], &[], |_| {
+        let _ = read(&input[..], &Needs::default(), |_| {
             jobs += 1;
             Ok(())
         });

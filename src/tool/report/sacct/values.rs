@@ -1,5 +1,7 @@
 //! Numbers as sacct writes them, and as a spreadsheet leaves them.
 
+use crate::tool::quantity::ungrouped;
+
 /// A cell that is not a number of the kind that its column holds.
 #[derive(Debug, PartialEq)]
 pub struct Unreadable;
@@ -12,7 +14,7 @@ pub struct Count {
     pub rounded: bool,
 }
 
-fn is_unknown(text: &str) -> bool {
+pub fn is_unknown(text: &str) -> bool {
     ["", "-", "n/a", "#n/a", "na", "nan", "null", "none", "unknown", "invalid"]
         .iter()
         .any(|word| text.eq_ignore_ascii_case(word))
@@ -22,10 +24,27 @@ fn is_digits(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
 }
 
+/// The separator of thousands that `text` proves its file to use, as `7,200,000` and `3.600,0` do.
+pub fn thousands_separator(text: &str) -> Option<char> {
+    let whole = without_zero_decimals(text);
+    let separator = whole.chars().find(|c| ['.', ','].contains(c))?;
+    ungrouped(whole)
+        .filter(|_| whole.len() < text.len() || whole.matches(separator).count() > 1)
+        .and(Some(separator))
+}
+
+/// `450` for `450.0` and `450,00`.
+pub fn without_zero_decimals(text: &str) -> &str {
+    text.rsplit_once(['.', ','])
+        .filter(|(_, decimals)| ["0", "00"].contains(decimals))
+        .map_or(text, |(whole, _)| whole)
+}
+
 /// A whole number of joules, seconds or nodes, or `None` if the cell says that it is unknown.
 ///
-/// `12.000` and `12,000` are unreadable: each is twelve in some countries and twelve thousand in others.
-pub fn count(text: &str) -> Result<Option<Count>, Unreadable> {
+/// `12.000` and `12,000` are each twelve in some countries and twelve thousand in others. They are
+/// unreadable unless their separator is `thousands`, the one that the file is known to use.
+pub fn count(text: &str, thousands: Option<char>) -> Result<Option<Count>, Unreadable> {
     let exact = |digits: &str| Some(Count { value: digits.parse().unwrap_or(u64::MAX), rounded: false });
     if is_digits(text) {
         return Ok(exact(text));
@@ -36,8 +55,15 @@ pub fn count(text: &str) -> Result<Option<Count>, Unreadable> {
     if text.strip_prefix('-').is_some_and(is_digits) {
         return Ok(Some(Count { value: u64::MAX, rounded: false }));
     }
-    if let Some((whole, "0" | "00")) = text.split_once(['.', ',']).filter(|(whole, _)| is_digits(whole)) {
+    let whole = without_zero_decimals(text);
+    let is_sure = |separator| {
+        !whole.contains(separator) || [thousands, thousands_separator(text)].contains(&Some(separator))
+    };
+    if is_digits(whole) {
         return Ok(exact(whole));
+    }
+    if let Some(digits) = ungrouped(whole).filter(|_| is_sure('.') && is_sure(',')) {
+        return Ok(exact(&digits));
     }
     // Slurm's prefixes are powers of 1000 for energy. Beyond peta it writes a question mark.
     let (number, scale) = match text.chars().last().and_then(|last| "KMGTP?".find(last)) {
@@ -83,6 +109,9 @@ mod tests {
             ("450", 450, false),
             ("450.0", 450, false),
             ("450,00", 450, false),
+            ("7,200,000", 7_200_000, false),
+            ("3.600,00", 3600, false),
+            ("12 000", 12_000, false),
             ("12.35K", 12_350, true),
             ("8,60G", 8_600_000_000, true),
             ("1.2E+07", 12_000_000, true),
@@ -90,15 +119,15 @@ mod tests {
             ("-2", u64::MAX, false),
             ("36893488147419103232", u64::MAX, false),
         ] {
-            assert_eq!(count(text), Ok(Some(Count { value, rounded })), "{text}");
+            assert_eq!(count(text, None), Ok(Some(Count { value, rounded })), "{text}");
         }
-        assert_eq!(count("N/A"), Ok(None));
+        assert_eq!(count("N/A", None), Ok(None));
     }
 
     #[test]
     fn a_count_that_could_mean_two_things_is_unreadable() {
-        for text in ["12.000", "12,000", "1,234,567", "12.5", "12 kJ", "1844674407+", "K", "nanK", "é"] {
-            assert_eq!(count(text), Err(Unreadable), "{text}");
+        for text in ["12.000", "12,000", "1,23,456", "12.5", "12 kJ", "1844674407+", "K", "nanK", "é"] {
+            assert_eq!(count(text, None), Err(Unreadable), "{text}");
         }
     }
 

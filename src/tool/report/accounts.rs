@@ -1,0 +1,76 @@
+//! The tree of Slurm's accounts.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, bail};
+
+use crate::tool::slurm_command;
+
+/// Slurm keeps the names of accounts in lower case, and so does this.
+#[derive(Debug, Default)]
+pub struct Accounts {
+    /// The root's parent is empty.
+    parents: HashMap<String, String>,
+    /// The accounts that the report is limited to, with those below them. It is empty if there is no limit.
+    tops: Vec<String>,
+}
+
+impl Accounts {
+    /// Asks sacctmgr. Where clusters differ, `cluster` has the last word. Each of `tops` must exist.
+    pub fn read(cluster: Option<&str>, tops: &[String]) -> anyhow::Result<Self> {
+        let mut accounts =
+            Self { tops: tops.iter().map(|top| top.to_lowercase()).collect(), ..Self::default() };
+        // An account that has been deleted still has jobs to bill.
+        for options in [&["withdeleted"][..], &[]] {
+            accounts.add(&associations(options)?, cluster);
+        }
+        if let Some(unknown) = accounts.tops.iter().find(|top| !accounts.parents.contains_key(*top)) {
+            let distances =
+                accounts.parents.keys().map(|name| (strsim::damerau_levenshtein(name, unknown), name));
+            match distances.min().filter(|&(distance, _)| distance <= 2) {
+                Some((_, similar)) => bail!("there is no account {unknown}; did you mean {similar}?"),
+                None => bail!(
+                    "there is no account {unknown}; `sacctmgr show account` lists those that you may see"
+                ),
+            }
+        }
+        Ok(accounts)
+    }
+
+    fn add(&mut self, listing: &str, cluster: Option<&str>) {
+        let rows =
+            listing.lines().filter_map(|line| match line.split('|').map(str::trim).collect::<Vec<_>>()[..] {
+                [of_cluster, account, parent, ""] => Some((of_cluster, account, parent)),
+                _ => None,
+            });
+        let mut rows: Vec<_> = rows.collect();
+        rows.sort_by_key(|(of_cluster, ..)| {
+            cluster.is_some_and(|cluster| cluster.eq_ignore_ascii_case(of_cluster))
+        });
+        self.parents.extend(
+            rows.into_iter().map(|(_, account, parent)| (account.to_lowercase(), parent.to_lowercase())),
+        );
+    }
+
+    /// `account` and those above it that the report has, from the top down. It is empty if the report lacks it.
+    pub fn path(&self, account: &str) -> Vec<String> {
+        let mut path = vec![account.to_lowercase()];
+        while let Some(parent) = self.parents.get(&path[path.len() - 1]) {
+            if parent.is_empty() || path.contains(parent) {
+                break;
+            }
+            path.push(parent.clone());
+        }
+        if !self.tops.is_empty() {
+            path.truncate(path.iter().rposition(|name| self.tops.contains(name)).map_or(0, |top| top + 1));
+        }
+        path.reverse();
+        path
+    }
+}
+
+fn associations(options: &[&str]) -> anyhow::Result<String> {
+    let query =
+        ["--noheader", "--parsable2", "show", "association", "format=Cluster,Account,ParentName,User"];
+    slurm_command::output("sacctmgr", &[&query, options].concat()).context("--tree needs the accounts")
+}

@@ -1,0 +1,217 @@
+//! What a row stands for, and the sums of the rows that hold more than one job.
+
+use std::cmp::{Ordering, Reverse};
+use std::collections::HashMap;
+
+use jiff::civil::Date;
+
+use super::accounts::Accounts;
+use super::sacct::{Column, Record};
+use super::tally::Sum;
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum By {
+    Job,
+    User,
+    Account,
+    Partition,
+    Day,
+    Month,
+}
+
+/// A column that says what a row stands for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Label {
+    By(By),
+    JobName,
+}
+
+impl By {
+    pub fn name(self) -> &'static str {
+        ["job", "user", "account", "partition", "day", "month"][self as usize]
+    }
+
+    pub fn column(self) -> Option<Column> {
+        match self {
+            Self::User => Some(Column::User),
+            Self::Account => Some(Column::Account),
+            Self::Partition => Some(Column::Partition),
+            Self::Job | Self::Day | Self::Month => None,
+        }
+    }
+
+    pub fn is_time(self) -> bool {
+        matches!(self, Self::Day | Self::Month)
+    }
+
+    /// Empty for a time.
+    pub fn text<'a>(self, job: &'a Record) -> &'a str {
+        match self {
+            Self::Job => &job.id,
+            Self::User => &job.user,
+            Self::Account => &job.account,
+            Self::Partition => &job.partition,
+            Self::Day | Self::Month => "",
+        }
+    }
+
+    /// "2025-05-31" or "2025-05".
+    pub fn date(self, date: Option<Date>) -> String {
+        let mut text = date.map(|date| date.to_string()).unwrap_or_default();
+        text.truncate(if self == Self::Month { "2025-05".len() } else { text.len() });
+        text
+    }
+}
+
+impl Label {
+    /// The columns of CSV and JSON for rows of `by`. A job brings its name, its user and its account.
+    pub fn all(by: &[By]) -> Vec<Self> {
+        let of_job = [Self::By(By::Job), Self::JobName, Self::By(By::User), Self::By(By::Account)];
+        let mut labels = Vec::new();
+        for &by in by {
+            for label in if by == By::Job { of_job.to_vec() } else { vec![Self::By(by)] } {
+                if !labels.contains(&label) {
+                    labels.push(label);
+                }
+            }
+        }
+        labels
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::By(by) => by.name(),
+            Self::JobName => "name",
+        }
+    }
+
+    /// `dates` are the row's day and month.
+    pub fn text<'a>(self, job: &'a Record, dates: &'a [String; 2]) -> &'a str {
+        match self {
+            Self::JobName => &job.name,
+            Self::By(By::Day) => &dates[0],
+            Self::By(By::Month) => &dates[1],
+            Self::By(by) => by.text(job),
+        }
+    }
+}
+
+/// A row's user, account and partition, as numbers of names, and its day or the first of its month.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Key {
+    names: [u32; 3],
+    date: Option<Date>,
+}
+
+impl Key {
+    pub fn on(self, date: Option<Date>) -> Self {
+        Self { date, ..self }
+    }
+}
+
+const NAMED: [By; 3] = [By::User, By::Account, By::Partition];
+const ACCOUNT: usize = 1;
+
+/// A row of the report.
+pub struct Row<'a> {
+    pub labels: &'a [&'a str],
+    /// With `--tree`, the accounts above the row's own, from the top down.
+    pub above: &'a [String],
+    pub sum: &'a Sum,
+}
+
+pub struct Groups {
+    by: Vec<By>,
+    numbers: HashMap<String, u32>,
+    names: Vec<String>,
+    /// The place of each row in `rows`. The table is sparse, so it holds no sums itself.
+    places: HashMap<Key, u32>,
+    rows: Vec<(Key, Sum)>,
+}
+
+impl Groups {
+    pub fn new(by: &[By]) -> Self {
+        Self {
+            by: by.to_vec(),
+            numbers: HashMap::new(),
+            names: Vec::new(),
+            places: HashMap::new(),
+            rows: Vec::new(),
+        }
+    }
+
+    /// The key of `job`'s rows, still without a date.
+    pub fn key(&mut self, job: &Record) -> Key {
+        Key {
+            names: NAMED.map(|by| if self.by.contains(&by) { self.number(by.text(job)) } else { 0 }),
+            date: None,
+        }
+    }
+
+    fn number(&mut self, name: &str) -> u32 {
+        self.numbers.get(name).copied().unwrap_or_else(|| {
+            self.numbers.insert(name.to_owned(), self.names.len() as u32);
+            self.names.push(name.to_owned());
+            self.names.len() as u32 - 1
+        })
+    }
+
+    pub fn add(&mut self, key: Key, sum: Sum) {
+        let place = *self.places.entry(key).or_insert(self.rows.len() as u32) as usize;
+        match self.rows.get_mut(place) {
+            Some((_, so_far)) => *so_far += sum,
+            None => self.rows.push((key, sum)),
+        }
+    }
+
+    /// Passes on the rows: the largest first, or in the order of their labels if those have times or a `tree`.
+    pub fn finish(
+        mut self,
+        tree: Option<&Accounts>,
+        mut take: impl FnMut(Row) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        let tree = tree.filter(|_| self.by.contains(&By::Account));
+        self.places = HashMap::new();
+        if let Some(tree) = tree {
+            for (mut key, sum) in std::mem::take(&mut self.rows) {
+                for account in tree.path(&self.names[key.names[ACCOUNT] as usize]) {
+                    key.names[ACCOUNT] = self.number(&account);
+                    self.add(key, sum);
+                }
+            }
+        }
+        let Self { by, names, mut rows, .. } = self;
+        let paths: Vec<_> =
+            names.iter().map(|name| tree.map(|tree| tree.path(name)).unwrap_or_default()).collect();
+        let number =
+            |key: &Key, by| NAMED.iter().position(|&named| named == by).map(|at| key.names[at] as usize);
+        let by_labels = |one: &Key, other: &Key| {
+            let compare = |&by: &By| match number(one, by).zip(number(other, by)) {
+                Some((one, other)) if by == By::Account => {
+                    (&paths[one], &names[one]).cmp(&(&paths[other], &names[other]))
+                }
+                Some((one, other)) => names[one].cmp(&names[other]),
+                None => one.date.cmp(&other.date),
+            };
+            by.iter().map(compare).find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
+        };
+        let by_size = tree.is_none() && !by.iter().any(|by| by.is_time());
+        let size = |sum: &Sum| Reverse(sum.joules().filter(|_| by_size));
+        rows.sort_unstable_by(|one, other| {
+            size(&one.1).cmp(&size(&other.1)).then_with(|| by_labels(&one.0, &other.0))
+        });
+        for (key, sum) in &rows {
+            let dates = [By::Day, By::Month].map(|by| by.date(key.date));
+            let label = |&by: &By| {
+                number(key, by).map_or(&*dates[usize::from(by == By::Month)], |number| &names[number])
+            };
+            let path = tree.and_then(|_| paths[key.names[ACCOUNT] as usize].split_last());
+            take(Row {
+                labels: &by.iter().map(label).collect::<Vec<_>>(),
+                above: path.map_or(&[], |(_, above)| above),
+                sum,
+            })?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,246 @@
+//! `sjoule report` as a site bills by it: periods, rates, accounts, records and statements.
+
+use std::fs;
+
+use insta::assert_snapshot;
+use serde_json::{Value, json};
+
+use crate::support::Node;
+use crate::{Ran, configure, install_script, sjoule};
+
+const HEADER: &str =
+    "JobID|JobIDRaw|User|Account|Partition|State|Start|End|ElapsedRaw|NNodes|NodeList|ConsumedEnergyRaw\n";
+/// 4 kWh, in the two hours around the start of June.
+const OVER_MIDNIGHT: &str =
+    "7_1|8|u1|astro|gpu|COMPLETED|2025-05-31T23:00:00|2025-06-01T01:00:00|7200|1|n1|14400000\n";
+const MAY: &str = "-S 2025-05-01 -E 2025-06-01";
+const JUNE: &str = "-S 2025-06-01 -E 2025-07-01";
+/// 2025-06-01 00:00 UTC.
+const MIDNIGHT: i64 = 1_748_736_000;
+const KWH: i64 = 3_600_000;
+
+fn node_with(rows: &str) -> Node {
+    let node = Node::new();
+    node.write("jobs", format!("{HEADER}{rows}"));
+    node
+}
+
+fn report(node: &Node, arguments: &str) -> Ran {
+    Ran::of(sjoule(node, &format!("report {arguments}")).env("TZ", "UTC0"))
+}
+
+fn total(node: &Node, arguments: &str) -> Value {
+    report(node, &format!("jobs --json {arguments}")).json()["total"].clone()
+}
+
+/// The values of `fields` in each row.
+fn rows(node: &Node, arguments: &str, fields: &[&str]) -> Value {
+    let report = report(node, &format!("jobs --json {arguments}")).json();
+    let values = |row: &Value| fields.iter().map(|field| row[field].clone()).collect::<Value>();
+    report["rows"].as_array().unwrap().iter().map(values).collect()
+}
+
+/// Adds an hour of n1, which starts `hour` hours after midnight. The node draws 4 kW. Each job is its
+/// number and its watts in each half of the hour, and has a GPU of 500 W that is idle for half of it.
+fn record(node: &Node, hour: i64, jobs: &[(u32, [i64; 2])]) {
+    let (start, end) = (MIDNIGHT + hour * 3600, MIDNIGHT + (hour + 1) * 3600);
+    let joules = |watts: &[i64; 2]| (watts[0] + watts[1]) * 1800;
+    let entries = jobs.iter().map(|(job, watts)| {
+        json!({
+            "job": job, "start": start, "end": end, "joules": joules(watts), "estimated_joules": joules(watts) / 10,
+            "peak_watts": 4000, "interval": 1800, "watts": watts,
+            "gpus": [{"name": "gpu0", "uuid": "GPU-1", "joules": KWH / 2, "idle_seconds": 1800}],
+        })
+    });
+    let line = json!({
+        "format": 1, "node": "n1", "start": start, "end": end, "meter": "xcc", "covers": "node", "status": "ok",
+        "attribution": "node", "joules": 4 * KWH, "estimated_joules": 0, "jobs": entries.collect::<Value>(),
+        "unallocated_joules": (4 * KWH - jobs.iter().map(|(_, watts)| joules(watts)).sum::<i64>()).max(0),
+    });
+    let file = format!("records/{}/n1.jsonl", if hour < 0 { "2025-05-31" } else { "2025-06-01" });
+    node.write(&file, format!("{}{line}\n", fs::read_to_string(node.path(&file)).unwrap_or_default()));
+    configure(node, &format!("EnergyRecordDir={}", node.path("records").display()));
+}
+
+/// The job over midnight uses 1 kWh before it and 3 kWh after it. Another job follows.
+fn node_with_records(rows: &str) -> Node {
+    let node = node_with(rows);
+    record(&node, -1, &[(8, [1000, 1000])]);
+    record(&node, 0, &[(8, [4000, 2000])]);
+    record(&node, 1, &[(9, [2000, 2000])]);
+    node
+}
+
+#[test]
+fn a_job_is_billed_at_its_end_or_split_over_its_time() {
+    let node = node_with(OVER_MIDNIGHT);
+    let kwh = |flag| [MAY, JUNE].map(|period| total(&node, &format!("{flag} {period}"))["kwh"].as_f64());
+    assert_eq!((kwh(""), kwh("--prorate")), ([None, Some(4.0)], [Some(2.0), Some(2.0)]));
+    assert_eq!(
+        rows(&node, "--prorate --by partition,month", &["partition", "month", "jobs", "kwh"]),
+        json!([["gpu", "2025-05", 1, 2.0], ["gpu", "2025-06", 1, 2.0]])
+    );
+    assert_eq!(total(&node, "--prorate --by job,day")["jobs"], 1);
+    assert_eq!(rows(&node, "--by job,day", &["job", "day", "kwh"]), json!([["7_1", "2025-06-01", 4.0]]));
+}
+
+#[test]
+fn a_period_includes_its_start_and_not_its_end() {
+    let node = node_with(OVER_MIDNIGHT);
+    let jobs = |flag| {
+        ["-E", "-S"].map(|end| total(&node, &format!("{flag} {end} 2025-06-01T01:00"))["jobs"].clone())
+    };
+    assert_eq!((jobs(""), jobs("--prorate")), ([json!(0), json!(1)], [json!(1), json!(0)]));
+    report(&node, "jobs -S 2025-06-02 -E 2025-06-01").ended(1, "is empty");
+    report(&node, "jobs -S 31.05.2025").ended(2, "give a time such as");
+    node.write("jobs", "JobID|User|ConsumedEnergyRaw\n1|u1|5\n");
+    report(&node, &format!("jobs {MAY}")).ended(1, "jobs: line 2: it is not known when the job ran");
+}
+
+#[test]
+fn a_runs_energy_is_its_own_else_its_extern_steps_else_its_records() {
+    let node = node_with_records(
+        "7_1|8|u1|astro|gpu|NODE_FAIL|2025-05-31T23:00:00|2025-06-01T01:00:00|7200|1|n1|\n\
+         9|9|u1|astro|gpu|REQUEUED|2025-06-01T01:00:00|2025-06-01T02:00:00|3600|1|n1|\n\
+         9.extern|9.extern||astro||COMPLETED|2025-06-01T01:00:00|2025-06-01T02:00:00|3600|1|n1|7200001\n\
+         9|9|u1|astro|gpu|COMPLETED|2025-06-01T03:00:00|2025-06-01T04:00:00|3600|1|n1|500\n\
+         9.extern|9.extern||astro||COMPLETED|2025-06-01T03:00:00|2025-06-01T04:00:00|3600|1|n1|499\n\
+         10|10|u1|astro|gpu|CANCELLED by 0|None|2025-06-01T04:00:00|0|1|None assigned|\n",
+    );
+    let expected = json!([["7_1", 14_400_000], ["9", 7_200_001], ["9", 500]]);
+    assert_eq!(rows(&node, "--by job", &["job", "joules"]), expected);
+    assert_eq!(rows(&node, "jobs --by job", &["job", "joules"]), expected, "the file twice");
+}
+
+#[test]
+fn a_job_that_ran_in_one_export_and_has_ended_in_the_next_is_billed_once() {
+    let running = "7_1|8|u1|astro|gpu|RUNNING|2025-05-31T23:00:00|Unknown|5400|1|n1|\n";
+    let node = node_with_records(running);
+    assert_eq!(total(&node, &format!("--prorate {MAY}"))["kwh"], 1.0);
+    assert_eq!(total(&node, JUNE)["missing_jobs"], 0);
+    report(&node_with(running), &format!("jobs --prorate {MAY}")).ended(0, "1 job had not ended (7_1)");
+    node.write("later", format!("{HEADER}{OVER_MIDNIGHT}"));
+    let both = total(&node, "later --prorate");
+    assert_eq!([&both["jobs"], &both["missing_jobs"], &both["joules"]], [1, 0, 14_400_000]);
+}
+
+#[test]
+fn rates_over_time_follow_the_records_and_else_an_even_split() {
+    let prices = "time,price\n2025-05-31T23:00Z,0.1\n2025-05-31T23:30Z,0.1\n2025-06-01T00:00Z,-0.2\n2025-06-01T00:30Z,1\n";
+    for (node, may, june) in
+        [(node_with(OVER_MIDNIGHT), 0.3, 1.2), (node_with_records(OVER_MIDNIGHT), 0.15, 0.9)]
+    {
+        node.write("prices.csv", prices);
+        let cost = |flags: &str| {
+            total(&node, &format!("--pue 1.5 --price prices.csv {flags}"))["cost"].as_f64().unwrap()
+        };
+        assert_eq!([MAY, JUNE].map(|period| cost(&format!("--prorate {period}"))), [may, june]);
+        assert!((cost(JUNE) - (may + june)).abs() < 1e-9);
+
+        node.write("prices.csv", prices.replace("-0.2", ""));
+        assert_eq!(cost(&format!("--prorate {MAY}")), may);
+        let failed = report(&node, &format!("jobs --price prices.csv {JUNE}"));
+        failed.ended(1, "job 7_1: prices.csv has no price from 2025-06-01 00:00 UTC to 2025-06-01 00:30 UTC");
+    }
+}
+
+#[test]
+fn the_sites_rates_are_the_defaults() {
+    let node = node_with(OVER_MIDNIGHT);
+    node.write("/etc/sjoule.conf", "Price=0.5\nCarbonIntensity=100\nPUE=1.5\n");
+    let figures = |flags| {
+        ["kwh", "facility_kwh", "co2e_kg", "cost"].map(|name| total(&node, flags)[name].as_f64().unwrap())
+    };
+    assert_eq!(figures(""), [4.0, 6.0, 0.6, 3.0]);
+    assert_eq!(figures("--price -0.25 --pue 1"), [4.0, 4.0, 0.4, -1.0]);
+    report(&node, "jobs --price 0,28").ended(2, "give a number with a decimal point");
+    node.write("/etc/sjoule.conf", "PUE=15%\n");
+    report(&node, "jobs").ended(1, "PUE=15% in /etc/sjoule.conf: give a number from 1 to 10");
+}
+
+#[test]
+fn with_records_the_report_ends_with_a_reconciliation() {
+    let node = node_with_records(OVER_MIDNIGHT);
+    assert_snapshot!("reconciled", report(&node, &format!("jobs {JUNE} --price 0.3 --pue 1.5")).stdout);
+    let json = report(&node, &format!("jobs {JUNE} --prorate --by account --json")).json();
+    let figures = ["jobs", "before_period", "other_jobs", "difference", "unallocated", "nodes"];
+    let figures = figures.map(|name| json["reconciliation"][format!("{name}_joules")].as_i64().unwrap());
+    assert_eq!(figures, [3, 0, 2, 0, 3, 8].map(|kwh| kwh * KWH));
+    assert_eq!(json["total"]["estimated_joules"], 3 * KWH / 10);
+    assert_eq!(
+        (&json["idle_gpus"][0]["account"], &json["idle_gpus"][0]["kwh"]),
+        (&json!("astro"), &json!(0.25))
+    );
+}
+
+#[test]
+fn jobs_that_each_paid_for_a_whole_node_get_a_warning() {
+    let job = |id, nodes| {
+        format!(
+            "{id}|{id}|u1|a|p|COMPLETED|2025-06-01T00:00:00|2025-06-01T01:00:00|3600|1|{nodes}|14400000\n"
+        )
+    };
+    let node = node_with(&[job(1, "n1"), job(2, "n[1-2]"), job(3, "n3")].concat());
+    report(&node, "jobs").ended(0, "at least 2 jobs ran on a shared node (1, 2)");
+    configure(&node, "EnergyAttribution=share");
+    assert_eq!(report(&node, "jobs --json").json()["warnings"], json!([]));
+    record(&node, 0, &[(1, [4000, 4000]), (2, [4000, 4000])]);
+    report(&node, "jobs --csv").ended(0, "warning: 2 jobs paid for all of a shared node (1, 2)");
+}
+
+#[test]
+fn in_a_tree_accounts_include_their_sub_accounts() {
+    let of = |id: &str, account| OVER_MIDNIGHT.replace("7_1", id).replace("astro", account).replace("n1", id);
+    let node = node_with(&[of("1", "astro"), of("2", "closed"), of("3", "biology")].concat());
+    install_script(
+        &node,
+        "sacctmgr",
+        r#"printf 'c|root||\nc|root||root\nc|physics|root|\nc|astro|physics|\nc|astro||u1\nc|biology|root|\n'
+        case $* in *withdeleted*) echo 'c|closed|astro|'; esac"#,
+    );
+    assert_eq!(
+        rows(&node, "--tree -A Physics --by account", &["account", "parent", "kwh"]),
+        json!([["physics", null, 8.0], ["astro", "physics", 8.0], ["closed", "astro", 4.0]])
+    );
+    assert_eq!(total(&node, "--tree --by account")["kwh"], 12.0);
+    report(&node, "jobs --tree -A fysics").ended(1, "there is no account fysics; did you mean physics?");
+    report(&node, "jobs -A physics").ended(0, "--tree adds its sub-accounts");
+}
+
+#[test]
+fn a_statement_stands_alone_and_its_names_stay_text() {
+    let node = node_with_records(&OVER_MIDNIGHT.replace("u1", "<script>alert('&')</script>"));
+    report(&node, "jobs --prorate -A astro --price 0.3 --html bill.html").ended(0, "Total");
+    let page = fs::read_to_string(node.path("bill.html")).unwrap();
+    for part in [
+        "Account astro",
+        "<dd>1.20</dd>",
+        "0.3 per kWh",
+        "2025-06-01: 3.00 kWh",
+        "<td>7_1</td>",
+        "&#60;script&#62;",
+    ] {
+        assert!(page.contains(part), "{part}: {page}");
+    }
+    for part in ["<script", "http:", "https:", "src=", "href=", "url(", "Unallocated"] {
+        assert!(!page.contains(part), "{part}: {page}");
+    }
+    report(&node, "jobs --html missing/bill.html").ended(1, "cannot write missing/bill.html");
+}
+
+#[test]
+fn every_publishers_file_gives_the_same_bill() {
+    let node = node_with(OVER_MIDNIGHT);
+    for (price, intensity) in
+        [("plain.csv", "neso.csv"), ("entso-e.csv", "electricity-maps.csv"), ("smard.csv", "rte.xls")]
+    {
+        for name in [price, intensity] {
+            node.write(
+                name,
+                fs::read(format!("{}/tests/tool/fixtures/rates/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap(),
+            );
+        }
+        let total = total(&node, &format!("--price {price} --carbon-intensity {intensity}"));
+        assert_eq!([&total["cost"], &total["co2e_kg"]], [0.16, 1.0], "{price}, {intensity}");
+    }
+}
