@@ -20,6 +20,7 @@ mod sampler;
 mod slurm;
 mod state;
 mod step;
+mod sysfs;
 #[cfg(test)]
 mod testing;
 mod text;

@@ -6,10 +6,14 @@ use borsh::{BorshDeserialize, BorshSerialize};
 #[derive(Clone, Debug, Default, BorshSerialize, BorshDeserialize)]
 #[cfg_attr(feature = "cli", derive(serde::Serialize))]
 pub struct Description {
+    /// NVML's index. AMD's and Intel's GPUs are numbered on from NVIDIA's last.
     pub index: u32,
+    pub vendor: Vendor,
+    /// Its name in `sjoule probe`, in the metrics and in the records, such as `gpu0` or `amdgpu0`.
+    pub meter: String,
     /// Why the GPU is failing. The other fields then hold what it told before that.
     pub error: Option<String>,
-    /// The N of /dev/nvidiaN, which need not be the index.
+    /// The N of /dev/nvidiaN or /dev/dri/renderDN, which need not be the index.
     pub minor: Option<u32>,
     pub uuid: Option<String>,
     pub name: Option<String>,
@@ -34,4 +38,24 @@ pub struct Description {
     pub pids: Option<Vec<u32>>,
     /// The indices of the GPUs whose memory this one can read directly.
     pub peers: Option<Vec<u32>>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, BorshSerialize, BorshDeserialize)]
+#[cfg_attr(feature = "cli", derive(serde::Serialize), serde(rename_all = "lowercase"))]
+pub enum Vendor {
+    #[default]
+    Nvidia,
+    Amd,
+    Intel,
+}
+
+#[cfg(feature = "cli")]
+impl Vendor {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Nvidia => "NVIDIA",
+            Self::Amd => "AMD",
+            Self::Intel => "Intel",
+        }
+    }
 }

@@ -1,6 +1,19 @@
 //! What the GPUs' drivers show. The meters and `sjoule gpus` are both built on it.
 
+pub mod amd;
+mod card;
 mod description;
+#[cfg(test)]
+pub mod fixture;
+pub mod intel;
 pub mod nvml;
+mod pci;
+mod process_list;
+mod unmetered;
 
+pub use card::Card;
 pub use description::Description;
+#[cfg(feature = "cli")]
+pub use description::Vendor;
+pub use process_list::ProcessList;
+pub use unmetered::unmetered;

@@ -86,7 +86,8 @@ pub fn stored_state(bytes: &[u8]) {
 pub fn kernel_files(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     let _ = (
-        meter::sysfs::parse_number(bytes),
+        crate::sysfs::parse_number(bytes),
+        crate::gpu::amd::metrics::energy(bytes),
         cgroup::count_cpus(&text),
         tree::Process::parse(&text),
         identity::step_name(&text),

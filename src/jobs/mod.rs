@@ -2,9 +2,9 @@
 //!
 //! Everything starts from the process id of a slurmstepd, which runs as root. Nothing that a job
 //! controls, such as its environment or its CPU affinity, is read.
-#![forbid(unsafe_code)]
 
 pub mod cgroup;
+pub mod devices;
 pub mod tree;
 
 use std::collections::BTreeMap;

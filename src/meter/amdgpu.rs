@@ -1,73 +1,69 @@
-//! AMD GPUs, through the hwmon files of the amdgpu driver.
+//! AMD GPUs. Each die of an MI250 is a GPU to Slurm, so each gets a meter with half of the card's figure.
 
-use std::path::Path;
+use std::sync::Arc;
 
-use super::sysfs::{self, Attribute};
 use super::{Gpus, Hardware, Meter};
-use crate::energy::{Coverage, Energy, Fault, GpuDevice, Part, Power, Reading, Sample, Value};
-
-/// The PCI device id of the MI300A, an APU.
-const MI300A: &str = "0x74a0";
+use crate::energy::{Attribution, Coverage, Fault, GpuDevice, Part, Power, Reading, Sample, Value};
+use crate::gpu::amd::{self, Sensor, kfd};
+use crate::gpu::{Card, ProcessList};
 
 struct AmdGpu {
-    name: String,
-    /// Its PCI address.
-    id: String,
+    card: Card,
     device: Option<GpuDevice>,
-    is_counter: bool,
-    file: Attribute,
+    /// One for each die of its board.
+    sensors: Vec<Sensor>,
+    processes: Option<Arc<ProcessList>>,
 }
 
 pub fn find(hardware: &Hardware) -> Result<Gpus, Fault> {
-    let chips = sysfs::hwmon_chips(&hardware.root, "amdgpu")
-        .into_iter()
-        .enumerate()
-        .filter(|(_, chip)| !is_apu(chip));
-    let gpus = chips.filter_map(|(index, chip)| {
-        let file = ["energy1_input", "power1_average", "power1_input"].into_iter().find(|file| {
-            chip.join(file).exists()
-                && (*file != "energy1_input" || Attribute::new(chip.join(file)).number().is_ok())
-        })?;
-        let (name, card) = (format!("amdgpu{index}"), chip.join("device"));
-        let address = || {
-            Some(card.canonicalize().ok()?.file_name()?.to_str()?.to_owned())
-                .filter(|name| name.contains(':'))
-        };
-        let render = sysfs::names(&card.join("drm"))
-            .iter()
-            .find_map(|node| node.strip_prefix("renderD")?.parse().ok());
-        let meter = AmdGpu {
-            id: address().unwrap_or_else(|| name.clone()),
-            name: name.clone(),
-            device: render.map(GpuDevice),
-            is_counter: file == "energy1_input",
-            file: Attribute::new(chip.join(file)),
-        };
-        Some((name, Box::new(meter) as Box<dyn Meter>))
-    });
-    Some(gpus.collect::<Gpus>())
-        .filter(|gpus| !gpus.is_empty())
-        .ok_or_else(|| Fault::absent("hwmon has no AMD GPU with a meter of its own"))
+    let shares = hardware.settings.attribution == Attribution::Share;
+    let processes = shares.then(|| Arc::new(kfd::processes(&hardware.root)));
+    let mut gpus = Gpus::new();
+    for dies in amd::boards(&hardware.root) {
+        for card in &dies {
+            let sensors = dies.iter().cloned().map(Sensor::new).collect();
+            let gpu = AmdGpu { card: card.clone(), device: None, sensors, processes: processes.clone() };
+            gpus.push((card.name.clone(), Box::new(gpu)));
+        }
+    }
+    if gpus.is_empty() {
+        return Err(Fault::absent("hwmon has no AMD GPU with a meter of its own"));
+    }
+    Ok(gpus)
 }
 
-/// An APU's figure covers its processor, which RAPL counts already. Only an APU has a northbridge rail.
-fn is_apu(chip: &Path) -> bool {
-    sysfs::text(chip.join("in1_label")).as_deref() == Some("vddnb")
-        || sysfs::text(chip.join("device/device")).as_deref() == Some(MI300A)
+impl AmdGpu {
+    /// The figure of the die that reports for the board. The other gives 0 W, or says that it has none.
+    fn board_value(&mut self) -> Result<Value, Fault> {
+        let nothing = Value::watts(Power::ZERO);
+        let mut answers = Vec::new();
+        for sensor in &mut self.sensors {
+            match sensor.read() {
+                Ok(value) if value != nothing => return Ok(value),
+                answer => answers.push(answer),
+            }
+        }
+        // The 0 W of one die must not hide that the other is broken.
+        let is_broken =
+            |answer: &&Result<Value, Fault>| answer.as_ref().is_err_and(|fault| !fault.is_absence());
+        answers.iter().find(is_broken).or(answers.first()).cloned().unwrap_or(Ok(nothing))
+    }
 }
 
 impl Meter for AmdGpu {
-    /// 0 W is a true reading here: the first die of an MI250 reports for both.
     fn read(&mut self) -> Result<Reading, Fault> {
-        let micro = self.file.number()?;
-        let value = if self.is_counter {
-            Value::counter(Energy::from_micro(micro))
-        } else {
-            Value::watts(Power::from_micro(micro))
+        let dies = self.sensors.len() as i64;
+        let value = match self.board_value()? {
+            Value::Counter(counter) => Value::counter(counter.energy.scaled(1, dies)),
+            Value::Watts(power, _) => Value::watts(power.scaled(1, dies)),
         };
-        Ok(Reading::new(
-            Coverage::Gpu(self.device),
-            vec![Sample::counted(&self.id, Part::Gpu(self.name.clone()), Ok(value))],
-        ))
+        self.device = self.device.or_else(|| self.card.render_node());
+        let sample = Sample::counted(&self.card.key, Part::Gpu(self.card.name.clone()), Ok(value));
+        Ok(Reading {
+            busy: Sensor::is_busy(&self.card),
+            pids: self.processes.as_ref().map(|list| list.on(self.device)).unwrap_or_default(),
+            warning: self.sensors.iter_mut().find_map(Sensor::take_warning),
+            ..Reading::new(Coverage::Gpu(self.device), vec![sample])
+        })
     }
 }

@@ -10,6 +10,8 @@ mod dcmi;
 mod dell;
 mod fake;
 mod hwmon;
+mod intelgpu;
+mod mi300a;
 mod nm;
 mod nvidia;
 mod parts;
@@ -18,7 +20,6 @@ mod probe;
 mod rapl;
 mod redfish;
 mod sdr;
-pub mod sysfs;
 mod xcc;
 
 use std::path::PathBuf;
@@ -31,6 +32,7 @@ pub use probe::{Probe, probe_all};
 use crate::config::Settings;
 use crate::energy::{Fault, FaultKind, Power, Reading};
 use crate::ipmi::Bmc;
+use crate::sysfs;
 
 pub trait Meter: Send {
     /// Asks the hardware. This may block for any time, so it is called only on a thread of its own.
@@ -84,6 +86,7 @@ sources! {
     redfish: Network,
     powernv: Kernel,
     hwmon: Kernel,
+    mi300a: Kernel,
     rapl: Kernel,
     hsmp: Kernel,
     ampere: Kernel,
@@ -119,8 +122,11 @@ pub struct GpuFamily {
     pub find: fn(&Hardware) -> Result<Gpus, Fault>,
 }
 
-pub const GPU_FAMILIES: &[GpuFamily] =
-    &[GpuFamily { name: "nvidia", find: nvidia::find }, GpuFamily { name: "amdgpu", find: amdgpu::find }];
+pub const GPU_FAMILIES: &[GpuFamily] = &[
+    GpuFamily { name: "nvidia", find: nvidia::find },
+    GpuFamily { name: "amdgpu", find: amdgpu::find },
+    GpuFamily { name: "intelgpu", find: intelgpu::find },
+];
 
 /// Where meters are looked for.
 #[derive(Clone)]
@@ -166,5 +172,7 @@ fn not_zero(power: Power) -> Result<Power, Fault> {
     Ok(power)
 }
 
+#[cfg(test)]
+mod gpu_tests;
 #[cfg(test)]
 mod tests;

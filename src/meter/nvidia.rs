@@ -39,7 +39,7 @@ pub fn find(hardware: &Hardware) -> Result<Gpus, Fault> {
     };
     let (generation, timeout) = (nvml.generation(), hardware.settings.timeout);
     let gpus = (0..count.min(MOST_GPUS)).map(|index| {
-        let name = format!("gpu{index}");
+        let name = nvml::meter_name(index);
         let gpu = NvidiaGpu { nvml: nvml.clone(), generation, index, name: name.clone(), options, timeout };
         (name, Box::new(gpu) as Box<dyn Meter>)
     });

@@ -2,8 +2,6 @@
 
 use std::path::Path;
 
-use nix::unistd::{AccessFlags, access};
-
 use crate::energy::{GpuDevice, JobId};
 
 /// slurmd's short options that take a value.
@@ -34,32 +32,14 @@ pub fn step_name(title: &str) -> Option<(String, JobId)> {
     Some((name.into(), job))
 }
 
-/// The GPUs that this process may open, of each maker of which it may not open all.
-///
-/// `access` asks the devices cgroup just as `open` does. Opening could take seconds, to wake the GPU.
+/// The GPUs that `ConstrainDevices` gives to this step's job. `dev` is the folder of the device files.
 pub fn confined_gpus(dev: &Path) -> Vec<GpuDevice> {
-    confined(dev, |path| access(path, AccessFlags::R_OK | AccessFlags::W_OK).is_ok())
-}
-
-fn confined(dev: &Path, may_open: impl Fn(&Path) -> bool) -> Vec<GpuDevice> {
-    let family = |(folder, prefix): (&Path, &str)| {
-        let files = folder.read_dir().into_iter().flatten().flatten();
-        let gpus = files.filter_map(|file| {
-            Some((file.file_name().to_str()?.strip_prefix(prefix)?.parse().ok()?, file.path()))
-        });
-        let (open, closed): (Vec<_>, Vec<_>) = gpus.partition(|(_, path)| may_open(path));
-        open.into_iter().filter(move |_| !closed.is_empty()).map(|(minor, _)| GpuDevice(minor))
-    };
-    let mut gpus: Vec<_> =
-        [(dev, "nvidia"), (&dev.join("dri"), "renderD")].into_iter().flat_map(family).collect();
-    gpus.sort_unstable();
-    gpus
+    crate::jobs::devices::held_gpus(dev.parent().unwrap_or(dev))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::put;
 
     #[test]
     fn the_node_name_is_found_however_getopt_would_find_it() {
@@ -77,15 +57,5 @@ mod tests {
         assert_eq!(step_name("slurmstepd: [17.batch]"), Some(("17.batch".into(), 17)));
         assert_eq!(step_name("slurmstepd: [17.0+1 stepmgr]"), Some(("17.0+1".into(), 17)));
         assert_eq!(step_name("/usr/sbin/slurmstepd"), None);
-    }
-
-    #[test]
-    fn a_step_holds_the_gpus_that_it_may_open_unless_those_are_all() {
-        let dev = tempfile::tempdir().unwrap();
-        for file in ["nvidia0", "nvidia3", "nvidiactl", "dri/renderD128", "dri/card0"] {
-            put(dev.path(), file, "");
-        }
-        assert_eq!(confined(dev.path(), |path| !path.ends_with("nvidia0")), [GpuDevice(3)]);
-        assert_eq!(confined_gpus(dev.path()), []);
     }
 }

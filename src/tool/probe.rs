@@ -1,11 +1,14 @@
 //! `sjoule probe`: every meter, and why it is or is not usable.
 
+use std::path::Path;
+
 use serde::Serialize;
 
 use super::output::{self, cell};
 use super::{FAILURE, Outcome, SUCCESS, quantity, setup};
 use crate::config::Settings;
 use crate::energy::{Coverage, GPUS_ALONE, Reading, Status, Value};
+use crate::gpu;
 use crate::meter::{Hardware, Probe, probe_all};
 
 const EXAMPLES: &str = "\
@@ -34,6 +37,8 @@ struct Listing<'a> {
     selected: Option<&'a str>,
     sources: Vec<Entry<'a>>,
     gpus: Vec<Entry<'a>>,
+    /// The accelerators that no meter reads, each under its PCI address.
+    unmetered: Vec<Entry<'a>>,
 }
 
 #[derive(Serialize)]
@@ -49,8 +54,19 @@ pub fn run(arguments: &Arguments) -> Outcome {
     let settings = arguments.files.settings();
     let probes = probe_all(&Hardware::new(settings.clone()));
     let entries = |of_gpus| probes.iter().filter(|probe| probe.is_gpu == of_gpus).map(entry).collect();
-    let listing =
-        Listing { selected: selected(&probes, &settings), sources: entries(false), gpus: entries(true) };
+    let unmetered = gpu::unmetered(Path::new("/"));
+    let unmetered = unmetered.iter().map(|found| Entry {
+        name: &found.pci_address,
+        available: false,
+        status: "unmetered",
+        reason: format!("{}: {}; {}", found.model, found.cause, found.remedy),
+    });
+    let listing = Listing {
+        selected: selected(&probes, &settings),
+        sources: entries(false),
+        gpus: entries(true),
+        unmetered: unmetered.collect(),
+    };
     if arguments.json {
         output::json(&listing)?;
     } else {
@@ -127,7 +143,7 @@ fn describe(reading: &Reading) -> String {
 }
 
 fn table(listing: &Listing) -> String {
-    let rows = listing.sources.iter().chain(&listing.gpus).map(|entry| {
+    let rows = listing.sources.iter().chain(&listing.gpus).chain(&listing.unmetered).map(|entry| {
         let status = match entry.status {
             _ if listing.selected == Some(entry.name) => output::good("selected"),
             "failing" => output::bad(entry.status),

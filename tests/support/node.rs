@@ -104,6 +104,30 @@ impl Node {
         gpu
     }
 
+    /// Adds a device of the PCI class for GPUs, with these files in its folder. If any of them is under
+    /// `hwmon/`, `driver` has brought it up.
+    pub fn add_card(&self, bus: u8, (vendor, model): (u16, u16), driver: &str, files: &[(&str, &str)]) {
+        let address = format!("0000:{bus:02x}:00.0");
+        let (device, chip) = (format!("/sys/devices/{address}"), format!("hwmon/hwmon{bus}"));
+        let put = |file: &str, text: &str| self.write(&format!("{device}/{file}"), format!("{text}\n"));
+        let link = |from: &str, to: &str| {
+            fs::create_dir_all(self.path(from).parent().unwrap()).unwrap();
+            std::os::unix::fs::symlink(self.path(to), self.path(from)).unwrap();
+        };
+        put("class", "0x038000");
+        put("vendor", &format!("{vendor:#06x}"));
+        put("device", &format!("{model:#06x}"));
+        link(&format!("/sys/bus/pci/devices/{address}"), &device);
+        self.write(&format!("/sys/bus/pci/drivers/{driver}/bind"), "");
+        link(&format!("{device}/driver"), &format!("/sys/bus/pci/drivers/{driver}"));
+        files.iter().for_each(|(file, text)| _ = put(&file.replace("hwmon", &chip), text));
+        if self.path(&device).join(&chip).exists() {
+            put(&format!("{chip}/name"), driver);
+            link(&format!("{device}/{chip}/device"), &device);
+            link(&format!("/sys/class/{chip}"), &format!("{device}/{chip}"));
+        }
+    }
+
     /// Makes NVML fail to start, or with `None` lets it start again.
     pub fn fail_nvml(&self, status: Option<NvmlStatus>) {
         self.nvml().set("init", status.map(NvmlStatus::setting).unwrap_or_default());

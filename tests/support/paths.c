@@ -4,6 +4,7 @@
 
 #include <dirent.h>
 #include <dlfcn.h>
+#include <errno.h>
 #include <stdarg.h>
 #include <sys/stat.h>
 
@@ -15,6 +16,7 @@ static const char *const HARDWARE[] = {
     "/dev/ipmi", "/dev/nvidia", "/proc/driver/nvidia", "/sys/class/hwmon", "/sys/class/ipmi",
     "/sys/class/powercap", "/sys/cray", "/sys/devices/virtual/powercap", "/sys/module",
     "/sys/bus/acpi/devices", "/sys/firmware/dmi", "/etc/sjoule.conf",
+    "/dev/dri", "/sys/bus/pci", "/sys/class/drm", "/sys/class/kfd", "/sys/kernel/debug",
 };
 
 static bool starts_with(const char *text, const char *start)
@@ -84,6 +86,16 @@ int lstat64(const char *path, struct stat64 *out)
 int access(const char *path, int mode)
 {
     return faccessat(AT_FDCWD, MOVED(path), mode, 0);
+}
+
+/* A file that holds "errno N" fails as a driver's can: it opens, and cannot be read. */
+ssize_t pread64(int fd, void *buffer, size_t size, off64_t offset)
+{
+    ssize_t length = REAL(pread64)(fd, buffer, size, offset);
+    char text[16] = "";
+    if (offset == 0 && length > 0 && (size_t)length < sizeof text)
+        memcpy(text, buffer, (size_t)length);
+    return sscanf(text, "errno %d", &errno) == 1 ? -1 : length;
 }
 
 DIR *opendir(const char *path)

@@ -127,3 +127,80 @@ fn a_folder_that_the_user_named_keeps_its_mode() {
     ran(&node, "gpus --write-ecs-info info.json").ended(0, "wrote 3 GPUs");
     assert_eq!(node.path("").metadata().unwrap().permissions().mode() & 0o777, 0o755);
 }
+
+const MI210: (u16, u16) = (0x1002, 0x740F);
+
+#[test]
+fn amds_and_intels_gpus_are_listed_and_checked_as_nvidias_are() {
+    let node = Node::new();
+    node.add_gpu(60);
+    let amd = [
+        ("product_name", "AMD Instinct MI210"),
+        ("unique_id", "5d3a1c9e22f0b471"),
+        ("drm/renderD128/dev", "226:128"),
+        ("mem_info_vram_total", "68702699520"),
+        ("mem_info_vram_used", "1073741824"),
+        ("pp_dpm_sclk", "0: 500Mhz\n1: 1700Mhz *"),
+        ("pp_dpm_mclk", "0: 400Mhz\n3: 1600Mhz *"),
+        ("ras/umc_err_count", "ue: 2\nce: 9"),
+        ("hwmon/power1_average", "291000000"),
+        ("hwmon/power1_cap", "300000000"),
+        ("hwmon/freq1_input", "1650000000"),
+        ("hwmon/freq2_input", "1600000000"),
+    ];
+    node.add_card(0x43, MI210, "amdgpu", &amd);
+    node.write("/sys/class/kfd/kfd/topology/nodes/2/gpu_id", "7\n");
+    node.write("/sys/class/kfd/kfd/topology/nodes/2/properties", "drm_render_minor 128\n");
+    node.write("/sys/class/kfd/kfd/proc/4242/queues/0/gpuid", "7\n");
+    let intel = [("drm/card1/gt_RP0_freq_mhz", "1550"), ("hwmon/energy1_input", "2800000000")];
+    node.add_card(0x9A, (0x8086, 0x0BD5), "i915", &intel);
+
+    assert_snapshot!("makers", ran(&node, "gpus"));
+    assert_snapshot!("amd", ran(&node, "gpus --pid 4242 --verbose"));
+    let listing = ran(&node, "gpus --json").json();
+    assert_eq!(column(&listing, "vendor"), json!(["nvidia", "amd", "intel"]));
+    assert_eq!(column(&listing, "meter"), json!(["gpu0", "amdgpu0", "intelgpu0"]));
+    assert_eq!(column(&listing, "max_clock_mhz"), json!([1410, 1700, 1550]));
+    assert_eq!(listing["gpus"][2]["energy_joules"], 2800);
+    ran(&node, "gpus --check --expect 3").ended(1, "FAIL  GPU 1  2 uncorrected memory errors");
+    ran(&node, "gpus --write-ecs-info info.json").ended(0, "wrote 1 GPU ");
+}
+
+#[test]
+fn amdgpus_errors_tell_a_sleeping_gpu_from_a_broken_one() {
+    use nix::errno::Errno::{EBUSY, EIO, EOPNOTSUPP, EPERM};
+    let node = Node::new();
+    let cases = [
+        (EOPNOTSUPP, Some(("hwmon/power1_input", "360000000")), "now 360 W"),
+        (EIO, Some(("hwmon/power1_input", "360000000")), "now 360 W"),
+        (EPERM, None, "now 0 W"),
+        (EBUSY, None, "now 0 W"),
+        (EPERM, Some(("power/runtime_status", "active")), "cannot read"),
+        (EIO, None, "cannot read"),
+        (EOPNOTSUPP, None, "gives no power"),
+    ];
+    for (bus, (error, other, _)) in (1..).zip(cases) {
+        let average = format!("errno {}", error as i32);
+        let files: Vec<_> = other.into_iter().chain([("hwmon/power1_average", &*average)]).collect();
+        node.add_card(bus, MI210, "amdgpu", &files);
+    }
+    let probed = ran(&node, "probe --json").json();
+    for (index, (.., expected)) in cases.into_iter().enumerate() {
+        let gpu =
+            probed["gpus"].as_array().unwrap().iter().find(|gpu| gpu["name"] == format!("amdgpu{index}"));
+        assert!(gpu.unwrap()["reason"].as_str().unwrap().contains(expected), "{gpu:?}");
+    }
+    let passed = column(&ran(&node, "gpus --check --json").json(), "passed");
+    assert_eq!(passed, json!([true, true, true, true, false, false, true]));
+}
+
+#[test]
+fn probe_and_doctor_name_an_accelerator_that_no_meter_reads() {
+    let node = Node::new();
+    node.add_bmc(400);
+    node.add_card(0x40, (0x1002, 0x74A1), "vfio-pci", &[]);
+    assert_eq!(ran(&node, "probe --json").json()["unmetered"][0]["name"], "0000:40:00.0");
+    ran(&node, "probe").ended(0, "AMD accelerator 1002:74a1: sjoule cannot read its driver, vfio-pci");
+    let findings = ran(&node, "doctor --json").json().to_string();
+    assert!(findings.contains("no meter reads the AMD accelerator 1002:74a1 at 0000:40:00.0"), "{findings}");
+}

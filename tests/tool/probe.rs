@@ -29,7 +29,7 @@ fn a_node_with_no_meter_selects_none() {
     probed.ended(1, "no meter can give this node's total");
     assert!(probed.json()["selected"].is_null());
     let sources = probed.json()["sources"].as_array().unwrap().clone();
-    assert_eq!(sources.len(), 13);
+    assert_eq!(sources.len(), 14);
     assert!(sources.iter().all(|source| source["available"] == false && source["reason"] != ""));
 }
 

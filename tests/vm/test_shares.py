@@ -94,23 +94,48 @@ def _add_gpus(slurm: VmCluster, watts_by_minor: dict[int, int]) -> None:
         slurm.sandbox.write(f"/opt/gpus/gpu{index}/load", f"{watts} 0 0")
 
 
-def test_a_gpu_s_energy_goes_to_the_job_that_its_device_is_confined_to() -> None:
+def _start_with_two_gpus(slurm: VmCluster, constrain_devices: str) -> None:
+    """They draw 700 W and 100 W. NVML's order is not that of the device files."""
+    _add_gpus(slurm, {1: 100, 0: 700})
+    slurm.edit("slurm.conf", "CPUs=", "Gres=gpu:2 CPUs=")
+    slurm.edit("cgroup.conf", r"\Z", f"ConstrainCores=yes\nConstrainDevices={constrain_devices}\n")
+    slurm.sandbox.write("/etc/slurm/gres.conf", "AutoDetect=off\nName=gpu File=/dev/nvidia[0-1]\n")
+    slurm.boot()
+    slurm.load_ipmi_driver()
+    slurm.guest.run(f"cp -r /opt/gpus {gpu.SETTINGS}")
+    # Devices that can be opened and that nothing else needs: those of /dev/full and /dev/random.
+    slurm.guest.run("cd /dev; mknod nvidia0 c 1 7; mknod nvidia1 c 1 8; cp -a null nvidiactl")
+    slurm.start()
+    slurm.await_watts(IDLE_WATTS + 800)
+
+
+def _check_gpu_shares(slurm: VmCluster, jobs: list[tuple[str, int]]) -> None:
+    """Runs jobs of half the CPUs each, given as their options and the watts of GPUs that they must pay."""
+    steps = [(_job(slurm, 2, options).start(watts=0), watts) for options, watts in jobs]
+    time.sleep(8)
+    for step, _ in steps:
+        step.release()
+    for step, watts in steps:
+        _check_steady(step.finish(), watts + IDLE_WATTS / 2)
+        slurm.run(f"scancel {step.job.id}")
+
+
+def _check_that_a_job_pays_for_the_gpus_that_it_may_open(cgroups: int) -> None:
+    with vm_cluster(f"{_SHARE}\nEnergyGPUs=separate", cgroups, GresTypes="gpu") as slurm:
+        _start_with_two_gpus(slurm, constrain_devices="yes")
+        _check_gpu_shares(slurm, [("--gres=gpu:1", 700), ("--gres=gpu:1", 100)])
+        _check_gpu_shares(slurm, [("--gres=gpu:2", 800), ("", 0)])
+
+
+def test_a_job_pays_for_the_gpus_that_it_may_open_under_cgroup_v2() -> None:
+    _check_that_a_job_pays_for_the_gpus_that_it_may_open(2)
+
+
+def test_a_job_pays_for_the_gpus_that_it_may_open_under_cgroup_v1() -> None:
+    _check_that_a_job_pays_for_the_gpus_that_it_may_open(1)
+
+
+def test_no_job_holds_unused_gpus_where_devices_are_not_constrained() -> None:
     with vm_cluster(f"{_SHARE}\nEnergyGPUs=separate", GresTypes="gpu") as slurm:
-        # NVML's order is not that of the device files.
-        _add_gpus(slurm, {1: 100, 0: 700})
-        slurm.edit("slurm.conf", "CPUs=", "Gres=gpu:2 CPUs=")
-        slurm.edit("cgroup.conf", r"\Z", "ConstrainCores=yes\nConstrainDevices=yes\n")
-        slurm.sandbox.write("/etc/slurm/gres.conf", "AutoDetect=off\nName=gpu File=/dev/nvidia[0-1]\n")
-        slurm.boot()
-        slurm.load_ipmi_driver()
-        slurm.guest.run(f"cp -r /opt/gpus {gpu.SETTINGS}")
-        # Devices that can be opened and that nothing else needs: those of /dev/full and /dev/random.
-        slurm.guest.run("cd /dev; mknod nvidia0 c 1 7; mknod nvidia1 c 1 8; cp -a null nvidiactl")
-        slurm.start()
-        slurm.await_watts(IDLE_WATTS + 800)
-        steps = {watts: _job(slurm, 2, "--gres=gpu:1").start(watts=0) for watts in (700, 100)}
-        time.sleep(8)
-        for step in steps.values():
-            step.release()
-        for watts, step in steps.items():
-            _check_steady(step.finish(), watts + IDLE_WATTS / 2)
+        _start_with_two_gpus(slurm, constrain_devices="no")
+        _check_gpu_shares(slurm, [("--gres=gpu:2", 400)])

@@ -28,6 +28,7 @@ pub fn identity(library: &Nvml, index: u32) -> Result<Description, NvmlError> {
     let device = library.device_by_index(index)?;
     Ok(Description {
         index,
+        meter: super::meter_name(index),
         uuid: Some(device.uuid()?),
         minor: reported(device.minor_number())?,
         pci_address: reported(device.pci_info())?.as_ref().map(pci_address),

@@ -29,6 +29,11 @@ pub fn has_device_files(dev: &Path) -> bool {
     })
 }
 
+/// The name of the meter of the GPU with this index.
+pub fn meter_name(index: u32) -> String {
+    format!("gpu{index}")
+}
+
 /// NVML. The first call starts the child, and so does the first after a crash. Dropping this ends it.
 ///
 /// Calls about different GPUs run at the same time. Each gives up after its `timeout`, and its GPU

@@ -1,5 +1,6 @@
 //! `sjoule doctor`: why a figure is zero or wrong, and what to do about it.
 
+mod accelerators;
 mod finding;
 mod keys;
 mod meters;
@@ -119,6 +120,7 @@ fn examine(Arguments { files, state, .. }: &Arguments) -> anyhow::Result<Finding
     }
     let slurmd_runs = slurm.as_ref().is_some_and(slurmd_runs);
     meters::check(&settings, state.folder(&settings)?.as_ref(), slurmd_runs, &mut findings);
+    accelerators::check(&settings, &mut findings);
     Ok(findings)
 }
 

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::inventory::Inventory;
 use crate::energy::Fault;
-use crate::gpu::Description;
+use crate::gpu::{Description, Vendor};
 use crate::tool::output::{self, cell, counted};
 use crate::tool::{FAILURE, Outcome, SUCCESS};
 
@@ -24,17 +24,13 @@ struct Verdict {
     reason: String,
 }
 
-pub fn run(found: Result<Option<Inventory>, Fault>, expected: Option<usize>, json: bool) -> Outcome {
+pub fn run(found: Result<Inventory, Fault>, expected: Option<usize>, json: bool) -> Outcome {
     let (gpus, reason) = match found {
         Err(error) => (Vec::new(), Some(error.to_string())),
         Ok(inventory) => {
-            let gpus: Vec<_> = inventory.unwrap_or_default().gpus.into_iter().map(judge).collect();
+            let gpus: Vec<_> = inventory.gpus.into_iter().map(judge).collect();
             let reason = expected.filter(|&expected| expected != gpus.len()).map(|expected| {
-                format!(
-                    "expected {}, found {}; compare with `lspci -d 10de:`",
-                    counted(expected, "GPU"),
-                    gpus.len()
-                )
+                format!("expected {}, found {}; compare with `lspci`", counted(expected, "GPU"), gpus.len())
             });
             (gpus, reason)
         }
@@ -43,7 +39,7 @@ pub fn run(found: Result<Option<Inventory>, Fault>, expected: Option<usize>, jso
     if json {
         output::json(&check)?;
     } else if check.passed && check.gpus.is_empty() {
-        output::note("this node has no NVIDIA GPU; use --expect if it should");
+        output::note("this node has no NVIDIA GPU, and none of AMD or Intel; use --expect if it should");
     } else {
         let row = |passed, subject: String, reason: &str| {
             [if passed { output::good("PASS") } else { output::bad("FAIL") }, cell(subject), cell(reason)]
@@ -59,8 +55,9 @@ fn judge(gpu: Description) -> Verdict {
     let fault = match (gpu.error, gpu.ecc_uncorrected_errors, gpu.compute_mode.as_deref()) {
         (Some(error), ..) => Some(error),
         (_, Some(errors @ 1..), _) => Some(format!(
-            "{} since the driver was loaded; drain the GPU and run `nvidia-smi --gpu-reset`",
-            counted(errors, "uncorrected memory error")
+            "{} since the driver was loaded; drain the GPU and run `{}`",
+            counted(errors, "uncorrected memory error"),
+            if gpu.vendor == Vendor::Amd { "amd-smi reset --gpureset" } else { "nvidia-smi --gpu-reset" }
         )),
         (.., Some("prohibited")) => {
             Some("its compute mode admits no process; run `nvidia-smi --compute-mode=DEFAULT`".to_owned())

@@ -6,9 +6,12 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use super::cards;
 use crate::energy::Fault;
-use crate::gpu::Description;
+use crate::gpu::amd::{self, kfd};
 use crate::gpu::nvml::{self, Nvml};
+use crate::gpu::{Card, Description, ProcessList, Vendor, intel};
+use crate::os;
 
 /// NVIDIA's driver numbers its devices from 0 to 254, so a larger count is a wrong one.
 const MOST_GPUS: u32 = 255;
@@ -22,10 +25,18 @@ pub struct Inventory {
 }
 
 impl Inventory {
-    /// Asks the driver, then every GPU, then every pair of healthy GPUs. Each answer may take `timeout`.
-    /// Gives `None`, and does not load NVML, if `dev` holds no NVIDIA device files.
-    pub fn take(dev: &Path, timeout: Duration) -> Result<Option<Self>, Fault> {
-        if !nvml::has_device_files(dev) {
+    /// The GPUs of all makers, under the folder that holds `dev` and `sys`. Each answer may take `timeout`.
+    pub fn take(root: &Path, timeout: Duration) -> Result<Self, Fault> {
+        let mut inventory = Self::of_nvidia(root, timeout)?.unwrap_or_default();
+        inventory.add_cards(Vendor::Amd, amd::cards(root), kfd::processes(root), timeout);
+        inventory.add_cards(Vendor::Intel, intel::cards(root), intel::processes(root), timeout);
+        Ok(inventory)
+    }
+
+    /// Asks the driver, then every GPU, then every pair of healthy GPUs.
+    /// Gives `None`, and does not load NVML, if there are no NVIDIA device files.
+    pub fn of_nvidia(root: &Path, timeout: Duration) -> Result<Option<Self>, Fault> {
+        if !nvml::has_device_files(&root.join("dev")) {
             return Ok(None);
         }
         let nvml = Nvml::default();
@@ -34,8 +45,9 @@ impl Inventory {
             let cause = format!("the NVIDIA driver claims {} GPUs, which is impossible", driver.gpus);
             return Err(Fault::failing(cause).with_remedy("reload it"));
         }
-        let mut gpus: Vec<_> =
-            (0..driver.gpus).map(|index| Description { index, ..Description::default() }).collect();
+        let mut gpus: Vec<_> = (0..driver.gpus)
+            .map(|index| Description { index, meter: nvml::meter_name(index), ..Description::default() })
+            .collect();
         // Whoever replaces a GPU that sticks in a later call needs to know which one it is.
         ask_healthy(&mut gpus, |gpu| nvml.identify(gpu.index, timeout).map(|identity| *gpu = identity));
         ask_healthy(&mut gpus, |gpu| nvml.describe(gpu.index, timeout).map(|described| *gpu = described));
@@ -46,6 +58,31 @@ impl Inventory {
             Ok(())
         });
         Ok(Some(Self { driver_version: driver.version, cuda_version: driver.cuda_version, gpus }))
+    }
+
+    /// Adds those of `cards` that their driver has brought up.
+    fn add_cards(&mut self, vendor: Vendor, mut cards: Vec<Card>, processes: ProcessList, timeout: Duration) {
+        cards.retain(|card| card.chip.is_some());
+        let first = self.gpus.len();
+        self.gpus.extend(
+            cards.iter().zip(first as u32..).map(|(card, index)| cards::identity(card, vendor, index)),
+        );
+        let nodes: Vec<_> = cards.iter().map(Card::render_node).collect();
+        let pids = os::within(timeout, move || {
+            nodes.into_iter().map(|node| node.map(|node| processes.on(Some(node)))).collect::<Vec<_>>()
+        });
+        self.gpus[first..].iter_mut().zip(pids.unwrap_or_default()).for_each(|(gpu, pids)| gpu.pids = pids);
+        ask_healthy(&mut self.gpus[first..], |gpu| {
+            let (card, mut described) = (cards[gpu.index as usize - first].clone(), gpu.clone());
+            let answer =
+                os::within(timeout, move || cards::describe(&card, &mut described).map(|()| described));
+            let stuck = || {
+                Fault::failing(format!("the GPU gave no answer in {timeout:?}"))
+                    .with_remedy("look in `dmesg`")
+            };
+            *gpu = answer.ok_or_else(stuck)??;
+            Ok(())
+        });
     }
 }
 

@@ -1,5 +1,6 @@
-//! `sjoule gpus`: the NVIDIA GPUs of this node.
+//! `sjoule gpus`: the NVIDIA, AMD and Intel GPUs of this node.
 
+mod cards;
 mod check;
 mod ecs;
 mod inventory;
@@ -12,7 +13,7 @@ use comfy_table::Cell;
 use self::inventory::Inventory;
 use super::output::{self, cell, known};
 use super::{FAILURE, Outcome, SUCCESS, quantity};
-use crate::gpu::Description;
+use crate::gpu::{Description, Vendor};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -24,7 +25,7 @@ Examples:
 A list ends with status 0, even if it is empty or a GPU is failing. The status is 1 if the driver \
 fails, if a check fails, or if the process uses no GPU.";
 
-/// List or check the NVIDIA GPUs
+/// List or check the GPUs
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
@@ -52,14 +53,15 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Outcome {
-    let found = Inventory::take(Path::new("/dev"), arguments.timeout);
+    let root = Path::new("/");
+    if let Some(path) = &arguments.write_ecs_info {
+        return ecs::run(Inventory::of_nvidia(root, arguments.timeout)?.as_ref(), path);
+    }
+    let found = Inventory::take(root, arguments.timeout);
     if arguments.check {
         return check::run(found, arguments.expect, arguments.json);
     }
-    if let Some(path) = &arguments.write_ecs_info {
-        return ecs::run(found?.as_ref(), path);
-    }
-    let mut inventory = found?.unwrap_or_default();
+    let mut inventory = found?;
     for gpu in &inventory.gpus {
         match (&gpu.error, arguments.pid) {
             (Some(error), _) => output::note(format_args!("GPU {} is failing: {error}", gpu.index)),
@@ -76,9 +78,13 @@ pub fn run(arguments: &Arguments) -> Outcome {
         output::json(&inventory)?;
     } else if !inventory.gpus.is_empty() {
         let gpus = if arguments.verbose { details(&inventory.gpus) } else { overview(&inventory.gpus) };
-        let [driver, cuda] = [&inventory.driver_version, &inventory.cuda_version]
-            .map(|version| output::printable(version.as_deref().unwrap_or("unknown")));
-        output::print(format_args!("Driver {driver}, CUDA {cuda}\n\n{gpus}"))?;
+        if inventory.gpus.iter().any(|gpu| gpu.vendor == Vendor::Nvidia) {
+            let [driver, cuda] = [&inventory.driver_version, &inventory.cuda_version]
+                .map(|version| output::printable(version.as_deref().unwrap_or("unknown")));
+            output::print(format_args!("Driver {driver}, CUDA {cuda}\n\n{gpus}"))?;
+        } else {
+            output::print(gpus)?;
+        }
     }
     match arguments.pid {
         _ if !inventory.gpus.is_empty() => return Ok(SUCCESS),
@@ -86,7 +92,7 @@ pub fn run(arguments: &Arguments) -> Outcome {
             output::note(format_args!("process {pid} uses no GPU"));
         }
         Some(pid) => output::note(format_args!("there is no process {pid}")),
-        None => output::note("this node has no NVIDIA GPU"),
+        None => output::note("this node has no NVIDIA GPU, and none of AMD or Intel"),
     }
     Ok(if arguments.pid.is_some() { FAILURE } else { SUCCESS })
 }
@@ -111,9 +117,10 @@ fn details(gpus: &[Description]) -> String {
     let megahertz = |clock: Option<u32>| known(clock.map(|clock| format!("{clock} MHz")));
     let switch = |enabled: Option<bool>| known(enabled.map(|enabled| if enabled { "on" } else { "off" }));
     let blocks = gpus.iter().map(|gpu| {
-        let rows: [(_, Cell); 22] = [
+        let rows: [(_, Cell); 23] = [
             ("State", gpu.error.as_deref().map_or_else(|| output::good("ok"), output::bad)),
             ("Name", known(gpu.name.as_ref())),
+            ("Meter", cell(&gpu.meter)),
             ("UUID", known(gpu.uuid.as_ref())),
             ("Minor number", known(gpu.minor)),
             ("PCI address", known(gpu.pci_address.as_ref())),

@@ -5,22 +5,25 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use nix::errno::Errno;
+
 use crate::energy::Fault;
 
-/// A file that starts with a number. It stays open, since opening costs more than reading.
+/// A file that is read again and again. It stays open, since opening costs more than reading.
 pub struct Attribute {
     path: PathBuf,
     file: Option<File>,
+    last_error: Option<Errno>,
 }
 
 impl Attribute {
     pub fn new(path: PathBuf) -> Self {
-        Self { path, file: None }
+        Self { path, file: None, last_error: None }
     }
 
     pub fn open(path: PathBuf) -> Result<Self, Fault> {
         match File::open(&path) {
-            Ok(file) => Ok(Self { path, file: Some(file) }),
+            Ok(file) => Ok(Self { file: Some(file), ..Self::new(path) }),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 Err(Fault::absent(format!("there is no {}", path.display())))
             }
@@ -28,23 +31,31 @@ impl Attribute {
         }
     }
 
+    /// The number at its start.
     pub fn number(&mut self) -> Result<u64, Fault> {
+        let mut buffer = [0; 64];
+        let text = self.bytes(&mut buffer)?;
+        parse_number(text).ok_or_else(|| {
+            self.file = None;
+            let (path, text) = (self.path.display(), text.escape_ascii());
+            Fault::failing(format!("{path} holds \"{text}\", not a whole line with a number"))
+        })
+    }
+
+    /// As much of its start as fits `buffer`.
+    pub fn bytes<'a>(&mut self, buffer: &'a mut [u8]) -> Result<&'a [u8], Fault> {
         // After any failure the file is opened anew: its driver may have been reloaded.
         let file = self.file.take().map_or_else(|| File::open(&self.path), Ok);
-        let mut buffer = [0; 64];
-        let (length, file) = file
-            .and_then(|file| Ok((file.read_at(&mut buffer, 0)?, file)))
-            .map_err(|error| unreadable(&self.path, &error))?;
-        let text = &buffer[..length];
-        let number = parse_number(text).ok_or_else(|| {
-            Fault::failing(format!(
-                "{} holds \"{}\", not a whole line with a number",
-                self.path.display(),
-                text.escape_ascii()
-            ))
-        })?;
+        let read = file.and_then(|file| Ok((file.read_at(buffer, 0)?, file)));
+        self.last_error = read.as_ref().err().and_then(io::Error::raw_os_error).map(Errno::from_raw);
+        let (length, file) = read.map_err(|error| unreadable(&self.path, &error))?;
         self.file = Some(file);
-        Ok(number)
+        Ok(&buffer[..length])
+    }
+
+    /// What the kernel said to the last read, if that failed.
+    pub fn last_error(&self) -> Option<Errno> {
+        self.last_error
     }
 }
 
@@ -61,6 +72,11 @@ fn unreadable(path: &Path, error: &io::Error) -> Fault {
 /// The line in a file, if it can be read.
 pub fn text(path: impl AsRef<Path>) -> Option<String> {
     Some(fs::read_to_string(path).ok()?.trim().into())
+}
+
+/// The number in a file that is read only once, if it can be read.
+pub fn number(path: impl AsRef<Path>) -> Option<u64> {
+    parse_number(&fs::read(path).ok()?)
 }
 
 /// The names in `folder`, with `hwmon2` before `hwmon10`. None if it cannot be listed.

@@ -1,0 +1,40 @@
+//! Intel's discrete GPUs. Those within a processor are a part of its RAPL package.
+
+use std::sync::Arc;
+
+use super::{Gpus, Hardware, Meter};
+use crate::energy::{Attribution, Coverage, Fault, GpuDevice, Part, Reading, Sample, Value};
+use crate::gpu::intel::{self, Counter};
+use crate::gpu::{Card, ProcessList};
+
+struct IntelGpu {
+    card: Card,
+    device: Option<GpuDevice>,
+    counter: Counter,
+    processes: Option<Arc<ProcessList>>,
+}
+
+pub fn find(hardware: &Hardware) -> Result<Gpus, Fault> {
+    let shares = hardware.settings.attribution == Attribution::Share;
+    let processes = shares.then(|| Arc::new(intel::processes(&hardware.root)));
+    let gpus = intel::cards(&hardware.root).into_iter().filter_map(|card| {
+        let (name, counter) = (card.name.clone(), Counter::of(&card)?);
+        let gpu = IntelGpu { card, device: None, counter, processes: processes.clone() };
+        Some((name, Box::new(gpu) as Box<dyn Meter>))
+    });
+    Some(gpus.collect::<Gpus>())
+        .filter(|gpus| !gpus.is_empty())
+        .ok_or_else(|| Fault::absent("hwmon has no Intel GPU with an energy counter"))
+}
+
+impl Meter for IntelGpu {
+    fn read(&mut self) -> Result<Reading, Fault> {
+        let value = Value::counter(self.counter.read()?);
+        self.device = self.device.or_else(|| self.card.render_node());
+        let sample = Sample::counted(&self.card.key, Part::Gpu(self.card.name.clone()), Ok(value));
+        Ok(Reading {
+            pids: self.processes.as_ref().map(|list| list.on(self.device)).unwrap_or_default(),
+            ..Reading::new(Coverage::Gpu(self.device), vec![sample])
+        })
+    }
+}
