@@ -17,6 +17,13 @@ impl Unusable {
     pub fn new(cause: impl Into<String>, remedy: impl Into<String>) -> Self {
         Self { cause: cause.into(), remedy: remedy.into() }
     }
+
+    /// The cause and the remedy that `error` holds. `remedy` is for an error of the system, which has none.
+    #[cfg(feature = "cli")]
+    pub fn of(error: &std::io::Error, remedy: &str) -> Self {
+        let held = error.get_ref().and_then(|inner| inner.downcast_ref::<Self>());
+        held.cloned().unwrap_or_else(|| Self::new(error.to_string(), remedy))
+    }
 }
 
 /// Why a file that begins with `start` is not text that we can read.

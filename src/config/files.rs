@@ -23,11 +23,16 @@ pub fn open(path: &Path) -> io::Result<Box<dyn BufRead>> {
 }
 
 /// Opens a file that nobody but root and this process's user can have written or replaced.
+pub fn open_trusted(path: &Path) -> io::Result<Box<dyn BufRead>> {
+    open(&resolve_trusted(path)?)
+}
+
+/// `path` without its links, if nobody but root and this process's user can have written or replaced it.
 ///
 /// Every folder and link on the way is checked, so nobody else can change the path after the check.
-pub fn open_trusted(path: &Path) -> io::Result<Box<dyn BufRead>> {
+pub fn resolve_trusted(path: &Path) -> io::Result<PathBuf> {
     let parts = |path: &Path| path.iter().map(PathBuf::from).collect::<VecDeque<_>>();
-    // A file that is missing is no error of trust, whoever owns its folder.
+    // A missing file is reported as missing, whoever owns its folder.
     fs::metadata(path)?;
     let (mut left, mut reached, mut links) = (parts(&std::path::absolute(path)?), PathBuf::new(), 0);
     while let Some(part) = left.pop_front() {
@@ -43,7 +48,7 @@ pub fn open_trusted(path: &Path) -> io::Result<Box<dyn BufRead>> {
             return Err(Errno::ELOOP.into());
         }
     }
-    open(&reached)
+    Ok(reached)
 }
 
 fn check_writers(path: &Path, found: &Metadata) -> Result<(), Unusable> {

@@ -96,7 +96,7 @@ impl Settings {
     }
 
     /// Changes the keys for which `lookup` has a value. A key with a bad value stays as it was.
-    fn apply(&mut self, lookup: impl Fn(&str) -> Option<String>) -> Vec<Problem> {
+    pub fn apply(&mut self, lookup: impl Fn(&str) -> Option<String>) -> Vec<Problem> {
         let mut problems = Vec::new();
         let shown_before: Vec<_> = KEYS.iter().map(|key| (key.show)(self)).collect();
         for (key, before) in KEYS.iter().zip(shown_before) {

@@ -7,7 +7,7 @@ mod description;
 pub mod fixture;
 pub mod intel;
 pub mod nvml;
-mod pci;
+pub mod pci;
 mod process_list;
 mod unmetered;
 

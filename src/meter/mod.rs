@@ -27,7 +27,7 @@ use std::sync::Arc;
 
 use hwmon::{ampere, hsmp, powernv};
 #[cfg(feature = "cli")]
-pub use probe::{Probe, probe_all};
+pub use probe::{Probe, gpu_families, probe_all, source_groups};
 
 use crate::config::Settings;
 use crate::energy::{Fault, FaultKind, Power, Reading};

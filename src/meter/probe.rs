@@ -1,16 +1,21 @@
 //! Tries every meter once, for `sjoule probe`. The sampler does not use this: it keeps what it opens.
 
+use std::ops::Range;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use super::{GPU_FAMILIES, GpuFamily, Hardware, Link, Meter, SOURCES, Source};
 use crate::config::{FAKE, Settings};
-use crate::energy::{Fault, GpuPolicy, Ledger, Reading, Status, Value};
+use crate::energy::{Fault, GpuPolicy, Ledger, Power, Reading, Status, Value};
 use crate::os;
 
-/// The slowest counter moves once a second.
-const TIME_TO_MOVE: Duration = Duration::from_millis(1500);
-const BETWEEN_READINGS: Duration = Duration::from_millis(60);
+/// A counter may move only every 15 s.
+const TIME_TO_MOVE: Duration = Duration::from_secs(16);
+/// A counter's power is taken between two of its changes that are this far apart.
+const POWER_SPAN: Range<Duration> = Duration::from_millis(500)..Duration::from_millis(1500);
+/// For each request that a reading takes.
+const PAUSE: Duration = Duration::from_millis(60);
+const NETWORK_PAUSE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Probe {
@@ -18,6 +23,8 @@ pub struct Probe {
     pub name: String,
     pub is_gpu: bool,
     pub outcome: Result<Reading, Fault>,
+    /// A rough figure. A coarse counter has none.
+    pub power: Option<Power>,
 }
 
 impl Probe {
@@ -35,34 +42,45 @@ enum Progress {
     Done(Probe),
     /// A family has given way to its GPUs.
     Found(&'static str),
+    /// A counter answers, and has not moved yet.
+    Waiting,
 }
 
-type Reporter = mpsc::Sender<Progress>;
+type Sender = mpsc::Sender<Progress>;
 
-/// Every hardware meter in the order of `auto`, then the GPUs; also the fake one if `site` asks for it.
+/// The node's meters, in groups that must be read in turn. The fake one is there if the settings ask for it.
+pub fn source_groups(settings: &Settings) -> Vec<Vec<&'static Source>> {
+    let sources = SOURCES.iter().filter(|source| source.name != FAKE || settings.order().contains(&FAKE));
+    let (on_bmc, others): (Vec<_>, Vec<_>) = sources.partition(|source| source.link == Link::Ipmi);
+    others.into_iter().map(|source| vec![source]).chain([on_bmc]).collect()
+}
+
+/// The families of GPUs that the settings let us read.
+pub fn gpu_families(settings: &Settings) -> &'static [GpuFamily] {
+    if settings.gpus == GpuPolicy::Ignore { &[] } else { GPU_FAMILIES }
+}
+
+/// Every node meter in the order of `auto`, then the GPUs.
 /// It returns once nothing has happened for a little longer than `EnergyIPMITimeout`.
 pub fn probe_all(hardware: &Hardware) -> Vec<Probe> {
     let hardware = Arc::new(hardware.clone());
-    let sources =
-        SOURCES.iter().filter(|source| source.name != FAKE || hardware.settings.order().contains(&FAKE));
-    let families = GPU_FAMILIES.iter().filter(|_| hardware.settings.gpus != GpuPolicy::Ignore);
-    let mut probes: Vec<_> = sources.clone().map(|source| stuck(source.name, false)).collect();
-    probes.extend(families.clone().map(|family| stuck(family.name, true)));
+    let (groups, families) = (source_groups(&hardware.settings), gpu_families(&hardware.settings));
+    let mut probes: Vec<_> = groups.iter().flatten().map(|source| stuck(source.name, false)).collect();
+    probes.sort_by_key(|probe| SOURCES.iter().position(|source| source.name == probe.name));
+    probes.extend(families.iter().map(|family| stuck(family.name, true)));
 
-    let (reporter, progress) = mpsc::channel();
-    let (on_bmc, others): (Vec<_>, Vec<_>) = sources.partition(|source| source.link == Link::Ipmi);
-    for group in others.into_iter().map(|source| vec![source]).chain([on_bmc]) {
-        in_background(&hardware, &reporter, move |hardware, reporter| {
-            probe_in_turn(&group, hardware, reporter)
-        });
+    let (sender, progress) = mpsc::channel();
+    for group in groups {
+        in_background(&hardware, &sender, move |hardware, sender| probe_in_turn(&group, hardware, sender));
     }
     for family in families {
-        in_background(&hardware, &reporter, |hardware, reporter| probe_family(family, hardware, reporter));
+        in_background(&hardware, &sender, |hardware, sender| probe_family(family, hardware, sender));
     }
-    drop(reporter);
+    drop(sender);
 
-    while let Ok(news) = progress.recv_timeout(hardware.settings.timeout + TIME_TO_MOVE) {
+    while let Ok(news) = progress.recv_timeout(hardware.settings.timeout + POWER_SPAN.end) {
         match news {
+            Progress::Waiting => {}
             Progress::Expect(probe) => probes.push(probe),
             Progress::Found(family) => probes.retain(|probe| probe.name != family),
             Progress::Done(done) => probes
@@ -76,74 +94,105 @@ pub fn probe_all(hardware: &Hardware) -> Vec<Probe> {
 }
 
 fn stuck(name: &str, is_gpu: bool) -> Probe {
-    Probe {
-        name: name.into(),
-        is_gpu,
-        outcome: Err(Fault::failing("it did not answer within EnergyIPMITimeout")),
-    }
+    probed(name, is_gpu, Err(Fault::failing("it did not answer within EnergyIPMITimeout")))
+}
+
+fn probed(name: &str, is_gpu: bool, outcome: Result<(Reading, Option<Power>), Fault>) -> Probe {
+    let power = outcome.as_ref().ok().and_then(|(_, power)| *power);
+    Probe { name: name.into(), is_gpu, outcome: outcome.map(|(reading, _)| reading), power }
 }
 
 fn in_background(
     hardware: &Arc<Hardware>,
-    reporter: &Reporter,
-    work: impl FnOnce(&Arc<Hardware>, &Reporter) + Send + 'static,
+    sender: &Sender,
+    work: impl FnOnce(&Arc<Hardware>, &Sender) + Send + 'static,
 ) {
-    let (hardware, reporter) = (hardware.clone(), reporter.clone());
+    let (hardware, sender) = (hardware.clone(), sender.clone());
     // A thread that cannot start leaves its meters marked as not answering.
-    let _ = os::spawn("probe", move || work(&hardware, &reporter));
+    let _ = os::spawn("probe", move || work(&hardware, &sender));
 }
 
-fn probe_in_turn(sources: &[&Source], hardware: &Hardware, reporter: &Reporter) {
+fn probe_in_turn(sources: &[&Source], hardware: &Hardware, sender: &Sender) {
+    let pause = |source: &Source| if source.link == Link::Network { NETWORK_PAUSE } else { PAUSE };
     let mut no_device: Option<Fault> = None;
     for source in sources {
-        let outcome = no_device
-            .clone()
-            .map_or_else(|| try_out(&mut *(source.open)(hardware)?, &hardware.settings), Err);
+        let outcome = no_device.clone().map_or_else(
+            || try_out(&mut *(source.open)(hardware)?, &hardware.settings, pause(source), sender),
+            Err,
+        );
         no_device = outcome.clone().err().filter(|fault| source.finds_no_bmc(fault));
-        let _ = reporter.send(Progress::Done(Probe { name: source.name.into(), is_gpu: false, outcome }));
+        let _ = sender.send(Progress::Done(probed(source.name, false, outcome)));
     }
     if sources.iter().any(|source| source.link == Link::Ipmi) {
         hardware.bmc.close();
     }
 }
 
-fn probe_family(family: &'static GpuFamily, hardware: &Arc<Hardware>, reporter: &Reporter) {
+fn probe_family(family: &'static GpuFamily, hardware: &Arc<Hardware>, sender: &Sender) {
     let gpus = match (family.find)(hardware) {
         Ok(gpus) => gpus,
         Err(fault) => {
-            return drop(
-                reporter.send(Progress::Done(Probe { outcome: Err(fault), ..stuck(family.name, true) })),
-            );
+            return drop(sender.send(Progress::Done(probed(family.name, true, Err(fault)))));
         }
     };
-    let _ = reporter.send(Progress::Found(family.name));
+    let _ = sender.send(Progress::Found(family.name));
     for (name, mut gpu) in gpus {
-        let _ = reporter.send(Progress::Expect(stuck(&name, true)));
-        in_background(hardware, reporter, move |hardware, reporter| {
-            let _ = reporter.send(Progress::Done(Probe {
-                name,
-                is_gpu: true,
-                outcome: try_out(&mut *gpu, &hardware.settings),
-            }));
+        let _ = sender.send(Progress::Expect(stuck(&name, true)));
+        in_background(hardware, sender, move |hardware, sender| {
+            let outcome = try_out(&mut *gpu, &hardware.settings, PAUSE, sender);
+            let _ = sender.send(Progress::Done(probed(&name, true, outcome)));
         });
     }
 }
 
-/// A reading that the ledger would take and, of a counter, that differs from the one before.
-fn try_out(meter: &mut dyn Meter, settings: &Settings) -> Result<Reading, Fault> {
+/// A reading that the ledger would accept, and the meter's power. A counter must also move.
+fn try_out(
+    meter: &mut dyn Meter,
+    settings: &Settings,
+    pause: Duration,
+    sender: &Sender,
+) -> Result<(Reading, Option<Power>), Fault> {
     let (began, first) = (os::now(), meter.read()?);
     let mut ledger = Ledger::new(settings.rules());
     if !ledger.record("", &first, began, began) {
-        return ledger.health("").fault.clone().map_or(Ok(first), Err);
+        return ledger.health("").fault.clone().map_or(Ok((first, None)), Err);
     }
-    let mut reading = first.clone();
-    while reading == first && first.samples.iter().any(|sample| matches!(sample.value, Ok(Value::Counter(_))))
-    {
-        if os::now().since(began) > TIME_TO_MOVE {
-            return Err(Fault::failing("its counter stands still, so it measures nothing"));
+    if !first.samples.iter().any(|sample| matches!(sample.value, Ok(Value::Counter(_)))) {
+        let power = power_between(&first, &first, Duration::ZERO);
+        return Ok((first, power));
+    }
+    let pause = pause * meter.requests();
+    // The first reading within `time` that differs from the one before it.
+    let mut next_change = |mut last: Reading, time: Range<Duration>| {
+        let began = os::now();
+        while os::now().since(began) + pause < time.end {
+            std::thread::sleep(pause);
+            let reading = meter.read()?;
+            if reading.samples != last.samples && os::now().since(began) >= time.start {
+                return Ok(Some((reading, os::now().since(began))));
+            }
+            last = reading;
+            let _ = sender.send(Progress::Waiting);
         }
-        std::thread::sleep(BETWEEN_READINGS);
-        reading = meter.read()?;
-    }
-    Ok(reading)
+        Ok::<_, Fault>(None)
+    };
+    let moved = next_change(first, Duration::ZERO..TIME_TO_MOVE + pause)?;
+    let (moved, _) =
+        moved.ok_or_else(|| Fault::failing("its counter stands still, so it measures nothing"))?;
+    let later = next_change(moved.clone(), POWER_SPAN).ok().flatten();
+    let power = later.and_then(|(later, time)| power_between(&moved, &later, time));
+    Ok((moved, power))
+}
+
+/// `None` if a channel is missing, or a counter has wrapped.
+fn power_between(earlier: &Reading, later: &Reading, time: Duration) -> Option<Power> {
+    let channels = earlier.samples.iter().zip(&later.samples).filter(|(_, sample)| sample.counted);
+    let powers = channels.map(|(earlier, later)| match (&earlier.value, &later.value) {
+        (_, Ok(Value::Watts(power, _))) => Some(*power),
+        (Ok(Value::Counter(earlier)), Ok(Value::Counter(later))) if later.energy >= earlier.energy => {
+            Some((later.energy - earlier.energy).per(time))
+        }
+        _ => None,
+    });
+    powers.sum()
 }

@@ -1,5 +1,7 @@
 //! The `sjoule` command: a file or folder for each subcommand.
 
+mod child;
+mod compare;
 mod doctor;
 mod figures;
 #[cfg(feature = "internals")]
@@ -43,6 +45,7 @@ type Outcome = anyhow::Result<u8>;
 
 const EXAMPLES: &str = "\
 Examples:
+  sjoule compare              which of this node's meters can be trusted?
   sjoule doctor               why is a job's energy zero?
   sjoule top                  what does this node draw now?
   sjoule run -- ./solver      what does this command use?
@@ -63,6 +66,7 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     Probe(probe::Arguments),
+    Compare(compare::Arguments),
     Doctor(doctor::Arguments),
     Run(run::Arguments),
     Top(top::Arguments),
@@ -79,6 +83,7 @@ enum Command {
 pub fn main() -> ! {
     let outcome = match Arguments::parse().command {
         Command::Probe(arguments) => probe::run(&arguments),
+        Command::Compare(arguments) => compare::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Run(arguments) => run::run(&arguments),
         Command::Top(arguments) => top::run(&arguments),

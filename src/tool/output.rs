@@ -10,7 +10,7 @@ use serde::Serialize;
 
 /// Prints a whole result, in colour if stdout is a terminal and `NO_COLOR` is not set.
 ///
-/// A reader that has gone is no error, so that the exit status of a check is still its verdict.
+/// A closed pipe is no error, so that a check keeps its own exit status.
 pub fn print(text: impl Display) -> anyhow::Result<()> {
     let mut stdout = anstream::stdout().lock();
     match stdout.write_all(format!("{text}\n").as_bytes()).and_then(|()| stdout.flush()) {
@@ -72,14 +72,38 @@ pub fn counted(count: impl Display, noun: &str) -> String {
     format!("{count} {noun}{}", if count == "1" { "" } else { "s" })
 }
 
+/// "a, b, c, d, e, …".
+pub fn first_few(items: impl IntoIterator<Item: Display>) -> String {
+    let mut items = items.into_iter().map(|item| item.to_string());
+    let mut few: Vec<_> = items.by_ref().take(5).collect();
+    few.extend(items.next().map(|_| "…".into()));
+    few.join(", ")
+}
+
 /// A table without rules, which wraps its cells to fit a terminal. A title that starts with `>` is
 /// that of a column of figures, which is aligned to the right.
 pub fn table<Row: Into<comfy_table::Row>>(titles: &[&str], rows: impl IntoIterator<Item = Row>) -> String {
+    lay_out(titles, rows, true)
+}
+
+/// The same, for cells that must not be wrapped, such as graphs.
+pub fn unwrapped_table<Row: Into<comfy_table::Row>>(
+    titles: &[&str],
+    rows: impl IntoIterator<Item = Row>,
+) -> String {
+    lay_out(titles, rows, false)
+}
+
+fn lay_out<Row: Into<comfy_table::Row>>(
+    titles: &[&str],
+    rows: impl IntoIterator<Item = Row>,
+    wraps: bool,
+) -> String {
     let mut table = comfy_table::Table::new();
     // `print` takes the colours out again where they are not wanted.
     table.load_preset(presets::NOTHING).enforce_styling().style_text_only();
     // A terminal that does not know its size says 0.
-    if table.width().is_some_and(|width| width >= 40) {
+    if wraps && table.width().is_some_and(|width| width >= 40) {
         table.set_content_arrangement(ContentArrangement::Dynamic);
     }
     if titles.iter().any(|title| !title.trim_start_matches('>').is_empty()) {

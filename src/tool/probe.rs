@@ -46,6 +46,8 @@ struct Entry<'a> {
     name: &'a str,
     available: bool,
     status: &'static str,
+    /// `node`, `processors` or `gpu`, if it is available.
+    covers: Option<&'static str>,
     /// Why it is not available, or else what it measures.
     reason: String,
 }
@@ -59,6 +61,7 @@ pub fn run(arguments: &Arguments) -> Outcome {
         name: &found.pci_address,
         available: false,
         status: "unmetered",
+        covers: None,
         reason: format!("{}: {}; {}", found.model, found.cause, found.remedy),
     });
     let listing = Listing {
@@ -79,7 +82,7 @@ pub fn run(arguments: &Arguments) -> Outcome {
         return Ok(SUCCESS);
     }
     output::note(if settings.names_meters() {
-        format!("no meter that acct_gather.conf allows ({}) is usable", settings.order().join(", "))
+        format!("no meter that the settings allow ({}) is usable", settings.order().join(", "))
     } else {
         "no meter can give this node's total".to_owned()
     });
@@ -113,26 +116,46 @@ fn entry(probe: &Probe) -> Entry<'_> {
         name: &probe.name,
         available: probe.outcome.is_ok(),
         status: status_name(probe.status()),
+        covers: probe.outcome.as_ref().ok().map(|reading| coverage_name(reading.coverage)),
         reason: probe.outcome.as_ref().map_or_else(ToString::to_string, describe),
     }
 }
 
-fn describe(reading: &Reading) -> String {
-    let covered = match reading.coverage {
+/// The word for what a meter covers, in tables and in JSON.
+pub fn coverage_name(coverage: Coverage) -> &'static str {
+    match coverage {
+        Coverage::WholeNode => "node",
+        Coverage::Processors => "processors",
+        Coverage::Gpu(_) => "gpu",
+    }
+}
+
+/// Such as "counts the energy of the whole node".
+pub fn what_it_measures(coverage: Coverage, watts_only: bool) -> String {
+    let covered = match coverage {
         Coverage::WholeNode => "the whole node",
         Coverage::Processors => "the processors, not the whole node",
         Coverage::Gpu(_) => "one GPU",
     };
+    format!("{} {covered}", if watts_only { "gives the power of" } else { "counts the energy of" })
+}
+
+/// Whether the node has GPUs. It loads no driver, so `EnergyGPUs=ignore` allows it.
+pub fn has_gpus() -> bool {
+    gpu::nvml::has_device_files(Path::new("/dev")) || !gpu::pci::accelerators(Path::new("/")).is_empty()
+}
+
+fn describe(reading: &Reading) -> String {
     let counted = reading.samples.iter().filter(|sample| sample.counted);
     let watts = counted.filter_map(|sample| match sample.value {
         Ok(Value::Watts(power, _)) => Some(power.whole() as f64),
         _ => None,
     });
-    let kind = if is_watts_only(reading) {
-        format!("gives the power of {covered}, now {}", quantity::watts(watts.sum()))
-    } else {
-        format!("counts the energy of {covered}")
-    };
+    let mut kind = what_it_measures(reading.coverage, is_watts_only(reading));
+    if is_watts_only(reading) {
+        kind += &format!(", now {}", quantity::watts(watts.sum()));
+    }
+    kind.extend(reading.window.map(|window| format!(", as a mean over {} s", window.as_secs_f64())));
     let unreadable = reading.samples.iter().filter_map(|sample| sample.value.as_ref().err());
     reading
         .warning

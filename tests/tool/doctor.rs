@@ -1,12 +1,14 @@
 use std::fs::{self, Permissions};
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::{FileExt, PermissionsExt, symlink};
 use std::process::Command;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use insta::assert_snapshot;
 
 use crate::slurm::{Daemon, Get, Release, Slurm};
 use crate::support::{BmcFault, Node, plugin, wait_until};
-use crate::{Ran, configure, install_script, ran, sjoule_as_nobody};
+use crate::{Ran, configure, install_script, ran, sjoule_unprivileged};
 
 const SOUND: &str = "\
 ClusterName=test
@@ -67,11 +69,10 @@ fn assert_finds(node: &Node, expected: &[&str]) -> Ran {
 fn a_sound_node_passes_for_any_user() {
     let (Slurm { node, .. }, _slurmd) = &sound_node();
     assert_snapshot!("sound", ran(node, "doctor --strict"));
-    if let Some(mut command) = sjoule_as_nobody(node, "doctor --json --state-dir state") {
-        assert_eq!(findings_of(&Ran::of(&mut command)), [""; 0]);
-        fs::set_permissions(node.path("etc/acct_gather.conf"), Permissions::from_mode(0o600)).unwrap();
-        assert_eq!(findings_of(&Ran::of(&mut command)), ["warning file"]);
-    }
+    let mut command = sjoule_unprivileged(node, "doctor --json --state-dir state");
+    assert_eq!(findings_of(&Ran::of(&mut command)), [""; 0]);
+    fs::set_permissions(node.path("etc/acct_gather.conf"), Permissions::from_mode(0o000)).unwrap();
+    assert_eq!(findings_of(&Ran::of(&mut command)), ["warning file"]);
 }
 
 #[test]
@@ -115,7 +116,7 @@ fn each_mistake_in_slurm_conf_is_found_alone() {
         ("PrologFlags=Alloc,Contain", "#PrologFlags=Contain", "error prolog-flags"),
         ("jobacct_gather/cgroup", "jobacct_gather/none", "error job-acct-gather"),
         ("/sjoule", "/sjoule,acct_gather_energy/rapl", "error energy-type"),
-        ("/sjoule", "/ipmi", "error energy-type"),
+        ("=EXCLUSIVE", "=EXCLUSIVE TRESBillingWeights=\"CPU=1,energy=0.1\"", "error billing-weights"),
         ("/sjoule", "/SJoule", "error energy-type"),
         ("AcctGatherNodeFreq=30", "", "warning node-freq"),
         ("NodeFreq=30", "NodeFreq=0", "warning node-freq"),
@@ -193,11 +194,11 @@ fn a_plugin_that_slurm_would_not_load_is_found() {
     fs::copy(Release::NEWEST.stock_plugin(), node.path("stock/acct_gather_energy_xcc.so")).unwrap();
     let drop_in = SOUND.replace("/sjoule", "/xcc");
     node.write("etc/slurm.conf", &drop_in);
-    assert_finds(node, &["error plugin"]).ended(1, "is not sjoule");
+    assert_finds(node, &["error plugin", "error unknown-key"]).ended(1, "is not sjoule");
     symlink(plugin(), node.path("site/acct_gather_energy_xcc.so")).unwrap();
     assert_finds(node, &[]);
     node.write("etc/slurm.conf", drop_in.replace("site:stock", "stock:site"));
-    assert_finds(node, &["error plugin-shadowed"]);
+    assert_finds(node, &["error plugin-shadowed", "error unknown-key"]);
 }
 
 #[test]
@@ -249,7 +250,114 @@ fn a_long_period_matters_only_to_a_meter_of_watts() {
     configure(&node, "EnergyIPMIFrequency=30");
     assert_finds(&node, &["warning sampler"]);
     bmc.set("xcc", 0);
-    assert_finds(&node, &["warning sampler", "warning long-period"]);
+    assert_finds(&node, &["error long-period", "warning sampler"]);
+}
+
+#[test]
+fn our_keys_are_found_at_a_site_that_has_gone_back_to_a_stock_plugin() {
+    let (Slurm { node, .. }, _slurmd) = &sound_node();
+    node.write("etc/slurm.conf", SOUND.replace("/sjoule", "/rapl"));
+    configure(node, "EnergyIPMITimeout=5");
+    assert_finds(node, &["error energy-type", "error unknown-key", "error unknown-key"]);
+    fs::copy(Release::NEWEST.stock_plugin(), node.path("stock/acct_gather_energy_ipmi.so")).unwrap();
+    node.write("etc/slurm.conf", SOUND.replace("/sjoule", "/ipmi"));
+    assert_finds(node, &["error plugin", "error unknown-key"]).ended(1, "EnergyStateDir is a key of sjoule");
+}
+
+#[test]
+fn a_limit_on_energy_in_the_database_gets_a_warning() {
+    let (Slurm { node, .. }, _slurmd) = &sound_node();
+    let answer = |qos: &str| {
+        let body = format!("case $4 in association) echo 'physics|ada|cpu=9||||';; qos) echo '{qos}';; esac");
+        install_script(node, "sacctmgr", &body);
+    };
+    answer("energy=1|cpu=1||||||");
+    assert_finds(node, &[]);
+    answer("long|cpu=1,energy=500||||||");
+    assert_finds(node, &["warning energy-limit"]).ended(0, "GrpTRESMins of qos long");
+    assert_eq!(findings_of(&ran(node, "doctor --json --local")), [""; 0]);
+    install_script(node, "sacctmgr", "exit 1");
+    assert_finds(node, &[]).ended(0, "were not checked");
+}
+
+#[test]
+fn the_nodes_own_file_is_checked_and_applied() {
+    let (Slurm { node, .. }, _slurmd) = &sound_node();
+    let write = |text: &str, mode| {
+        fs::set_permissions(node.write("/etc/sjoule.conf", text), Permissions::from_mode(mode)).unwrap();
+    };
+    write("\u{feff}EnergyCalibration=1.1\r\nPrice=0.3 PUE=1.2", 0o644);
+    assert_eq!(assert_finds(node, &[]).json()["meter"]["calibration"], 1.1);
+    for (text, finding, remedy) in [
+        ("EnergyCalibraton=1.1", "error unknown-key", "write EnergyCalibration"),
+        ("EnergyCalibration=3", "error bad-value", "/etc/sjoule.conf:1"),
+        ("PUE=0.5", "error bad-value", "PUE"),
+        ("EnergyMaxWatts=5 000", "error syntax", "remove the space"),
+        ("EnergyMaxWatts=200", "error max-watts", "twice the node's rating"),
+        ("EnergyAttribution=share EnergyIdleWatts=900", "error idle-watts", "remove EnergyIdleWatts"),
+        ("EnergyXCCFake=yes", "error fake-meter", "remove EnergyXCCFake"),
+    ] {
+        write(text, 0o644);
+        assert_finds(node, &[finding]).ended(1, remedy);
+    }
+    write("", 0o666);
+    assert_finds(node, &["error file"]).ended(1, "chmod go-w");
+    write("", 0o644);
+    configure(node, "PUE=1.2");
+    assert_finds(node, &["error unknown-key"]).ended(1, "move it to /etc/sjoule.conf");
+}
+
+#[test]
+fn a_folder_that_slurmd_cannot_use_is_an_error() {
+    let node = Node::new();
+    install_slurm(&node);
+    node.add_bmc(400);
+    configure(&node, &format!("EnergyRecordDir={}", node.path("records").display()));
+    assert_finds(&node, &["error record-dir", "warning sampler"]);
+    for folder in ["records", "state"] {
+        fs::create_dir(node.path(folder)).unwrap();
+        fs::set_permissions(node.path(folder), Permissions::from_mode(0o777)).unwrap();
+    }
+    assert_finds(&node, &["error state-dir", "warning sampler"]).ended(1, "chmod go-w");
+}
+
+#[test]
+fn a_meter_of_the_processors_is_partial_and_must_not_hide_the_gpus() {
+    let node = Node::new();
+    install_slurm(&node);
+    node.add_gpu(250);
+    let zone = |name: &str| format!("/sys/class/powercap/intel-rapl:0/{name}");
+    node.write(&zone("name"), "package-0\n");
+    node.write(&zone("max_energy_range_uj"), "262143328850\n");
+    let counter = fs::File::create(node.write(&zone("energy_uj"), "")).unwrap();
+    let began = Instant::now();
+    let tick = || {
+        counter
+            .write_all_at(format!("{}\n", 1_000_000_000 + 100 * began.elapsed().as_micros()).as_bytes(), 0)
+            .unwrap()
+    };
+    tick();
+    thread::scope(|scope| {
+        let checks = scope.spawn(|| {
+            let doctor = assert_finds(&node, &["warning sampler", "warning partial-meter"]);
+            assert_eq!(doctor.json()["meter"]["covers"], "processors");
+            configure(&node, "EnergyGPUs=ignore");
+            assert_finds(&node, &["error gpu-setting", "warning sampler", "warning partial-meter"]);
+        });
+        while !checks.is_finished() {
+            thread::sleep(Duration::from_millis(20));
+            tick();
+        }
+    });
+}
+
+#[test]
+fn a_file_with_a_million_bad_lines_gets_a_short_answer() {
+    let node = Node::new();
+    node.write("etc/slurm.conf", "not a setting\n".repeat(1_000_000));
+    let doctor = ran(&node, "doctor --json");
+    doctor.ended(1, "the rest was not read");
+    assert!(findings_of(&doctor).len() < 30, "{doctor}");
 }
 
 #[test]

@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod bills;
+mod compare;
 mod conventions;
 mod doctor;
 mod gpus;
@@ -34,6 +35,11 @@ const SJOULE: &str = env!("CARGO_BIN_EXE_sjoule");
 /// `sjoule` with the words of `arguments`, in the node's folder and blind to any Slurm on this machine.
 fn sjoule(node: &Node, arguments: &str) -> Command {
     prepared(node.command(SJOULE), node, arguments)
+}
+
+/// The same for a user other than root: nobody, if the tests run as root, and else their own user.
+fn sjoule_unprivileged(node: &Node, arguments: &str) -> Command {
+    sjoule_as_nobody(node, arguments).unwrap_or_else(|| sjoule(node, arguments))
 }
 
 /// The same for a user with no rights, if the tests run as root and so can become one.

@@ -1,7 +1,10 @@
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+
 use insta::assert_snapshot;
 
 use crate::support::{BmcFault, Node};
-use crate::{Ran, configure, ran, sjoule_as_nobody};
+use crate::{Ran, configure, ran, sjoule_unprivileged};
 
 #[test]
 fn every_meter_is_listed_with_a_reason() {
@@ -16,11 +19,12 @@ fn every_meter_is_listed_with_a_reason() {
 fn the_selected_meter_is_the_one_that_the_plugin_would_take() {
     let node = Node::new();
     node.add_bmc(400);
-    assert_eq!(ran(&node, "probe --json").json()["selected"], "xcc");
+    let listing = ran(&node, "probe --json").json();
+    assert_eq!([&listing["selected"], &listing["sources"][0]["covers"]], ["xcc", "node"]);
     configure(&node, "energysource=RAPL,dcmi\r");
     assert_eq!(ran(&node, "probe --json").json()["selected"], "dcmi");
     configure(&node, "EnergySource=cray");
-    ran(&node, "probe").ended(1, "no meter that acct_gather.conf allows (cray) is usable");
+    ran(&node, "probe").ended(1, "no meter that the settings allow (cray) is usable");
 }
 
 #[test]
@@ -49,8 +53,9 @@ fn a_sick_bmc_does_not_hang_the_tool() {
 fn what_needs_root_says_so() {
     let node = Node::new();
     node.add_bmc(400);
-    for arguments in ["probe", "power-restore always-off", "top", "metrics"] {
-        let Some(mut command) = sjoule_as_nobody(&node, arguments) else { return };
-        Ran::of(&mut command).ended(1, "root");
+    // Whoever runs the tests owns the device, so its mode must shut out the owner too.
+    fs::set_permissions(node.path("/dev/ipmi0"), Permissions::from_mode(0o000)).unwrap();
+    for arguments in ["probe", "compare", "power-restore always-off", "top", "metrics"] {
+        Ran::of(&mut sjoule_unprivileged(&node, arguments)).ended(1, "root");
     }
 }

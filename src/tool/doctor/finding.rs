@@ -7,6 +7,7 @@ use std::path::Path;
 use serde::Serialize;
 
 use crate::config::syntax::{Conf, LineError};
+use crate::text::Unusable;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -48,32 +49,24 @@ impl Findings {
         self.add(Severity::Warning, check, message, remedy);
     }
 
-    /// Adds a `reason` of the form "cause; remedy", as all of this package's errors have. `fallback` is
-    /// the remedy if it names none.
-    pub fn explained(
-        &mut self,
-        severity: Severity,
-        check: &'static str,
-        subject: impl Display,
-        reason: &str,
-        fallback: &str,
-    ) {
-        let (cause, remedy) = reason.split_once("; ").unwrap_or((reason, fallback));
-        self.add(severity, check, format_args!("{subject}: {cause}"), remedy);
-    }
-
-    /// Notes what is wrong with a file as a file, and gives its content if that is all there.
+    /// Adds the errors of one of Slurm's files. Returns its settings if all of it could be read.
     pub fn read(&mut self, path: &Path, read: io::Result<Conf>) -> Option<Conf> {
         let conf = read
             .map_err(|error| self.unreadable(format_args!("cannot read {}", path.display()), &error))
             .ok()?;
+        // A setting that seems to be missing may be in the part that was not read.
+        self.add_line_errors("Slurm", &conf).then_some(conf)
+    }
+
+    /// `reader` is the program that the file is for. Returns true if all of the file was read.
+    pub fn add_line_errors(&mut self, reader: &str, conf: &Conf) -> bool {
         let mut is_whole = true;
         for fault in &conf.errors {
             match fault {
                 LineError::Syntax(place, why) => {
                     self.error(
                         "syntax",
-                        format_args!("{place}: Slurm cannot read this: {}", why.cause),
+                        format_args!("{place}: {reader} cannot read this: {}", why.cause),
                         &why.remedy,
                     );
                 }
@@ -87,8 +80,7 @@ impl Findings {
                 }
             }
         }
-        // What seems to be missing may well be in the part that could not be read.
-        is_whole.then_some(conf)
+        is_whole
     }
 
     pub fn unreadable(&mut self, subject: impl Display, error: &io::Error) {
@@ -98,6 +90,7 @@ impl Findings {
             }
             _ => (Severity::Error, "restore the file, or correct its name"),
         };
-        self.explained(severity, "file", subject, &error.to_string(), remedy);
+        let why = Unusable::of(error, remedy);
+        self.add(severity, "file", format_args!("{subject}: {}", why.cause), why.remedy);
     }
 }

@@ -1,9 +1,9 @@
-//! Checks of the keys and values in acct_gather.conf.
+//! Checks of the keys and values in acct_gather.conf and /etc/sjoule.conf.
 
 use super::finding::Findings;
 use crate::config::syntax::{Conf, Setting};
-use crate::config::{self, FAKE, Problem, SECRET_KEYS, Settings};
-use crate::tool::setup::settings_in;
+use crate::config::{self, Problem, Settings, TOOL_KEYS, node_file};
+use crate::tool::rates::{self, Rates};
 
 /// The keys of Slurm's other plugins: the setting that loads the plugin, its name there, and its keys.
 const OTHER_PLUGINS: [(&str, &str, &[&str]); 4] = [
@@ -28,70 +28,106 @@ const OTHER_PLUGINS: [(&str, &str, &[&str]); 4] = [
     ("AcctGatherInterconnectType", "sysfs", &["SysfsInterfaces"]),
 ];
 
-/// Checks `conf`, and gives the settings that the plugin makes of it. `slurm` is slurm.conf, if it could be read.
-pub fn check(conf: &Conf, slurm: Option<&Conf>, findings: &mut Findings) -> Settings {
-    for line in conf.settings.chunk_by(|one, next| one.place == next.place) {
-        let mut after_secret = false;
-        for setting in line {
-            check_key(setting, after_secret, slurm, findings);
-            after_secret |= SECRET_KEYS.iter().any(|secret| setting.is(secret));
+/// Checks acct_gather.conf, and applies it to `settings`. `slurm` is slurm.conf, if it could be read.
+/// `stock` is the name of the energy plugin that Slurm would load, if that is not sjoule.
+pub fn check_cluster_file(
+    conf: &Conf,
+    slurm: Option<&Conf>,
+    stock: Option<&str>,
+    settings: &mut Settings,
+    findings: &mut Findings,
+) {
+    let is_ours = |setting: &Setting| config::key_names().any(|known| setting.is(known));
+    let owner = |setting: &Setting| {
+        OTHER_PLUGINS.iter().find(|(.., keys)| keys.iter().any(|known| setting.is(known)))
+    };
+    let is_known = |setting: &Setting| match owner(setting) {
+        // Older releases call the interconnect plugin's setting AcctGatherInfinibandType.
+        Some((kind, plugin, _)) => slurm
+            .is_none_or(|slurm| slurm.lists(kind, plugin) || slurm.lists("AcctGatherInfinibandType", plugin)),
+        None => is_ours(setting) && stock.is_none_or(|stock| stock_plugin_takes(stock, setting)),
+    };
+    for (setting, key) in node_file::unknown_keys(conf, is_known) {
+        let Setting { key: name, place, .. } = setting;
+        let (what, remedy) = match (owner(setting), stock.filter(|_| is_ours(setting))) {
+            (Some((kind, plugin, _)), _) => (
+                format!("{name} is a key of the {plugin} plugin, which is not loaded"),
+                format!("remove it, or name that plugin in slurm.conf's {kind}"),
+            ),
+            (_, Some(stock)) => (
+                format!("{name} is a key of sjoule, which Slurm's `{stock}` plugin does not know"),
+                format!("move it to {}, which only sjoule reads", node_file::PATH),
+            ),
+            _ if TOOL_KEYS.iter().any(|key| setting.is(key)) => (
+                format!("{name} is a key of the tool, not of the plugin"),
+                format!("move it to {}", node_file::PATH),
+            ),
+            _ => describe_unknown(key, OTHER_PLUGINS.iter().flat_map(|(.., keys)| keys.iter().copied())),
+        };
+        findings.error("unknown-key", format_args!("{place}: {what}, so slurmd will not start"), remedy);
+    }
+    check_values(conf, settings, findings);
+}
+
+/// Checks /etc/sjoule.conf, and applies it to `settings`. Returns false if this user cannot read it.
+pub fn check_node_file(settings: &mut Settings, findings: &mut Findings) -> bool {
+    let conf = match node_file::read() {
+        Ok(conf) => conf,
+        Err(error) => {
+            findings.unreadable(format_args!("cannot use {}", node_file::PATH), &error);
+            return error.kind() != std::io::ErrorKind::PermissionDenied;
+        }
+    };
+    findings.add_line_errors("sjoule", &conf);
+    for (setting, key) in node_file::unknown_keys(&conf, node_file::is_known) {
+        let (what, remedy) = describe_unknown(key, TOOL_KEYS.into_iter());
+        findings.error("unknown-key", format_args!("{}: {what}, so it is ignored", setting.place), remedy);
+    }
+    check_values(&conf, settings, findings);
+    if conf.errors.is_empty() {
+        if let Err(error) = Rates::load(&rates::Arguments::default()) {
+            findings.error(
+                "bad-value",
+                format_args!("{error:#}"),
+                "correct it; `sjoule report` cannot use it",
+            );
         }
     }
-    let (settings, problems) = settings_in(conf);
-    for Problem { key, value, allowed, fallback } in problems {
+    true
+}
+
+fn check_values(conf: &Conf, settings: &mut Settings, findings: &mut Findings) {
+    for Problem { key, value, allowed, fallback } in settings.apply(|key| conf.value(key).map(String::from)) {
         let Some(Setting { place, .. }) = conf.get(key) else { continue };
         findings.error(
             "bad-value",
-            format_args!("{place}: {key}={value} is not valid, so {fallback} holds"),
+            format_args!("{place}: {key}={value} is not valid, so {fallback} is used"),
             format_args!("make it {allowed}"),
         );
     }
-    if settings.order().contains(&FAKE) {
-        findings.warning(
-            "fake-meter",
-            "the fake meter is allowed, and its joules are made up",
-            "remove EnergyXCCFake, and `fake` from EnergySource, before anyone is billed",
-        );
-    }
-    settings
 }
 
-fn check_key(setting: &Setting, after_secret: bool, slurm: Option<&Conf>, findings: &mut Findings) {
-    let Setting { key, place, .. } = setting;
-    if config::key_names().any(|known| setting.is(known)) {
-        return;
+/// Of our keys, Slurm's own plugins take only those that they had first.
+fn stock_plugin_takes(plugin: &str, setting: &Setting) -> bool {
+    let is_ipmi_key = setting.key.to_ascii_lowercase().starts_with("energyipmi");
+    match plugin {
+        "ipmi" => is_ipmi_key,
+        "xcc" => setting.is("EnergyXCCFake") || (is_ipmi_key && !setting.is("EnergyIPMIPowerSensors")),
+        _ => false,
     }
-    let owner = OTHER_PLUGINS.iter().find(|(.., keys)| keys.iter().any(|known| setting.is(known)));
-    let (what, remedy) = match owner {
-        Some((kind, plugin, _)) => {
-            // Older releases call the interconnect plugin's setting AcctGatherInfinibandType.
-            let loads =
-                |slurm: &Conf| slurm.lists(kind, plugin) || slurm.lists("AcctGatherInfinibandType", plugin);
-            if slurm.is_none_or(loads) {
-                return;
-            }
-            (
-                format!("{key} is a key of the {plugin} plugin, which is not loaded"),
-                format!("remove it, or name that plugin in slurm.conf's {kind}"),
-            )
-        }
-        // What looks like a key may be the rest of a password with a space in it.
-        None if after_secret => {
-            ("an unknown key follows a secret".to_owned(), "put the secret in double quotes".to_owned())
-        }
-        None => (
-            format!("{key} is an unknown key"),
-            nearest(key)
-                .map_or_else(|| "remove it".to_owned(), |known| format!("write {known}, or remove it")),
-        ),
+}
+
+/// What is wrong with `key`, and the remedy. The file may hold the plugin's keys and `others`.
+fn describe_unknown(key: Option<&str>, others: impl Iterator<Item = &'static str>) -> (String, String) {
+    let Some(key) = key else {
+        return ("an unknown key follows a secret".into(), "put the secret in double quotes".into());
     };
-    findings.error("unknown-key", format_args!("{place}: {what}, so slurmd will not start"), remedy);
-}
-
-/// The key that was probably meant.
-fn nearest(key: &str) -> Option<&'static str> {
-    let known = config::key_names().chain(OTHER_PLUGINS.iter().flat_map(|(.., keys)| keys.iter().copied()));
-    let distances =
-        known.map(|known| (strsim::damerau_levenshtein(&key.to_lowercase(), &known.to_lowercase()), known));
-    distances.min().filter(|&(distance, _)| distance <= 3).map(|(_, known)| known)
+    let key = crate::tool::output::shortened(key, 80);
+    let distance = |known: &str| strsim::damerau_levenshtein(&key.to_lowercase(), &known.to_lowercase());
+    let nearest = config::key_names().chain(others).map(|known| (distance(known), known)).min();
+    let remedy = match nearest.filter(|&(distance, known)| distance <= 3.min(known.len() / 3)) {
+        Some((_, known)) => format!("write {known}, or remove it"),
+        None => "remove it".into(),
+    };
+    (format!("{key} is an unknown key"), remedy)
 }

@@ -1,26 +1,30 @@
 //! `sjoule doctor`: why a figure is zero or wrong, and what to do about it.
 
 mod accelerators;
+mod billing;
 mod finding;
+mod folders;
 mod keys;
 mod meters;
 mod plugin;
 mod release;
+mod settings;
 mod slurm_conf;
 
-use std::io;
+use std::io::{self, Read};
 use std::path::Path;
 
 use serde_json::json;
 
 use self::finding::{Finding, Findings, Severity};
+use self::meters::ActiveMeter;
+pub use self::settings::{Observed, check as check_settings};
 use super::output::{self, cell, counted};
 use super::setup;
-use super::{FAILURE, Outcome, SUCCESS};
-use crate::config::Settings;
+use super::{FAILURE, Outcome, SUCCESS, probe};
 use crate::config::syntax::Conf;
+use crate::config::{Settings, files};
 use crate::energy::{Attribution, GpuPolicy};
-use crate::gpu::nvml;
 use crate::slurm::version::Version;
 
 /// Before this release, Slurm gave each job whole nodes by default.
@@ -30,7 +34,7 @@ const EXAMPLES: &str = "\
 Examples:
   sjoule doctor
   sjoule doctor --config new/slurm.conf  try a change before it is rolled out
-  sjoule doctor --strict --json
+  sjoule doctor --local --json           as a node health check
 
 The exit status is 1 if it finds an error, and with --strict also if it finds a warning.";
 
@@ -44,6 +48,9 @@ pub struct Arguments {
     /// Fail on warnings too
     #[arg(long)]
     strict: bool,
+    /// Do not ask slurmdbd for its limits, as when this runs on every node
+    #[arg(long)]
+    local: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -54,22 +61,25 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Outcome {
-    let Findings(mut findings) = examine(arguments)?;
+    let mut findings = Findings::default();
+    let meter = examine(arguments, &mut findings)?;
+    let Findings(mut findings) = findings;
     findings.sort_by_key(|finding| finding.severity);
     let passed = findings.iter().all(|finding| finding.severity == Severity::Warning && !arguments.strict);
     let path = arguments.files.slurm_conf();
     if arguments.json {
         output::json(
-            &json!({ "passed": passed, "slurm_conf": path.to_string_lossy(), "findings": findings }),
+            &json!({ "passed": passed, "slurm_conf": path.to_string_lossy(), "meter": meter, "findings": findings }),
         )?;
     } else {
-        output::print(describe(&findings, &path))?;
+        output::print(describe(&findings, meter.as_ref(), &path))?;
     }
     Ok(if passed { SUCCESS } else { FAILURE })
 }
 
-fn examine(Arguments { files, state, .. }: &Arguments) -> anyhow::Result<Findings> {
-    let mut findings = Findings::default();
+/// Returns the meter that gives the node's total, if that is known.
+fn examine(arguments: &Arguments, findings: &mut Findings) -> anyhow::Result<Option<ActiveMeter>> {
+    let Arguments { files, state, .. } = arguments;
     let path = files.slurm_conf();
     let slurm = match files.read_slurm_conf() {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
@@ -87,58 +97,74 @@ fn examine(Arguments { files, state, .. }: &Arguments) -> anyhow::Result<Finding
         )
     };
     let program = release::find_program();
-    let version = release::check(program.as_deref(), &mut findings);
-    let settings = read_beside("acct_gather.conf", &mut findings)
-        .map(|conf| keys::check(&conf, slurm.as_ref(), &mut findings));
-    let is_known = settings.is_some();
-    let mut settings = settings.unwrap_or_default();
-    crate::config::node_file::apply(&crate::config::node_file::read(), &mut settings);
-    let attribution = is_known.then_some(settings.attribution);
+    let version = release::check(program.as_deref(), findings);
+
+    let mut settings = Settings::default();
+    let stock = slurm.as_ref().and_then(|slurm| check_plugin(slurm, program.as_deref(), findings));
+    let cluster_file = read_beside("acct_gather.conf", findings);
+    if let Some(conf) = &cluster_file {
+        keys::check_cluster_file(conf, slurm.as_ref(), stock.as_deref(), &mut settings, findings);
+    }
+    // The defaults stand in for a file that cannot be read, and must not be judged as the site's choice.
+    let knows_settings = keys::check_node_file(&mut settings, findings) && cluster_file.is_some();
+    settings::check_alone(&settings, findings);
+    if knows_settings {
+        folders::check(&settings, findings);
+    }
 
     if let Some(slurm) = &slurm {
-        if let Some(name) = slurm_conf::check_energy_type(slurm, &mut findings) {
-            settings.expects_bmc |= name == "xcc" && !settings.names_meters();
-            plugin::check(name, slurm, program.as_deref(), &mut findings);
+        let replaces_bmc_plugin =
+            ["xcc", "ipmi"].iter().any(|name| slurm.lists(slurm_conf::ENERGY_TYPE, name));
+        settings.expects_bmc |= replaces_bmc_plugin && !settings.names_meters();
+        slurm_conf::check_accounting(slurm, findings);
+        billing::check_weights(slurm, findings);
+        if !arguments.local && slurm.lists("AccountingStorageType", "slurmdbd") {
+            billing::check_limits(&path, findings);
         }
-        slurm_conf::check_accounting(slurm, &mut findings);
-        match attribution {
-            Some(Attribution::Node) => {
+        match settings.attribution {
+            Attribution::Node if knows_settings => {
                 let is_old = version.is_some_and(|version| version < SHARES_BY_DEFAULT);
-                slurm_conf::check_exclusive(
-                    slurm,
-                    if is_old { "linear" } else { "cons_tres" },
-                    &mut findings,
-                );
+                slurm_conf::check_exclusive(slurm, if is_old { "linear" } else { "cons_tres" }, findings);
             }
-            Some(Attribution::Share) if counts_gpus(slurm, &settings) => {
-                if let Some(cgroup) = read_beside("cgroup.conf", &mut findings) {
-                    slurm_conf::check_devices_are_confined(slurm, &cgroup, &mut findings);
+            Attribution::Share if counts_gpus(slurm, &settings) => {
+                if let Some(cgroup) = read_beside("cgroup.conf", findings) {
+                    slurm_conf::check_devices_are_confined(slurm, &cgroup, findings);
                 }
             }
             _ => {}
         }
     }
+    accelerators::check(&settings, findings);
     let slurmd_runs = slurm.as_ref().is_some_and(slurmd_runs);
-    meters::check(&settings, state.folder(&settings)?.as_ref(), slurmd_runs, &mut findings);
-    accelerators::check(&settings, &mut findings);
-    Ok(findings)
+    Ok(meters::check(&settings, state.folder(&settings)?.as_ref(), slurmd_runs, findings))
+}
+
+/// Returns the name of the energy plugin that Slurm would load, if that is not sjoule.
+fn check_plugin(slurm: &Conf, program: Option<&Path>, findings: &mut Findings) -> Option<String> {
+    match slurm_conf::check_energy_type(slurm, findings) {
+        Some(name) => plugin::check(name, slurm, program, findings).then(|| name.into()),
+        None => Some(
+            slurm
+                .get(slurm_conf::ENERGY_TYPE)
+                .and_then(|setting| setting.items().pop())
+                .unwrap_or("none".into()),
+        ),
+    }
 }
 
 fn counts_gpus(slurm: &Conf, settings: &Settings) -> bool {
-    settings.gpus != GpuPolicy::Ignore
-        && (slurm.lists("GresTypes", "gpu") || nvml::has_device_files(Path::new("/dev")))
+    settings.gpus != GpuPolicy::Ignore && (slurm.lists("GresTypes", "gpu") || probe::has_gpus())
 }
 
 fn slurmd_runs(slurm: &Conf) -> bool {
     let pid_file = slurm.value("SlurmdPidFile").unwrap_or("/var/run/slurmd.pid");
-    let text = crate::config::files::open(Path::new(pid_file))
-        .and_then(|file| io::read_to_string(io::Read::take(file, 32)));
+    let text = files::open(Path::new(pid_file)).and_then(|file| io::read_to_string(file.take(32)));
     let pid = text.ok().and_then(|text| text.trim().parse::<u32>().ok());
     pid.and_then(|pid| std::fs::read(format!("/proc/{pid}/comm")).ok())
         .is_some_and(|name| name == b"slurmd\n")
 }
 
-fn describe(findings: &[Finding], path: &Path) -> String {
+fn describe(findings: &[Finding], meter: Option<&ActiveMeter>, path: &Path) -> String {
     let rows = findings.iter().flat_map(|finding| {
         let severity = match finding.severity {
             Severity::Error => output::bad("error"),
@@ -147,8 +173,9 @@ fn describe(findings: &[Finding], path: &Path) -> String {
         [[severity, cell(&finding.message)], [cell("  remedy"), cell(&finding.remedy)], [cell(""), cell("")]]
     });
     let errors = findings.iter().filter(|finding| finding.severity == Severity::Error).count();
+    let meter = meter.map(|meter| format!("{}\n", output::printable(&meter.to_string()))).unwrap_or_default();
     let verdict = format!(
-        "Checked {} and this node: {}, {}.",
+        "{meter}Checked {} and this node: {}, {}.",
         output::printable(&path.to_string_lossy()),
         counted(errors, "error"),
         counted(findings.len() - errors, "warning")

@@ -13,17 +13,20 @@ const USUAL_FOLDERS: [&str; 2] = ["lib64/slurm", "lib/slurm"];
 const OUR_TYPE: &[u8] = b"acct_gather_energy/sjoule\0";
 
 /// Checks the plugin that Slurm knows as `name`. `slurmd` is that program's path, if it is installed.
-pub fn check(name: &str, slurm: &Conf, slurmd: Option<&Path>, findings: &mut Findings) {
+///
+/// Returns true if Slurm would load another plugin under that name.
+pub fn check(name: &str, slurm: &Conf, slurmd: Option<&Path>, findings: &mut Findings) -> bool {
     let folders: Vec<PathBuf> = match slurm.value("PluginDir") {
         Some(list) => std::env::split_paths(list).collect(),
         None => slurmd.and_then(default_folder).into_iter().collect(),
     };
     let Some(first_folder) = folders.first() else {
-        return findings.warning(
+        findings.warning(
             "plugin",
             "PluginDir is not set and Slurm's own folder was not found, so the plugin was not checked",
             "run this on a compute node, with slurmd on PATH",
         );
+        return false;
     };
     let file = format!("acct_gather_energy_{name}.so");
     let mut copies = Vec::new();
@@ -38,7 +41,10 @@ pub fn check(name: &str, slurm: &Conf, slurmd: Option<&Path>, findings: &mut Fin
                 "install the plugin again",
             ),
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
-            Err(error) => return findings.unreadable(format_args!("cannot read {}", path.display()), &error),
+            Err(error) => {
+                findings.unreadable(format_args!("cannot read {}", path.display()), &error);
+                return false;
+            }
         }
     }
     let is_ours = |content: &[u8]| content.windows(OUR_TYPE.len()).any(|word| word == OUR_TYPE);
@@ -74,6 +80,7 @@ pub fn check(name: &str, slurm: &Conf, slurmd: Option<&Path>, findings: &mut Fin
             findings.error("plugin", message, remedy);
         }
     }
+    name != "sjoule" && copies.first().is_none_or(|(_, content)| !is_ours(content))
 }
 
 /// The folder that `slurmd` was built to use: the one with Slurm's own library in it.

@@ -1,12 +1,12 @@
 //! Checks which Slurm is installed.
 
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::Duration;
 
 use super::finding::Findings;
-use crate::os;
 use crate::slurm::version::{SUPPORTED, Version};
+use crate::tool::child;
 
 /// Users other than root often lack these on their PATH.
 const DAEMON_FOLDERS: [&str; 2] = ["/usr/sbin", "/usr/local/sbin"];
@@ -23,11 +23,8 @@ pub fn find_program() -> Option<PathBuf> {
 
 /// Gives the version of Slurm, as `program` tells it.
 pub fn check(program: Option<&Path>, findings: &mut Findings) -> Option<Version> {
-    let version = program.and_then(|program| {
-        let mut command = Command::new(program);
-        command.arg("-V").stdin(Stdio::null());
-        parse(&String::from_utf8_lossy(&os::within(TIMEOUT, move || command.output())?.ok()?.stdout))
-    });
+    let version =
+        program.and_then(|program| parse(&child::output_within(Command::new(program).arg("-V"), TIMEOUT)?));
     match version {
         Some(version) if version.is_supported() => {}
         Some(version) => findings.error(

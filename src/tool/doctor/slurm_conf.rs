@@ -2,7 +2,9 @@
 
 use super::finding::Findings;
 use crate::config::syntax::{Conf, Setting};
+use crate::tool::output;
 
+pub const ENERGY_TYPE: &str = "AcctGatherEnergyType";
 const USE_SJOULE: &str =
     "set AcctGatherEnergyType=acct_gather_energy/sjoule in slurm.conf, and restart slurmd";
 
@@ -18,23 +20,22 @@ fn is_off(conf: &Conf, key: &str) -> bool {
     conf.get(key).is_none_or(|setting| setting.items().iter().all(|item| item == "none"))
 }
 
-/// The name under which Slurm looks for our plugin, if it does: `sjoule`, or `xcc` for the drop-in.
+/// The name under which Slurm may find our plugin: `sjoule`, or a stock plugin that it can replace.
 pub fn check_energy_type(slurm: &Conf, findings: &mut Findings) -> Option<&'static str> {
-    const KEY: &str = "AcctGatherEnergyType";
-    let listed = slurm.get(KEY).map(Setting::items).unwrap_or_default();
-    let ours = ["sjoule", "xcc"].into_iter().find(|name| slurm.lists(KEY, name));
+    let listed = slurm.get(ENERGY_TYPE).map(Setting::items).unwrap_or_default();
+    let ours = ["sjoule", "xcc", "ipmi"].into_iter().find(|name| slurm.lists(ENERGY_TYPE, name));
     let effect = match ours {
         _ if listed.len() > 1 => "lists several plugins, so Slurm adds their energy up again and again",
-        _ if is_off(slurm, KEY) => "so no energy is measured",
+        _ if is_off(slurm, ENERGY_TYPE) => "so no energy is measured",
         None => "so Slurm does not use sjoule",
-        // Slurm makes a file's name of it.
-        Some(name) if !slurm.value(KEY).is_some_and(|value| value.ends_with(name)) => {
+        // Slurm takes the file's name from it.
+        Some(name) if !slurm.value(ENERGY_TYPE).is_some_and(|value| value.ends_with(name)) => {
             "but a plugin's name is in lower case"
         }
         Some(_) => return ours,
     };
     let joint = if listed.len() > 1 { " " } else { ", " };
-    findings.error("energy-type", format_args!("{}{joint}{effect}", state(slurm, KEY)), USE_SJOULE);
+    findings.error("energy-type", format_args!("{}{joint}{effect}", state(slurm, ENERGY_TYPE)), USE_SJOULE);
     ours
 }
 
@@ -82,12 +83,11 @@ pub fn check_accounting(slurm: &Conf, findings: &mut Findings) {
 pub fn check_exclusive(slurm: &Conf, default_select: &str, findings: &mut Findings) {
     let shared = shared_partitions(slurm, default_select);
     if !shared.is_empty() {
-        let more = if shared.len() > 5 { ", …" } else { "" };
         findings.warning(
             "shared-nodes",
             format_args!(
-                "jobs can share a node (partition {}{more}), and each is charged all of it",
-                shared[..shared.len().min(5)].join(", ")
+                "jobs can share a node (partition {}), and each is charged all of it",
+                output::first_few(shared)
             ),
             "set EnergyAttribution=share in acct_gather.conf, or OverSubscribe=EXCLUSIVE on the partition",
         );

@@ -27,7 +27,7 @@ pub const JOULES_PER_KWH: f64 = 3.6e6;
 const LARGEST_FILE: u64 = 128 << 20;
 
 /// The options of each subcommand that shows cost and CO2e.
-#[derive(clap::Args)]
+#[derive(Default, clap::Args)]
 #[group(id = "rates")]
 pub struct Arguments {
     /// Grams of CO2e for a kWh: a number, or a FILE or FILE:COLUMN of values over time

@@ -1,18 +1,17 @@
 //! `sjoule run`: the energy that the node uses while a command runs.
 
-mod child;
-
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::PathBuf;
+use std::process::Command;
 use std::time::Instant;
 
 use anyhow::Context;
 use serde::{Serialize, Serializer};
 
 use super::output::{self, cell};
-use super::{FAILURE, Outcome, figures, setup};
+use super::{FAILURE, Outcome, child, figures, setup};
 use crate::energy::{Energy, Summary};
 use crate::tool::watch::{Usage, Watch};
 
@@ -95,7 +94,7 @@ pub fn run(arguments: &Arguments) -> Outcome {
     let mut ended = None;
     let work = |tick: &dyn Fn()| {
         let began = Instant::now();
-        (child::run(program, its_arguments, tick), began.elapsed())
+        (child::run(Command::new(program).args(its_arguments), tick), began.elapsed())
     };
     let measured = Watch::open(&settings, folder).and_then(|watch| {
         let before = watch.summary()?;

@@ -50,7 +50,7 @@ impl Files {
         Conf::read(&self.slurm_conf(), Dialect::Slurm { cluster: None }, &files::open)
     }
 
-    /// Another of Slurm's files. As to Slurm, a missing one is an empty one.
+    /// Reads a file in slurm.conf's folder. Slurm treats a missing one as empty, and so does this.
     pub fn read_beside(&self, name: &str, slurm: &Conf) -> io::Result<Conf> {
         let dialect = Dialect::Slurm { cluster: slurm.value("ClusterName") };
         match Conf::read(&self.slurm_conf().with_file_name(name), dialect, &files::open) {
@@ -59,7 +59,7 @@ impl Files {
         }
     }
 
-    /// The plugin's settings, or their defaults where they cannot be had, of which the user is told.
+    /// The plugin's settings on this node. The user is told of each file or value that cannot be used.
     pub fn settings(&self) -> Settings {
         let (settings, notes) = self.settings_and_notes();
         notes.iter().for_each(output::note);
@@ -80,7 +80,7 @@ impl Files {
     fn cluster_settings(&self) -> (Settings, Vec<String>) {
         match self.read_beside("acct_gather.conf", &self.read_slurm_conf().unwrap_or_default()) {
             Ok(conf) => {
-                let (settings, problems) = settings_in(&conf);
+                let (settings, problems) = Settings::parse(|key| conf.value(key).map(String::from));
                 let errors = conf.errors.iter().map(ToString::to_string);
                 (settings, errors.chain(problems.iter().map(Problem::to_string)).collect())
             }
@@ -91,11 +91,6 @@ impl Files {
             }
         }
     }
-}
-
-/// What the plugin makes of acct_gather.conf. The problems are safe to show.
-pub fn settings_in(conf: &Conf) -> (Settings, Vec<Problem>) {
-    Settings::parse(|key| conf.value(key).map(str::to_owned))
 }
 
 /// The site's defaults for bills, as /etc/sjoule.conf spells them. A rate is a number or a file.

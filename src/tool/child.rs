@@ -1,10 +1,12 @@
-//! Runs a command so that, to signals, the tool is not there.
+//! Finds and runs other programs.
 
-use std::ffi::OsString;
+use std::ffi::OsStr;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
-use std::process::{Command, ExitStatus};
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus, Stdio};
+use std::time::Duration;
 
 use nix::libc::SI_KERNEL;
 use nix::poll::{PollFd, PollFlags, poll};
@@ -14,20 +16,43 @@ use nix::sys::signal::Signal::{
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
+use crate::os;
 use crate::tool::process::{self, HeldSignals};
 
-/// Those that people and batch systems send to stop or warn a program, and the one that says it has ended.
+/// The signals that stop or warn a program, and SIGCHLD.
 const HELD: [Signal; 9] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU, SIGCHLD];
 
 const TICK_MILLISECONDS: u16 = 1000;
 
-/// Runs `program` to its end, and calls `tick` about once a second meanwhile.
-pub fn run(program: &OsString, arguments: &[OsString], tick: &dyn Fn()) -> io::Result<ExitStatus> {
+/// The file that a shell would run for `program`.
+pub fn find(program: &OsStr) -> Option<PathBuf> {
+    if program.as_encoded_bytes().contains(&b'/') {
+        return Path::new(program).is_file().then(|| program.into());
+    }
+    let path = std::env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
+    std::env::split_paths(&path).map(|folder| folder.join(program)).find(|file| file.is_file())
+}
+
+/// What `command` prints, if it succeeds within `timeout`. Otherwise it is killed.
+pub fn output_within(command: &mut Command, timeout: Duration) -> Option<String> {
+    let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().ok()?;
+    let pid = Pid::from_raw(child.id() as i32);
+    let Some(output) = os::within(timeout, || child.wait_with_output()) else {
+        let _ = kill(pid, Signal::SIGKILL);
+        return None;
+    };
+    output
+        .ok()
+        .filter(|output| output.status.success())
+        .map(|output| String::from_utf8_lossy(&output.stdout).into())
+}
+
+/// Runs `command` to its end, passes signals on to it, and calls `tick` about once a second.
+pub fn run(command: &mut Command, tick: &dyn Fn()) -> io::Result<ExitStatus> {
     // If our parent ignores it, the kernel would throw the exit status away.
     process::restore_default(SIGCHLD);
     let held = HeldSignals::hold(&HELD)?;
-    let mut command = Command::new(program);
-    held.release_in(command.args(arguments));
+    held.release_in(command);
     let mut child = command.spawn()?;
     loop {
         if let Some(status) = child.try_wait()? {
@@ -48,7 +73,7 @@ pub fn run(program: &OsString, arguments: &[OsString], tick: &dyn Fn()) -> io::R
     }
 }
 
-/// Dies of the signal that the command died of, or else gives the status to exit with.
+/// Returns the command's exit status. If a signal killed the command, it kills this process too.
 pub fn pass_on(status: ExitStatus) -> u8 {
     if let Some(signal) = status.signal().and_then(|number| Signal::try_from(number).ok()) {
         process::die_of(signal);
