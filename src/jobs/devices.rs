@@ -17,10 +17,11 @@ use crate::sysfs;
 /// `access` asks the devices cgroup just as `open` does. Opening could take seconds, to wake the GPU.
 pub fn held_gpus(root: &Path) -> Vec<GpuDevice> {
     let may_open = |path: &Path| access(path, AccessFlags::R_OK | AccessFlags::W_OK).is_ok();
-    held(root, may_open, || is_constrained(root, has_device_filter))
+    // The constraint is looked for first. One that came after the files were tried would give the job every GPU.
+    held(root, is_constrained(root, has_device_filter), may_open)
 }
 
-fn held(root: &Path, may_open: impl Fn(&Path) -> bool, is_constrained: impl Fn() -> bool) -> Vec<GpuDevice> {
+fn held(root: &Path, is_constrained: bool, may_open: impl Fn(&Path) -> bool) -> Vec<GpuDevice> {
     let (dev, dri) = (root.join("dev"), root.join("dev/dri"));
     let numbered = |folder: &Path, prefix: &'static str| {
         sysfs::names(folder)
@@ -35,7 +36,7 @@ fn held(root: &Path, may_open: impl Fn(&Path) -> bool, is_constrained: impl Fn()
         (GpuDevice(minor), files.all(|file| may_open(&file)))
     });
     let (open, closed): (Vec<_>, Vec<_>) = nvidia.chain(others).partition(|&(_, is_open)| is_open);
-    if open.is_empty() || (closed.is_empty() && !is_constrained()) {
+    if open.is_empty() || (closed.is_empty() && !is_constrained) {
         return Vec::new();
     }
     let partitions = kfd::partitions(root);
@@ -90,7 +91,7 @@ mod tests {
 
     fn held_without(root: &Path, denied: &[&str], is_constrained: bool) -> Vec<u8> {
         let may_open = |path: &Path| !denied.iter().any(|name| path.ends_with(name));
-        held(root, may_open, || is_constrained).into_iter().map(|gpu| gpu.0).collect()
+        held(root, is_constrained, may_open).into_iter().map(|gpu| gpu.0).collect()
     }
 
     #[test]

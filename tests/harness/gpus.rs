@@ -1,4 +1,4 @@
-//! NVIDIA GPUs, through the stand-in NVML.
+//! GPUs: NVIDIA's through the stand-in NVML, and AMD's as files.
 
 use super::*;
 
@@ -139,4 +139,66 @@ fn the_counter_of_a_gh200_covers_grace_too_so_its_power_is_used() {
         let slurmd = slurm.slurmd_at(800);
         Step::begin(slurm.slurmstepd(&slurmd), &truth).run_and_check(800);
     }
+}
+
+/// Runs two jobs that use no CPU time, of which the first is put on GPUs by `use_gpus`. Waits until
+/// they are charged at about these rates, in watts.
+#[track_caller]
+fn check_shares(slurm: &Slurm, use_gpus: impl Fn(u32), expected: [f64; 2]) {
+    let slurmd = slurm.start(Role::Slurmd);
+    let mut jobs = [(); 2].map(|()| slurm.slurmstepd(&slurmd));
+    jobs.iter_mut().for_each(|job| job.set(Set::StepPtr));
+    use_gpus(jobs[0].pid().as_raw().unsigned_abs());
+    wait_until(&format!("the jobs are charged {expected:?} W"), || {
+        let mut charges = || jobs.each_mut().map(|job| job.energy(Get::NodeEnergyUp).joules as f64);
+        let (before, began) = (charges(), std::time::Instant::now());
+        sleep(STEP_LENGTH);
+        let (after, seconds) = (charges(), began.elapsed().as_secs_f64());
+        (0..2).all(|job| ((after[job] - before[job]) / seconds / expected[job] - 1.0).abs() < 0.1)
+    });
+}
+
+/// A node of 200 W, with AMD GPUs that draw `watts`.
+fn with_amd_gpus(model: u16, watts: &[u64]) -> Slurm {
+    let slurm = Slurm::new(&["EnergyAttribution=share", "EnergyIdleWatts=200", "EnergyGPUs=separate"]);
+    slurm.node.add_bmc(200);
+    for (index, watts) in (0..).zip(watts) {
+        let (minor, power) = (128 + index, format!("{}", watts * 1_000_000));
+        let files = [(&*format!("drm/renderD{minor}/dev"), ""), ("hwmon/power1_average", &*power)];
+        slurm.node.add_card(0x10 + index, (0x1002, model), "amdgpu", &files);
+        let node = format!("/sys/class/kfd/kfd/topology/nodes/{index}");
+        slurm.node.write(&format!("{node}/gpu_id"), format!("{minor}\n"));
+        slurm.node.write(&format!("{node}/properties"), format!("drm_render_minor {minor}\n"));
+    }
+    slurm
+}
+
+fn add_queues(slurm: &Slurm, pid: u32, gpus: &[u8]) {
+    for gpu in gpus {
+        let queue = format!("/sys/class/kfd/kfd/proc/{pid}/queues/{gpu}/gpuid");
+        slurm.node.write(&queue, format!("{}\n", 128 + gpu));
+    }
+}
+
+#[test]
+fn a_job_on_all_four_amd_gpus_pays_for_them() {
+    let slurm = with_amd_gpus(0x74A1, &[500; 4]);
+    check_shares(&slurm, |pid| add_queues(&slurm, pid, &[0, 1, 2, 3]), [2100.0, 100.0]);
+}
+
+#[test]
+fn a_job_on_the_second_die_of_an_mi250_pays_half_of_the_card() {
+    let slurm = with_amd_gpus(0x740C, &[500, 0]);
+    // No job holds the first die, so the two split it with the rest of the node.
+    check_shares(&slurm, |pid| add_queues(&slurm, pid, &[1]), [250.0 + 225.0, 225.0]);
+}
+
+#[test]
+fn a_job_beside_the_mps_client_of_a_gh200_pays_its_own_part_of_grace() {
+    let slurm = Slurm::new(&["EnergyAttribution=share", "EnergyIdleWatts=200"]);
+    slurm.node.add_bmc(400);
+    let gpu = slurm.node.add_gpu(200);
+    gpu.set("name", "NVIDIA GH200 120GB");
+    gpu.set("counter_factor", 2);
+    check_shares(&slurm, |pid| gpu.set("mps_pids", pid), [300.0, 100.0]);
 }

@@ -39,6 +39,12 @@ impl Node {
         ] {
             fs::copy(CBuild::library(name, sources).compile(), node.path("lib").join(name)).unwrap();
         }
+        // The machine's own is for another processor than the emulated plugin.
+        if std::env::var_os("SJOULE_TEST_TARGET").is_some() {
+            fs::create_dir_all(node.path("programs/bin")).unwrap();
+            let program = CBuild::program("true", &["tests/support/true.c"]).compile();
+            std::os::unix::fs::symlink(program, node.path("programs/bin/true")).unwrap();
+        }
         node
     }
 

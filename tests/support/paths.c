@@ -98,6 +98,15 @@ ssize_t pread64(int fd, void *buffer, size_t size, off64_t offset)
     return sscanf(text, "errno %d", &errno) == 1 ? -1 : length;
 }
 
+/* Runs the node's own copy of a program, if it has one. */
+int execvp(const char *program, char *const arguments[])
+{
+    char own[PATH_MAX];
+    snprintf(own, sizeof own, "%s/programs%s", node_root(), program);
+    execv(own, arguments);
+    return execvpe(program, arguments, environ);
+}
+
 DIR *opendir(const char *path)
 {
     return REAL(opendir)(MOVED(path));
