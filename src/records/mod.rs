@@ -2,13 +2,14 @@
 //!
 //! The plugin writes them, and only the tool reads them.
 #![forbid(unsafe_code)]
-#![allow(dead_code, unused_imports, reason = "the commands that read records come next")]
+#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports, reason = "only the tool reads records"))]
 
 mod convert;
 mod line;
 #[cfg(feature = "cli")]
 mod read;
 mod time;
+#[allow(dead_code, reason = "the sampler does not start a recorder yet")]
 mod write;
 
 pub use convert::BootTime;
@@ -16,4 +17,5 @@ pub use line::{Components, Covers, GpuEntry, JobEntry, Line, MeterStatus};
 #[cfg(feature = "cli")]
 pub use read::*;
 pub use time::{Day, Span, Time};
+#[allow(unused_imports, reason = "the sampler does not start a recorder yet")]
 pub use write::Recorder;

@@ -8,14 +8,17 @@ mod figures;
 pub mod fuzz;
 mod generate;
 mod gpus;
+mod graph;
 mod hostlist;
 mod job;
 mod metrics;
+mod nodes;
 mod output;
 mod period;
 mod power_restore;
 mod probe;
 mod process;
+mod progress_bar;
 mod quantity;
 mod rates;
 mod record_dir;
@@ -71,6 +74,7 @@ enum Command {
     Run(run::Arguments),
     Top(top::Arguments),
     Job(job::Arguments),
+    Nodes(nodes::Arguments),
     Metrics(metrics::Arguments),
     Report(report::Arguments),
     Gpus(gpus::Arguments),
@@ -88,6 +92,7 @@ pub fn main() -> ! {
         Command::Run(arguments) => run::run(&arguments),
         Command::Top(arguments) => top::run(&arguments),
         Command::Job(arguments) => job::run(&arguments),
+        Command::Nodes(arguments) => nodes::run(&arguments),
         Command::Metrics(arguments) => metrics::run(&arguments),
         Command::Report(arguments) => report::run(&arguments),
         Command::Gpus(arguments) => gpus::run(&arguments),

@@ -15,6 +15,10 @@ pub struct Arguments {
 }
 
 impl Arguments {
+    pub fn is_named(&self) -> bool {
+        self.records.is_some()
+    }
+
     /// The folder that was named, or that of `settings`.
     pub fn configured(&self, settings: &Settings) -> Option<PathBuf> {
         self.records.clone().or_else(|| settings.record_dir.clone())

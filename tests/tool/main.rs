@@ -10,6 +10,8 @@ mod doctor;
 mod gpus;
 mod job;
 mod metrics;
+mod monitoring;
+mod nodes;
 mod power_restore;
 mod probe;
 mod report;

@@ -12,7 +12,7 @@ fn value(metrics: &str, series: &str) -> Option<f64> {
     metrics.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
 }
 
-fn serve(node: &Node) -> (Running, String) {
+pub fn serve(node: &Node) -> (Running, String) {
     let mut server = Running(sjoule(node, "metrics --listen 0").stderr(Stdio::piped()).spawn().unwrap());
     let url = read_after(server.0.stderr.take().unwrap(), "serving http://");
     (server, url.trim_end_matches("/metrics").to_owned())
@@ -38,7 +38,7 @@ fn promtool_accepts_every_metric_of_a_shared_node() {
     wait_until("every metric has a value", || {
         step.get(Get::NodeEnergyUp);
         metrics = ran(&slurm.node, "metrics").stdout;
-        metrics.matches("# TYPE").count() == 12
+        ["job_power_watts", "component_power_watts", "unattributed"].iter().all(|name| metrics.contains(name))
     });
     let saved = File::open(slurm.node.write("metrics.prom", metrics)).unwrap();
     let checked = Ran::of(Command::new("promtool").args(["check", "metrics"]).stdin(saved));

@@ -1,22 +1,21 @@
 //! Several receipts side by side, each against the first.
 
-use super::graph;
 use super::page::{self, BOLD, COMPONENTS, POWER, fitted, styled};
 use super::receipt::Receipt;
+use crate::tool::graph;
 use crate::tool::quantity::{self, percent, significant};
 
 const TITLE_WIDTH: usize = 12;
 /// More jobs than this go on in another table.
 const SIDE_BY_SIDE: usize = 3;
 const COLUMN_WIDTH: usize = (page::WIDTH - TITLE_WIDTH) / SIDE_BY_SIDE - 2;
-const CHANGE_WIDTH: usize = 6;
 const GRAPH_HEIGHT: usize = 3;
 
 /// A figure of a receipt, if it is known.
 type Figure<'a> = &'a dyn Fn(&Receipt) -> Option<f64>;
 
 pub fn render(receipts: &[Receipt]) -> String {
-    let columns = |receipt| graph::columns(receipt, COLUMN_WIDTH);
+    let columns = |receipt: &Receipt| receipt.columns(COLUMN_WIDTH);
     let top = receipts.iter().flat_map(columns).flatten().fold(0.0, f64::max);
     let tables = receipts.chunks(SIDE_BY_SIDE).map(|shown| Table { first: &receipts[0], shown }.lines(top));
     let notes = receipts
@@ -45,6 +44,7 @@ impl Table<'_> {
             self.words("Job", |receipt| Some(receipt.job.clone())).map(|row| styled(BOLD, row.trim_end())),
             self.words("Name", |receipt| Some(receipt.name.clone())),
             self.words("State", |receipt| Some(receipt.state.clone())),
+            self.words("Figures", |receipt| (!receipt.complete).then(|| "incomplete".into())),
             self.words("Nodes", |receipt| Some(receipt.nodes.len().to_string())),
             self.figures("Time", &|receipt| Some(receipt.seconds as f64), |seconds| {
                 quantity::duration(seconds as u64)
@@ -67,7 +67,7 @@ impl Table<'_> {
             self.words("Estimated", estimated),
             self.words("Idle GPUs", idle),
         ]);
-        let graph = |receipt| graph::lines(&graph::columns(receipt, COLUMN_WIDTH), top, GRAPH_HEIGHT);
+        let graph = |receipt: &Receipt| graph::lines(&receipt.columns(COLUMN_WIDTH), top, GRAPH_HEIGHT);
         let graphs = Vec::from_iter(self.shown.iter().map(graph));
         let graph_rows = (0..GRAPH_HEIGHT).filter(|_| top > 0.0).map(|line| {
             let title = [quantity::watts(top), String::new(), "0 W".into()][line].clone();
@@ -96,7 +96,7 @@ impl Table<'_> {
                 Some(base) => format!("{:+}%", ((value / base - 1.0) * 100.0).round() as i64),
                 None => String::new(),
             };
-            Some(format!("{:1$}{change:>CHANGE_WIDTH$}", shown(value), COLUMN_WIDTH - CHANGE_WIDTH))
+            Some(format!("{:12} {change}", shown(value)))
         })
     }
 }

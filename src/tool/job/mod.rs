@@ -1,7 +1,6 @@
 //! `sjoule job`: a job's receipt, or several side by side.
 
 mod comparison;
-mod graph;
 mod live;
 mod page;
 mod receipt;

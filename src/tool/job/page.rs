@@ -6,9 +6,9 @@ use clap::builder::styling::{AnsiColor, Style};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
-use super::graph;
 use super::receipt::{Gpu, Node, Receipt};
 use crate::records::Time;
+use crate::tool::graph;
 use crate::tool::output::{counted, printable, shortened};
 use crate::tool::quantity::{self, percent, significant};
 use crate::tool::rates::{Rate, Rates};
@@ -76,7 +76,11 @@ pub fn mass(kg: f64) -> String {
 
 /// With two decimals, or as many as a small amount needs.
 pub fn money(amount: f64) -> String {
-    if amount.abs() < 0.1 { significant(amount) } else { format!("{amount:.2}") }
+    if amount != 0.0 && amount.abs() < 0.01 {
+        significant(amount).trim_end_matches('0').to_owned()
+    } else {
+        format!("{amount:.2}")
+    }
 }
 
 impl Page<'_> {
@@ -192,7 +196,7 @@ impl Page<'_> {
 
     fn graph(&self) -> Vec<String> {
         let Receipt { start, end, .. } = *self.receipt;
-        let columns = graph::columns(self.receipt, GRAPH_WIDTH);
+        let columns = self.receipt.columns(GRAPH_WIDTH);
         let Some(top) = columns.iter().flatten().copied().reduce(f64::max).filter(|&top| top > 0.0) else {
             return Vec::new();
         };

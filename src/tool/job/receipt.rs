@@ -199,6 +199,23 @@ impl Receipt {
         (self.complete && seconds > 0.0).then(|| self.joules as f64 / seconds)
     }
 
+    /// The mean watts in each of `count` equal parts of the job's time; `None` where they are unknown.
+    pub fn columns(&self, count: usize) -> Vec<Option<f64>> {
+        let edge =
+            |index: usize| self.start + self.end.since(self.start).mul_f64(index as f64 / count as f64);
+        let mean = |column: Span| {
+            let (mut joules, mut seconds) = (0.0, 0.0);
+            for point in &self.timeline {
+                let span =
+                    Span { start: point.time, end: point.time + Duration::from_secs_f64(point.seconds) };
+                let shared = span.within(column).length().as_secs_f64();
+                (joules, seconds) = (joules + point.watts * shared, seconds + shared);
+            }
+            (seconds > 0.0).then(|| joules / seconds)
+        };
+        (0..count).map(|index| mean(Span { start: edge(index), end: edge(index + 1) })).collect()
+    }
+
     /// What the reader should know of these figures. `has_records` is whether a folder of them was read.
     pub fn doubts(&self, has_records: bool) -> Vec<String> {
         let named = |is_meant: fn(&Node) -> bool| {

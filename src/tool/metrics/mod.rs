@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 
 use super::{Outcome, SUCCESS, figures, output, setup};
 use crate::config::Settings;
+use crate::energy::Energy;
 use crate::os;
 use crate::tool::watch::Watch;
 
@@ -41,7 +42,13 @@ pub fn run(arguments: &Arguments) -> Outcome {
         Some(_) => arguments.files.settings(),
         None => arguments.state.find(&arguments.files)?.0,
     };
-    let mut source = Source { settings, state: &arguments.state, own: None, has_ledger: false };
+    let mut source = Source {
+        settings,
+        state: &arguments.state,
+        own: None,
+        has_ledger: false,
+        bridged: arguments.listen.map(|_| Bridged::default()),
+    };
     let Some(address) = arguments.listen else {
         output::print(source.scrape()?)?;
         if source.own.is_some() {
@@ -69,6 +76,22 @@ struct Source<'a> {
     state: &'a setup::State,
     own: Option<Watch>,
     has_ledger: bool,
+    bridged: Option<Bridged>,
+}
+
+/// The sum of the rises of the ledger's estimated energy. That figure itself falls when a counter fills in
+/// a gap, so Prometheus cannot take its rate.
+#[derive(Default)]
+struct Bridged {
+    sum: Energy,
+    last: Option<Energy>,
+}
+
+impl Bridged {
+    fn update(&mut self, estimated: Energy) -> Energy {
+        self.sum += (estimated - self.last.replace(estimated).unwrap_or(estimated)).max(Energy::ZERO);
+        self.sum
+    }
 }
 
 impl Source<'_> {
@@ -95,6 +118,21 @@ impl Source<'_> {
             }
         };
         // Whoever runs this, others will read it, and only root may see finer than whole joules.
-        Ok(text::render(&summary.coarse(), is_sampling, os::now()))
+        let summary = summary.coarse();
+        let bridged = self.bridged.as_mut().map(|bridged| bridged.update(summary.estimated));
+        Ok(text::render(&summary, is_sampling, bridged, os::now()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::joules;
+
+    #[test]
+    fn bridged_energy_counts_from_the_first_scrape_and_never_falls() {
+        let mut bridged = Bridged::default();
+        let sums = [500, 800, 500, 550].map(|estimated| bridged.update(joules(estimated)).whole());
+        assert_eq!(sums, [0, 300, 300, 350]);
     }
 }

@@ -1,33 +1,46 @@
 //! A summary in Prometheus's classic text format, which promtool and the textfile collector take.
 //!
-//! What is unknown is left out. The names are an interface: docs/tool.md lists them.
+//! What is unknown is left out. The names are an interface: docs/monitoring.md lists them.
 
 use crate::energy::{Energy, Moment, Power, Status, Summary};
 
-/// A value, with the name and the value of its label if it has one.
-type Sample = (Option<(&'static str, String)>, Option<f64>);
+/// A value, with the names and values of its labels.
+type Sample = (Vec<(&'static str, String)>, Option<f64>);
 
-/// If no sampler runs, the totals stand, and what was recent power no longer is.
-pub fn render(summary: &Summary, is_sampling: bool, now: Moment) -> String {
+/// If no sampler runs, the totals stand, and what was recent power no longer is. `bridged` is the sum of all
+/// estimates, which only a server can know.
+pub fn render(summary: &Summary, is_sampling: bool, bridged: Option<Energy>, now: Moment) -> String {
     let joules = |energy: Energy| Some(energy.as_f64());
     let watts = |power: Option<Power>| power.filter(|_| is_sampling).map(Power::as_f64);
-    let alone = |value| vec![(None, value)];
+    let alone = |value| vec![(Vec::new(), value)];
     // A node that has never had a meter has not used 0 J.
     let metered =
         |energy| joules(energy).filter(|_| summary.active.is_some() || summary.energy > Energy::ZERO);
-    let components = summary.components.iter().map(|part| (Some(("component", part.name.clone())), part));
+    let components = summary.components.iter().map(|part| (vec![("component", part.name.clone())], part));
     // Prometheus keeps the label `job` for itself.
-    let jobs = summary.jobs.iter().map(|job| (Some(("slurm_job", job.id.to_string())), job));
+    let jobs = summary.jobs.iter().map(|job| (vec![("slurm_job", job.id.to_string())], job));
+    let job_components = jobs.clone().flat_map(|(job, summary)| {
+        let usage = &summary.usage;
+        let gpu = usage.gpus.iter().map(|gpu| gpu.energy).reduce(|sum, more| sum + more);
+        [("cpu", usage.cpu), ("memory", usage.memory), ("gpu", gpu)].map(|(name, energy)| {
+            ([job.clone(), vec![("component", name.into())]].concat(), energy.and_then(joules))
+        })
+    });
+    let idle_gpus = jobs.clone().flat_map(|(job, summary)| {
+        let usage = &summary.usage;
+        let labels = move |gpu: &str| [job.clone(), vec![("gpu", gpu.into())]].concat();
+        usage.gpus.iter().map(move |gpu| (labels(&gpu.name), Some(gpu.idle.as_secs() as f64)))
+    });
     let meters = summary.meters.iter().map(|meter| {
         let is_up = match meter.status {
             Status::Present => Some(1.0),
             Status::Failing => Some(0.0),
             Status::Absent | Status::Unprobed => None,
         };
-        (Some(("meter", meter.name.clone())), is_up.filter(|_| is_sampling))
+        (vec![("meter", meter.name.clone())], is_up.filter(|_| is_sampling))
     });
 
-    let families: [(&str, &str, Vec<Sample>); 12] = [
+    let families: Vec<(&str, &str, Vec<Sample>)> = vec![
         ("sampler_up", "Whether the meters are being read.", alone(Some(u8::from(is_sampling).into()))),
         ("node_energy_joules_total", "Energy that the node has used.", alone(metered(summary.energy))),
         ("node_power_watts", "Recent power of the node.", alone(watts(summary.power))),
@@ -37,6 +50,16 @@ pub fn render(summary: &Summary, is_sampling: bool, now: Moment) -> String {
             alone(metered(summary.estimated)),
         ),
         (
+            "node_bridged_energy_joules_total",
+            "Energy that was estimated while this server ran, also if a counter filled it in later.",
+            alone(bridged.and_then(metered)),
+        ),
+        (
+            "node_meter_partial",
+            "Whether the node's total covers only a part of it.",
+            alone(summary.active.as_ref().map(|_| u8::from(summary.partial).into())),
+        ),
+        (
             "node_reading_age_seconds",
             "Time since the node's meter last gave a good reading.",
             alone(summary.read_at.map(|at| now.since(at).as_millis() as f64 / 1000.0)),
@@ -44,7 +67,7 @@ pub fn render(summary: &Summary, is_sampling: bool, now: Moment) -> String {
         (
             "node_meter_info",
             "The meter that gives the node's total.",
-            summary.active.iter().map(|active| (Some(("meter", active.clone())), Some(1.0))).collect(),
+            summary.active.iter().map(|active| (vec![("meter", active.clone())], Some(1.0))).collect(),
         ),
         ("meter_up", "Whether a meter that the node has is working.", meters.collect()),
         (
@@ -57,6 +80,13 @@ pub fn render(summary: &Summary, is_sampling: bool, now: Moment) -> String {
             "Recent power of a part of the node.",
             components.map(|(label, part)| (label, watts(part.power))).collect(),
         ),
+        ("jobs", "Jobs that run on this node.", alone(is_sampling.then_some(summary.jobs.len() as f64))),
+        (
+            "job_component_energy_joules_total",
+            "The part of a running job's energy that its processors, memory or GPUs used.",
+            job_components.collect(),
+        ),
+        ("job_gpu_idle_seconds_total", "Time in which a running job's GPU did no work.", idle_gpus.collect()),
         (
             "job_energy_joules_total",
             "Energy that a running job has been charged on this node.",
@@ -81,9 +111,11 @@ pub fn render(summary: &Summary, is_sampling: bool, now: Moment) -> String {
 }
 
 fn family(name: &str, help: &str, samples: &[Sample]) -> Vec<String> {
-    let known = samples.iter().filter_map(|(label, value)| {
-        let label = label.as_ref().map(|(name, value)| format!("{{{name}=\"{}\"}}", escaped(value)));
-        Some(format!("sjoule_{name}{} {}", label.unwrap_or_default(), (*value)?))
+    let known = samples.iter().filter_map(|(labels, value)| {
+        let labels =
+            Vec::from_iter(labels.iter().map(|(name, value)| format!("{name}=\"{}\"", escaped(value))));
+        let labels = if labels.is_empty() { String::new() } else { format!("{{{}}}", labels.join(",")) };
+        Some(format!("sjoule_{name}{labels} {}", (*value)?))
     });
     let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
     let mut lines = vec![format!("# HELP sjoule_{name} {help}"), format!("# TYPE sjoule_{name} {kind}")];
@@ -97,8 +129,11 @@ fn escaped(label: &str) -> String {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
-    use crate::testing::at;
+    use crate::energy::GpuUsage;
+    use crate::testing::{at, joules};
     use crate::tool::samples::busy_node;
 
     #[test]
@@ -106,16 +141,23 @@ mod tests {
         let mut summary = busy_node(0);
         summary.components.truncate(3);
         summary.components[2].name = "a\"b\\c\n".into();
-        insta::assert_snapshot!("metrics", render(&summary, true, at(1.5)));
+        summary.jobs[0].usage.cpu = Some(joules(5000));
+        summary.jobs[0].usage.gpus = vec![GpuUsage {
+            name: "gpu0".into(),
+            energy: joules(9000),
+            idle: Duration::from_secs(7),
+            key: String::new(),
+        }];
+        insta::assert_snapshot!("metrics", render(&summary, true, Some(summary.estimated), at(1.5)));
     }
 
     #[test]
     fn what_is_unknown_is_left_out() {
-        let stale = render(&busy_node(0), false, at(900.0));
+        let stale = render(&busy_node(0), false, None, at(900.0));
         assert!(
             !stale.contains("power_watts") && stale.contains("\nsjoule_node_energy_joules_total 1234567\n")
         );
         let unmetered = Summary { active: None, energy: Energy::ZERO, power: None, ..busy_node(0) };
-        assert!(!render(&unmetered, true, at(0.0)).contains("sjoule_node_energy"));
+        assert!(!render(&unmetered, true, None, at(0.0)).contains("sjoule_node_energy"));
     }
 }

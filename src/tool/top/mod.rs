@@ -12,7 +12,7 @@ use nix::sys::signal::Signal;
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 
-use self::rows::{Kind, Row};
+use self::rows::{Clock, Kind, Row};
 use self::screen::Screen;
 use super::output::{self, cell, known};
 use super::process::HeldSignals;
@@ -22,6 +22,9 @@ use crate::tool::watch::Watch;
 
 /// How soon a signal is noticed.
 const TICK: Duration = Duration::from_millis(250);
+
+const ON_A_LOGIN_NODE: &str =
+    "on a login node, `sjoule job ID` shows a job's energy, and `sjoule nodes` the cluster's";
 
 const EXAMPLES: &str = "\
 Examples:
@@ -49,6 +52,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Outcome {
     let (settings, folder) = arguments.state.find(&arguments.files)?;
+    let has_no_slurmd = folder.is_none();
     let watch = Watch::open(&settings, folder)?;
     let node = match &watch {
         Watch::Published(folder) => setup::node_name(folder),
@@ -56,16 +60,27 @@ pub fn run(arguments: &Arguments) -> Outcome {
     };
     let summary = watch.summary()?;
     if let Some(why) = figures::why_unmetered(&watch, &summary) {
+        if has_no_slurmd {
+            bail!(
+                "no slurmd runs here, and no meter can be read; `sjoule probe` says why; {ON_A_LOGIN_NODE}"
+            );
+        }
         bail!(why);
     }
     if arguments.json || !io::stdout().is_terminal() {
+        if has_no_slurmd {
+            output::note(format_args!(
+                "no slurmd runs here, so these are this host's own figures; {ON_A_LOGIN_NODE}"
+            ));
+        }
         return print_once(&watch, &node, arguments.json);
     }
     let interval = arguments.interval.max(Duration::from_secs(1));
     // Held, so that the terminal is put back as it was.
     let signals = HeldSignals::hold(&[Signal::SIGTERM, Signal::SIGINT, Signal::SIGQUIT])?;
-    let shown = ratatui::try_init()
-        .and_then(|terminal| show(terminal, Screen::new(node, interval, summary), &watch, &signals));
+    let mut screen = Screen::new(node, Clock::system(), interval, summary);
+    screen.has_no_slurmd = has_no_slurmd;
+    let shown = ratatui::try_init().and_then(|terminal| show(terminal, screen, &watch, &signals));
     let _ = ratatui::try_restore();
     shown.context("cannot use the terminal")?;
     Ok(SUCCESS)
@@ -113,7 +128,8 @@ fn show(
 fn print_once(watch: &Watch, node: &str, json: bool) -> Outcome {
     let summary = figures::with_power(watch)?;
     figures::faults(&summary).for_each(output::note);
-    let rows = rows::of(&summary, node);
+    let clock = Clock::system();
+    let rows = rows::of(&summary, node, &clock);
     if json {
         let of = |kind| rows.iter().filter(|row| row.kind == kind).collect::<Vec<&Row>>();
         output::json(&serde_json::json!({
@@ -121,6 +137,7 @@ fn print_once(watch: &Watch, node: &str, json: bool) -> Outcome {
             "source": summary.active,
             "watts": rows[0].watts,
             "joules": rows[0].joules,
+            "since": rows[0].since,
             "estimated_joules": summary.estimated.as_f64(),
             "unattributed_joules": summary.unattributed.map(|energy| energy.as_f64()),
             "age_seconds": summary.read_at.map(|at| os::now().since(at).as_secs_f64()),
@@ -130,9 +147,15 @@ fn print_once(watch: &Watch, node: &str, json: bool) -> Outcome {
         }))?;
     } else {
         let lines = rows.iter().map(|row| {
-            [cell(row.label()), known(row.watts.map(quantity::watts)), cell(quantity::joules(row.joules))]
+            let since = known(row.since.map(|time| clock.shown(time, "%F %T")));
+            [
+                cell(row.label()),
+                known(row.watts.map(quantity::watts)),
+                cell(quantity::joules(row.joules)),
+                since,
+            ]
         });
-        output::print(output::table(&["NAME", ">POWER", ">ENERGY"], lines))?;
+        output::print(output::table(&["NAME", ">POWER", ">ENERGY", "SINCE"], lines))?;
     }
     Ok(SUCCESS)
 }

@@ -1,8 +1,10 @@
 //! A summary as a list of things that have a power and an energy.
 
+use jiff::tz::TimeZone;
 use serde::Serialize;
 
-use crate::energy::{Energy, Power, Summary};
+use crate::energy::{Energy, Moment, Power, Summary};
+use crate::records::{BootTime, Time};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
@@ -22,32 +24,64 @@ pub struct Row {
     pub name: String,
     pub watts: Option<f64>,
     pub joules: f64,
+    /// From when `joules` is counted.
+    pub since: Option<Time>,
 }
 
 impl Row {
-    fn new(kind: Kind, name: impl ToString, power: Option<Power>, energy: Energy) -> Self {
-        Self { kind, name: name.to_string(), watts: power.map(Power::as_f64), joules: energy.as_f64() }
-    }
-
     pub fn label(&self) -> String {
         if self.kind == Kind::Job { format!("job {}", self.name) } else { self.name.clone() }
     }
 }
 
+/// Shows moments as times of the wall clock.
+pub struct Clock {
+    pub boot_time: BootTime,
+    pub zone: TimeZone,
+}
+
+impl Clock {
+    pub fn system() -> Self {
+        Self { boot_time: BootTime::of(crate::os::now(), Time::now()), zone: TimeZone::system() }
+    }
+
+    pub fn shown(&self, time: Time, form: &str) -> String {
+        self.zone.to_datetime(time.into()).strftime(form).to_string()
+    }
+
+    /// "09:12" within a day of `now`, else "Mar 01".
+    pub fn brief(&self, time: Time, now: Moment) -> String {
+        let is_recent = self.boot_time.time_of(now).since(time).as_secs() < 86_400;
+        self.shown(time, if is_recent { "%H:%M" } else { "%b %d" })
+    }
+}
+
 /// The node, its components, what no job was charged, the jobs, and the steps.
-pub fn of(summary: &Summary, node: &str) -> Vec<Row> {
-    let mut rows = vec![Row::new(Kind::Node, node, summary.power, summary.energy)];
+pub fn of(summary: &Summary, node: &str, clock: &Clock) -> Vec<Row> {
+    let row = |kind, name: &str, power: Option<Power>, energy: Energy, began: Option<Moment>| Row {
+        kind,
+        name: name.into(),
+        watts: power.map(Power::as_f64),
+        joules: energy.as_f64(),
+        since: began.map(|began| clock.boot_time.time_of(began)),
+    };
+    let Summary { components, jobs, began, .. } = summary;
+    let mut rows = vec![row(Kind::Node, node, summary.power, summary.energy, *began)];
     rows.extend(
-        summary.components.iter().map(|part| Row::new(Kind::Component, &part.name, part.power, part.energy)),
+        components.iter().map(|part| row(Kind::Component, &part.name, part.power, part.energy, *began)),
     );
     rows.extend(summary.unattributed.map(|energy| {
-        let charged: Option<Power> = summary.jobs.iter().map(|job| job.power).sum();
+        let charged: Option<Power> = jobs.iter().map(|job| job.power).sum();
         let rest = summary.power.zip(charged).map(|(all, charged)| (all - charged).max(Power::ZERO));
-        Row::new(Kind::Unattributed, "no job", rest, energy)
+        row(Kind::Unattributed, "no job", rest, energy, *began)
     }));
-    rows.extend(summary.jobs.iter().map(|job| Row::new(Kind::Job, job.id, job.power, job.energy)));
+    rows.extend(
+        jobs.iter().map(|job| row(Kind::Job, &job.id.to_string(), job.power, job.energy, Some(job.began))),
+    );
     let mut steps: Vec<_> = summary.steps.iter().collect();
     steps.sort_by_key(|step| (step.job, step.began));
-    rows.extend(steps.into_iter().map(|step| Row::new(Kind::Step, &step.name, step.power, step.energy)));
+    rows.extend(
+        steps.into_iter().map(|step| row(Kind::Step, &step.name, step.power, step.energy, Some(step.began))),
+    );
     rows
 }

@@ -11,7 +11,7 @@ use ratatui::text::Line;
 use ratatui::widgets::{self, Block, BorderType, Paragraph, Sparkline, Table, Wrap};
 
 use super::history::History;
-use super::rows::{self, Kind, Row};
+use super::rows::{self, Clock, Kind, Row};
 use crate::energy::{Energy, Moment, RECENT, Summary};
 use crate::tool::output::printable;
 use crate::tool::{figures, quantity};
@@ -19,11 +19,15 @@ use crate::tool::{figures, quantity};
 const NAME_WIDTH: u16 = 10;
 const POWER_WIDTH: u16 = 7;
 const ENERGY_WIDTH: u16 = 7;
+const SINCE_WIDTH: u16 = 6;
 /// The graph, its frame included, gives up lines to the lists down to this.
 const LOWEST_GRAPH: u16 = 9;
 
 pub struct Screen {
     node: String,
+    clock: Clock,
+    /// Whether no slurmd runs here, as on a login node.
+    pub has_no_slurmd: bool,
     pub interval: Duration,
     summary: Summary,
     /// Why `summary` could not be renewed.
@@ -34,14 +38,24 @@ pub struct Screen {
 }
 
 impl Screen {
-    pub fn new(node: String, interval: Duration, summary: Summary) -> Self {
-        let rows = rows::of(&summary, &node);
-        Self { node, interval, summary, trouble: None, rows, history: History::default(), scroll: 0 }
+    pub fn new(node: String, clock: Clock, interval: Duration, summary: Summary) -> Self {
+        let rows = rows::of(&summary, &node, &clock);
+        Self {
+            node,
+            clock,
+            has_no_slurmd: false,
+            interval,
+            summary,
+            trouble: None,
+            rows,
+            history: History::default(),
+            scroll: 0,
+        }
     }
 
     pub fn record(&mut self, summary: io::Result<Summary>) {
         self.trouble = summary.map(|summary| self.summary = summary).err().map(|error| error.to_string());
-        self.rows = rows::of(&self.summary, &self.node);
+        self.rows = rows::of(&self.summary, &self.node, &self.clock);
         if self.trouble.is_some() {
             self.rows.iter_mut().for_each(|row| row.watts = None);
         }
@@ -67,19 +81,29 @@ impl Screen {
 
         frame.render_widget(self.headline(now), head);
         self.draw_graph(frame, graph);
-        let work_title = if self.summary.unattributed.is_some() { "Jobs and steps" } else { "Steps" };
+        let (parts_title, work_title) =
+            (format!("Components{}", self.since(now)), "Jobs and steps, and since when");
         if parts.is_empty() {
-            self.draw_list(frame, lists, work_title, &work, Color::Magenta);
+            self.draw_list(frame, lists, work_title, &work, Color::Magenta, now);
         } else {
-            let [left, right] = Layout::horizontal([Fill(1); 2]).areas(lists);
-            self.draw_list(frame, left, "Components", &parts, Color::Green);
-            self.draw_list(frame, right, work_title, &work, Color::Magenta);
+            let [left, right] = Layout::horizontal([Fill(9), Fill(11)]).areas(lists);
+            self.draw_list(frame, left, &parts_title, &parts, Color::Green, now);
+            self.draw_list(frame, right, work_title, &work, Color::Magenta, now);
         }
         let footer = match trouble {
             Some(trouble) => Paragraph::new(printable(&trouble).into_owned()).red().wrap(Wrap { trim: true }),
+            None if self.has_no_slurmd => {
+                Paragraph::new(" q quit   No slurmd runs here. For a job's energy, use `sjoule job ID`.")
+                    .dim()
+            }
             None => Paragraph::new(" q quit   ↑↓ scroll").dim(),
         };
         frame.render_widget(footer, foot);
+    }
+
+    /// From when the node's energy and its components' are counted.
+    fn since(&self, now: Moment) -> String {
+        self.rows[0].since.map(|time| format!(" since {}", self.clock.brief(time, now))).unwrap_or_default()
     }
 
     fn headline(&self, now: Moment) -> Line<'_> {
@@ -87,7 +111,7 @@ impl Screen {
         let node = &self.rows[0];
         let mut line = Line::from(format!(" {}  ", printable(&node.name)).bold());
         line.push_span(watts(node).bold().cyan());
-        line.push_span(format!("  {}", quantity::joules(node.joules)));
+        line.push_span(format!("  {}{}", quantity::joules(node.joules), self.since(now)));
         if *estimated >= Energy::from_whole(1) {
             line.push_span(format!(" ({} estimated)", quantity::joules(estimated.as_f64())));
         }
@@ -117,36 +141,52 @@ impl Screen {
         frame.render_widget(Sparkline::default().data(samples).max(top).cyan(), plot);
     }
 
-    fn draw_list(&self, frame: &mut Frame, area: Rect, title: &str, rows: &[&Row], colour: Color) {
+    fn draw_list(
+        &self,
+        frame: &mut Frame,
+        area: Rect,
+        title: &str,
+        rows: &[&Row],
+        colour: Color,
+        now: Moment,
+    ) {
         let inside = framed("").inner(area);
         let first = self.scroll.min(rows.len().saturating_sub(inside.height.into()));
         let shown = &rows[first..rows.len().min(first + usize::from(inside.height))];
         let place = if shown.len() < rows.len() {
-            format!(", {} to {} of {}", first + 1, first + shown.len(), rows.len())
+            format!(" {} to {} of {} ", first + 1, first + shown.len(), rows.len())
         } else {
             String::new()
         };
-        let block = framed(&format!("{title}{place}"));
+        let block = framed(title).title_bottom(Line::from(place).right_aligned());
         if rows.is_empty() {
             return frame.render_widget(Paragraph::new("none is running").dim().block(block), area);
         }
         let longest_name = shown.iter().map(|row| row.label().len()).max().unwrap_or(0);
         let name_width =
             u16::try_from(longest_name).unwrap_or(u16::MAX).min(inside.width / 2).max(NAME_WIDTH);
-        let trail_width = inside.width.saturating_sub(name_width + POWER_WIDTH + ENERGY_WIDTH + 3);
+        // The components share one start, which is in their title.
+        let since_width = if rows[0].kind == Kind::Component { 0 } else { SINCE_WIDTH + 1 };
+        let energy_width = ENERGY_WIDTH + since_width;
+        let trail_width = inside.width.saturating_sub(name_width + POWER_WIDTH + energy_width + 3);
         let trails: Vec<_> = shown.iter().map(|row| self.history.last(row, trail_width.into())).collect();
         // One scale for the list, so that its trails can be compared.
         let top = trails.iter().flatten().flatten().copied().max().unwrap_or(0);
         let lines = shown.iter().zip(&trails).map(|(row, samples)| {
+            let since = row.since.map(|time| self.clock.brief(time, now)).unwrap_or_default();
+            let mut energy = Line::from(quantity::joules(row.joules)).right_aligned();
+            if since_width > 0 {
+                energy.push_span(format!("{since:>0$}", usize::from(since_width)).dim());
+            }
             widgets::Row::new([
                 Line::from(printable(&row.label()).into_owned()),
                 Line::from(watts(row)).right_aligned().bold(),
-                Line::from(quantity::joules(row.joules)).right_aligned(),
+                energy,
                 Line::from(trail(samples, top)).fg(colour),
             ])
         });
         frame.render_widget(
-            Table::new(lines, [name_width, POWER_WIDTH, ENERGY_WIDTH, trail_width]).block(block),
+            Table::new(lines, [name_width, POWER_WIDTH, energy_width, trail_width]).block(block),
             area,
         );
     }
@@ -176,10 +216,12 @@ fn trail(samples: &[Option<u64>], top: u64) -> String {
 
 #[cfg(test)]
 mod tests {
+    use jiff::tz::TimeZone;
     use ratatui::Terminal;
     use ratatui::backend::TestBackend;
 
     use super::*;
+    use crate::records::BootTime;
     use crate::testing::at;
     use crate::tool::samples::busy_node;
 
@@ -190,7 +232,8 @@ mod tests {
     }
 
     fn watched_for_a_while() -> Screen {
-        let mut screen = Screen::new("node1".into(), Duration::from_secs(1), busy_node(0));
+        let clock = Clock { boot_time: BootTime(1_772_352_720_000), zone: TimeZone::UTC };
+        let mut screen = Screen::new("node1".into(), clock, Duration::from_secs(1), busy_node(0));
         (0..60).for_each(|second| screen.record(Ok(busy_node(second))));
         screen
     }
@@ -204,9 +247,9 @@ mod tests {
     fn a_list_scrolls_to_its_end_and_no_further() {
         let mut screen = watched_for_a_while();
         screen.scroll_by(1000);
-        assert!(drawn(&mut screen, 80, 16).contains("Components, 8 to 10 of 10"));
+        assert!(drawn(&mut screen, 80, 16).contains(" 8 to 10 of 10 "));
         screen.scroll_by(-1);
-        assert!(drawn(&mut screen, 80, 16).contains("Components, 7 to 9 of 10"));
+        assert!(drawn(&mut screen, 80, 16).contains(" 7 to 9 of 10 "));
     }
 
     #[test]

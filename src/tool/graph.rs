@@ -1,8 +1,5 @@
 //! Bars and graphs made of block characters.
 
-use super::receipt::Receipt;
-use crate::records::{Span, Time};
-
 const EIGHTHS_WIDE: [char; 8] = ['▏', '▎', '▍', '▌', '▋', '▊', '▉', '█'];
 const EIGHTHS_HIGH: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 
@@ -15,22 +12,6 @@ pub fn bar(part: f64, width: usize) -> String {
 
 fn eighths(part: f64, cells: usize) -> usize {
     ((part.min(1.0) * 8.0 * cells as f64).round() as usize).max(usize::from(part > 0.0))
-}
-
-/// The job's mean watts in each of `count` equal parts of its time; `None` where they are unknown.
-pub fn columns(receipt: &Receipt, count: usize) -> Vec<Option<f64>> {
-    let (start, length) = (receipt.start.millis(), receipt.end.millis() - receipt.start.millis());
-    let edge = |index: usize| Time::from_millis(start + length * index as i64 / count as i64);
-    let mean = |column: Span| {
-        let (mut joules, mut seconds) = (0.0, 0.0);
-        for point in &receipt.timeline {
-            let end = point.time + std::time::Duration::from_secs_f64(point.seconds);
-            let shared = Span { start: point.time, end }.within(column).length().as_secs_f64();
-            (joules, seconds) = (joules + point.watts * shared, seconds + shared);
-        }
-        (seconds > 0.0).then(|| joules / seconds)
-    };
-    (0..count).map(|index| mean(Span { start: edge(index), end: edge(index + 1) })).collect()
 }
 
 /// The lines of a graph of `columns` from 0 to `top`, the highest first.

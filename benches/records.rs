@@ -1,0 +1,131 @@
+//! The time and the peak memory of `sjoule job` and `sjoule nodes` on the records of 1000 nodes.
+//!
+//! The targets are 2 s for a job of a day, and 20 s and 100 MiB for `nodes` over 30 days. The records take
+//! 90 MB a day in the temporary folder. `SJOULE_BENCH_DAYS=300` measures a longer period.
+
+use std::error::Error;
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::Command;
+use std::time::Instant;
+
+use jiff::Timestamp;
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::time::TimeValLike;
+
+const NODES: i64 = 1000;
+const DAY: i64 = 86_400;
+const QUARTER: i64 = 900;
+/// 2025-01-01 00:00 UTC.
+const START: i64 = 1_735_689_600;
+const WATTS: i64 = 2000;
+const RUNS: usize = 3;
+
+type Outcome<T> = Result<T, Box<dyn Error>>;
+
+fn main() -> Outcome<()> {
+    // `cargo test --all-targets` runs this too, on a debug build, where the figures would mean nothing.
+    if !std::env::args().any(|argument| argument == "--bench") {
+        return Ok(());
+    }
+    let days: i64 = std::env::var("SJOULE_BENCH_DAYS").map_or(Ok(30), |days| days.parse())?;
+    let folder = tempfile::tempdir()?;
+    for day in 0..days {
+        let files = folder.path().join(date(day)?);
+        fs::create_dir(&files)?;
+        (0..NODES).try_for_each(|node| write_day(&files, node, day))?;
+    }
+    let bytes = folder.path().join(date(0)?).join("n000.jsonl").metadata()?.len();
+    println!("a node with four GPUs and a job writes {:.0} kB a day", bytes as f64 / 1000.0);
+    write_sacct(folder.path())?;
+
+    println!("{NODES} nodes, the median of {RUNS} runs");
+    for period in [days / 10, days] {
+        let arguments = ["nodes", "--since", &date(0)?, "--until", &date(period)?];
+        measure(&format!("nodes, {period} days"), folder.path(), &arguments, "/total/joules", period)?;
+    }
+    measure("job, 1 day", folder.path(), &["job", "1"], "/joules", 1)
+}
+
+fn date(day: i64) -> Outcome<String> {
+    Ok(Timestamp::from_second(START + day * DAY)?.strftime("%F").to_string())
+}
+
+/// Runs the tool, and requires the energy of `days` at `pointer` in its output.
+fn measure(title: &str, folder: &Path, arguments: &[&str], pointer: &str, days: i64) -> Outcome<()> {
+    let cpu_seconds = || {
+        let usage = getrusage(UsageWho::RUSAGE_CHILDREN)?;
+        nix::Result::Ok((usage.user_time() + usage.system_time()).num_microseconds() as f64 / 1e6)
+    };
+    let (mut seconds, cpu_before) = (Vec::new(), cpu_seconds()?);
+    for _ in 0..RUNS {
+        let began = Instant::now();
+        let mut command = Command::new(env!("CARGO_BIN_EXE_sjoule"));
+        command
+            .args(arguments)
+            .arg("--json")
+            .arg("--records")
+            .arg(folder)
+            .env("PATH", folder)
+            .env("TZ", "UTC");
+        let output = command.output()?;
+        seconds.push(began.elapsed().as_secs_f64());
+        assert_eq!(String::from_utf8_lossy(&output.stderr), "");
+        let result: serde_json::Value = serde_json::from_slice(&output.stdout)?;
+        assert_eq!(result.pointer(pointer), Some(&(NODES * days * DAY * WATTS).into()));
+    }
+    seconds.sort_by(f64::total_cmp);
+    let cpu = (cpu_seconds()? - cpu_before) / RUNS as f64;
+    let mebibytes = getrusage(UsageWho::RUSAGE_CHILDREN)?.max_rss() as f64 / 1024.0;
+    println!(
+        "{title:<16} {:.2} s, {cpu:.2} s of CPU time; the most memory so far is {mebibytes:.1} MiB",
+        seconds[RUNS / 2]
+    );
+    Ok(())
+}
+
+/// Each day has one job, on all nodes.
+fn write_day(folder: &Path, node: i64, day: i64) -> io::Result<()> {
+    let mut file = BufWriter::new(File::create(folder.join(format!("n{node:03}.jsonl")))?);
+    let gpus = Vec::from_iter((0..4).map(|gpu| {
+        let uuid = format!("GPU-5f2c1a90-77d3-4b81-8e02-{node:011}{gpu}");
+        format!(r#"{{"name":"gpu{gpu}","uuid":"{uuid}","joules":270000,"idle_seconds":12.25}}"#)
+    }));
+    let (gpus, watts, joules) = (gpus.join(","), vec![WATTS.to_string(); 15].join(","), WATTS * QUARTER);
+    for quarter in day * DAY / QUARTER..(day + 1) * DAY / QUARTER {
+        let (start, end, uptime) =
+            (START + quarter * QUARTER, START + (quarter + 1) * QUARTER, quarter * QUARTER);
+        let (job, ended, times) = (day + 1, end % DAY == 0, format!(r#""start":{start}.0,"end":{end}.0"#));
+        write!(
+            file,
+            r#"{{"format":1,"node":"n{node:03}",{times},"boot":"3f9a6c01","uptime_ms":{uptime}000"#,
+            uptime = uptime + 1
+        )?;
+        write!(
+            file,
+            r#","meter":"dcmi","covers":"node","status":"ok","attribution":"node","joules":{joules}"#
+        )?;
+        write!(
+            file,
+            r#","estimated_joules":0,"unallocated_joules":0,"jobs":[{{"job":{job},{times},"ended":{ended}"#
+        )?;
+        write!(file, r#","joules":{joules},"estimated_joules":0,"cpu":360000,"memory":60000,"gpu":1080000"#)?;
+        writeln!(
+            file,
+            r#","other":300000,"gpus":[{gpus}],"peak_watts":2240,"interval":60,"watts":[{watts}]}}]}}"#
+        )?;
+    }
+    file.flush()
+}
+
+/// A sacct that knows the first day's job.
+fn write_sacct(folder: &Path) -> io::Result<()> {
+    let fields = format!("1 1 train ann COMPLETED {START} {START} {} {DAY} 'n[000-999]' 0", START + DAY);
+    let script = format!(
+        "#!/bin/sh\nfor word; do case $word in --delimiter=*) mark=${{word#*=}};; esac; done\nprintf \"%s$mark\" {fields}\n"
+    );
+    fs::write(folder.join("sacct"), script)?;
+    fs::set_permissions(folder.join("sacct"), fs::Permissions::from_mode(0o755))
+}

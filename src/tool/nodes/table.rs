@@ -1,0 +1,87 @@
+//! The overview as a table, with the totals in words below it.
+
+use jiff::tz::TimeZone;
+
+use super::overview::{Node, Overview, Status};
+use crate::records::Time;
+use crate::tool::output::{self, cell, counted, known};
+use crate::tool::quantity::{self, percent, significant};
+use crate::tool::rates::JOULES_PER_KWH;
+use crate::tool::written;
+
+const TITLES: [&str; 8] = ["NODE", "STATUS", "METER", ">kWh", ">MEAN", ">ESTIMATED", ">NO JOB", "MISSING"];
+const STATUSES: [(Status, &str); 4] = [
+    (Status::Failing, "failing"),
+    (Status::Silent, "silent"),
+    (Status::Partial, "partial"),
+    (Status::Ok, "ok"),
+];
+
+/// With `only_problems`, the nodes that need no attention are in the totals and have no row.
+pub fn render(overview: &Overview, only_problems: bool, zone: &TimeZone) -> String {
+    let shown = |time: Time| written::shown(Time::from_seconds(time.millis() / 1000).into(), zone);
+    let row = |node: &Node| {
+        let part = |joules: Option<u64>| {
+            known(joules.zip(node.joules).map(|(part, all)| percent(part as f64 / all as f64)))
+        };
+        let word = STATUSES[node.status as usize].1;
+        let missing = match (node.status, node.last_seen) {
+            (Status::Silent, None) => "never seen".into(),
+            (Status::Silent, Some(time)) => {
+                format!("since {}", zone.to_datetime(time.into()).strftime("%m-%d %H:%M"))
+            }
+            _ if node.missing_seconds > 0 => quantity::duration(node.missing_seconds),
+            _ => String::new(),
+        };
+        [
+            cell(&node.name),
+            match node.status {
+                Status::Failing | Status::Silent => output::bad(word),
+                Status::Partial => output::doubtful(word),
+                Status::Ok => output::good(word),
+            },
+            known(node.meter.as_ref()),
+            known(node.joules.map(kwh)),
+            known(node.mean_watts.map(|watts| quantity::watts(watts as f64))),
+            part(node.estimated_joules),
+            part(node.unallocated_joules),
+            cell(missing),
+        ]
+    };
+    let rows = Vec::from_iter(
+        overview.nodes.iter().filter(|node| !only_problems || node.needs_attention()).map(row),
+    );
+    let table =
+        if rows.is_empty() { "No node needs attention.".into() } else { output::table(&TITLES, rows) };
+
+    let count = |status| overview.nodes.iter().filter(|node| node.status == status).count();
+    let counts = STATUSES
+        .iter()
+        .filter(|(status, _)| count(*status) > 0)
+        .map(|(status, word)| format!("{} {word}", count(*status)));
+    let total = &overview.total;
+    let part = |joules| format!("{} kWh ({})", kwh(joules), percent(joules as f64 / total.joules as f64));
+    let lacking =
+        overview.nodes.iter().filter(|node| node.missing_seconds > 0 || node.joules.is_none()).count();
+    let reasons = [
+        (lacking > 0).then(|| format!("time is missing on {}", counted(lacking, "node"))),
+        (count(Status::Partial) > 0)
+            .then(|| format!("the meter is partial on {}", counted(count(Status::Partial), "node"))),
+    ];
+    let reasons = reasons.into_iter().flatten().reduce(|one, other| format!("{one}, and {other}"));
+    let mut lines = vec![
+        format!("Period      {} to {}", shown(overview.since), shown(overview.until)),
+        format!("Nodes       {}", Vec::from_iter(counts).join(", ")),
+        format!("Total       {} kWh", kwh(total.joules)),
+        format!("No job      {}", part(total.unallocated_joules)),
+        format!("Estimated   {}", part(total.estimated_joules)),
+    ];
+    if !total.complete {
+        lines.push(format!("Incomplete  {}", reasons.unwrap_or("see the warnings about the records".into())));
+    }
+    format!("{table}\n\n{}", lines.join("\n"))
+}
+
+fn kwh(joules: u64) -> String {
+    significant(joules as f64 / JOULES_PER_KWH)
+}

@@ -1,0 +1,54 @@
+//! A bar on the terminal for work whose size is known.
+
+use std::io::{self, IsTerminal, Write};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::graph;
+
+/// Quick work shows no bar.
+const DELAY: Duration = Duration::from_millis(300);
+const PERIOD: Duration = Duration::from_millis(100);
+const WIDTH: usize = 40;
+
+/// Dropping it clears the line.
+pub struct ProgressBar {
+    noun: &'static str,
+    /// `None` if stderr is not a terminal.
+    shown: Option<Mutex<Shown>>,
+}
+
+struct Shown {
+    next: Instant,
+    width: usize,
+}
+
+impl ProgressBar {
+    /// `noun` says what is counted.
+    pub fn new(noun: &'static str) -> Self {
+        let shown =
+            io::stderr().is_terminal().then(|| Shown { next: Instant::now() + DELAY, width: 0 }.into());
+        Self { noun, shown }
+    }
+
+    pub fn show(&self, done: usize, all: usize) {
+        let Some(mut shown) =
+            self.shown.as_ref().map(Mutex::lock).filter(|shown| shown.next <= Instant::now())
+        else {
+            return;
+        };
+        let line = format!("[{}] {done} of {all} {}", graph::bar(done as f64 / all as f64, WIDTH), self.noun);
+        let _ = write!(io::stderr(), "{line}\r");
+        *shown = Shown { next: Instant::now() + PERIOD, width: shown.width.max(line.chars().count()) };
+    }
+}
+
+impl Drop for ProgressBar {
+    fn drop(&mut self) {
+        if let Some(width) = self.shown.as_mut().map(|shown| shown.get_mut().width).filter(|&width| width > 0)
+        {
+            let _ = write!(io::stderr(), "{}\r", " ".repeat(width));
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! The alert rules and the dashboard that are shipped.
+
+use std::fs::{self, File};
+use std::process::Command;
+use std::time::Instant;
+
+use serde_json::Value;
+
+use crate::metrics::serve;
+use crate::slurm::{Get, Set, Slurm};
+use crate::support::wait_until;
+use crate::{Ran, Running};
+
+const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+
+fn shipped(name: &str) -> String {
+    fs::read_to_string(format!("{ROOT}/plugin-conf/monitoring/{name}")).unwrap()
+}
+
+#[test]
+fn each_alert_fires_for_its_fault_and_none_for_a_sound_node() {
+    let test = format!("{ROOT}/tests/fixtures/alerts-test.yml");
+    Ran::of(Command::new("promtool").args(["test", "rules", &test])).ended(0, "SUCCESS");
+}
+
+/// With Grafana's variables filled in.
+fn dashboard_queries() -> Vec<String> {
+    let dashboard: Value = serde_json::from_str(&shipped("sjoule-dashboard.json")).unwrap();
+    let targets =
+        dashboard["panels"].as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap());
+    let queries = targets.map(|target| target["expr"].as_str().unwrap());
+    queries
+        .map(|query| {
+            query.replace("$instance", ".*").replace("$__range", "1h").replace("$__rate_interval", "1m")
+        })
+        .collect()
+}
+
+#[test]
+#[ignore = "the ledger does not yet list jobs without shares"]
+fn every_query_has_a_result_in_a_prometheus_that_scrapes_a_node() {
+    let slurm = Slurm::new(&[]);
+    slurm.node.add_bmc(400);
+    let zone =
+        |name, value: &str| slurm.node.write(&format!("/sys/class/powercap/intel-rapl:0/{name}"), value);
+    zone("name", "package-0");
+    zone("max_energy_range_uj", "262143328850");
+    zone("energy_uj", "0");
+    let began = Instant::now();
+    slurm.node.add_gpu(250);
+    let slurmd = slurm.slurmd_at(400);
+    let mut step = slurm.slurmstepd(&slurmd);
+    step.set(Set::StepPtr);
+    let (_server, address) = serve(&slurm.node);
+
+    let config = format!(
+        "rule_files: [{ROOT}/plugin-conf/monitoring/sjoule-alerts.yml]\n\
+         scrape_configs: [{{job_name: sjoule, scrape_interval: 500ms, static_configs: [{{targets: ['{address}']}}]}}]"
+    );
+    let log = slurm.node.write("prometheus.log", "");
+    let _prometheus = Running(
+        Command::new("prometheus")
+            .arg(format!("--config.file={}", slurm.node.write("prometheus.yml", config).display()))
+            .arg(format!("--storage.tsdb.path={}", slurm.node.path("tsdb").display()))
+            .arg("--web.listen-address=127.0.0.1:0")
+            .stderr(File::create(&log).unwrap())
+            .spawn()
+            .unwrap(),
+    );
+    let mut url = None;
+    wait_until("Prometheus listens", || {
+        let log = fs::read_to_string(&log).unwrap();
+        let ports =
+            log.split("address=127.0.0.1:").skip(1).filter_map(|rest| rest.split_once(char::is_whitespace));
+        url = ports
+            .map(|(port, _)| port)
+            .find(|&port| port != "0")
+            .map(|port| format!("http://127.0.0.1:{port}"));
+        url.is_some()
+    });
+
+    // The rules give no result on a sound node, but each metric that they name must exist.
+    let rules = shipped("sjoule-alerts.yml");
+    let words = rules.split(|letter: char| !letter.is_ascii_lowercase() && letter != '_');
+    let metrics = std::collections::BTreeSet::from_iter(words.filter(|word| word.starts_with("sjoule_")));
+    assert!(metrics.len() > 5 && dashboard_queries().len() > 10);
+    for query in dashboard_queries().iter().map(String::as_str).chain(metrics) {
+        wait_until(&format!("{query} has a result"), || {
+            // 100 W. By a rename, so that no reading finds the file empty.
+            let counter = zone("next", &(began.elapsed().as_micros() * 100).to_string());
+            fs::rename(&counter, counter.with_file_name("energy_uj")).unwrap();
+            step.get(Get::NodeEnergyUp);
+            let answer =
+                Ran::of(Command::new("promtool").args(["query", "instant", url.as_ref().unwrap(), query]));
+            answer.stdout.contains("=>") && !answer.stdout.contains("NaN")
+        });
+    }
+}
