@@ -9,7 +9,8 @@ pub struct Key {
     pub allowed: &'static str,
     /// Stores a value; `None` if it is not allowed.
     pub(super) set: fn(&mut Settings, &str) -> Option<()>,
-    /// The value in force; `None` where `default` describes it.
+    /// The current value; `None` if it is `default`. Steps get their settings this way, so `set` must
+    /// accept it, and it must hold no secret.
     pub(super) show: fn(&Settings) -> Option<String>,
 }
 
@@ -174,8 +175,8 @@ pub const KEYS: &[Key] = &[
     },
 ];
 
-/// The other keys of Slurm's xcc and ipmi plugins. They configure FreeIPMI, whose work the kernel's
-/// driver does here, but a key that no plugin registers is fatal to slurmd.
+/// The other keys of Slurm's xcc and ipmi plugins. They configure FreeIPMI, which sjoule does not use.
+/// They are registered because slurmd does not start if its file has a key that no plugin knows.
 pub const NEEDLESS_KEYS: [&str; 25] = [
     "EnergyIPMIAssumeBmcOwner",
     "EnergyIPMIAuthenticationType",

@@ -1,4 +1,6 @@
-//! The settings of acct_gather.conf and /etc/sjoule.conf. One table of keys drives registration, parsing, display and the manual.
+//! The settings of acct_gather.conf and /etc/sjoule.conf.
+//!
+//! To add a key, give it a field here, an entry in [`KEYS`] and a row in docs/configuration.md.
 #![forbid(unsafe_code)]
 
 pub mod files;
@@ -29,7 +31,9 @@ pub struct Settings {
     pub sources: Option<Vec<&'static str>>,
     pub gpus: GpuPolicy,
     pub attribution: Attribution,
+    /// `EnergyIdleWatts`; `None` for `learned`.
     pub idle: Option<Power>,
+    /// `EnergyMaxWatts`.
     pub limit: Power,
     pub state_dir: PathBuf,
     /// A factor on the node's total.
@@ -41,11 +45,12 @@ pub struct Settings {
     pub bmc_period: Option<Duration>,
     pub timeout: Duration,
     pub device: Option<PathBuf>,
+    /// `EnergyIPMICalcAdjustment`.
     pub extrapolate: bool,
     pub sensors: Option<PowerSensors>,
     pub redfish: RedfishSettings,
     pub fake: bool,
-    /// Whether the site counts on a BMC, so that finding none is an error.
+    /// Whether the settings imply a BMC. It is then an error if no meter is found on it.
     pub expects_bmc: bool,
     /// The keys that were set and have no effect. Their values are never kept: some are passwords.
     pub needless: Vec<&'static str>,
@@ -138,7 +143,7 @@ impl Settings {
         self.sources.is_some() || self.fake || self.sensors.is_some()
     }
 
-    /// The source of a node that has no meter but its GPUs', unless the site would rather have no figure.
+    /// The last resort of a node where only the GPUs have meters, if the settings allow it.
     pub fn gpus_alone(&self) -> Option<&'static str> {
         (self.gpus == GpuPolicy::Separate || (self.gpus == GpuPolicy::Auto && !self.names_meters()))
             .then_some(GPUS_ALONE)
@@ -161,8 +166,8 @@ impl Settings {
     }
 }
 
-/// After a stray backslash or an empty value, the next setting becomes part of this one. True if that was a
-/// secret, which is then cut off.
+/// Cuts a secret out of `value`, and returns true if it had one. After a stray backslash or an empty
+/// value, Slurm takes the next setting as part of this one, and that may be a password.
 fn hide_secret(value: &mut String) -> bool {
     let lower = value.to_ascii_lowercase();
     let ends = SECRET_KEYS.iter().filter_map(|key| Some(lower.find(&key.to_ascii_lowercase())? + key.len()));

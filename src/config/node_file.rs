@@ -8,7 +8,7 @@ use super::{SECRET_KEYS, Settings, TOOL_KEYS, files, key_names};
 
 pub const PATH: &str = "/etc/sjoule.conf";
 
-/// One line of the log for each would flood it, if the file is the wrong one.
+/// Keeps a file that is no configuration at all from flooding the log.
 const MOST_UNKNOWN_KEYS: usize = 20;
 
 /// Reads the file. A missing file is an empty one.
@@ -19,28 +19,34 @@ pub fn read() -> io::Result<Conf> {
     }
 }
 
-/// Applies the result of [`read`] to `settings`. Returns a message for each thing that was not used.
+/// Applies the result of [`read`] to `settings`. Returns a message for each line or value that was not used.
 pub fn apply(read: &io::Result<Conf>, settings: &mut Settings) -> Vec<String> {
-    let conf = match read {
-        Ok(conf) => conf,
-        Err(error) => return vec![format!("{PATH} is not used: {error}")],
-    };
-    let mut messages: Vec<_> = conf.errors.iter().map(ToString::to_string).collect();
-    messages.extend(unknown_keys(conf, is_known).map(|(setting, key)| {
-        format!("{}: {} is unknown, and is ignored", setting.place, key.unwrap_or("the key after a password"))
-    }));
+    let mut messages = skipped_lines(read);
+    let Ok(conf) = read else { return messages };
     for problem in settings.apply(|key| conf.value(key).map(String::from)) {
         messages.extend(conf.get(problem.key).map(|setting| format!("{}: {problem}", setting.place)));
     }
     messages
 }
 
+/// A message for each line that is bad or has an unknown key, or one for a file that cannot be read.
+pub fn skipped_lines(read: &io::Result<Conf>) -> Vec<String> {
+    let conf = match read {
+        Ok(conf) => conf,
+        Err(error) => return vec![format!("{PATH} is not used: {error}")],
+    };
+    let unknown = unknown_keys(conf, is_known).map(|(setting, key)| {
+        format!("{}: {} is unknown, and is ignored", setting.place, key.unwrap_or("the key after a password"))
+    });
+    conf.errors.iter().map(ToString::to_string).chain(unknown).collect()
+}
+
 pub fn is_known(setting: &Setting) -> bool {
     key_names().chain(TOOL_KEYS).any(|key| setting.is(key))
 }
 
-/// The first settings that are not known, each with its key if that may be shown. What looks like a key
-/// after a secret may be the rest of a password that has a space in it.
+/// The first few settings with an unknown key. The key is `None` if it follows a secret on its line,
+/// because it may be the rest of a password that has a space in it.
 pub fn unknown_keys(
     conf: &Conf,
     is_known: impl Fn(&Setting) -> bool,

@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::energy::{Attribution, GpuPolicy, Power};
 use crate::meter::SOURCES;
 
-/// Slurm's spellings. The first of each is the one that is shown.
+/// Slurm's spellings. A value is shown with its first spelling here.
 pub const BOOLEANS: &[(&str, bool)] = &[
     ("yes", true),
     ("no", false),
@@ -37,7 +37,7 @@ pub fn spelling<T: PartialEq>(choices: &[(&str, T)], value: T) -> Option<String>
     choices.iter().find(|(_, other)| *other == value).map(|&(word, _)| word.into())
 }
 
-/// `Some(None)` for `word`, which leaves a key unset; otherwise what `parse` makes of the text.
+/// Parses an optional value. `word`, such as `none`, means that the key is unset, and gives `Some(None)`.
 pub fn unless<T>(word: &str, text: &str, parse: impl Fn(&str) -> Option<T>) -> Option<Option<T>> {
     if text.eq_ignore_ascii_case(word) { Some(None) } else { parse(text).map(Some) }
 }

@@ -38,7 +38,7 @@ fn write_all(dir: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// The command line without its hidden subcommands, which clap would complete all the same.
+/// The command line without its hidden subcommands, because clap would offer completions for them.
 fn for_users() -> Command {
     let whole = super::Arguments::command();
     let mut tool = Command::new("sjoule")
@@ -52,7 +52,7 @@ fn for_users() -> Command {
     tool
 }
 
-/// The page, with the examples in a section of their own where the formatter leaves their lines alone.
+/// The man page. The examples get their own section, in which lines are not reflowed.
 fn render(page: &Man, command: &Command) -> anyhow::Result<Vec<u8>> {
     let mut text = Vec::new();
     page.render_title(&mut text)?;

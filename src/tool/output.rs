@@ -42,7 +42,7 @@ fn is_command(character: char) -> bool {
         || matches!(character, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// Text from a user, a file or a device, with everything that a terminal would obey spelt out.
+/// Escapes the characters that a terminal would obey. Use it for text from a user, a file or a device.
 pub fn printable(text: &str) -> Cow<'_, str> {
     if !text.contains(is_command) {
         return Cow::Borrowed(text);
@@ -100,7 +100,7 @@ fn lay_out<Row: Into<comfy_table::Row>>(
     wraps: bool,
 ) -> String {
     let mut table = comfy_table::Table::new();
-    // `print` takes the colours out again where they are not wanted.
+    // `print` removes the colours if they are not wanted.
     table.load_preset(presets::NOTHING).enforce_styling().style_text_only();
     // A terminal that does not know its size says 0.
     if wraps && table.width().is_some_and(|width| width >= 40) {

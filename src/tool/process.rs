@@ -10,7 +10,7 @@ use nix::sys::signal::{self, SigHandler, SigSet, SigmaskHow, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::geteuid;
 
-/// What to add to a message about something that was denied.
+/// The remedy for a message about a denied permission. It is empty for root.
 pub fn root_hint() -> &'static str {
     if geteuid().is_root() { "" } else { "; run this as root" }
 }
@@ -33,7 +33,7 @@ impl HeldSignals {
         })
     }
 
-    /// Lets the signals act on the process that `command` starts, which would inherit the hold.
+    /// Unblocks the signals in the process that `command` starts. It would otherwise inherit our mask.
     pub fn release_in(&self, command: &mut Command) {
         let mask = self.mask_before;
         // SAFETY: between fork and exec the closure only calls `pthread_sigmask`, which is async-signal-safe.
@@ -41,7 +41,7 @@ impl HeldSignals {
     }
 }
 
-/// Gives `signal` its default effect, whatever our parent or the Rust runtime made of it.
+/// Restores the default action of `signal`, which our parent or the Rust runtime may have changed.
 pub fn restore_default(signal: Signal) {
     // SAFETY: the default action runs no code of ours. It fails only for SIGKILL and SIGSTOP, which have it.
     let _ = unsafe { signal::signal(signal, SigHandler::SigDfl) };
@@ -57,7 +57,7 @@ pub fn die_of(signal: Signal) {
 /// Ends the process without running the destructors of libraries, which could wait for ever on a
 /// thread that is stuck in a driver.
 pub fn exit(status: u8) -> ! {
-    // Whatever wrote to stdout has already flushed it and reported a failure.
+    // Each writer has already flushed stdout and handled any error.
     let _ = io::stdout().flush();
     crate::gpu::nvml::end_children();
     // SAFETY: `_exit` has no preconditions, and no code of this process runs after it.

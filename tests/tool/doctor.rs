@@ -300,6 +300,8 @@ fn the_nodes_own_file_is_checked_and_applied() {
         write(text, 0o644);
         assert_finds(node, &[finding]).ended(1, remedy);
     }
+    write("PEU=1.2", 0o644);
+    assert!(ran(node, "report").stderr.contains("PEU is unknown"));
     write("", 0o666);
     assert_finds(node, &["error file"]).ended(1, "chmod go-w");
     write("", 0o644);

@@ -84,7 +84,7 @@ pub fn check_node_file(settings: &mut Settings, findings: &mut Findings) -> bool
         findings.error("unknown-key", format_args!("{}: {what}, so it is ignored", setting.place), remedy);
     }
     check_values(&conf, settings, findings);
-    if conf.errors.is_empty() {
+    if node_file::skipped_lines(&Ok(conf)).is_empty() {
         if let Err(error) = Rates::load(&rates::Arguments::default()) {
             findings.error(
                 "bad-value",

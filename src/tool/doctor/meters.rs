@@ -214,7 +214,7 @@ fn check_health(health: &Health, settings: &Settings, lacks_modules: bool, findi
         let is_better = rank(&meter.name).is_some_and(|rank| rank < active_rank);
         let is_lesser = rank(&meter.name).is_some_and(|rank| rank > active_rank);
         let (severity, check, state) = match meter.status {
-            // It gives only the breakdown.
+            // A meter after the active one is only a fallback, or gives components.
             Status::Failing if is_lesser => (Severity::Warning, "failing-meter", "is failing"),
             Status::Failing => (Severity::Error, "failing-meter", "is failing"),
             Status::Absent if !is_better || (lacks_modules && is_on_bmc(&meter.name)) => continue,

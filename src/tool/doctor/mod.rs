@@ -105,7 +105,7 @@ fn examine(arguments: &Arguments, findings: &mut Findings) -> anyhow::Result<Opt
     if let Some(conf) = &cluster_file {
         keys::check_cluster_file(conf, slurm.as_ref(), stock.as_deref(), &mut settings, findings);
     }
-    // The defaults stand in for a file that cannot be read, and must not be judged as the site's choice.
+    // If a file cannot be read, `settings` has defaults that the site may not use.
     let knows_settings = keys::check_node_file(&mut settings, findings) && cluster_file.is_some();
     settings::check_alone(&settings, findings);
     if knows_settings {

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 pub use self::state::{State, node_name};
 use super::output;
 use crate::config::syntax::{Conf, Dialect};
-use crate::config::{Problem, Settings, files, node_file};
+use crate::config::{Problem, Settings, TOOL_KEYS, files, node_file};
 
 /// Where distributions and Slurm's own build put slurm.conf, then where a configless slurmd caches it.
 const USUAL_PLACES: [&str; 6] = [
@@ -37,7 +37,7 @@ impl Files {
             Some(folder) if folder.is_dir() => folder.join("slurm.conf"),
             Some(file) => file,
             None => {
-                // Without Slurm, the tool still follows an acct_gather.conf.
+                // On a host without slurm.conf, an acct_gather.conf is still used.
                 let has = |name| {
                     USUAL_PLACES.into_iter().find(|place| Path::new(place).with_file_name(name).exists())
                 };
@@ -66,7 +66,7 @@ impl Files {
         settings
     }
 
-    /// The same for a command that any user runs, to whom a closed acct_gather.conf is no news.
+    /// The same without messages. Many users may not read acct_gather.conf, and can do nothing about it.
     pub fn quiet_settings(&self) -> Settings {
         self.settings_and_notes().0
     }
@@ -102,11 +102,12 @@ pub struct BillingDefaults {
 }
 
 impl BillingDefaults {
-    /// A file that cannot be used is noted by [`Files::settings`], and gives no defaults.
+    /// The user is told of each line that is not used, because a bill without the site's PUE looks right.
     pub fn read() -> Self {
-        let conf = node_file::read().unwrap_or_default();
-        let [price, carbon_intensity, pue] =
-            crate::config::TOOL_KEYS.map(|key| conf.value(key).map(String::from));
+        let read = node_file::read();
+        node_file::skipped_lines(&read).iter().for_each(output::note);
+        let conf = read.unwrap_or_default();
+        let [price, carbon_intensity, pue] = TOOL_KEYS.map(|key| conf.value(key).map(String::from));
         Self { price, carbon_intensity, pue }
     }
 }

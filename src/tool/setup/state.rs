@@ -21,8 +21,8 @@ pub struct State {
 }
 
 impl State {
-    /// The plugin's settings and its folder. Settings that cannot be had matter, and are mentioned, only
-    /// where no sampler is found with them.
+    /// The plugin's settings and its state folder. Problems with the settings are shown only if no
+    /// sampler is found, since they may be the reason.
     pub fn find(&self, files: &Files) -> anyhow::Result<(Settings, Option<StateDir>)> {
         let (settings, notes) = files.settings_and_notes();
         let folder = self.folder(&settings);
@@ -32,7 +32,7 @@ impl State {
         Ok((settings, folder?))
     }
 
-    /// The folder that was named, or the only one, or the only one whose slurmd runs.
+    /// The folder of `--node`. Without that option it is the only folder, or the only one whose slurmd runs.
     pub fn folder(&self, settings: &Settings) -> anyhow::Result<Option<StateDir>> {
         let dir = self.state_dir.as_ref().unwrap_or(&settings.state_dir);
         if let Some(node) = &self.node {
