@@ -136,7 +136,8 @@ fn the_child_starts_after_the_plugins_file_has_been_replaced_or_deleted() {
 /// To the parent, that is how a thread looks that is stuck in the kernel.
 #[allow(unsafe_code)]
 fn make_unkillable(process: Pid) -> Pid {
-    let thread = pids_in(format!("/proc/{process}/task")).find(|&thread| thread != process).unwrap();
+    let is_in_call = |thread| status(thread, "Name").is_some_and(|name| name.starts_with("gpu0@"));
+    let thread = pids_in(format!("/proc/{process}/task")).find(|&thread| is_in_call(thread)).unwrap();
     // SAFETY: this request takes no pointers, and does not stop the thread.
     let seized = unsafe { nix::libc::ptrace(nix::libc::PTRACE_SEIZE, thread.as_raw(), 0_usize, 0_usize) };
     assert_eq!(seized, 0, "{}", std::io::Error::last_os_error());
@@ -169,4 +170,27 @@ fn a_gpu_that_holds_one_child_is_not_asked_by_the_next_ones() {
     slurmd.await_watts(6600);
     only_child(&slurmd);
     slurmd.stop();
+}
+
+#[test]
+fn a_gpu_that_holds_the_child_of_an_earlier_slurmd_is_not_asked_until_that_has_gone() {
+    let (mut slurm, sick) = node_with_gpu();
+    slurm.node.add_gpu(500);
+    let (first, _step) = busy(&slurm, slurm.start(Role::Slurmd), 1000);
+    sick.stick();
+    wait_until("a call is stuck", || sick.stuck_calls() == 1);
+    let orphan = only_child(&first);
+    let stuck_thread = make_unkillable(orphan);
+    first.stop();
+    wait_until("the child is killed", || status(orphan, "State").unwrap().starts_with('Z'));
+
+    // A new state folder, so that the sick GPU is not estimated.
+    *slurm.conf.last_mut().unwrap() = format!("EnergyStateDir={}", slurm.node.path("state2").display());
+    let (mut second, _step) = busy(&slurm, slurm.start(Role::Slurmd), 600);
+    wait_until("the fault is logged", || errors_with(&second, "gpu0") > 0);
+    assert_eq!(sick.stuck_calls(), 1);
+
+    sick.heal();
+    waitpid(stuck_thread, Some(WaitPidFlag::__WALL)).unwrap();
+    second.await_watts(1000);
 }

@@ -6,6 +6,7 @@
 mod children;
 mod describe;
 mod measure;
+mod orphans;
 mod processes;
 mod protocol;
 mod server;
@@ -62,6 +63,10 @@ impl Nvml {
         request: Request,
         timeout: Duration,
     ) -> Result<T, Fault> {
+        if let Some(pid) = orphans::stuck_on(subject) {
+            let cause = format!("an earlier call is still stuck in the NVIDIA driver, in process {pid}");
+            return Err(Fault::failing(cause).with_remedy(protocol::SEE_DMESG));
+        }
         borsh::from_slice(&self.0.call(subject, request, timeout)?)
             .map_err(|error| Fault::failing(format!("the NVML process gave a damaged answer: {error}")))
     }

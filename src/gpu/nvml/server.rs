@@ -2,16 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::ffi::CString;
 use std::io::{self, BufReader, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, mpsc};
 
 use borsh::{BorshDeserialize, BorshSerialize};
+use nix::sys::prctl;
 use nvml_wrapper::Nvml;
 use parking_lot::Mutex;
 
 use super::protocol::{Answer, Failure, Request, Subject};
-use super::{describe, measure};
+use super::{describe, measure, orphans, spawn};
 use crate::os;
 
 /// Answers requests until the socket closes. This thread never calls NVML, so it always notices that.
@@ -31,11 +33,14 @@ pub fn serve(socket: UnixStream) -> io::Result<()> {
 
 fn start_worker(subject: Subject, replies: Arc<Mutex<UnixStream>>) -> io::Result<mpsc::Sender<Request>> {
     let (sender, requests) = mpsc::channel();
+    let name_in_calls = CString::new(orphans::thread_name(subject))?;
     os::spawn("nvml", move || {
         let mut gpu = measure::Gpu::default();
         for request in requests {
+            let _ = prctl::set_name(&name_in_calls);
             let answer = os::catch_panic(|| answer(subject.unwrap_or_default(), &mut gpu, request))
                 .unwrap_or_else(|message| Err(Failure::new(message, None)));
+            let _ = prctl::set_name(spawn::NAME);
             // It fails only if the parent has gone, and then the process is about to end.
             let _ = borsh::to_vec(&(subject, answer)).and_then(|reply| replies.lock().write_all(&reply));
         }

@@ -27,7 +27,7 @@ use super::server;
 use crate::os;
 
 /// What `ps` shows.
-const NAME: &CStr = c"sjoule-nvml";
+pub const NAME: &CStr = c"sjoule-nvml";
 /// The environment variable that marks the child. It holds the parent's release.
 const MARKER: &str = "SJOULE_NVML_CHILD";
 const RELEASE: &str = env!("CARGO_PKG_VERSION");

@@ -1,0 +1,63 @@
+//! The NVML children that earlier processes have left stuck in the driver.
+//!
+//! Without this, each restart of slurmd and each health check would leave one more. During a call, a
+//! child's thread is named for its subject, and /proc shows that name for as long as it is stuck.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use nix::unistd::getuid;
+use parking_lot::Mutex;
+
+use super::protocol::Subject;
+use super::spawn;
+use crate::sysfs;
+
+/// A child that was killed in an ordinary call has gone after this many looks.
+const LOOKS: u32 = 20;
+const BETWEEN_LOOKS: Duration = Duration::from_millis(50);
+
+/// The folders in /proc of the children that existed before our first. Searching again would be slow.
+static EARLIER: LazyLock<Mutex<Vec<PathBuf>>> = LazyLock::new(|| {
+    let processes = Path::new("/proc").read_dir().into_iter().flatten().flatten();
+    Mutex::new(processes.map(|process| process.path()).filter(|process| is_child(process)).collect())
+});
+
+/// At most the 15 bytes that the kernel keeps. It includes which /dev this is, since a container numbers
+/// its GPUs in its own way.
+pub fn thread_name(subject: Subject) -> String {
+    let dev = fs::metadata("/dev").map_or(0, |dev| (dev.dev() << 16 ^ dev.ino()) as u32);
+    subject.map_or_else(|| format!("driver@{dev:x}"), |index| format!("gpu{index}@{dev:x}"))
+}
+
+/// The process id of an earlier child that is stuck in a call about `subject`.
+pub fn stuck_on(subject: Subject) -> Option<String> {
+    let look = || {
+        let mut earlier = EARLIER.lock();
+        earlier.retain(|process| is_child(process));
+        Some(earlier.iter().find(|process| is_stuck(process, subject))?.file_name()?.to_str()?.to_owned())
+    };
+    for _ in 1..LOOKS {
+        look()?;
+        std::thread::sleep(BETWEEN_LOOKS);
+    }
+    look()
+}
+
+fn is_child(process: &Path) -> bool {
+    sysfs::text(process.join("comm")).is_some_and(|name| name.as_bytes() == spawn::NAME.to_bytes())
+}
+
+/// Any user can give a process these names, so only our own user's count.
+fn is_stuck(process: &Path, subject: Subject) -> bool {
+    let status = sysfs::text(process.join("status")).unwrap_or_default();
+    let field = |name| status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next());
+    if field("State:") != Some("Z") || field("Uid:") != Some(&getuid().to_string()) {
+        return false;
+    }
+    let (threads, name) = (process.join("task"), Some(thread_name(subject)));
+    sysfs::names(&threads).into_iter().any(|thread| sysfs::text(threads.join(thread).join("comm")) == name)
+}
