@@ -34,7 +34,10 @@ pub fn url(text: &str) -> Option<String> {
 
 /// A bad value of `key` is shown in an error, unless it may hold a password that was put in the wrong place.
 pub fn hide_login(key: &str, value: &mut String) {
-    if key == "EnergyRedfishLogin" || (key.starts_with("EnergyRedfish") && value.contains('@')) {
+    // A `#` in a password starts a comment, which takes the `@` with it.
+    let has_login =
+        || value.contains('@') || value.rsplit("://").next().is_some_and(|host| host.contains(':'));
+    if key == "EnergyRedfishLogin" || (key == "EnergyRedfishURL" && has_login()) {
         *value = "…".into();
     }
 }
@@ -130,6 +133,7 @@ mod tests {
         for (key, value) in [
             ("EnergyRedfishURL", "https://root:hunter2@bmc"),
             ("EnergyRedfishURL", "http://root:hunter2@bmc/"),
+            ("EnergyRedfishURL", "https://root:hunter2"),
             ("EnergyRedfishLogin", "root:hunter2"),
             ("EnergyRedfishLogin", "hunter2"),
         ] {

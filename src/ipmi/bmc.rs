@@ -11,6 +11,7 @@ use super::driver::{Driver, Transport, USUAL_DEVICES, Wait};
 use super::sdr::Walk;
 use super::timeouts::Timeouts;
 use super::{Error, Request, field};
+use crate::energy::Moment;
 use crate::os;
 
 /// Lenovo's own tools try a timed-out request three times, this far apart.
@@ -26,6 +27,8 @@ pub struct Bmc {
     /// `EnergyIPMITimeout`.
     limit: Duration,
     timeouts: Mutex<Timeouts>,
+    /// When the BMC gave its last reply, if that was a proper one.
+    answered_at: Mutex<Option<Moment>>,
     /// What has been read of the sensor data repository, by type of record.
     pub(super) walks: Mutex<BTreeMap<u8, Walk>>,
 }
@@ -43,6 +46,7 @@ impl Bmc {
             transport,
             limit: Duration::from_secs(10),
             timeouts: Mutex::default(),
+            answered_at: Mutex::default(),
             walks: Mutex::default(),
         }
     }
@@ -93,6 +97,10 @@ impl Bmc {
 
     /// Shows that the BMC answers. If `makers` lists any IANA numbers, it must be one of theirs.
     pub fn identify(&self, makers: &[u32]) -> Result<(), Error> {
+        // Probes come one after the other, and on a slow BMC each request counts.
+        if makers.is_empty() && self.answered_at.lock().is_some_and(|at| os::now().since(at) < PAUSE) {
+            return Ok(());
+        }
         self.insist(&device_id_request(), |reply| {
             let [low, middle, high] = field(reply, 6)?;
             let maker = u32::from_le_bytes([low, middle, high & 0x0F, 0]);
@@ -149,10 +157,9 @@ impl Bmc {
             }
             _ => {}
         }
-        match reply? {
-            (0, data) => Ok(data),
-            (code, _) => Err(Error::Code(code)),
-        }
+        let reply = reply.and_then(|(code, data)| if code == 0 { Ok(data) } else { Err(Error::Code(code)) });
+        *self.answered_at.lock() = reply.as_ref().err().is_none_or(Error::is_refusal).then(os::now);
+        reply
     }
 }
 

@@ -75,6 +75,12 @@ impl Identity {
         Self { uuid: text("sys/class/dmi/id/product_uuid"), chassis: number.map(|n| format!("Node{n}")) }
     }
 
+    /// Whether `chassis` is known to be another node's.
+    fn excludes(&self, chassis: &Chassis) -> bool {
+        let its = name(&chassis.link);
+        its.starts_with("Node") && self.chassis.as_ref().is_some_and(|ours| ours != its)
+    }
+
     fn has_uuid_of(&self, resource: &Json) -> bool {
         self.uuid
             .as_ref()
@@ -123,7 +129,7 @@ impl Search {
         let count = members.len();
         let (unlikely, likely): (Vec<_>, Vec<_>) =
             members.into_iter().partition(|link| is_named_like_a_part(link));
-        let mut found: Vec<Chassis> = Vec::new();
+        let (mut found, mut missing) = (Vec::<Chassis>::new(), None);
         for group in [likely, unlikely] {
             if found.iter().any(|chassis| !chassis.is_any_of(&ENCLOSURE_TYPES)) {
                 break;
@@ -132,7 +138,10 @@ impl Search {
                 if self.parts.contains(&link) {
                     continue;
                 }
-                let Some(resource) = optional(service.get(&link))? else { continue };
+                let Some(resource) = optional(service.get(&link))? else {
+                    missing = missing.or(Some(link).filter(|link| !is_named_like_a_part(link)));
+                    continue;
+                };
                 let chassis = Chassis { link, resource };
                 if !chassis.is_any_of(&PART_TYPES) {
                     found.push(chassis);
@@ -141,7 +150,11 @@ impl Search {
                 }
             }
         }
-        Ok(found)
+        // Among blades, the one that is missing may be this node, and the one that is there its neighbour.
+        match missing.filter(|_| found.iter().any(|chassis| chassis.is_any_of(&["Blade", "Sled"]))) {
+            Some(path) => Err(Error::Status { path, status: 404 }),
+            None => Ok(found),
+        }
     }
 }
 
@@ -167,7 +180,7 @@ fn choose(service: &mut impl Resources, all: &[Chassis], identity: &Identity) ->
     for chassis in &nodes {
         found.extend(candidates(service, chassis)?);
     }
-    if is_one_node && found.len() == 1 {
+    if is_one_node && found.len() == 1 && !nodes.iter().any(|chassis| identity.excludes(chassis)) {
         return Ok(found.remove(0).path);
     }
     for chassis in all.iter().filter(|chassis| nodes.iter().all(|node| node.link != chassis.link)) {

@@ -158,6 +158,15 @@ fn on_a_bmc_of_two_nodes_only_this_nodes_counter_is_taken() {
 }
 
 #[test]
+fn a_neighbour_is_not_taken_for_this_node_while_its_own_chassis_is_missing() {
+    let mut tree = Tree::default().with("Node0", "Blade", &["Node0"], &[power(500)]);
+    assert!(tree.figure(&Identity { uuid: None, chassis: Some("Node1".into()) }).is_err());
+    tree = tree.with("Node1", "Blade", &["Node1"], &[power(600)]);
+    tree.resources.remove("/redfish/v1/Chassis/Node1");
+    assert!(tree.figure(&Identity::default()).unwrap_err().contains("Node1 with HTTP 404"));
+}
+
+#[test]
 fn a_figure_that_may_not_be_the_nodes_is_listed_and_not_used() {
     let entries = |second: Json| json!({ "PowerControl": [{ "PowerConsumedWatts": 600 }, { "PowerConsumedWatts": second }] });
     let blade = |tree: Tree, name, watts: Json| tree.with(name, "Blade", &[name], &[power(watts)]);
