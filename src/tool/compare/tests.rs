@@ -163,6 +163,14 @@ fn a_spike_a_reset_and_a_lost_reply_leave_the_levels_right() {
 }
 
 #[test]
+fn a_reply_that_is_held_up_is_no_spike() {
+    let mut attempts = COUNTER.attempts();
+    attempts.drain(251..257);
+    attempts[250].at = attempts[251].at - 0.001;
+    assert_eq!(flaws(&recording_of([("xcc", attempts)])), " => xcc");
+}
+
+#[test]
 fn a_meter_that_hangs_or_fails_is_not_recommended() {
     let mut hung = COUNTER.attempts();
     hung.truncate(200);

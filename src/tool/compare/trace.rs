@@ -95,7 +95,7 @@ impl Trace {
         let changes: Vec<_> = changes.into_iter().map(|pair| (time_of(pair), pair[1].1)).collect();
         let is_watts = values.iter().any(|(_, value)| matches!(value, Value::Watts(..)));
         let spans: Vec<_> = if is_watts { values } else { &changes }.windows(2).filter_map(span).collect();
-        let possible = without_spikes(&spans);
+        let possible = without_spikes(&spans, !is_watts);
         self.spikes += spans.len() - possible.len();
         self.channels.push(possible);
         self.watts_only |= is_watts;
@@ -117,11 +117,7 @@ impl Trace {
     pub fn mean(&self, time: Range<f64>) -> Option<f64> {
         self.total(|spans| {
             let later = &spans[spans.partition_point(|span| span.from < time.start)..];
-            let inside = later.iter().take_while(|span| span.to <= time.end);
-            let (joules, seconds) = inside.fold((0.0, 0.0), |(joules, seconds), span| {
-                (joules + span.watts * (span.to - span.from), seconds + span.to - span.from)
-            });
-            (seconds > 0.0).then(|| joules / seconds)
+            mean_of(&later[..later.partition_point(|span| span.to <= time.end)])
         })
     }
 
@@ -172,14 +168,22 @@ fn span(pair: &[(f64, Value)]) -> Option<Span> {
 }
 
 /// A counter's reset looks like a wrap, and so like a spike.
-fn without_spikes(spans: &[Span]) -> Vec<Span> {
+fn without_spikes(spans: &[Span], is_counter: bool) -> Vec<Span> {
     let usual_high = quantile(spans.iter().map(|span| span.watts), 0.8).unwrap_or(0.0);
+    let around = |index: usize, reach: usize| index.saturating_sub(reach)..spans.len().min(index + reach + 1);
     let is_spike = |index: usize| {
-        let near = (index.saturating_sub(2)..spans.len().min(index + 3)).filter(|&other| other != index);
-        let neighbours = quantile(near.map(|other| spans[other].watts), 0.7);
-        neighbours.is_some_and(|neighbours| spans[index].watts > SPIKE * usual_high.max(neighbours))
+        let near = around(index, 2).filter(|&other| other != index).map(|other| spans[other].watts);
+        let most = SPIKE * usual_high.max(quantile(near, 0.7).unwrap_or(f64::INFINITY));
+        // A reply that is held up only moves some of a counter's energy into the span next to it.
+        spans[index].watts > most && (!is_counter || mean_of(&spans[around(index, 1)]) > Some(most))
     };
     (0..spans.len()).filter(|&index| !is_spike(index)).map(|index| spans[index]).collect()
+}
+
+fn mean_of(spans: &[Span]) -> Option<f64> {
+    let seconds: f64 = spans.iter().map(|span| span.to - span.from).sum();
+    let joules: f64 = spans.iter().map(|span| span.watts * (span.to - span.from)).sum();
+    (seconds > 0.0).then(|| joules / seconds)
 }
 
 /// The value below which the fraction `part` of `values` lies, rounded down.

@@ -174,7 +174,8 @@ fn limits_of_the_test(analysis: &Analysis, best: Option<&Meter>) -> Vec<String> 
 
 fn advice_on(best: &Meter, selected: Option<&str>, analysis: &Analysis, settings: &Settings) -> Vec<String> {
     let name = best.name;
-    let is_proved = analysis.saw_load && !analysis.is_too_short && !best.flaws.contains(&Flaw::Unsettled);
+    // A meter has a delay if it rose.
+    let is_proved = best.delay.is_some() && !analysis.is_too_short && !best.flaws.contains(&Flaw::Unsettled);
     let choice = match best.covers(Coverage::WholeNode) {
         true if is_proved => format!("Trust {name} for the node's total."),
         true => format!("{name} can give the node's total, but this run does not prove it right."),
