@@ -1,4 +1,5 @@
-//! The time and the peak memory of `sjoule report` on a million jobs. The targets are 3 s and 50 MiB.
+//! The time and the peak memory of `sjoule report`. The targets for a million jobs, prorated over a year of
+//! quarter-hour prices and intensities, are 3 s and 100 MiB. Ten million may take ten times as long.
 
 use std::error::Error;
 use std::fs::File;
@@ -7,42 +8,63 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
+use jiff::Timestamp;
+use jiff::tz::TimeZone;
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 
-const JOBS: u64 = 1_000_000;
-const RUNS: usize = 5;
+const MILLION: u64 = 1_000_000;
+const ZONE: &str = "CET-1CEST,M3.5.0,M10.5.0/3";
+/// 2025-01-01 00:00 in that zone.
+const NEW_YEAR: u64 = 1_735_686_000;
+const DAY: u64 = 86_400;
+const PRORATED: &str =
+    "--prorate -S 2025-01-01 -E 2026-01-01 --pue 1.3 --price prices.csv --carbon-intensity carbon.csv";
 
-fn main() -> Result<(), Box<dyn Error>> {
+type Outcome = Result<(), Box<dyn Error>>;
+
+fn main() -> Outcome {
     // `cargo test --all-targets` runs this too, on a debug build, where the figures would mean nothing.
     if !std::env::args().any(|argument| argument == "--bench") {
         return Ok(());
     }
     let folder = tempfile::tempdir()?;
-    let input = folder.path().join("sacct.txt");
-    write_jobs(&input)?;
+    let (folder, zone) = (folder.path(), TimeZone::posix(ZONE)?);
+    write_rates(folder, &zone)?;
 
-    println!("sjoule report on {JOBS} jobs, the median of {RUNS} runs");
-    for options in ["--by user", "--by job", "--by job --csv", "--by job --json"] {
-        let (mut seconds, cpu_before) = (Vec::new(), cpu_seconds_of_runs()?);
-        for _ in 0..RUNS {
-            let began = Instant::now();
-            let status = Command::new(env!("CARGO_BIN_EXE_sjoule"))
-                .args(["report", "--price", "0.28", "--carbon-intensity", "230"])
-                .args(options.split(' '))
-                .arg(&input)
-                .stdout(Stdio::null())
-                .stderr(Stdio::null())
-                .status()?;
-            assert!(status.success(), "sjoule report {options}: {status}");
-            seconds.push(began.elapsed().as_secs_f64());
-        }
-        seconds.sort_by(f64::total_cmp);
-        let cpu = (cpu_seconds_of_runs()? - cpu_before) / RUNS as f64;
-        println!("{options:<16} {:.2} s, and a mean of {cpu:.2} s of CPU time", seconds[RUNS / 2]);
+    write_jobs(folder, MILLION, &zone)?;
+    println!("sjoule report on a million jobs, the median of 3 runs");
+    measure(folder, "flat rates", "--price 0.28 --carbon-intensity 230 --by user", 3)?;
+    for by in ["user", "account,month", "day", "job --csv", "job --json"] {
+        measure(folder, "prorated", &format!("{PRORATED} --by {by}"), 3)?;
     }
-    let kibibytes = getrusage(UsageWho::RUSAGE_CHILDREN)?.max_rss();
-    println!("peak memory of any run: {:.1} MiB", kibibytes as f64 / 1024.0);
+    write_jobs(folder, 10 * MILLION, &zone)?;
+    println!("sjoule report on ten million jobs, one run");
+    measure(folder, "prorated", &format!("{PRORATED} --by user"), 1)
+}
+
+fn measure(folder: &Path, name: &str, options: &str, runs: usize) -> Outcome {
+    let (mut seconds, cpu_before) = (Vec::new(), cpu_seconds_of_runs()?);
+    for _ in 0..runs {
+        let began = Instant::now();
+        let ran = Command::new(env!("CARGO_BIN_EXE_sjoule"))
+            .args(["report", "sacct.txt"])
+            .args(options.split(' '))
+            .current_dir(folder)
+            .env("TZ", ZONE)
+            .stdout(Stdio::null())
+            .output()?;
+        assert!(ran.status.success(), "sjoule report {options}: {}", String::from_utf8_lossy(&ran.stderr));
+        seconds.push(began.elapsed().as_secs_f64());
+    }
+    seconds.sort_by(f64::total_cmp);
+    let cpu = (cpu_seconds_of_runs()? - cpu_before) / runs as f64;
+    let mebibytes = getrusage(UsageWho::RUSAGE_CHILDREN)?.max_rss() as f64 / 1024.0;
+    let by = options.rsplit_once("--by ").map_or("", |(_, by)| by);
+    println!(
+        "{name:<10} --by {by:<13} {:5.2} s, {cpu:5.2} s of CPU time; peak memory so far {mebibytes:.0} MiB",
+        seconds[runs / 2]
+    );
     Ok(())
 }
 
@@ -51,23 +73,60 @@ fn cpu_seconds_of_runs() -> nix::Result<f64> {
     Ok((usage.user_time() + usage.system_time()).num_microseconds() as f64 / 1e6)
 }
 
-/// Jobs of 2000 users and 150 accounts. One in 50 has no energy, and one in 5000 an impossible one.
-fn write_jobs(path: &Path) -> io::Result<()> {
-    let mut file = BufWriter::new(File::create(path)?);
-    writeln!(file, "JobID|JobName|User|Account|Start|ElapsedRaw|NNodes|ConsumedEnergyRaw")?;
-    for id in 1..=JOBS {
-        let mixed = id.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 20;
-        let (user, seconds, nodes) = (mixed % 2000, mixed % 86_399, 1 + mixed % 7);
-        let joules = match id {
-            _ if id % 5000 == 0 => u64::MAX - mixed,
-            _ if id % 50 == 0 => 0,
-            _ => seconds * nodes * (200 + mixed % 601),
-        };
-        let account = user % 150;
+fn instant(second: u64) -> Timestamp {
+    Timestamp::from_second(second as i64).unwrap_or_default()
+}
+
+fn scrambled(number: u64) -> u64 {
+    number.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 20
+}
+
+/// A year of quarter hours, as ENTSO-E and Electricity Maps write them.
+fn write_rates(folder: &Path, zone: &TimeZone) -> io::Result<()> {
+    let mut prices = BufWriter::new(File::create(folder.join("prices.csv"))?);
+    let mut carbon = BufWriter::new(File::create(folder.join("carbon.csv"))?);
+    writeln!(prices, r#""MTU (CET/CEST)","Day-ahead Price [EUR/MWh]","Currency","BZN|DE-LU""#)?;
+    writeln!(
+        carbon,
+        "Datetime (UTC),Zone id,Carbon intensity gCO₂eq/kWh (direct),Carbon intensity gCO₂eq/kWh (Life cycle)"
+    )?;
+    for start in (NEW_YEAR..NEW_YEAR + 365 * DAY).step_by(900) {
+        let [from, to] =
+            [start, start + 900].map(|time| zone.to_datetime(instant(time)).strftime("%d.%m.%Y %H:%M"));
         writeln!(
-            file,
-            "{id}|case-{mixed:x}|user{user}|project{account}|2025-05-01T12:00:00|{seconds}|{nodes}|{joules}"
+            prices,
+            r#""{from} - {to}","{:.2}","EUR""#,
+            (scrambled(start) % 30_000) as f64 / 100.0 - 20.0
         )?;
+        let grams = scrambled(start) % 500;
+        writeln!(carbon, "{},DE,{grams},{}", instant(start).strftime("%F %T"), grams + 40)?;
+    }
+    prices.flush()?;
+    carbon.flush()
+}
+
+/// A year's jobs of up to a day each, of 2000 users and 150 accounts, in the columns that the manual asks for.
+/// One in 50 has its energy only in its extern step, and one in 5000 an impossible one.
+fn write_jobs(folder: &Path, jobs: u64, zone: &TimeZone) -> io::Result<()> {
+    let mut file = BufWriter::new(File::create(folder.join("sacct.txt"))?);
+    writeln!(
+        file,
+        "JobID|JobIDRaw|User|Account|Partition|State|Start|End|ElapsedRaw|NNodes|NodeList|ConsumedEnergyRaw"
+    )?;
+    for id in 1..=jobs {
+        let mixed = scrambled(id);
+        let (user, seconds, nodes, node) = (mixed % 2000, mixed % 86_399, 1 + mixed % 23 / 20, mixed % 4001);
+        let joules = if id % 4999 == 0 { u64::MAX - mixed } else { seconds * nodes * (200 + mixed % 601) };
+        let start = NEW_YEAR + id * 365 * DAY / jobs;
+        let [start, end] = [start, start + seconds].map(|time| zone.to_datetime(instant(time)));
+        let list = if nodes == 1 { format!("n{node:04}") } else { format!("n[{node:04}-{:04}]", node + 1) };
+        let (account, times) = (user % 150, format!("{start}|{end}|{seconds}|{nodes}|{list}"));
+        if id % 50 == 0 {
+            writeln!(file, "{id}|{id}|user{user}|project{account}|batch|REQUEUED|{times}|")?;
+            writeln!(file, "{id}.extern|{id}.extern||project{account}||COMPLETED|{times}|{joules}")?;
+        } else {
+            writeln!(file, "{id}|{id}|user{user}|project{account}|batch|COMPLETED|{times}|{joules}")?;
+        }
     }
     file.flush()
 }

@@ -42,7 +42,9 @@ pub fn read(cell: &str, mark: Option<char>) -> Result<f64, BadNumber> {
 
 fn read_with(cell: &str, mark: char) -> Option<f64> {
     let cell = cell.replace(['€', '$', '£'], "");
-    let negative = cell.trim().strip_prefix(['-', '−']);
+    let negative = cell.trim().strip_prefix(['-', '−', '–']);
+    // Accountants put a negative number in brackets.
+    let negative = negative.or_else(|| cell.trim().strip_prefix('(')?.strip_suffix(')'));
     let unsigned = negative.unwrap_or(&cell).trim();
     let (whole, fraction) = unsigned.split_once(mark).unwrap_or((unsigned, ""));
     let digits = ungrouped(whole).unwrap_or_else(|| whole.to_owned());
@@ -70,6 +72,7 @@ mod tests {
             ("-1,080.5", -1080.5),
             ("1\u{202f}080,5", 1080.5),
             ("−20", -20.0),
+            ("(20.00)", -20.0),
             ("-€0.02", -0.02),
             ("3,5E-02", 0.035),
             ("1e-05", 0.00001),

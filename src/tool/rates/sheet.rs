@@ -2,12 +2,13 @@
 
 use std::borrow::Cow;
 
-use anyhow::{Context, bail};
+use anyhow::{anyhow, bail};
 use csv::StringRecord;
 use encoding_rs::{UTF_8, WINDOWS_1252};
 
 use super::numbers;
 use crate::text::foreign_format;
+use crate::tool::output::shortened;
 use crate::tool::written::{BadTime, TimeReader};
 
 const DELIMITERS: [u8; 4] = [b',', b';', b'\t', b'|'];
@@ -46,15 +47,19 @@ impl Sheet {
             // A spreadsheet that expects semicolons keeps each line of a comma file as one quoted cell.
             Self::find(rows(&text, b';').map(|row| format!("{}\n", row.cell(0))).collect())
         });
-        sheet.ok().context("there is no header with a row of a time and a value below it; begin with lines like `time,price` and `2025-05-31T23:00Z,0.30`")
+        sheet.map_err(|text| why_no_table(&text))
     }
 
     /// Takes the delimiter that gives the header the most columns, or hands `text` back.
     fn find(text: String) -> Result<Self, String> {
         let found = DELIMITERS.into_iter().filter_map(|delimiter| {
             let top: Vec<Row> = rows(&text, delimiter).take(MOST_ROWS_ABOVE).collect();
-            let pair = top.windows(2).find(|pair| is_header(&pair[0]) && is_data(&pair[1]))?;
-            Some((delimiter, pair[0].clone(), pair[1].clone()))
+            let mut starts =
+                (1..top.len()).filter_map(|at| Some((header_above(&top[..at], &top[at])?, &top[at])));
+            // A note such as "Exported;2025-06-02" also has a time, but no value.
+            let (header, first_row) =
+                starts.clone().find(|(_, row)| has_value(row)).or_else(|| starts.next())?;
+            Some((delimiter, header, first_row.clone()))
         });
         match found.max_by_key(|(_, header, _)| header.filled().count()) {
             Some((delimiter, header, first_row)) => Ok(Self { text, delimiter, header, first_row }),
@@ -64,7 +69,7 @@ impl Sheet {
 
     /// The rows below the header.
     pub fn rows(&self) -> impl Iterator<Item = Row> {
-        rows(&self.text, self.delimiter).skip_while(|row| row.line <= self.header.line)
+        rows(&self.text, self.delimiter).skip_while(|row| row.line < self.first_row.line)
     }
 }
 
@@ -93,21 +98,51 @@ fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = Row> {
 
 /// The start and the end of a cell such as `27.10.2024 02:00 - 27.10.2024 03:00`.
 pub fn start_and_end(cell: &str) -> (&str, Option<&str>) {
-    cell.split_once(" - ").map_or((cell, None), |(start, end)| (start.trim(), Some(end.trim())))
+    cell.split_once(" - ")
+        .or_else(|| cell.split_once(" – "))
+        .map_or((cell, None), |(start, end)| (start.trim(), Some(end.trim())))
 }
 
 pub fn is_time(cell: &str) -> bool {
     TimeReader::default().read(start_and_end(cell).0) != Err(BadTime::Unreadable)
 }
 
-fn is_header(row: &Row) -> bool {
-    row.filled().count() > 1 && row.filled().all(|(_, cell)| !is_time(cell) && !numbers::is_number(cell))
+/// The titles for `row`, if it has a time and the rows `above` it end with a header.
+fn header_above(above: &[Row], row: &Row) -> Option<Row> {
+    let (last, earlier) = above.split_last().filter(|(last, _)| is_titles(last))?;
+    let (time, _) = row.filled().find(|(_, cell)| is_time(cell))?;
+    // A row of units has nothing over the times.
+    match earlier.last().filter(|titles| is_titles(titles) && numbers::is_missing(last.cell(time))) {
+        Some(titles) => {
+            let columns = 0..titles.cells.len().max(last.cells.len());
+            let joined = columns
+                .map(|column| format!("{} {}", titles.cell(column), last.cell(column).trim_matches('-')));
+            Some(Row { line: titles.line, cells: joined.collect() })
+        }
+        None => Some(last.clone()),
+    }
 }
 
-fn is_data(row: &Row) -> bool {
+fn is_titles(row: &Row) -> bool {
+    row.cells.len() > 1 && row.filled().all(|(_, cell)| !is_time(cell) && !numbers::is_number(cell))
+}
+
+fn has_value(row: &Row) -> bool {
     let mut cells = (0..row.cells.len()).map(|column| row.cell(column));
-    row.filled().any(|(_, cell)| is_time(cell))
-        && cells.any(|cell| {
-            numbers::is_missing(cell) || cell.contains(|c: char| c.is_ascii_digit()) && !is_time(cell)
-        })
+    cells.any(|cell| numbers::is_missing(cell) || numbers::is_number(cell))
+}
+
+fn why_no_table(text: &str) -> anyhow::Error {
+    let first_data = text
+        .lines()
+        .zip(1..)
+        .find(|(line, _)| line.trim_start_matches('"').starts_with(|c: char| c.is_ascii_digit()));
+    match first_data {
+        None => anyhow!("there are no rows of a time and a value, such as `2025-05-31T23:00Z,0.30`"),
+        Some((_, 1)) => anyhow!("there is no header; begin with a line such as `time,price`"),
+        Some((line, number)) => anyhow!(
+            "line {number} is \"{}\"; it should be a time and a value under their titles, such as `2025-05-31T23:00Z,0.30`",
+            shortened(line, 60)
+        ),
+    }
 }

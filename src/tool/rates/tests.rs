@@ -54,6 +54,9 @@ fn a_file_reads_the_same_however_it_was_saved() {
         PLAIN.trim_end().to_owned(),
         format!("\u{feff}sep=;\nPrices;\nExported;2025-06-02\n;\n{german}Mean;0,59\n"),
         format!("{PLAIN}{PLAIN}"),
+        PLAIN.replace("time", ""),
+        "time,price\n,EUR/MWh\n2025-05-31T22:00Z,300\n2025-05-31T23:00Z,-20\n2025-06-01T01:00Z,1500\n"
+            .to_owned(),
         PLAIN.lines().map(|line| format!("\"{}\"\n", line.replace(',', ",\"\"") + "\"\"")).collect(),
         "price,Time (UTC)\n1.5,6/1/2025 1:00\n-0.02,5/31/2025 23:00\n0.3,5/31/2025 22:00\n".to_owned(),
         "Time (UTC+2),EUR/MWh\n2025-06-01 00:00,300\n2025-06-01 01:00,-20\n2025-06-01 03:00,\"1,500.00\"\n"
@@ -171,6 +174,8 @@ fn what_cannot_be_read_for_sure_is_refused_with_its_line_and_cause() {
         ("time,price\n2025-06-01,1\n", "line 2: one row does not show"),
         ("from,to,price\n2025-06-01,2025-06-03,1\n2025-06-02,2025-06-03,2\n", "lines 2 and 3 overlap"),
         (PLAIN.split_once('\n').unwrap().1, "there is no header"),
+        (&PLAIN.replace("0.30", "inf"), "line 2: the price is \"inf\""),
+        ("time,price\n45808.96,0.3\n", "line 2 is \"45808.96,0.3\"; it should be a time"),
         ("PK\x03\x04", "it is a workbook"),
     ] {
         let error = read_in(CENTRAL, Kind::Price, None, file.as_bytes()).unwrap_err();

@@ -20,7 +20,8 @@ use crate::tool::written::shown;
 const STYLE: &str = include_str!("statement.css");
 /// In the order of [`Figures::in_order`](super::summary::Figures::in_order).
 const TITLES: [&str; 4] = ["kWh", "Facility kWh", "kg CO₂e", "Cost"];
-const LONGEST_NAME: usize = 60;
+const LONGEST_NAME: usize = 48;
+const LONGEST_UNBROKEN_NAME: usize = 16;
 
 /// Text that a browser shows and never obeys.
 struct Text<T>(T);
@@ -104,8 +105,11 @@ impl Statement<'_> {
         self.terms.shown_figures().into_iter().map(text).collect()
     }
 
-    fn titles(&self) -> impl Iterator<Item = &str> {
-        self.terms.shown_figures().into_iter().map(|at| TITLES[at])
+    fn titles(&self) -> impl Iterator<Item = String> {
+        self.terms.shown_figures().into_iter().map(|at| match (TITLES[at], &self.arguments.currency) {
+            ("Cost", Some(currency)) => format!("Cost, {}", Text(currency)),
+            (title, _) => title.to_owned(),
+        })
     }
 
     fn totals(&self, out: &mut fmt::Formatter) -> fmt::Result {
@@ -187,7 +191,12 @@ impl Statement<'_> {
         let is_shown = |at: &usize| rows.rows().any(|row| !row.labels[*at].is_empty());
         let columns: Vec<usize> = (0..labels.len()).filter(|at| *at == 0 || is_shown(at)).collect();
         let names: Vec<_> = columns.iter().map(|&at| capitalised(labels[at].name())).collect();
-        open_table(out, heading, &names, (!is_of_jobs).then_some("Jobs").into_iter().chain(self.titles()))?;
+        open_table(
+            out,
+            heading,
+            &names,
+            (!is_of_jobs).then(|| "Jobs".to_owned()).into_iter().chain(self.titles()),
+        )?;
         let figures = |sum: &super::tally::Sum| {
             let jobs = (!is_of_jobs).then(|| grouped(sum.jobs.into(), 0));
             jobs.into_iter().chain(self.figures(sum.joules().map(|_| &sum.amounts))).collect::<Vec<_>>()
@@ -251,11 +260,11 @@ impl Statement<'_> {
     }
 }
 
-fn open_table<'a>(
+fn open_table(
     out: &mut fmt::Formatter,
     heading: &str,
     names: &[impl Display],
-    figures: impl IntoIterator<Item = &'a str>,
+    figures: impl IntoIterator<Item = impl Display>,
 ) -> fmt::Result {
     write!(out, "<section><h2>{heading}</h2>\n<table><thead><tr>")?;
     names.iter().try_for_each(|name| write!(out, "<th>{name}</th>"))?;
@@ -270,9 +279,10 @@ fn write_row(
     figures: &[String],
 ) -> fmt::Result {
     write!(out, "<tr{attributes}>")?;
-    names
-        .iter()
-        .try_for_each(|name| write!(out, "<td>{}</td>", Text(shortened(name.as_ref(), LONGEST_NAME))))?;
+    for name in names.iter().map(|name| shortened(name.as_ref(), LONGEST_NAME)) {
+        let class = if name.chars().count() > LONGEST_UNBROKEN_NAME { " class=\"long\"" } else { "" };
+        write!(out, "<td{class}>{}</td>", Text(name))?;
+    }
     figures.iter().try_for_each(|figure| write!(out, "<td class=\"figure\">{figure}</td>"))?;
     writeln!(out, "</tr>")
 }

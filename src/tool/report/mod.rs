@@ -24,7 +24,7 @@ use std::io::{self, IsTerminal};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
 
@@ -49,6 +49,8 @@ use crate::records::RecordDir;
 
 const USUAL_PERIOD: SignedDuration = SignedDuration::from_hours(30 * 24);
 const USUAL_ROWS: usize = 20;
+/// The exit status that clap gives for it.
+const WRONG_USAGE: u8 = 2;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -109,6 +111,9 @@ pub struct Arguments {
     /// Also write a statement to this file, as one web page
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
+    /// The currency of the price, for the statement to name
+    #[arg(long, value_name = "NAME", requires = "html")]
+    currency: Option<String>,
     #[command(flatten)]
     records: record_dir::Arguments,
     #[command(flatten)]
@@ -116,6 +121,15 @@ pub struct Arguments {
 }
 
 impl Arguments {
+    /// Wrong usage that clap cannot see.
+    fn mistake(&self) -> Option<&'static str> {
+        if (1..self.by.len()).any(|at| self.by[..at].contains(&self.by[at])) {
+            return Some("--by names a column twice");
+        }
+        (self.top.is_some() && self.has_nested_rows())
+            .then_some("--top cannot shorten a tree, whose rows include each other; choose accounts with -A")
+    }
+
     /// By whom idle GPUs are listed.
     fn owner(&self) -> By {
         if self.by.contains(&By::Account) && !self.by.contains(&By::User) { By::Account } else { By::User }
@@ -155,18 +169,14 @@ struct Sink<'a> {
 }
 
 impl<'a> Sink<'a> {
-    fn new(arguments: &Arguments, terms: &'a Terms<'a>) -> anyhow::Result<Self> {
-        ensure!(
-            arguments.top.is_none() || !terms.tree,
-            "--top cannot shorten a tree, whose rows include each other; leave it out, or choose accounts with -A"
-        );
+    fn new(arguments: &Arguments, terms: &'a Terms<'a>) -> Self {
         let form = arguments.csv.then_some(Form::Csv).or(arguments.json.then_some(Form::Json));
         let is_ordered = terms.tree || arguments.has_dates() && !arguments.by.contains(&By::Job);
         let limit = arguments.top.map_or(if is_ordered { usize::MAX } else { USUAL_ROWS }, NonZeroUsize::get);
-        Ok(Self {
+        Self {
             largest: (form.is_none() || arguments.html.is_some()).then(|| Largest::new(limit, is_ordered)),
             export: form.map(|form| Export::new(form, terms)),
-        })
+        }
     }
 
     fn row(&mut self, row: &Row) -> anyhow::Result<()> {
@@ -197,7 +207,10 @@ impl<'a> Sink<'a> {
 
 pub fn run(arguments: &Arguments) -> Outcome {
     let by = &arguments.by;
-    ensure!((1..by.len()).all(|at| !by[..at].contains(&by[at])), "--by names a column twice");
+    if let Some(mistake) = arguments.mistake() {
+        output::error(mistake);
+        return Ok(WRONG_USAGE);
+    }
     let (rates, zone) = (Rates::load(&arguments.rates)?, TimeZone::system());
     let (period, prorate) = (arguments.period(&zone)?, arguments.prorate);
     let has_days = arguments.has_dates() || arguments.html.is_some();
@@ -205,7 +218,7 @@ pub fn run(arguments: &Arguments) -> Outcome {
     let (owner, tree) = (arguments.owner(), arguments.has_nested_rows());
     let terms = Terms { by, owner, tree, period, zone, prorate, rates: &rates };
 
-    let mut sink = Sink::new(arguments, &terms)?;
+    let mut sink = Sink::new(arguments, &terms);
     let site = site(arguments, &calendar, &rates)?;
     let mut bill =
         Bill::new(arguments, Splitter { calendar: &calendar, rates: &rates, prorate }, site, &mut sink);

@@ -134,14 +134,15 @@ impl<F: FnMut(&Record) -> anyhow::Result<()>> Reader<'_, F> {
         if cells.iter().all(|cell| cell.trim_ascii().is_empty()) {
             return Ok(());
         }
-        // A line break in a job's name ends the line early.
+        // A line break in a job's name, or in a spreadsheet's quoted cell, ends the line early.
+        let is_in_quotes = |cell: &[u8]| cell.starts_with(b"\"") && !cell[1..].contains(&b'"');
         let mut joined = false;
-        while layout
-            .place(Column::JobName)
-            .is_some_and(|name| name + 1 == cells.len() && cells.len() < layout.width)
+        while cells.len() < layout.width
+            && (layout.place(Column::JobName) == Some(cells.len() - 1)
+                || is_in_quotes(&cells[cells.len() - 1]))
         {
             if cells[cells.len() - 1].len() > LONGEST_NAME || !self.lines.extend(line)? {
-                bail!("the record ends in the job's name; was the file cut short?");
+                bail!("the record ends in the middle of a name; was the file cut short?");
             }
             (cells, joined) = (layout.cells(line), true);
         }

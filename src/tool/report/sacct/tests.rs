@@ -62,6 +62,7 @@ JobID           JobName      User    Account    Elapsed   NNodes ConsumedEnergyR
         each_line(|line| format!("\"{}\"", line.replace('|', "\",\""))),
         each_line(|line| line.rsplit('|').collect::<Vec<_>>().join("|")),
         fixed.to_owned(),
+        CLEAN.replace('|', ",").replacen("physics", "\"physics\n\"", 1),
         CLEAN.replace("\n1|", "\n1.0|").replace("|2|450000", "|2.0|450000.0"),
         CLEAN.replace("450000", "450,000").replace("400000", "4,000,000"),
     ] {
