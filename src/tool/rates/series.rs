@@ -11,7 +11,7 @@ pub struct Interval {
     pub value: f64,
 }
 
-/// A mean takes two binary searches, however many intervals its span has.
+/// A mean takes two searches, however many intervals its span has.
 #[derive(Debug)]
 pub struct Series {
     /// In Unix seconds, apart from the rest so that a search stays in the cache.
@@ -55,7 +55,7 @@ impl Series {
             let until = self.starts.get(next).map_or(end, |&next| next.min(end));
             instant(from)..instant(until.max(from))
         };
-        let after = self.starts.partition_point(|&other| other <= start);
+        let after = self.started_by(start);
         // A span of no length may lie at the very end of an interval.
         let covers = |&index: &usize| self.entries[index].end >= end.min(start + 1);
         let first = after.checked_sub(1).filter(covers).ok_or_else(|| gap(start, after))?;
@@ -66,12 +66,23 @@ impl Series {
         if self.entries[head.run_end].end < end {
             return Err(gap(self.entries[head.run_end].end, head.run_end + 1));
         }
-        let last = self.starts.partition_point(|&other| other < end) - 1;
+        let last = self.started_by(end - 1) - 1;
         let tail = &self.entries[last];
         let area = head.value * (head.end - start) as f64
             + (tail.area_before - self.entries[first + 1].area_before)
             + tail.value * (end - self.starts[last]) as f64;
         Ok(area / (end - start) as f64)
+    }
+
+    /// How many intervals start at `time` or before. Most files have even steps, which need no binary search.
+    fn started_by(&self, time: i64) -> usize {
+        if let [first, second, ..] = self.starts[..] {
+            let guess = ((time - first).max(0) / (second - first)) as usize;
+            if self.starts.get(guess..guess + 2).is_some_and(|pair| pair[0] <= time && time < pair[1]) {
+                return guess + 1;
+            }
+        }
+        self.starts.partition_point(|&start| start <= time)
     }
 
     /// From the start of the first interval to the end of the last.

@@ -1,6 +1,7 @@
 //! Notices, from sacct alone, that jobs ran on one node at the same time.
 
 use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 
 use super::sacct::Record;
@@ -15,7 +16,9 @@ const ROUNDING: i64 = 2;
 
 #[derive(Default)]
 pub struct Sharing {
-    by_node: HashMap<String, Vec<Seen>>,
+    hasher: RandomState,
+    /// By a hash of the cluster's and the node's names.
+    by_node: HashMap<u64, Vec<Seen>>,
 }
 
 struct Seen {
@@ -36,11 +39,12 @@ impl Sharing {
         if job.held_seconds() > job.seconds.map(|elapsed| elapsed.saturating_add(ROUNDING as u64)) {
             return Vec::new();
         }
-        let nodes = hostlist::expand(&job.node_list).unwrap_or_default();
-        let (mut found, mut shares, is_alone) = (Vec::new(), false, nodes.len() == 1);
-        for node in nodes {
-            let node = if job.cluster.is_empty() { node } else { format!("{}/{node}", job.cluster) };
-            let seen = self.by_node.entry(node).or_default();
+        let several =
+            job.node_list.contains(['[', ',']).then(|| hostlist::expand(&job.node_list).unwrap_or_default());
+        let only = several.is_none().then_some(&*job.node_list);
+        let (mut found, mut shares) = (Vec::new(), false);
+        for node in only.into_iter().chain(several.iter().flatten().map(String::as_str)) {
+            let seen = self.by_node.entry(self.hasher.hash_one((&job.cluster, node))).or_default();
             for other in seen.iter_mut() {
                 if other.seconds.end.min(seconds.end) - other.seconds.start.max(seconds.start) > ROUNDING {
                     shares = true;
@@ -51,7 +55,7 @@ impl Sharing {
                 let oldest = (0..REMEMBERED).min_by_key(|&index| seen[index].seconds.end);
                 seen.swap_remove(oldest.unwrap_or(0));
             }
-            let uncounted = (is_billed && is_alone && !shares).then(|| job.id.to_string());
+            let uncounted = (is_billed && only.is_some() && !shares).then(|| job.id.to_string());
             seen.push(Seen { seconds: seconds.clone(), uncounted });
         }
         found.extend((is_billed && shares).then(|| job.id.to_string()));
