@@ -54,6 +54,10 @@ pub struct Source {
     pub open: fn(&Hardware) -> Opened,
 }
 
+/// A meter on the network is never read more often than this.
+#[cfg(any(feature = "cli", test))]
+pub const NETWORK_PERIOD: std::time::Duration = std::time::Duration::from_secs(5);
+
 /// How a meter is reached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Link {

@@ -15,7 +15,6 @@ const TIME_TO_MOVE: Duration = Duration::from_secs(16);
 const POWER_SPAN: Range<Duration> = Duration::from_millis(500)..Duration::from_millis(1500);
 /// For each request that a reading takes.
 const PAUSE: Duration = Duration::from_millis(60);
-const NETWORK_PAUSE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Probe {
@@ -113,7 +112,7 @@ fn in_background(
 }
 
 fn probe_in_turn(sources: &[&Source], hardware: &Hardware, sender: &Sender) {
-    let pause = |source: &Source| if source.link == Link::Network { NETWORK_PAUSE } else { PAUSE };
+    let pause = |source: &Source| if source.link == Link::Network { super::NETWORK_PERIOD } else { PAUSE };
     let mut no_device: Option<Fault> = None;
     for source in sources {
         let outcome = no_device.clone().map_or_else(

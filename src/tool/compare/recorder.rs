@@ -15,7 +15,6 @@ use crate::os;
 
 /// The time between two readings of a meter in the kernel, or of a GPU.
 const PERIOD: Duration = Duration::from_millis(100);
-const NETWORK_PERIOD: Duration = Duration::from_secs(5);
 /// Before each request to the BMC. It keeps us well under 20 a second, so slurmd can read too.
 const BMC_PAUSE: Duration = Duration::from_millis(70);
 /// The time in which the threads may close their meters.
@@ -163,7 +162,7 @@ impl Reader {
             }
         }
         let is_remote = sources.iter().any(|source| source.link == Link::Network);
-        self.read_in_turn(meters, if is_remote { NETWORK_PERIOD } else { PERIOD });
+        self.read_in_turn(meters, if is_remote { meter::NETWORK_PERIOD } else { PERIOD });
     }
 
     fn read_family(&self, family: &GpuFamily) {
