@@ -33,8 +33,9 @@ def test_jobs_run_beside_a_mute_bmc_and_its_counter_then_fills_the_gap() -> None
         node.bmc.mute = False
         slurm.await_watts(IDLE_WATTS + 1000)
         spanning.check(resolution=RESOLUTION)
-        # The driver turns silence into this completion code.
-        assert ["0xC3" in error for error in slurm.errors(node)] == [True], slurm.errors(node)
+        # The driver turns silence into a completion code after 4 s, unless the plugin's own wait ends first.
+        errors = slurm.errors(node)
+        assert ["0xC3" in error or "did not answer" in error for error in errors] == [True], errors
 
 
 def test_a_late_reply_is_not_taken_for_the_answer_to_a_later_request() -> None:
