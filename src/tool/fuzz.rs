@@ -1,4 +1,4 @@
-//! The tool's parsers, as the fuzz targets call them. Neither does any I/O.
+//! The tool's parsers, as the fuzz targets call them. None does any I/O.
 
 use std::path::Path;
 
@@ -47,4 +47,57 @@ pub fn times_and_hosts(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     let _ = period::time(&text);
     assert!(hostlist::expand(&text).into_iter().flatten().all(|name| !name.is_empty()));
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::sample::{Index, select};
+
+    use super::*;
+
+    const RATES: [&[u8]; 6] = [
+        include_bytes!("../../tests/tool/fixtures/rates/plain.csv"),
+        include_bytes!("../../tests/tool/fixtures/rates/entso-e.csv"),
+        include_bytes!("../../tests/tool/fixtures/rates/smard.csv"),
+        include_bytes!("../../tests/tool/fixtures/rates/electricity-maps.csv"),
+        include_bytes!("../../tests/tool/fixtures/rates/rte.xls"),
+        b"day;price\n2025-11-01;1\n2025-11-02;2\n2025-11-02 01:00;3\n2025-11-02 01:00;4\n2025-12-01;5\n",
+    ];
+    const JOBS: [&[u8]; 3] = [
+        include_bytes!("../../tests/tool/fixtures/sacct.txt"),
+        b"JobID,User,End,Elapsed,ConsumedEnergyRaw\n1.0,\"u1\",31.05.25 23:00,1-0:09,\n1.extern,,Unknown,0:09,\"7,200,000\"\n",
+        b"JobID ConsumedEnergy NNodes\n----- -------------- ------\n1     18446744073709499209      2\n",
+    ];
+    const TIMES_AND_HOSTS: [&[u8]; 4] =
+        [b"now-30days", b"05/01/25-08:00", b"2025-05-01T08:00", b"r[1-2]n[08-10,7],x"];
+
+    /// One of `samples`, with a few short runs of bytes replaced.
+    fn damaged(samples: &'static [&'static [u8]]) -> impl Strategy<Value = Vec<u8>> {
+        let byte = prop_oneof![4 => select(&b"0123456789,;|.:-/ \"\n\r"[..]), 1 => any::<u8>()];
+        let edit = (any::<Index>(), 0..3_usize, prop::collection::vec(byte, 0..3));
+        (select(samples), prop::collection::vec(edit, 1..5)).prop_map(|(sample, edits)| {
+            let mut bytes = sample.to_vec();
+            for (at, length, noise) in edits {
+                let at = at.index(bytes.len() + 1);
+                bytes.splice(at..(at + length).min(bytes.len()), noise);
+            }
+            bytes
+        })
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn the_readers_of_a_report_keep_their_rules_on_damaged_files(
+            rates in damaged(&RATES),
+            jobs in damaged(&JOBS),
+            text in damaged(&TIMES_AND_HOSTS),
+        ) {
+            rate_files(&rates);
+            sacct_output(&jobs);
+            times_and_hosts(&text);
+        }
+    }
 }
