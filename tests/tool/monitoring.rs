@@ -1,6 +1,7 @@
 //! The alert rules and the dashboard that are shipped.
 
 use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
 use std::process::Command;
 use std::time::Instant;
 
@@ -45,7 +46,7 @@ fn every_query_has_a_result_in_a_prometheus_that_scrapes_a_node() {
         |name, value: &str| slurm.node.write(&format!("/sys/class/powercap/intel-rapl:0/{name}"), value);
     zone("name", "package-0");
     zone("max_energy_range_uj", "262143328850");
-    zone("energy_uj", "0");
+    let counter = File::options().write(true).open(zone("energy_uj", "100000000000")).unwrap();
     let began = Instant::now();
     slurm.node.add_gpu(250);
     let slurmd = slurm.slurmd_at(400);
@@ -86,9 +87,8 @@ fn every_query_has_a_result_in_a_prometheus_that_scrapes_a_node() {
     assert!(metrics.len() > 5 && dashboard_queries().len() > 10);
     for query in dashboard_queries().iter().map(String::as_str).chain(metrics) {
         wait_until(&format!("{query} has a result"), || {
-            // 100 W. By a rename, so that no reading finds the file empty.
-            let counter = zone("next", &(began.elapsed().as_micros() * 100).to_string());
-            fs::rename(&counter, counter.with_file_name("energy_uj")).unwrap();
+            let microjoules = 100_000_000_000 + began.elapsed().as_micros() * 100;
+            counter.write_all_at(microjoules.to_string().as_bytes(), 0).unwrap();
             step.get(Get::NodeEnergyUp);
             let answer =
                 Ran::of(Command::new("promtool").args(["query", "instant", url.as_ref().unwrap(), query]));

@@ -15,8 +15,8 @@ use crate::records::{Covers, JobEntry, Line, Span, Time};
 const CLOCK_SKEW: Duration = Duration::from_secs(300);
 /// sacct's times are whole seconds.
 const ROUNDING: Duration = Duration::from_secs(2);
-/// Slurm may learn this much later that a job's last step has ended.
-const LATE_END: Duration = Duration::from_secs(30);
+/// A job's first step may start this long after the job, and its last may end this long before it.
+const SLURM_DELAY: Duration = Duration::from_secs(30);
 /// By then a node has written the line that follows a job's last step.
 const NEXT_LINE_DUE: Duration = Duration::from_secs(20 * 60);
 
@@ -189,7 +189,7 @@ impl NodeStays {
             sum.is_partial |= on_node.is_partial;
         }
         let end = match stays.last().and_then(|stay| stay.ended) {
-            Some(ended) => ended.max((run.end - LATE_END).min(Time::now() - NEXT_LINE_DUE)),
+            Some(ended) => ended.max((run.end - SLURM_DELAY).min(Time::now() - NEXT_LINE_DUE)),
             None => run.end,
         };
         sum.missing = self.metered.missing_from(Span { start: run.start + ROUNDING, end });
@@ -216,7 +216,7 @@ impl RunOnNode {
 
     /// Brings the figures up to now. `entry` is all of the job's present stay, of which the records may have
     /// the first part. `recent` has the timeline since the last line.
-    pub fn add_live(&mut self, entry: &JobEntry, recent: &JobEntry) {
+    pub fn add_live(&mut self, run: Span, entry: &JobEntry, recent: &JobEntry) {
         let recorded_until = self.totals.spans.extent().map_or(Time::EPOCH, |all| all.end);
         let same_stay = self.unfinished.take().filter(|(start, _)| *start + ROUNDING >= entry.start);
         let mut figures = same_stay.map_or_else(|| self.totals.figures(), |(_, before)| before);
@@ -226,7 +226,8 @@ impl RunOnNode {
             self.totals.add_timeline(recent, recorded_until);
         }
         let not_yet_recorded = entry.end.since(recorded_until.max(entry.start));
-        self.missing = self.missing.saturating_sub(not_yet_recorded + ROUNDING);
+        let missing = self.missing.saturating_sub(not_yet_recorded).min(entry.start.since(run.start));
+        self.missing = if missing > SLURM_DELAY { missing } else { Duration::ZERO };
     }
 }
 

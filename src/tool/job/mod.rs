@@ -19,7 +19,7 @@ use self::slurm::{Found, SlurmRun};
 use super::rates::{self, Rates};
 use super::written::{self, TimeReader};
 use super::{FAILURE, Outcome, SUCCESS, output, record_dir, setup};
-use crate::records::{RecordDir, RunOnNode, RunRecords, Time};
+use crate::records::{RecordDir, RunOnNode, RunRecords, Span, Time};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -147,7 +147,7 @@ impl Sources {
         }
 
         let (mut receipt, uncovered) = Receipt::new(id, &runs, &records, &self.rates);
-        if receipt.joules == 0 && !is_own {
+        if receipt.joules == 0 {
             match &self.records {
                 Ok(dir) => bail!(
                     "neither Slurm nor {} has any energy of job {id}; `sjoule doctor` on its nodes says why",
@@ -223,13 +223,13 @@ impl Sources {
         for (run, records) in runs.iter().zip(&mut records).filter(|(run, _)| run.is_running) {
             live.iter()
                 .filter(|live| live.entry.job == run.run.job)
-                .for_each(|live| add_live(records, live, resolution));
+                .for_each(|live| add_live(records, run.run.span, live, resolution));
         }
         records
     }
 }
 
-fn add_live(records: &mut RunRecords, live: &LiveJob, resolution: Duration) {
+fn add_live(records: &mut RunRecords, run: Span, live: &LiveJob, resolution: Duration) {
     if !records.nodes.contains_key(&live.node) {
         // If Slurm has another name for this node, it stands for one of those that were not found.
         let place = records.absent.iter().position(|name| *name == live.node);
@@ -238,7 +238,7 @@ fn add_live(records: &mut RunRecords, live: &LiveJob, resolution: Duration) {
             .map(|place| records.absent.remove(place));
     }
     let node = records.nodes.entry(live.node.clone()).or_insert_with(|| RunOnNode::new(None, resolution));
-    node.add_live(&live.entry, &live.recent);
+    node.add_live(run, &live.entry, &live.recent);
     node.meter.clone_from(&live.meter);
     node.is_partial |= live.is_partial;
 }

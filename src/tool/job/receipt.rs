@@ -124,10 +124,11 @@ impl Receipt {
         records: &[RunRecords],
         rates: &Rates,
     ) -> (Self, Option<anyhow::Error>) {
-        let (mut all, mut unrecorded, mut complete) = (JobTotals::new(resolution(runs)), 0_u64, true);
+        let resolution = resolution(runs);
+        let (mut all, mut unrecorded, mut complete) = (JobTotals::new(resolution), 0_u64, true);
         let mut charge = Ok(Charge::default());
         for (run, records) in runs.iter().zip(records) {
-            let mut totals = JobTotals::new(resolution(runs));
+            let mut totals = JobTotals::new(resolution);
             records.nodes.values().for_each(|node| totals.merge(&node.totals));
             let rest = if is_recorded(records) {
                 0
