@@ -1,6 +1,5 @@
 //! The sum of a job's entries.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::spans::SpanSet;
@@ -19,8 +18,8 @@ pub struct JobTotals {
     pub(super) spans: SpanSet,
     /// The length of each part of the timeline, in milliseconds.
     resolution: i64,
-    /// The joules in each part, by its number since the epoch.
-    parts: BTreeMap<i64, f64>,
+    /// The joules in each part, by its number since the epoch, in order.
+    parts: Vec<(i64, f64)>,
 }
 
 /// The mean power in one part of a timeline.
@@ -44,7 +43,7 @@ impl JobTotals {
             peak_watts: 0,
             spans: SpanSet::default(),
             resolution: (resolution.as_millis() as i64).max(1),
-            parts: BTreeMap::new(),
+            parts: Vec::new(),
         }
     }
 
@@ -69,9 +68,7 @@ impl JobTotals {
                 (part, f64::from(watts) * millis as f64 / 1000.0)
             })
         });
-        pieces
-            .take(Self::MOST_PARTS)
-            .for_each(|(part, joules)| *self.parts.entry(part).or_default() += joules);
+        pieces.take(Self::MOST_PARTS).for_each(|(part, joules)| self.add_part(part, joules));
     }
 
     /// Adds totals of the same resolution.
@@ -82,12 +79,12 @@ impl JobTotals {
             &other.gpus,
         );
         other.spans.iter().for_each(|span| self.spans.insert(span));
-        other.parts.iter().for_each(|(&part, joules)| *self.parts.entry(part).or_default() += joules);
+        other.parts.iter().for_each(|&(part, joules)| self.add_part(part, joules));
     }
 
     /// The same without a timeline.
     pub(super) fn figures(&self) -> Self {
-        Self { gpus: self.gpus.clone(), spans: SpanSet::default(), parts: BTreeMap::new(), ..*self }
+        Self { gpus: self.gpus.clone(), spans: SpanSet::default(), parts: Vec::new(), ..*self }
     }
 
     /// The same with the timeline of `other`.
@@ -98,6 +95,18 @@ impl JobTotals {
     /// The time that the entries cover.
     pub fn time(&self) -> Duration {
         self.spans.iter().map(Span::length).sum()
+    }
+
+    fn add_part(&mut self, part: i64, joules: f64) {
+        // Parts nearly always come in order.
+        let place = match self.parts.last() {
+            Some(&(last, _)) if last >= part => self.parts.binary_search_by_key(&part, |&(known, _)| known),
+            _ => Err(self.parts.len()),
+        };
+        match place {
+            Ok(index) => self.parts[index].1 += joules,
+            Err(index) => self.parts.insert(index, (part, joules)),
+        }
     }
 
     fn add_figures(
@@ -123,7 +132,7 @@ impl JobTotals {
 
     /// The power over time, leaving out the time that no entry covers.
     pub fn timeline(&self) -> impl Iterator<Item = Point> {
-        self.parts.iter().flat_map(move |(&part, joules)| {
+        self.parts.iter().flat_map(move |&(part, joules)| {
             let [start, end] = [part, part + 1].map(|part| Time::from_millis(part * self.resolution));
             let covered = move || self.spans.within(Span { start, end }).filter(|span| span.start < span.end);
             let watts = joules / covered().map(Span::length).sum::<Duration>().as_secs_f64();
