@@ -18,7 +18,9 @@ use crate::sysfs;
 pub fn held_gpus(root: &Path) -> Vec<GpuDevice> {
     let may_open = |path: &Path| access(path, AccessFlags::R_OK | AccessFlags::W_OK).is_ok();
     // The constraint is looked for first. One that came after the files were tried would give the job every GPU.
-    held(root, is_constrained(root, has_device_filter), may_open)
+    let gpus = held(root, is_constrained(root, has_device_filter), may_open);
+    log::debug!("ConstrainDevices gives the job the GPUs {:?}", Vec::from_iter(gpus.iter().map(|gpu| gpu.0)));
+    gpus
 }
 
 fn held(root: &Path, is_constrained: bool, may_open: impl Fn(&Path) -> bool) -> Vec<GpuDevice> {
