@@ -18,10 +18,14 @@ pub fn now() -> Moment {
     Moment::BOOT + ClockId::CLOCK_MONOTONIC.now().map_or(Duration::ZERO, Duration::from)
 }
 
+/// The wall clock's time since the epoch.
+pub fn wall_clock() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
 /// The wall clock's seconds since the epoch at `moment`. Only for display: no energy depends on it.
 pub fn wall_seconds(moment: Moment) -> i64 {
-    let wall = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    wall.saturating_sub(now().since(moment)).as_secs() as i64
+    wall_clock().saturating_sub(now().since(moment)).as_secs() as i64
 }
 
 /// The time until `deadline`, rounded up so that a wait does not end just short of it.

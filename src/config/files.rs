@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
-use nix::unistd::geteuid;
+use nix::unistd::getuid;
 
 use crate::text::Unusable;
 
@@ -27,7 +27,12 @@ pub fn open_trusted(path: &Path) -> io::Result<Box<dyn BufRead>> {
     open(&resolve_trusted(path)?)
 }
 
-/// `path` without its links, if nobody but root and this process's user can have written or replaced it.
+/// Whether `uid` is root or this process's user. That is its real user: slurmstepd changes its effective one.
+pub fn is_trusted_user(uid: u32) -> bool {
+    uid == 0 || uid == getuid().as_raw()
+}
+
+/// `path` without links, if only trusted users can have written or replaced it.
 ///
 /// Every folder and link on the way is checked, so nobody else can change the path after the check.
 pub fn resolve_trusted(path: &Path) -> io::Result<PathBuf> {
@@ -53,7 +58,7 @@ pub fn resolve_trusted(path: &Path) -> io::Result<PathBuf> {
 
 fn check_writers(path: &Path, found: &Metadata) -> Result<(), Unusable> {
     let path = path.display();
-    if found.uid() != 0 && found.uid() != geteuid().as_raw() {
+    if !is_trusted_user(found.uid()) {
         let cause = format!("{path} belongs to user {}, not to root", found.uid());
         return Err(Unusable::new(cause, format!("check its content, then run `chown -h root {path}`")));
     }

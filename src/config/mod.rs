@@ -157,6 +157,8 @@ impl Settings {
             idle: self.idle,
             limit: self.limit,
             extrapolate: self.extrapolate,
+            calibration: self.calibration,
+            fusion: self.fusion,
         }
     }
 

@@ -3,8 +3,6 @@
 use std::fmt;
 use std::time::Duration;
 
-use borsh::{BorshDeserialize, BorshSerialize};
-
 use super::{Energy, Fault, Power};
 
 /// One answer of a meter: a sample for each of its channels.
@@ -45,9 +43,10 @@ impl fmt::Display for Reading {
 }
 
 /// What a meter covers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Coverage {
     /// The node, with its GPUs.
+    #[default]
     WholeNode,
     /// The processors and perhaps their memory, but no GPU.
     Processors,
@@ -57,7 +56,7 @@ pub enum Coverage {
 
 /// The minor number of a GPU's device file. `/dev/nvidiaN` counts from 0 and `/dev/dri/renderDN` from
 /// 128, so one number tells both apart.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, BorshSerialize, BorshDeserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct GpuDevice(pub u8);
 
 /// One channel's part of a reading.
@@ -83,9 +82,10 @@ impl Sample {
 }
 
 /// Where a channel shows in the breakdown.
-#[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Part {
     /// Nowhere: it is not a component.
+    #[default]
     Whole,
     Cpu,
     Memory,

@@ -1,10 +1,8 @@
 //! The ledger's figures as people and tools see them.
 
-use borsh::{BorshDeserialize, BorshSerialize};
-
 use super::{Attribution, Coverage, Energy, Fault, JobId, JobUsage, Moment, Power, Status};
 
-#[derive(Clone, Debug, PartialEq, BorshSerialize, BorshDeserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Summary {
     /// When the summary was drawn up.
     pub at: Moment,
@@ -12,7 +10,7 @@ pub struct Summary {
     pub active: Option<String>,
     /// When that meter last gave a good reading.
     pub read_at: Option<Moment>,
-    /// Whether the GPUs' own meters are added to the lead's figure.
+    /// Whether the GPUs' own meters are added to the active meter's figure.
     pub gpus_added: bool,
     /// The node's total. It never falls.
     pub energy: Energy,
@@ -31,33 +29,28 @@ pub struct Summary {
     /// With shares, the idle power in use: the configured one, else the learned one.
     pub idle_power: Option<Power>,
     /// Since when the node's total and its components are counted.
-    #[borsh(skip)]
     pub began: Option<Moment>,
     /// Whether the total covers only a part of the node.
-    #[borsh(skip)]
     pub partial: bool,
     /// Whether the node's meter was seen to follow the GPUs' load. `None` until there has been one.
-    #[borsh(skip)]
     pub follows_gpus: Option<bool>,
     /// The watts that the node draws for each watt of its fast meters, once that is learned.
-    #[borsh(skip)]
     pub gain: Option<f64>,
 }
 
 /// One entry of the breakdown: `cpu`, `memory`, a GPU or a sensor label.
-#[derive(Clone, Debug, PartialEq, BorshSerialize, BorshDeserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Component {
     pub name: String,
     pub energy: Energy,
     pub power: Option<Power>,
 }
 
-#[derive(Clone, Debug, PartialEq, BorshSerialize, BorshDeserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct MeterSummary {
     pub name: String,
     pub status: Status,
     /// Why its last attempt failed.
-    #[borsh(serialize_with = "write_reason", deserialize_with = "read_reason")]
     pub fault: Option<Fault>,
     /// Known once it has given a reading.
     pub coverage: Option<Coverage>,
@@ -65,7 +58,7 @@ pub struct MeterSummary {
     pub read_at: Option<Moment>,
 }
 
-#[derive(Clone, Debug, PartialEq, BorshSerialize, BorshDeserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct StepSummary {
     /// As Slurm writes it, such as `17.0` or `17.batch`.
     pub name: String,
@@ -76,24 +69,14 @@ pub struct StepSummary {
     pub power: Option<Power>,
 }
 
-#[derive(Clone, Debug, PartialEq, BorshSerialize, BorshDeserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct JobSummary {
     pub id: JobId,
     pub energy: Energy,
     pub power: Option<Power>,
-    #[borsh(skip)]
     pub began: Moment,
     /// All that the job has used on this node since `began`.
-    #[borsh(skip)]
     pub usage: JobUsage,
-}
-
-fn write_reason(fault: &Option<Fault>, out: &mut impl std::io::Write) -> std::io::Result<()> {
-    fault.as_ref().map(Fault::to_string).serialize(out)
-}
-
-fn read_reason(input: &mut impl std::io::Read) -> std::io::Result<Option<Fault>> {
-    Ok(Option::<String>::deserialize_reader(input)?.map(Fault::failing))
 }
 
 impl Summary {
@@ -107,6 +90,8 @@ impl Summary {
         for (energy, power) in components.chain(steps).chain(jobs).chain(node) {
             (*energy, *power) = (energy.rounded(), power.map(Power::rounded));
         }
+        self.jobs.iter_mut().for_each(|job| job.usage = job.usage.rounded());
+        self.gain = self.gain.map(|gain| (gain * 1000.0).round() / 1000.0);
         self.unattributed = self.unattributed.map(Energy::rounded);
         self.idle_power = self.idle_power.map(Power::rounded);
         self

@@ -2,10 +2,8 @@
 
 use std::fmt;
 use std::iter::Sum;
-use std::ops::{Add, AddAssign, Mul, Sub, SubAssign};
+use std::ops::{Add, AddAssign, Mul, Range, Sub, SubAssign};
 use std::time::Duration;
-
-use borsh::{BorshDeserialize, BorshSerialize};
 
 const MICRO: i64 = 1_000_000;
 
@@ -22,8 +20,8 @@ fn micros(span: Duration) -> i64 {
 macro_rules! quantity {
     ($(#[$doc:meta])* $name:ident, $symbol:literal) => {
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, BorshSerialize, BorshDeserialize)]
-        pub struct $name(i64);
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+        pub struct $name(pub i64);
 
         impl $name {
             pub const ZERO: Self = Self(0);
@@ -42,8 +40,7 @@ macro_rules! quantity {
             }
 
             /// In joules, or watts.
-#[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "only the tool shows fractions of a joule"))]
-pub fn as_f64(self) -> f64 {
+            pub fn as_f64(self) -> f64 {
                 self.0 as f64 / MICRO as f64
             }
 
@@ -54,6 +51,10 @@ pub fn as_f64(self) -> f64 {
 
             pub fn rounded(self) -> Self {
                 Self::from_whole(self.whole())
+            }
+
+            pub fn times(self, factor: f64) -> Self {
+                Self((self.0 as f64 * factor).round() as i64)
             }
 
             pub fn scaled(self, numerator: i64, denominator: i64) -> Self {
@@ -120,7 +121,10 @@ quantity!(
 );
 
 impl Energy {
-    pub const UNLIMITED: Self = Self(i64::MAX);
+    /// How much of this energy, used evenly during `span`, was used before `until`.
+    pub fn part(self, span: Range<Moment>, until: Moment) -> Self {
+        self.scaled(micros(until.min(span.end).since(span.start)), micros(span.end.since(span.start)))
+    }
 
     /// The mean power of this much energy in `span`; zero for no time.
     pub fn per(self, span: Duration) -> Power {
@@ -144,9 +148,12 @@ impl Power {
         Self((watts * MICRO as f64).round() as i64)
     }
 
-    /// The energy of this power from `from` to `to`: negative if `to` is the earlier.
-    pub fn between(self, from: Moment, to: Moment) -> Energy {
-        self * to.since(from) - self * from.since(to)
+    pub fn abs(self) -> Self {
+        Self(self.0.saturating_abs())
+    }
+
+    pub fn distance(self, other: Self) -> Self {
+        (self - other).abs()
     }
 
     /// How long this power takes to use `energy`.
@@ -163,8 +170,8 @@ impl Mul<Duration> for Power {
 }
 
 /// A part of a whole, in billionths. It rounds down, so that parts never add up to more than the whole.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, BorshSerialize, BorshDeserialize)]
-pub struct Fraction(u32);
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Fraction(pub u32);
 
 impl Fraction {
     pub const ONE: Self = Self(1_000_000_000);
@@ -191,8 +198,8 @@ impl Fraction {
 }
 
 /// A time on the node's monotonic clock, in microseconds. All processes of one boot agree on it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, BorshSerialize, BorshDeserialize)]
-pub struct Moment(u64);
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Moment(pub u64);
 
 impl Moment {
     pub const BOOT: Self = Self(0);

@@ -69,3 +69,58 @@ pub struct JobPeriod {
     pub ended: bool,
     pub usage: JobUsage,
 }
+
+impl JobUsage {
+    /// In whole joules and watts.
+    pub fn rounded(&self) -> Self {
+        let mut usage = self.clone();
+        usage.energies().for_each(|energy| *energy = energy.rounded());
+        usage.timeline.iter_mut().for_each(|span| span.power = span.power.rounded());
+        usage.peak = usage.peak.map(Power::rounded);
+        usage
+    }
+
+    /// With the components scaled down where they exceed the total, as when RAPL reads too high.
+    pub fn fitted(mut self) -> Self {
+        let (whole, estimated) = (self.energy.max(Energy::ZERO), self.estimated);
+        let sum: Energy = self.energies().skip(2).map(|energy| *energy).sum();
+        if sum > whole {
+            let half = Energy::from_milli(499);
+            self.energies().for_each(|energy| *energy = (*energy * whole.of(sum) - half).rounded());
+        }
+        Self { energy: whole, estimated: estimated.min(whole), ..self }
+    }
+
+    /// What this has beyond `taken`, which then grows to include it. A figure that has fallen gives nothing
+    /// until it has caught up.
+    pub fn take_new(mut self, taken: &mut Self) -> Self {
+        self.energy = take_new(self.energy, &mut taken.energy);
+        self.estimated = take_new(self.estimated, &mut taken.estimated);
+        self.cpu = self.cpu.map(|cpu| take_new(cpu, taken.cpu.get_or_insert_default()));
+        self.memory = self.memory.map(|memory| take_new(memory, taken.memory.get_or_insert_default()));
+        taken.gpus.resize_with(self.gpus.len(), GpuUsage::default);
+        for (gpu, taken) in self.gpus.iter_mut().zip(&mut taken.gpus) {
+            gpu.energy = take_new(gpu.energy, &mut taken.energy);
+            gpu.idle = gpu.idle.saturating_sub(taken.idle);
+            taken.idle += gpu.idle;
+        }
+        self
+    }
+
+    /// The total, the estimate, and then the components.
+    fn energies(&mut self) -> impl Iterator<Item = &mut Energy> {
+        let gpus = self.gpus.iter_mut().map(|gpu| &mut gpu.energy);
+        [&mut self.energy, &mut self.estimated]
+            .into_iter()
+            .chain(&mut self.cpu)
+            .chain(&mut self.memory)
+            .chain(gpus)
+    }
+}
+
+/// What `total` has beyond `taken`, which then grows to include it.
+pub fn take_new(total: Energy, taken: &mut Energy) -> Energy {
+    let new = (total - *taken).max(Energy::ZERO);
+    *taken += new;
+    new
+}

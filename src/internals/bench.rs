@@ -10,12 +10,12 @@ use nix::time::ClockId;
 
 use crate::config::Settings;
 use crate::energy::{Attribution, Energy, FRESH, Ledger, Reading, StepId, StepInfo, Value};
-use crate::jobs::{Census, Surveyor};
+use crate::jobs::{RunningJobs, Surveyor};
 use crate::meter::Hardware;
 use crate::os;
 use crate::plugin::{Daemon, Host, Plugin, Table};
 use crate::sampler::Sampler;
-use crate::state::{StateDir, format};
+use crate::state::{StateDir, envelope};
 
 fn put(root: &Path, path: &str, content: impl std::fmt::Display) {
     let path = root.join(path);
@@ -132,14 +132,19 @@ pub fn shares(root: &Path, count: u32) -> impl FnMut() + use<> {
             "usage_usec 5000\nuser_usec 4000\nsystem_usec 1000",
         );
         put(root, &format!("sys/fs/cgroup/slurm/job_{job}/cpuset.cpus"), job);
-        ledger.open_account(&StepInfo::new(StepId { pid: job, began: now }, format!("{job}.0"), Some(job)));
+        ledger.open_account(
+            &StepInfo::new(StepId { pid: job, began: now }, format!("{job}.0"), Some(job)),
+            now,
+        );
     }
     let mut surveyor = Surveyor::new(root.into());
     move || {
         (now, used) = (now + Duration::from_secs(1), used + Energy::from_whole(500));
         ledger.record("xcc", &Reading::whole_node(Value::counter(used)), now, now);
-        ledger.observe(now, &surveyor.survey(&Census::of(&ledger, Default::default())));
-        ledger.cut(now);
-        black_box((format::encode(&ledger, [0; 16]), format::encode(&ledger.summary(now).coarse(), [0; 16])));
+        ledger.cut(now, Some(&surveyor.survey(&RunningJobs::of(&ledger, Default::default()))));
+        black_box((
+            envelope::encode(&ledger, [0; 16]),
+            envelope::encode(&ledger.summary(now).coarse(), [0; 16]),
+        ));
     }
 }

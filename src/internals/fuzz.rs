@@ -11,7 +11,8 @@ use crate::plugin::identity;
 #[cfg(feature = "cli")]
 pub use crate::records::fuzz as records;
 pub use crate::redfish::fuzz::redfish_replies;
-use crate::state::{format, protocol};
+use crate::state::protocol::{Reply, Request as StepRequest};
+use crate::state::{envelope, format1};
 #[cfg(feature = "cli")]
 pub use crate::tool::fuzz::{rate_files, sacct_output, slurm_conf, times_and_hosts};
 
@@ -62,23 +63,30 @@ pub fn bmc_replies(bytes: &[u8]) {
 
 /// The stored files and the messages, also past their checksum.
 pub fn stored_state(bytes: &[u8]) {
-    let _ = (format::decode::<Ledger>(bytes), format::decode::<protocol::Request>(bytes));
-    let value = bytes.get(32..).unwrap_or_default();
-    let _ = (
-        borsh::from_slice::<Summary>(value).map(Summary::coarse),
-        borsh::from_slice::<protocol::Reply>(value),
-    );
+    let _ = (envelope::decode::<Ledger>(bytes), StepRequest::decode(bytes));
+    let seal = |kind, version| envelope::seal(kind, version, [0; 16], bytes.get(32..).unwrap_or_default());
+    for version in [1, 2] {
+        let _ = (Reply::decode(&seal(b'R', version)), StepRequest::decode(&seal(b'Q', version)));
+    }
+    let _ = envelope::decode::<Summary>(&seal(b'S', 2))
+        .or_else(|_| format1::decode_summary(&seal(b'S', 1)))
+        .map(|summary| summary.value.coarse());
     let rules = Settings::parse(|key| (key == "EnergyAttribution").then(|| "share".into())).0.rules();
     let now = Moment::BOOT + Duration::from_secs(4000);
+    let stored = envelope::decode(&seal(b'L', 2)).or_else(|_| format1::decode_ledger(&seal(b'L', 1)));
     let mut ledger =
-        borsh::from_slice(value).unwrap_or_else(|_| Ledger::new(rules.clone())).resume(rules, now);
-    borsh::from_slice::<StepInfo>(value).iter().for_each(|info| _ = ledger.open_account(info));
+        stored.map_or_else(|_| Ledger::new(rules.clone()), |ledger| ledger.value).resume(rules, now);
+    envelope::decode::<StepInfo>(&seal(b'C', 2))
+        .iter()
+        .for_each(|info| _ = ledger.open_account(&info.value, now));
     for meter in ["rapl", "xcc", "gpu0"] {
         ledger.record(meter, &Reading::whole_node(Value::counter(ledger.total(now))), now, now);
-        ledger.cut(now);
+        ledger.cut(now, None);
         ledger.fail(meter, Fault::failing(String::new()), now + Duration::from_secs(99));
     }
     ledger.steps().for_each(|(step, _)| _ = ledger.statement(step, now));
+    ledger.close_period(now, Duration::ZERO);
+    format1::encode_ledger(&ledger, [0; 16]);
     ledger.summary(now).coarse();
 }
 

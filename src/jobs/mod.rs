@@ -16,13 +16,13 @@ use self::tree::Tree;
 use crate::energy::{GpuDevice, JobId, JobUse, Ledger};
 
 /// Whom to survey.
-pub struct Census {
+pub struct RunningJobs {
     /// The slurmstepds of each job.
     pub steps: BTreeMap<JobId, Vec<u32>>,
     pub gpu_pids: BTreeMap<GpuDevice, Vec<u32>>,
 }
 
-impl Census {
+impl RunningJobs {
     pub fn of(ledger: &Ledger, gpu_pids: BTreeMap<GpuDevice, Vec<u32>>) -> Self {
         let mut steps = BTreeMap::<JobId, Vec<u32>>::new();
         for (step, job) in ledger.steps().filter_map(|(step, job)| Some((step, job?))) {
@@ -47,11 +47,11 @@ impl Surveyor {
     }
 
     /// What each job has used since the last survey.
-    pub fn survey(&mut self, census: &Census) -> Vec<JobUse> {
-        self.cgroups.retain(|job, _| census.steps.contains_key(job));
-        let mut uses = Vec::with_capacity(census.steps.len());
+    pub fn survey(&mut self, running: &RunningJobs) -> Vec<JobUse> {
+        self.cgroups.retain(|job, _| running.steps.contains_key(job));
+        let mut uses = Vec::with_capacity(running.steps.len());
         let mut by_tree = Vec::new();
-        for (&job, steps) in &census.steps {
+        for (&job, steps) in &running.steps {
             // slurmstepd joins its job's cgroup only after the step has begun.
             if !self.cgroups.contains_key(&job) {
                 self.own_job = self.own_job.take().or_else(|| cgroup::job_of(&self.root, "self"));
@@ -77,8 +77,8 @@ impl Surveyor {
             uses[index].cpu_time = times.reduce(Duration::saturating_add);
         }
 
-        for (&gpu, pids) in &census.gpu_pids {
-            for job in pids.iter().filter_map(|&pid| self.job_of(pid, census)) {
+        for (&gpu, pids) in &running.gpu_pids {
+            for job in pids.iter().filter_map(|&pid| self.job_of(pid, running)) {
                 uses.iter_mut()
                     .filter(|usage| usage.job == job && !usage.gpus.contains(&gpu))
                     .for_each(|usage| usage.gpus.push(gpu));
@@ -87,13 +87,13 @@ impl Surveyor {
         uses
     }
 
-    fn job_of(&self, pid: u32, census: &Census) -> Option<JobId> {
+    fn job_of(&self, pid: u32, running: &RunningJobs) -> Option<JobId> {
         let path = cgroup::job_of(&self.root, pid);
         let by_cgroup = self.cgroups.iter().find(|(_, cgroup)| Some(&cgroup.path) == path.as_ref());
         by_cgroup.map(|(&job, _)| job).or_else(|| {
             let mut ancestors = self.tree.step_of(pid).into_iter().chain(tree::ancestors(&self.root, pid));
             ancestors.find_map(|pid| {
-                census.steps.iter().find(|(_, steps)| steps.contains(&pid)).map(|(&job, _)| job)
+                running.steps.iter().find(|(_, steps)| steps.contains(&pid)).map(|(&job, _)| job)
             })
         })
     }

@@ -7,8 +7,8 @@ use crate::energy::Fraction;
 use crate::testing::put;
 
 /// Jobs 1 and 2, whose slurmstepds are processes 10 and 20.
-fn census(gpu_pids: &[u32]) -> Census {
-    Census {
+fn running(gpu_pids: &[u32]) -> RunningJobs {
+    RunningJobs {
         steps: [(1, vec![10]), (2, vec![20])].into(),
         gpu_pids: [(GpuDevice(3), gpu_pids.into())].into(),
     }
@@ -42,7 +42,7 @@ fn cgroup_v2_gives_cpu_time_allocation_and_the_owner_of_a_process() {
             );
             put(root, &format!("sys/fs/cgroup/{scope}/{job}/cpuset.cpus"), cpus);
         }
-        surveyor.survey(&census(&[77]))
+        surveyor.survey(&running(&[77]))
     };
     survey(5);
     let uses = survey(6);
@@ -68,7 +68,7 @@ fn cgroup_v1_falls_back_to_processes_where_it_has_no_cpu_accounting() {
             process(root, pid, 1, 0, 30 * seconds);
         }
         put(root, "sys/fs/cgroup/cpu,cpuacct/slurm/uid_5/job_1/cpuacct.usage", seconds * 700_000_000);
-        surveyor.survey(&census(&[]))
+        surveyor.survey(&running(&[]))
     };
     survey(5);
     let uses = survey(6);
@@ -84,7 +84,7 @@ fn without_cgroups_short_lived_children_and_daemons_count() {
     let mut survey = |processes: &[(u32, u32, u64, u64)]| {
         let _ = std::fs::remove_dir_all(root.join("proc"));
         processes.iter().for_each(|&(pid, parent, own, children)| process(root, pid, parent, own, children));
-        surveyor.survey(&census(&[22]))
+        surveyor.survey(&running(&[22]))
     };
     survey(&[
         (1, 0, 0, 0),
@@ -113,7 +113,7 @@ fn without_cgroups_short_lived_children_and_daemons_count() {
 #[test]
 fn use_that_cannot_be_read_is_unknown_and_not_zero() {
     let root = tempdir().unwrap();
-    assert_eq!(milliseconds(&Surveyor::new(root.path().into()).survey(&census(&[]))), [None, None]);
+    assert_eq!(milliseconds(&Surveyor::new(root.path().into()).survey(&running(&[]))), [None, None]);
 }
 
 #[test]
@@ -123,6 +123,6 @@ fn a_slurmd_that_itself_runs_in_a_job_does_not_take_that_for_its_jobs() {
         put(root.path(), &format!("proc/{pid}/cgroup"), "0::/job_9/step_0/user");
     }
     let mut surveyor = Surveyor::new(root.path().into());
-    surveyor.survey(&census(&[]));
+    surveyor.survey(&running(&[]));
     assert!(surveyor.cgroups.is_empty());
 }

@@ -131,7 +131,7 @@ fn a_meter_keeps_to_its_card_when_a_reload_of_the_driver_renumbers_hwmon() {
 fn run_counter(device: &Device, gpu: &mut Box<dyn Meter>, mut done: impl FnMut(Value, Energy) -> bool) {
     eventually("the counter is judged", || {
         std::thread::sleep(std::time::Duration::from_millis(50));
-        let energy = watts(400).between(crate::energy::Moment::BOOT, crate::os::now());
+        let energy = watts(400) * crate::os::now().since(crate::energy::Moment::BOOT);
         let table = metrics_table(3, 24, (energy.as_f64() * 65536.0) as u64);
         fs::write(device.folder.join("gpu_metrics"), table).unwrap();
         done(value(gpu).unwrap(), energy)

@@ -124,12 +124,14 @@ pub type Gpus = Vec<(String, Box<dyn Meter>)>;
 pub struct GpuFamily {
     pub name: &'static str,
     pub find: fn(&Hardware) -> Result<Gpus, Fault>,
+    /// Whether `find` only reads a few files, so that it can be repeated to notice a card that comes up later.
+    pub is_quick_to_find: bool,
 }
 
 pub const GPU_FAMILIES: &[GpuFamily] = &[
-    GpuFamily { name: "nvidia", find: nvidia::find },
-    GpuFamily { name: "amdgpu", find: amdgpu::find },
-    GpuFamily { name: "intelgpu", find: intelgpu::find },
+    GpuFamily { name: "nvidia", find: nvidia::find, is_quick_to_find: false },
+    GpuFamily { name: "amdgpu", find: amdgpu::find, is_quick_to_find: true },
+    GpuFamily { name: "intelgpu", find: intelgpu::find, is_quick_to_find: true },
 ];
 
 /// Where meters are looked for.

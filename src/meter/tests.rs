@@ -8,7 +8,7 @@ use tempfile::{TempDir, tempdir};
 
 use super::*;
 use crate::config::PowerSensors;
-use crate::energy::{Coverage, GpuDevice, Ledger, Status};
+use crate::energy::{Coverage, EventKind, GpuDevice, Ledger, Status};
 use crate::ipmi::Request;
 use crate::testing::{at, hardware, put, sdr_record, xcc_counter, xcc_watts};
 
@@ -43,10 +43,13 @@ fn measure(hardware: &Hardware, between: impl FnOnce()) -> Measured {
     let components: Vec<_> =
         summary.components.iter().map(|part| format!("{}={}", part.name, part.energy.whole())).collect();
     let mut warnings: Vec<_> = ledger
-        .take_notices()
+        .take_events()
         .into_iter()
-        .filter(|notice| notice.level <= log::Level::Warn)
-        .map(|notice| notice.text)
+        .filter_map(|event| match event.kind {
+            EventKind::Warning(text) => Some(text),
+            EventKind::ChannelSkipped(fault) | EventKind::DroppedReading(fault) => Some(fault.to_string()),
+            _ => None,
+        })
         .collect();
     warnings.dedup();
     Measured {
@@ -304,7 +307,7 @@ fn rapl_dies_that_mirror_one_counter_are_counted_once() {
     let mirrored = rapl(&dies(500), |_| ());
     assert_eq!(
         (mirrored.joules, &*mirrored.warnings[0]),
-        (680, "rapl: package-0-die-1 mirrors package-0-die-0, and is counted once")
+        (680, "package-0-die-1 mirrors package-0-die-0, and is counted once")
     );
     assert_eq!(rapl(&dies(900), |_| ()).joules, 1360);
 }

@@ -16,6 +16,7 @@ use crate::energy::{Energy, Moment, Power};
 use crate::meter::Hardware;
 use crate::os;
 use crate::state::StateDir;
+pub use crate::step::SuspensionFlag;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Daemon {
@@ -24,9 +25,6 @@ pub enum Daemon {
     /// slurmctld or sh5util, where the plugin only knows its keys.
     Other,
 }
-
-/// Returns whether Slurm has suspended this step's job. Any thread may call it, at any time.
-pub type SuspensionFlag = extern "C" fn() -> bool;
 
 /// What the plugin needs of the process that loaded it.
 pub trait Host {
@@ -38,7 +36,6 @@ pub trait Host {
     fn is_profiling_energy(&self) -> bool;
 
     /// Slurm does not call the plugin when it suspends a job, so a step must poll this.
-    #[expect(dead_code, reason = "no step polls it yet")]
     fn suspension_flag(&self) -> Option<SuspensionFlag> {
         None
     }
@@ -104,6 +101,7 @@ impl Plugin {
                 self.mode = Mode::Slurmstepd(Box::new(Slurmstepd::new(
                     Hardware::new(settings.clone()),
                     StateDir::new(folder),
+                    host.suspension_flag(),
                 )));
                 self.settings = settings;
             }

@@ -1,81 +1,122 @@
-//! The sampler's side of its connections: who is there, and who waits for an answer.
+//! The sampler's side of its connections: it accepts them, and keeps the requests that wait for an answer.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixListener;
+use std::time::Duration;
+
+use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 
 use crate::energy::{Moment, StepId};
-use crate::state::protocol::{self, Reply, Request};
+use crate::state::protocol::{self, Format, Reply, Request};
+
+/// The poller's token for all listeners. Connections take those above it.
+pub const LISTENERS: u64 = 1;
+/// How long steps are left in the queue while slurmd has no descriptor to spare.
+const PAUSE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Connections {
+    listeners: Vec<UnixListener>,
+    /// When to accept again, after a failure.
+    resume_at: Option<Moment>,
     /// By the token under which each is polled.
-    callers: BTreeMap<u64, Caller>,
+    open: BTreeMap<u64, Connection>,
+    count: u64,
     waiting: Vec<Waiting>,
-    /// The steps that are known from the ledger or a mark, and have not called this sampler yet.
-    unconnected: BTreeSet<StepId>,
 }
 
-struct Caller {
+struct Connection {
     socket: OwnedFd,
     step: Option<StepId>,
 }
 
 pub struct Waiting {
     token: u64,
+    format: Format,
     pub step: Option<StepId>,
     pub at: Moment,
     deadline: Moment,
 }
 
-pub enum Call {
-    Asked(Request),
-    HungUp(OwnedFd, Option<StepId>),
+pub enum Received {
+    Request(Request),
+    /// The step has hung up.
+    End(StepId),
 }
 
 impl Connections {
-    pub fn add(&mut self, token: u64, socket: OwnedFd) {
-        self.callers.insert(token, Caller { socket, step: None });
+    pub fn listen_on(&mut self, sockets: Vec<OwnedFd>, epoll: &Epoll) -> io::Result<()> {
+        self.unwatch_listeners(epoll);
+        self.listeners = sockets.into_iter().map(UnixListener::from).collect();
+        self.watch_listeners(epoll)
     }
 
-    /// Notes which steps are running, so that those without a connection can be looked after.
-    pub fn expect(&mut self, steps: impl Iterator<Item = StepId>) {
-        self.unconnected = steps.collect();
-        self.callers
-            .values()
-            .filter_map(|caller| caller.step)
-            .for_each(|step| _ = self.unconnected.remove(&step));
+    fn watch_listeners(&mut self, epoll: &Epoll) -> io::Result<()> {
+        self.resume_at = None;
+        Ok(self
+            .listeners
+            .iter()
+            .try_for_each(|socket| epoll.add(socket, EpollEvent::new(EpollFlags::EPOLLIN, LISTENERS)))?)
     }
 
-    pub fn expects_any(&self) -> bool {
-        !self.unconnected.is_empty()
+    fn unwatch_listeners(&self, epoll: &Epoll) {
+        self.listeners.iter().for_each(|socket| _ = epoll.delete(socket));
     }
 
-    /// The steps that have ended without ever calling.
-    pub fn take_gone(&mut self, is_running: impl Fn(StepId) -> bool) -> BTreeSet<StepId> {
-        let (running, gone) =
-            std::mem::take(&mut self.unconnected).into_iter().partition(|&step| is_running(step));
-        self.unconnected = running;
-        gone
-    }
-
-    /// What the caller has to say, if anything. A request then waits for [`take_ready`](Self::take_ready).
-    pub fn listen(&mut self, token: u64, now: Moment) -> Option<Call> {
-        let caller = self.callers.get_mut(&token)?;
-        let Ok(request) = protocol::receive::<Request>(&caller.socket) else {
-            return self.callers.remove(&token).map(|caller| Call::HungUp(caller.socket, caller.step));
-        };
-        let request = request?;
-        caller.step = caller.step.or(request.info.as_ref().map(|info| info.id));
-        if let Some(step) = caller.step {
-            self.unconnected.remove(&step);
+    /// Accepts a step that is waiting to connect, and returns its token.
+    pub fn accept(&mut self, epoll: &Epoll, now: Moment) -> Option<u64> {
+        let mut attempts = self.listeners.iter().map(UnixListener::accept);
+        match attempts
+            .find(|attempt| !attempt.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock))?
+        {
+            Ok((socket, _)) => Some(socket.into())
+                .filter(protocol::has_trusted_peer)
+                .and_then(|socket| self.add(socket, epoll)),
+            Err(error) => {
+                log::error!("cannot accept a step's connection: {error}; raise slurmd's limit on open files");
+                self.resume_at = Some(now + PAUSE);
+                self.unwatch_listeners(epoll);
+                None
+            }
         }
+    }
+
+    pub fn resume_if_due(&mut self, epoll: &Epoll, now: Moment) -> io::Result<()> {
+        if self.resume_at.is_some_and(|at| at <= now) { self.watch_listeners(epoll) } else { Ok(()) }
+    }
+
+    pub fn add(&mut self, socket: OwnedFd, epoll: &Epoll) -> Option<u64> {
+        self.count += 1;
+        let token = LISTENERS + self.count;
+        epoll.add(&socket, EpollEvent::new(EpollFlags::EPOLLIN, token)).ok()?;
+        self.open.insert(token, Connection { socket, step: None });
+        Some(token)
+    }
+
+    /// What has come on a connection, if anything. A request then waits for [`take_ready`](Self::take_ready).
+    pub fn receive(&mut self, token: u64, epoll: &Epoll, now: Moment) -> Option<Received> {
+        let connection = self.open.get_mut(&token)?;
+        let Ok(message) = protocol::receive(&connection.socket) else {
+            // Closing is not enough while a child of slurmd still has a copy of the descriptor.
+            let _ = epoll.delete(&connection.socket);
+            return self.open.remove(&token)?.step.map(Received::End);
+        };
+        let Some((mut request, format)) = Request::decode(&message?) else {
+            let _ = protocol::send(&connection.socket, &protocol::unsupported());
+            return None;
+        };
+        request.at = request.at.min(now);
+        connection.step = connection.step.or(request.info.as_ref().map(|info| info.id));
         self.waiting.push(Waiting {
             token,
-            step: caller.step,
-            at: request.at.min(now),
+            format,
+            step: connection.step,
+            at: request.at,
             deadline: request.deadline,
         });
-        Some(Call::Asked(request))
+        Some(Received::Request(request))
     }
 
     /// The requests whose time is up, or for whose moment `is_read` holds.
@@ -86,14 +127,14 @@ impl Connections {
         ready
     }
 
-    /// A caller that does not take its answers loses them.
+    /// A step that does not take its answers loses them.
     pub fn answer(&self, request: &Waiting, reply: &Reply) {
-        if let Some(caller) = self.callers.get(&request.token) {
-            let _ = protocol::send(&caller.socket, reply);
+        if let Some(connection) = self.open.get(&request.token) {
+            let _ = protocol::send(&connection.socket, &reply.encode(request.format));
         }
     }
 
     pub fn next_deadline(&self) -> Option<Moment> {
-        self.waiting.iter().map(|waiting| waiting.deadline).min()
+        self.waiting.iter().map(|waiting| waiting.deadline).chain(self.resume_at).min()
     }
 }

@@ -7,16 +7,21 @@ use std::time::Duration;
 
 use super::Shared;
 use super::poller::Poller;
-use super::state_files::{Refusal, StateFiles};
+use super::publisher::Publisher;
+use super::state_files::{OpenError, StateFiles};
+use crate::energy::GpuPolicy;
 use crate::meter::Hardware;
-use crate::os;
 use crate::state::StateDir;
+use crate::{gpu, os};
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
 
 /// On reconfigure the old slurmd holds the lock until the new one is up, and then exits at once.
 const LOCK_RETRY: Duration = Duration::from_millis(20);
+
+/// After this long, an accelerator that no meter covers is not just waiting for its driver.
+const DRIVERS_LOADED: Duration = Duration::from_secs(10);
 
 /// Whichever thread sets this first decides the attempt.
 #[derive(PartialEq)]
@@ -25,9 +30,9 @@ enum Outcome {
     Cancelled,
 }
 
-pub fn run(shared: &Arc<Shared>, hardware: &Hardware, folder: Option<&StateDir>) {
+pub fn run(shared: &Arc<Shared>, hardware: &Hardware, dir: Option<&StateDir>) {
     let (mut pause, mut last_failure) = (FIRST_RETRY, String::new());
-    while let Err(failure) = launch(shared, hardware, folder, &last_failure) {
+    while let Err(failure) = launch(shared, hardware, dir, &last_failure) {
         last_failure = failure;
         if !shared.sleep(pause) {
             return;
@@ -40,7 +45,7 @@ pub fn run(shared: &Arc<Shared>, hardware: &Hardware, folder: Option<&StateDir>)
 fn launch(
     shared: &Arc<Shared>,
     hardware: &Hardware,
-    folder: Option<&StateDir>,
+    dir: Option<&StateDir>,
     last_failure: &str,
 ) -> Result<(), String> {
     let report = |failure: String| {
@@ -52,20 +57,25 @@ fn launch(
     let outcome = Arc::new(OnceLock::new());
     let (progress, started) = mpsc::channel();
     let mut thread = os::spawn("poller", {
-        let (shared, hardware, folder, outcome) =
-            (shared.clone(), hardware.clone(), folder.cloned(), outcome.clone());
-        move || start(shared, hardware, folder, &outcome, &progress)
+        let (shared, hardware, dir, outcome) =
+            (shared.clone(), hardware.clone(), dir.cloned(), outcome.clone());
+        move || start(shared, hardware, dir, &outcome, &progress)
     })
     .map_err(|error| report(format!("cannot start the polling thread: {error}")))?;
 
     let late = started.recv_timeout(hardware.settings.timeout) == Err(mpsc::RecvTimeoutError::Timeout);
     let cancelled = (late && outcome.set(Outcome::Cancelled).is_ok()).then(|| {
-        let place = folder.map_or_else(String::new, |folder| folder.path().display().to_string());
+        let place = dir.map_or_else(String::new, |dir| dir.path().display().to_string());
         report(format!(
             "the sampler did not start within {} s: another slurmd holds {place}, or its file system hangs",
             hardware.settings.timeout.as_secs()
         ))
     });
+    if dir.is_some() && hardware.settings.gpus != GpuPolicy::Ignore && !thread.wait(DRIVERS_LOADED) {
+        for found in gpu::unmetered(&hardware.root) {
+            log::warn!("{found}; {}", found.remedy);
+        }
+    }
     // A stuck start gets no successor until it returns.
     thread.wait(Duration::MAX);
     if shared.is_stopping() {
@@ -78,21 +88,24 @@ fn launch(
 fn start(
     shared: Arc<Shared>,
     hardware: Hardware,
-    folder: Option<StateDir>,
+    dir: Option<StateDir>,
     outcome: &OnceLock<Outcome>,
     progress: &mpsc::Sender<()>,
 ) {
     let files = loop {
-        match folder.as_ref().map(StateFiles::open) {
-            Some(Err(Refusal::Taken)) if outcome.get().is_none() && shared.sleep(LOCK_RETRY) => {}
-            Some(Err(Refusal::Taken)) => return,
+        match dir.as_ref().map(StateFiles::open) {
+            Some(Err(OpenError::Locked)) if outcome.get().is_none() && shared.sleep(LOCK_RETRY) => {}
+            Some(Err(OpenError::Locked)) => return,
             files => break files,
         }
     };
+    let settings = &hardware.settings;
+    let publisher =
+        dir.zip(files).map(|(dir, files)| Publisher::start(dir, files, settings, &shared)).transpose();
     if outcome.set(Outcome::Started).is_ok() {
         let _ = progress.send(());
-        if let Err(error) = Poller::new(shared, hardware, folder.zip(files)).and_then(Poller::run) {
-            log::error!("the sampler cannot wait for events: {error}");
+        if let Err(error) = publisher.and_then(|publisher| Poller::new(shared, hardware, publisher)?.run()) {
+            log::error!("the sampler cannot run: {error}");
         }
     }
 }

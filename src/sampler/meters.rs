@@ -1,24 +1,26 @@
-//! The meters of this node: which are needed, when they are sent for, and what becomes of their answers.
+//! The meters of this node: which are needed, when they are read, and what becomes of their answers.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::Shared;
+use super::gpu_access::GpuAccess;
 use super::read_task::{Answer, Found, Kind, ReadTask};
-use super::schedule::{Demand, Schedule};
+use super::schedule::{Demand, OVERDUE, Schedule};
 use super::worker_pool::{QUICK, WorkerPool};
 use crate::config::FAKE;
+use crate::energy::meters::MeterState;
 use crate::energy::{Coverage, Fault, GpuDevice, GpuPolicy, Ledger, Moment, RECENT, Status};
-use crate::meter::{self, GPU_FAMILIES, Hardware, Meter};
+use crate::meter::{self, GPU_FAMILIES, Gpus, Hardware, Link, Meter};
 use crate::os;
 
 /// A stand-in is probed this long before it is needed.
 const NOTICE: Duration = Duration::from_secs(5);
-
 /// A device's own timeout names the cause better than ours, so it gets this long to come first.
 const GRACE: Duration = Duration::from_millis(200);
-
+/// The node counts as busy for this long after its last step, so that a late meter is seen to come down.
+const AFTER_STEPS: Duration = Duration::from_secs(15);
 /// The meter that is read for its breakdown even where it may not give the total.
 const BREAKDOWN: &str = "rapl";
 
@@ -26,9 +28,14 @@ const BREAKDOWN: &str = "rapl";
 pub struct Meters {
     workers: WorkerPool<Answer>,
     hardware: Arc<Hardware>,
-    /// The node's meters, best first, and then the GPUs.
+    /// The node's meters, best first, then the families of GPUs, then the GPUs.
     slots: Vec<Slot>,
-    /// When to give up the meters that the last slurmd had and this one has not found.
+    is_always_busy: bool,
+    busy_until: Moment,
+    /// The latest moment of which a fresh reading was asked for.
+    edge: Option<Moment>,
+    gpu_access: GpuAccess,
+    /// When to give up the meters that the ledger has and this sampler has not found.
     forget_at: Option<Moment>,
     /// The processes on each GPU, for shares.
     pub gpu_pids: BTreeMap<GpuDevice, Vec<u32>>,
@@ -39,94 +46,113 @@ struct Slot {
     kind: Kind,
     needed: bool,
     schedule: Schedule,
-    /// `None` until it is opened, and while it is out on an errand.
+    /// `None` until it is opened, and while a worker has it.
     meter: Option<Box<dyn Meter>>,
+    /// For a family: whether it has found its GPUs since they were last released.
+    has_found: bool,
 }
 
 impl Meters {
-    pub fn new(hardware: Hardware, shared: &Arc<Shared>, now: Moment) -> Self {
+    pub fn new(hardware: Hardware, shared: &Arc<Shared>, is_always_busy: bool, now: Moment) -> Self {
         let settings = &hardware.settings;
         let mut names = settings.order();
-        let real = names.first() != Some(&FAKE);
-        if real && !names.contains(&BREAKDOWN) {
-            names.push(BREAKDOWN);
+        let is_real = names.first() != Some(&FAKE);
+        // The last slurmd's meter is read once more, even if the settings no longer allow it.
+        let last = shared.ledger.lock().active().and_then(meter::source).map(|source| source.name);
+        for name in last.into_iter().chain(is_real.then_some(BREAKDOWN)) {
+            names.extend((!names.contains(&name)).then_some(name));
         }
         let sources = names.into_iter().filter_map(meter::source);
         let mut slots: Vec<_> =
             sources.map(|source| Slot::new(source.name, Kind::Node(source), &hardware)).collect();
-        if settings.gpus == GpuPolicy::Separate || (real && settings.gpus != GpuPolicy::Ignore) {
+        if settings.gpus == GpuPolicy::Separate || (is_real && settings.gpus != GpuPolicy::Ignore) {
             slots.extend(
                 GPU_FAMILIES.iter().map(|family| Slot::new(family.name, Kind::Family(family), &hardware)),
             );
         }
-        let workers = WorkerPool::new("meter", shared);
         Self {
-            workers,
+            workers: WorkerPool::new("meter", shared),
             hardware: Arc::new(hardware),
             slots,
+            is_always_busy,
+            busy_until: now + AFTER_STEPS,
+            edge: None,
+            gpu_access: GpuAccess::Looking(now),
             forget_at: Some(now + RECENT),
             gpu_pids: BTreeMap::new(),
         }
     }
 
-    /// Books the answers that have come, and the requests that have timed out. Returns the time of the
-    /// latest of them.
+    pub fn want_reading(&mut self, at: Moment) {
+        self.edge = self.edge.max(Some(at));
+    }
+
+    /// Books the answers that have come, and the requests that have timed out. Returns the time of the latest.
     pub fn collect(&mut self, shared: &Shared) -> Option<Moment> {
         let answers = self.workers.collect();
         let (now, timeout) = (os::now(), self.hardware.settings.timeout);
-        let mut latest = answers.iter().map(|answer| answer.asked).max();
+        // A failure says something about the time up to now, and a reading about the moment it was asked for.
+        let mut latest =
+            answers.iter().map(|answer| if answer.result.is_ok() { answer.asked } else { now }).max();
         answers.into_iter().for_each(|answer| self.take(answer, shared, now));
         for slot in
             self.slots.iter_mut().filter(|slot| slot.schedule.expires().is_some_and(|expires| expires <= now))
         {
             slot.schedule.abandon(now, timeout);
-            let reason = format!(
-                "it is stuck: no answer within EnergyIPMITimeout ({} s); look in `dmesg`",
-                timeout.as_secs()
-            );
-            shared.ledger.lock().fail(&slot.name, Fault::failing(reason), now);
+            let cause = format!("it is stuck: no answer within EnergyIPMITimeout ({} s)", timeout.as_secs());
+            shared.ledger.lock().fail(&slot.name, Fault::failing(cause).with_remedy("look in `dmesg`"), now);
             latest = Some(now);
         }
         latest
     }
 
     fn take(&mut self, Answer { task, asked, answered, result }: Answer, shared: &Shared, now: Moment) {
-        let Some(index) = self.slots.iter().position(|slot| slot.name == task.name) else { return };
-        let (name, slot) = (task.name, &mut self.slots[index]);
+        let Some(slot) = self.slots.iter_mut().find(|slot| slot.name == task.name) else { return };
         slot.meter = task.meter;
         match result {
             Ok(Found::Reading(reading, requests)) => {
-                log::trace!("{name}: {reading}");
+                log::trace!("{}: {reading}", slot.name);
                 if slot.schedule.answer(asked, answered, Some((&reading, requests))) {
-                    shared.ledger.lock().record(&name, &reading, asked, now);
+                    shared.ledger.lock().record(&slot.name, &reading, asked, now);
                 }
                 if let Coverage::Gpu(Some(device)) = reading.coverage {
                     self.gpu_pids.insert(device, reading.pids);
                 }
             }
             Ok(Found::Gpus(gpus)) => {
-                self.slots.remove(index);
-                shared.ledger.lock().forget(&name, now);
-                let slot = |(name, gpu): (String, _)| Slot {
-                    meter: Some(gpu),
-                    ..Slot::new(&name, Kind::Gpu, &self.hardware)
-                };
-                self.slots.extend(gpus.into_iter().map(slot));
+                slot.schedule.answer(asked, answered, None);
+                slot.has_found = true;
+                shared.ledger.lock().forget(&slot.name, now);
+                self.add_gpus(gpus);
             }
-            Err(fault) => {
-                if slot.schedule.answer(asked, answered, None) {
-                    shared.ledger.lock().fail(&name, fault, now);
-                }
+            // A slow probe that finds nothing has given its verdict, however late.
+            Err(fault) if slot.schedule.answer(asked, answered, None) || fault.is_absence() => {
+                shared.ledger.lock().fail(&slot.name, fault, now)
+            }
+            Err(_) => {}
+        }
+    }
+
+    fn add_gpus(&mut self, gpus: Gpus) {
+        for (name, gpu) in gpus {
+            if self.slots.iter().all(|slot| *slot.name != name) {
+                self.slots.push(Slot { meter: Some(gpu), ..Slot::new(&name, Kind::Gpu, &self.hardware) });
             }
         }
     }
 
-    /// Asks each meter that is due. Returns when to look again.
-    pub fn dispatch(&mut self, shared: &Shared, demand: Demand, now: Moment) -> Option<Moment> {
+    /// Asks each meter that is due. Returns when to poll again.
+    pub fn dispatch(&mut self, shared: &Shared, now: Moment) -> Option<Moment> {
         let mut ledger = shared.ledger.lock();
+        let steps_run = self.is_always_busy || ledger.steps().len() > 0;
+        if steps_run || self.gpu_access == GpuAccess::InUse {
+            self.busy_until = now + AFTER_STEPS;
+        }
+        let unneeded = self.review_gpus(&mut ledger, steps_run, now);
+        self.review_node_meters(&mut ledger, now);
         self.forget_strangers(&mut ledger, now);
-        self.review_needs(&mut ledger, now);
-        let (mut due_now, mut next) = (Vec::new(), self.forget_at);
+        let (mut due_now, mut next) =
+            (Vec::new(), self.forget_at.into_iter().chain(self.gpu_access.next_change()).min());
         for (index, slot) in self
             .slots
             .iter()
@@ -134,20 +160,37 @@ impl Meters {
             .filter(|(_, slot)| slot.needed && slot.schedule.busy_since().is_none())
         {
             let health = ledger.health(&slot.name);
-            match slot.schedule.due(health, ledger.has_power(&slot.name), demand) {
+            match slot.schedule.due(health, self.demand(slot, &ledger, now)) {
                 (due, leeway) if due <= now + leeway => due_now.push((index, health.status())),
                 (due, _) => next = next.into_iter().chain([due]).min(),
             }
         }
         drop(ledger);
+        // Closing a device may take time, so it is not done under the ledger's lock.
+        drop(unneeded);
         for (index, status) in due_now {
-            self.send_for(index, status, shared, now);
+            self.start_read(index, status, shared, now);
         }
         let expiries = self.slots.iter().filter_map(|slot| slot.schedule.expires());
-        expiries.chain(next).chain(self.workers.urge(now)).min()
+        expiries.chain(next).chain(self.workers.dispatch(now)).min()
     }
 
-    fn send_for(&mut self, index: usize, status: Status, shared: &Shared, now: Moment) {
+    fn demand(&self, slot: &Slot, ledger: &Ledger, now: Moment) -> Demand {
+        if slot.has_found {
+            return Demand::default();
+        }
+        let state = ledger.meter(&slot.name);
+        let is_late = ledger.node.basis.modelled
+            && ledger.active() == Some(&slot.name)
+            && !ledger.needs_at_edges(&slot.name);
+        Demand {
+            edge: self.edge.filter(|_| !is_late),
+            is_busy: now < self.busy_until || state.is_some_and(|state| state.power(now).is_none()),
+            confirm: state.is_some_and(MeterState::awaits_confirmation),
+        }
+    }
+
+    fn start_read(&mut self, index: usize, status: Status, shared: &Shared, now: Moment) {
         let slot = &mut self.slots[index];
         // A node's meter that does not work is probed anew: it may have changed, or its device may be gone.
         let keep =
@@ -170,31 +213,63 @@ impl Meters {
         }
     }
 
-    /// A node's meter is needed while no better one will do, or for its breakdown. Those on the BMC are
-    /// probed in turn, and not at all once one of them has found no BMC that answers.
-    fn review_needs(&mut self, ledger: &mut Ledger, now: Moment) {
-        let (mut covered, mut bmc_barred) = (false, false);
+    /// Lets go of the GPUs on an empty node, and finds them again for the next step. Returns the slots to drop.
+    fn review_gpus(&mut self, ledger: &mut Ledger, steps_run: bool, now: Moment) -> Vec<Slot> {
+        let is_read = |since| self.slots.iter().all(|slot| slot.has_looked(ledger, since, now));
+        let was_released = self.gpu_access.is_released();
+        self.gpu_access = self.gpu_access.next(steps_run, is_read, now);
+        let is_released = self.gpu_access.is_released();
+        if was_released && !is_released {
+            self.forget_at = Some(now + RECENT);
+        }
+        for slot in self.slots.iter_mut().filter(|slot| slot.schedule.busy_since().is_none()) {
+            let Kind::Family(family) = slot.kind else { continue };
+            if is_released && slot.has_found {
+                *slot = Slot::new(family.name, slot.kind, &self.hardware);
+            }
+            slot.needed = !is_released && (family.is_quick_to_find || !slot.has_found);
+        }
+        if !is_released || self.slots.iter().all(|slot| !matches!(slot.kind, Kind::Gpu)) {
+            return Vec::new();
+        }
+        ledger.release_gpus();
+        self.gpu_pids.clear();
+        let is_free_gpu =
+            |slot: &Slot| matches!(slot.kind, Kind::Gpu) && slot.schedule.busy_since().is_none();
+        let (unneeded, kept) = std::mem::take(&mut self.slots).into_iter().partition(is_free_gpu);
+        self.slots = kept;
+        unneeded
+    }
+
+    /// A node's meter is needed while no better one will do, or for its breakdown. Those behind IPMI are probed
+    /// in turn, and not at all once one of them has found no BMC that answers.
+    fn review_node_meters(&mut self, ledger: &mut Ledger, now: Moment) {
+        let (mut is_covered, mut ipmi_must_wait) = (false, false);
         for slot in &mut self.slots {
             let Kind::Node(source) = slot.kind else { continue };
-            let health = ledger.health(source.name);
-            let next_best = !covered && ledger.rules().order.iter().any(|name| name == source.name);
-            let unknown = !slot.schedule.was_asked() || health.status() == Status::Absent;
-            let needed = ledger.active() == Some(source.name)
-                || match source.is_on_bmc() {
-                    true => next_best && !(bmc_barred && source.link == meter::Link::Ipmi),
-                    false => next_best || unknown || ledger.has_breakdown(source.name),
+            let (state, health) = (ledger.meter(source.name), ledger.health(source.name));
+            let is_active = ledger.active() == Some(source.name);
+            let is_next_best = !is_covered && ledger.rules.order.iter().any(|name| name == source.name);
+            let is_unknown = !slot.schedule.was_asked() || health.status() == Status::Absent;
+            let needed = is_active
+                || match source.link {
+                    Link::Ipmi => is_next_best && !ipmi_must_wait,
+                    Link::Network => is_next_best,
+                    Link::Kernel => {
+                        is_next_best || is_unknown || state.is_some_and(MeterState::has_breakdown)
+                    }
                 };
             let no_bmc = health.fault.as_ref().is_some_and(|fault| source.finds_no_bmc(fault));
-            let undecided =
-                health.status() == Status::Unprobed || (source.is_on_bmc() && health.has_just_failed());
-            bmc_barred |= needed && (no_bmc || undecided);
-            covered = covered || ledger.can_lead(source.name, now + NOTICE);
+            let is_undecided = health.status() == Status::Unprobed
+                || (source.link == Link::Ipmi && health.has_just_failed());
+            ipmi_must_wait |= needed && (no_bmc || is_undecided);
+            is_covered |= state.is_some_and(|state| state.can_be_active(is_active, now + NOTICE));
             if slot.schedule.busy_since().is_none() && slot.needed != needed {
                 if needed {
                     *slot = Slot::new(source.name, slot.kind, &self.hardware);
                 } else {
                     (slot.needed, slot.meter) = (false, None);
-                    ledger.rest(source.name, now);
+                    ledger.deactivate(source.name, now);
                 }
             }
         }
@@ -202,25 +277,43 @@ impl Meters {
 
     fn forget_strangers(&mut self, ledger: &mut Ledger, now: Moment) {
         if self.forget_at.take_if(|&mut at| at <= now).is_some() {
-            let strangers =
-                ledger.meter_names().filter(|&name| self.slots.iter().all(|slot| *slot.name != *name));
-            strangers.map(String::from).collect::<Vec<_>>().iter().for_each(|name| ledger.forget(name, now));
+            // A GPU that was released has no slot, but it has answered since the GPUs were last looked for.
+            let is_known =
+                |meter: &MeterState| meter.is_gpu() && meter.health.last_good >= Some(now - 2 * RECENT);
+            let strangers = ledger
+                .meters
+                .iter()
+                .filter(|meter| !is_known(meter) && self.slots.iter().all(|slot| *slot.name != meter.name));
+            strangers
+                .map(|meter| meter.name.clone())
+                .collect::<Vec<_>>()
+                .iter()
+                .for_each(|name| ledger.forget(name, now));
         }
     }
 
-    /// Whether no meter on which a step's charge depends is still worth waiting for.
-    pub fn has_read(&self, ledger: &Ledger, edge: Moment, now: Moment) -> bool {
-        let matters = |slot: &&Slot| {
-            ledger.counts(&slot.name) || (ledger.is_shared() && matches!(slot.kind, Kind::Gpu))
+    /// Whether no meter on which a step's charge for `at` depends is still worth waiting for.
+    pub fn has_read(&self, ledger: &Ledger, at: Moment, now: Moment) -> bool {
+        let is_awaited = |slot: &Slot| match slot.kind {
+            Kind::Family(_) => {
+                let is_loading = slot.schedule.busy_since().is_some_and(|asked| now.since(asked) < OVERDUE);
+                is_loading
+                    && !slot.has_found
+                    && ledger.meters.iter().any(MeterState::is_gpu)
+                    && ledger.health(&slot.name).fault.is_none()
+            }
+            _ => {
+                let mut demand = self.demand(slot, ledger, now);
+                // Surprising watts say nothing about the time before them.
+                demand.confirm &= ledger.meter(&slot.name).is_some_and(MeterState::is_counter);
+                ledger.needs_at_edges(&slot.name)
+                    && slot.schedule.is_awaited(ledger.health(&slot.name), demand, at, now)
+            }
         };
-        !self
-            .slots
-            .iter()
-            .filter(matters)
-            .any(|slot| slot.schedule.is_awaited(ledger.health(&slot.name), edge, now))
+        !self.slots.iter().filter(|slot| slot.needed).any(is_awaited)
     }
 
-    /// Whether a request that was made since `moment` is still out.
+    /// Whether a request that was made since `moment` is still running.
     pub fn is_reading_since(&self, moment: Moment) -> bool {
         self.slots.iter().any(|slot| slot.schedule.busy_since() >= Some(moment))
     }
@@ -229,16 +322,32 @@ impl Meters {
     pub fn has_probed(&self, ledger: &Ledger, gpus_too: bool) -> bool {
         let mut needed =
             self.slots.iter().filter(|slot| slot.needed && (gpus_too || matches!(slot.kind, Kind::Node(_))));
-        needed.all(|slot| ledger.health(&slot.name).status() != Status::Unprobed)
+        needed.all(|slot| slot.has_found || ledger.health(&slot.name).status() != Status::Unprobed)
     }
 }
 
 impl Slot {
     fn new(name: &str, kind: Kind, hardware: &Hardware) -> Self {
-        let schedule = Schedule::new(
-            matches!(kind, Kind::Node(source) if source.is_on_bmc()),
-            hardware.settings.bmc_period,
-        );
-        Self { name: name.into(), kind, needed: true, schedule, meter: None }
+        let link = if let Kind::Node(source) = kind { source.link } else { Link::Kernel };
+        let schedule = Schedule::new(link, hardware.settings.bmc_period);
+        Self { name: name.into(), kind, needed: true, schedule, meter: None, has_found: false }
+    }
+
+    /// Whether this slot has what a look at the GPUs of an empty node is for: a reading since `since`, and a power.
+    fn has_looked(&self, ledger: &Ledger, since: Moment, now: Moment) -> bool {
+        let health = ledger.health(&self.name);
+        let has_answered = self.schedule.was_asked() && self.schedule.busy_since().is_none();
+        match self.kind {
+            Kind::Node(_) => true,
+            Kind::Family(_) => {
+                has_answered && (self.has_found || self.schedule.due(health, Demand::default()).0 > since)
+            }
+            Kind::Gpu => {
+                let is_known = |gpu: &MeterState| gpu.power(now).is_some() && !gpu.awaits_confirmation();
+                has_answered
+                    && (health.status() != Status::Present
+                        || (health.fault.is_none() && ledger.meter(&self.name).is_some_and(is_known)))
+            }
+        }
     }
 }

@@ -1,25 +1,29 @@
-//! The sampler, which reads the meters into the ledger and publishes it, and the steps' way to it.
+//! The sampler, which runs in slurmd. It reads the meters into the ledger, answers the steps, and publishes.
 //!
 //! ```text
-//! launcher ─starts─▶ poller ◀─readings── workers
-//!                      │ ▲
-//!       ledger, summary│ │steps.sock, refresh.sock
-//!                      ▼ │
-//!               each step's StepMeter, and the tool
+//! launcher ─starts─▶ poller ◀─readings, surveys─▶ workers
+//!                     │  ▲
+//!                     │  └─requests and replies─▶ each step
+//!                     ▼
+//!                  publisher ─▶ the state folder, the records
 //! ```
+//!
+//! The poller never blocks: devices are left to the workers, and files to the publisher.
 #![forbid(unsafe_code)]
 
 mod connections;
+mod cuts;
+mod event_log;
+mod gpu_access;
 mod launcher;
-mod log_throttle;
 mod meters;
+mod period_timer;
 mod poller;
 mod public_socket;
 mod publisher;
 mod read_task;
 mod schedule;
 mod selection_log;
-mod shares;
 mod state_files;
 mod worker_pool;
 
@@ -39,7 +43,8 @@ use crate::energy::Ledger;
 use crate::meter::Hardware;
 use crate::os;
 use crate::state::StateDir;
-use crate::state::protocol::{Request, SamplerClient, WaitBudget};
+use crate::state::protocol::Request;
+use crate::step::{SamplerClient, WaitBudget};
 
 /// `fini` must return within a second, whatever a thread is stuck in.
 const TIME_TO_STOP: Duration = Duration::from_millis(700);
@@ -48,8 +53,8 @@ const TIME_TO_STOP: Duration = Duration::from_millis(700);
 pub struct Sampler {
     shared: Arc<Shared>,
     launcher: os::Thread,
-    link: Option<SamplerClient>,
-    patience: WaitBudget,
+    client: Option<SamplerClient>,
+    budget: WaitBudget,
 }
 
 /// What the sampler's threads and their host have in common.
@@ -58,23 +63,28 @@ struct Shared {
     ledger: Mutex<Ledger>,
     /// Wakes the poller.
     waker: EventFd,
-    /// Connections from within this process, for the poller to take up.
-    arrivals: Mutex<Vec<OwnedFd>>,
-    /// Whether some user has asked for a reading.
-    reading_wanted: AtomicBool,
-    /// Whether every meter that could lead has had its first try.
+    inbox: Mutex<Vec<Message>>,
+    /// Whether every meter that could be the active one has had its first try.
     probed: AtomicBool,
     stopping: Mutex<bool>,
     stop: Condvar,
+}
+
+/// What other threads tell the poller.
+enum Message {
+    /// A connection from within this process.
+    Connection(OwnedFd),
+    /// The sockets on which steps connect, in place of any earlier ones.
+    Listeners(Vec<OwnedFd>),
+    ReadingWanted,
 }
 
 impl Shared {
     fn new(settings: &Settings) -> io::Result<Arc<Self>> {
         Ok(Arc::new(Shared {
             ledger: Mutex::new(Ledger::new(settings.rules())),
-            waker: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?,
-            arrivals: Mutex::default(),
-            reading_wanted: AtomicBool::new(false),
+            waker: new_waker()?,
+            inbox: Mutex::default(),
             probed: AtomicBool::new(false),
             stopping: Mutex::new(false),
             stop: Condvar::new(),
@@ -82,12 +92,12 @@ impl Shared {
     }
 
     fn wake(&self) {
-        // It fails only if it has been rung 2⁶⁴ times unheard.
+        // It fails only after 2⁶⁴ writes that nobody has read.
         let _ = self.waker.write(1);
     }
 
-    fn want_reading(&self) {
-        self.reading_wanted.store(true, Ordering::Release);
+    fn send(&self, message: Message) {
+        self.inbox.lock().push(message);
         self.wake();
     }
 
@@ -103,16 +113,20 @@ impl Shared {
     }
 }
 
-impl Sampler {
-    /// Returns at once: probing goes on in the background. Without a `folder`, nothing is published.
-    pub fn start(hardware: Hardware, folder: Option<StateDir>) -> io::Result<Self> {
-        let shared = Shared::new(&hardware.settings)?;
+fn new_waker() -> io::Result<EventFd> {
+    Ok(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?)
+}
 
+impl Sampler {
+    /// Returns at once: probing goes on in the background. Without `dir` it is the tool's own sampler, which
+    /// publishes nothing, and reads the meters as if a step always ran.
+    pub fn start(hardware: Hardware, dir: Option<StateDir>) -> io::Result<Self> {
+        let shared = Shared::new(&hardware.settings)?;
         let launcher = os::spawn("launcher", {
             let shared = shared.clone();
-            move || launcher::run(&shared, &hardware, folder.as_ref())
+            move || launcher::run(&shared, &hardware, dir.as_ref())
         })?;
-        Ok(Self { shared, launcher, link: None, patience: WaitBudget::default() })
+        Ok(Self { shared, launcher, client: None, budget: WaitBudget::default() })
     }
 
     /// Looks at the ledger. `read` runs under its mutex, so it must do nothing else.
@@ -123,16 +137,16 @@ impl Sampler {
     /// Has the meters read now, and waits for them as long as Slurm may be kept waiting.
     pub fn refresh(&mut self) {
         let request = Request::fresh(None, os::now());
-        let until = self.patience.begin(request.at);
-        let link = self.link.take().map_or_else(|| self.connect(), Ok);
-        self.link = link.and_then(|mut link| link.ask(&request, until).map(|_| link)).ok();
-        self.patience.end(request.at, os::now());
+        let until = self.budget.begin(request.at);
+        let client = self.client.take().map_or_else(|| self.connect(), Ok);
+        self.client = client.and_then(|mut client| client.ask(&request, until).map(|_| client)).ok();
+        self.budget.end(request.at, os::now());
     }
 
     /// Has the meters read now, and does not wait for them.
     #[cfg(any(feature = "cli", feature = "internals"))]
     pub fn request_reading(&self) {
-        self.shared.want_reading();
+        self.shared.send(Message::ReadingWanted);
     }
 
     /// Whether the choice of meter is made, if only in that there is none.
@@ -142,10 +156,9 @@ impl Sampler {
     }
 
     pub fn connect(&self) -> io::Result<SamplerClient> {
-        let (link, other_end) = SamplerClient::pair()?;
-        self.shared.arrivals.lock().push(other_end);
-        self.shared.wake();
-        Ok(link)
+        let (client, other_end) = SamplerClient::pair()?;
+        self.shared.send(Message::Connection(other_end));
+        Ok(client)
     }
 }
 

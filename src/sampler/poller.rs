@@ -1,7 +1,6 @@
-//! The polling thread: one loop that sleeps until a meter is due, a worker answers or a step calls.
+//! The polling thread: one loop that sleeps until a meter is due, a worker answers or a step asks.
 
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -10,85 +9,62 @@ use nix::errno::Errno;
 use nix::poll::PollTimeout;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 
-use super::Shared;
-use super::connections::{Call, Connections};
-use super::log_throttle::LogThrottle;
+use super::connections::{Connections, LISTENERS, Received};
+use super::cuts::Cuts;
+use super::event_log::EventLog;
 use super::meters::Meters;
-use super::publisher::{CHANGES, Publisher, STEPS};
-use super::schedule::Demand;
+use super::period_timer::PeriodTimer;
+use super::publisher::Publisher;
 use super::selection_log::SelectionLog;
-use super::shares::Shares;
-use super::state_files::{Refusal, StateFiles};
+use super::{Message, Shared};
 use crate::config::Settings;
-use crate::energy::{Attribution, Moment, Notice, StepId};
+use crate::energy::{Moment, StepId};
 use crate::meter::Hardware;
 use crate::os;
-use crate::state::StateDir;
 use crate::state::protocol::Reply;
 
-const BELL: u64 = 0;
-/// Connections take the tokens from here up.
-const FIRST_CALLER: u64 = CHANGES + 1;
+const WAKER: u64 = 0;
 
 /// Meters that were asked together are published together, if they answer within this time.
 const ROUND: Duration = Duration::from_millis(20);
-/// A step that has not called this sampler cannot hang up on it, so its mark is checked this often.
-const ROLL_CALL: Duration = Duration::from_secs(1);
 
 pub struct Poller {
+    /// First, so that the folder is let go before the devices, whose closing can take time.
+    publisher: Option<Publisher>,
     shared: Arc<Shared>,
     settings: Settings,
     epoll: Epoll,
-    next_token: u64,
-    publisher: Option<Publisher>,
     connections: Connections,
     meters: Meters,
-    shares: Option<Shares>,
+    cuts: Cuts,
+    /// Only where records are kept.
+    periods: Option<PeriodTimer>,
     selection_log: SelectionLog,
-    log: LogThrottle,
-    notices: Vec<Notice>,
-    /// The latest moment of which a fresh reading was asked for.
-    edge: Option<Moment>,
+    event_log: EventLog,
     /// When the ledger first differed from what is published.
     changed: Option<Moment>,
-    roll_call_at: Option<Moment>,
 }
 
 impl Poller {
-    pub fn new(
-        shared: Arc<Shared>,
-        hardware: Hardware,
-        state: Option<(StateDir, Result<StateFiles, Refusal>)>,
-    ) -> io::Result<Self> {
+    pub fn new(shared: Arc<Shared>, hardware: Hardware, publisher: Option<Publisher>) -> io::Result<Self> {
         let (now, settings) = (os::now(), hardware.settings.clone());
-        if let Some((_, Ok(files))) = &state {
-            let ledger = files.inherit(settings.rules(), now);
-            *shared.ledger.lock() = ledger;
-        }
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-        // Edge-triggered, so that the bell never needs to be read.
-        epoll.add(&shared.waker, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, BELL))?;
-        let mut poller = Self {
-            publisher: state
-                .map(|(folder, files)| Publisher::new(folder, files, shared.clone(), &epoll))
-                .transpose()?,
-            shares: (settings.attribution == Attribution::Share)
-                .then(|| Shares::new(hardware.root.clone(), &shared)),
-            meters: Meters::new(hardware, &shared, now),
+        // Edge-triggered, so that the waker never needs to be read.
+        epoll.add(&shared.waker, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, WAKER))?;
+        let keeps_records = shared.ledger.lock().recorded.is_some();
+        Ok(Self {
+            cuts: Cuts::new(hardware.root.clone(), &shared),
+            meters: Meters::new(hardware, &shared, publisher.is_none(), now),
+            periods: keeps_records.then(|| PeriodTimer::new(now, os::wall_clock())),
+            publisher,
             shared,
             settings,
             epoll,
-            next_token: FIRST_CALLER,
             connections: Connections::default(),
             selection_log: SelectionLog::default(),
-            log: LogThrottle::default(),
-            notices: Vec::new(),
-            edge: None,
+            event_log: EventLog::default(),
             changed: None,
-            roll_call_at: None,
-        };
-        poller.find_steps(now);
-        Ok(poller)
+        })
     }
 
     pub fn run(mut self) -> io::Result<()> {
@@ -101,10 +77,7 @@ impl Poller {
             };
             events[..count].iter().try_for_each(|event| self.handle(event.data(), os::now()))?;
         }
-        // The folder is let go first, since closing a device can take its time.
-        self.publish();
-        self.publisher = None;
-
+        self.shared.ledger.lock().close_period(os::now(), os::wall_clock());
         Ok(())
     }
 
@@ -112,126 +85,95 @@ impl Poller {
     fn work(&mut self) -> io::Result<Option<Moment>> {
         if let Some(latest) = self.meters.collect(&self.shared) {
             self.changed.get_or_insert(latest);
-            self.shares.iter_mut().for_each(|shares| shares.want(latest));
+            self.cuts.want(latest);
         }
         let now = os::now();
-        if self.publisher.as_mut().map_or(Ok(false), |publisher| publisher.keep_house(&self.epoll, now))? {
-            self.find_steps(now);
-        }
-        if self.roll_call_at.take_if(|&mut at| at <= now).is_some() {
-            self.reap_ended_steps(now);
-        }
-        let next_read = self.meters.dispatch(&self.shared, self.demand(), now);
-        let shares =
-            self.shares.as_mut().map(|shares| shares.advance(&self.shared, &self.meters, &mut self.notices));
-        let (was_cut, next_cut) = shares.unwrap_or_default();
-        if was_cut {
+        self.connections.resume_if_due(&self.epoll, now)?;
+        self.begin_period_end(now);
+        let next_read = self.meters.dispatch(&self.shared, now);
+        let (was_cut, next_cut) = self.cuts.advance(&self.shared, &self.meters, &mut self.event_log);
+        self.answer(os::now());
+        let closing = self.periods.as_mut().and_then(|timer| timer.finish(|at| self.cuts.has_cut(at)));
+        closing.into_iter().for_each(|(at, wall)| self.shared.ledger.lock().close_period(at, wall));
+        if was_cut || closing.is_some() {
             self.changed.get_or_insert(now);
         }
-        self.answer(os::now());
         if self
             .changed
-            .is_some_and(|changed| now >= changed + ROUND || !self.meters.is_reading_since(changed - ROUND))
+            .take_if(|&mut changed| now >= changed + ROUND || !self.meters.is_reading_since(changed - ROUND))
+            .is_some()
         {
-            self.publish();
+            self.publisher.iter().for_each(Publisher::publish);
         }
         self.log(now);
+        // Another job may have ended while the period was closing.
+        let next_period = closing.map(|_| now).or(self.periods.as_ref().and_then(PeriodTimer::next_quarter));
         let publish_at = self.changed.map(|changed| changed + ROUND);
-        let chore_at = self.publisher.as_ref().and_then(Publisher::next_chore);
-        Ok([next_read, next_cut, publish_at, chore_at, self.connections.next_deadline(), self.roll_call_at]
+        Ok([next_read, next_cut, next_period, publish_at, self.connections.next_deadline()]
             .into_iter()
             .flatten()
             .min())
     }
 
-    fn demand(&self) -> Demand {
-        let ledger = self.shared.ledger.lock();
-        Demand { edge: self.edge, steps_run: ledger.steps().len() > 0, jobs_share: ledger.has_several_jobs() }
+    fn begin_period_end(&mut self, now: Moment) {
+        let Some(timer) = &mut self.periods else { return };
+        let has_job_ended = self.shared.ledger.lock().has_unrecorded_end(now);
+        if let Some(at) = timer.begin(has_job_ended, now, os::wall_clock()) {
+            self.want_reading(at);
+        }
     }
 
     fn handle(&mut self, token: u64, now: Moment) -> io::Result<()> {
-        match (token, &mut self.publisher) {
-            (BELL, _) => {
-                let arrivals = std::mem::take(&mut *self.shared.arrivals.lock());
-                arrivals.into_iter().for_each(|socket| self.add(socket, now));
-                if self.shared.reading_wanted.swap(false, Ordering::Acquire) {
-                    self.want_reading(now);
+        match token {
+            WAKER => {
+                let messages = std::mem::take(&mut *self.shared.inbox.lock());
+                for message in messages {
+                    match message {
+                        Message::Connection(socket) => _ = self.connections.add(socket, &self.epoll),
+                        Message::Listeners(sockets) => self.connections.listen_on(sockets, &self.epoll)?,
+                        Message::ReadingWanted => self.want_reading(now),
+                    }
                 }
             }
-            (STEPS, Some(publisher)) => {
-                publisher.accept(&self.epoll, now)?.into_iter().for_each(|socket| self.add(socket, now))
-            }
-            (CHANGES, Some(publisher)) => publisher.notice_change(now),
-            _ => self.listen(token, now),
+            LISTENERS => self
+                .connections
+                .accept(&self.epoll, now)
+                .into_iter()
+                .for_each(|token| self.receive(token, now)),
+            _ => self.receive(token, now),
         }
         Ok(())
     }
 
-    fn add(&mut self, socket: OwnedFd, now: Moment) {
-        let token = self.next_token;
-        self.next_token += 1;
-        if self.epoll.add(&socket, EpollEvent::new(EpollFlags::EPOLLIN, token)).is_ok() {
-            self.connections.add(token, socket);
-            self.listen(token, now);
-        }
-    }
-
-    fn listen(&mut self, token: u64, now: Moment) {
-        match self.connections.listen(token, now) {
-            Some(Call::Asked(request)) => {
-                if request.info.is_some_and(|info| self.shared.ledger.lock().open_account(&info)) {
+    fn receive(&mut self, token: u64, now: Moment) {
+        match self.connections.receive(token, &self.epoll, now) {
+            Some(Received::Request(request)) => {
+                if request.info.is_some_and(|info| self.shared.ledger.lock().open_account(&info, request.at))
+                {
                     self.changed.get_or_insert(now);
                 }
-                self.want_reading(request.at.min(now));
+                self.want_reading(request.at);
             }
-            Some(Call::HungUp(socket, step)) => {
-                // Closing is not enough while a child of slurmd still has a copy of the descriptor.
-                let _ = self.epoll.delete(socket);
-                step.into_iter().for_each(|step| self.close_account(step, now));
-            }
+            Some(Received::End(step)) => self.close_account(step, now),
             None => {}
         }
     }
 
     fn want_reading(&mut self, at: Moment) {
-        self.edge = self.edge.max(Some(at));
-        self.shares.iter_mut().for_each(|shares| shares.want(at));
+        self.meters.want_reading(at);
+        self.cuts.want(at);
     }
 
     fn close_account(&mut self, step: StepId, now: Moment) {
         self.shared.ledger.lock().close_account(step, now);
-        self.publisher.iter().for_each(|publisher| publisher.folder.remove_mark(step));
+        self.publisher.iter().for_each(|publisher| publisher.note_end(step));
         self.changed.get_or_insert(now);
-        if self.shares.is_some() {
-            self.want_reading(now);
-        }
-    }
-
-    /// The sockets are bound before the marks are read, and a step leaves its mark before it connects, so
-    /// every step is found one way or the other.
-    fn find_steps(&mut self, now: Moment) {
-        let claims: Vec<_> =
-            self.publisher.iter().flat_map(|publisher| publisher.folder.running_steps()).collect();
-        let mut ledger = self.shared.ledger.lock();
-        claims.iter().for_each(|info| _ = ledger.open_account(info));
-        self.connections.expect(ledger.steps().map(|(step, _)| step));
-        self.roll_call_at = Some(now);
-        self.changed.get_or_insert(now);
-    }
-
-    fn reap_ended_steps(&mut self, now: Moment) {
-        let is_running =
-            |step| self.publisher.as_ref().is_some_and(|publisher| publisher.folder.is_running(step));
-        self.connections.take_gone(is_running).into_iter().for_each(|step| self.close_account(step, now));
-        self.roll_call_at = self.connections.expects_any().then_some(now + ROLL_CALL);
     }
 
     fn answer(&mut self, now: Moment) {
         let ledger = self.shared.ledger.lock();
-        let is_read = |at| {
-            self.meters.has_read(&ledger, at, now)
-                && self.shares.as_ref().is_none_or(|shares| shares.has_cut(at))
-        };
+        let is_read =
+            |at| self.meters.has_read(&ledger, at, now) && (!ledger.is_shared() || self.cuts.has_cut(at));
         let ready = self.connections.take_ready(now, is_read);
         let reply = |at, step: Option<StepId>| Reply {
             at,
@@ -242,22 +184,17 @@ impl Poller {
         ready.iter().zip(&replies).for_each(|(request, reply)| self.connections.answer(request, reply));
     }
 
-    fn publish(&mut self) {
-        self.changed = None;
-        self.publisher.iter_mut().for_each(|publisher| publisher.publish(os::now()));
-    }
-
     fn log(&mut self, now: Moment) {
         let mut ledger = self.shared.ledger.lock();
-        self.notices.append(&mut ledger.take_notices());
-        if self.selection_log.is_behind(&ledger) && self.meters.has_probed(&ledger, ledger.active().is_none())
-        {
-            self.notices.append(&mut self.selection_log.news(&ledger, &self.settings));
-        }
+        let events = ledger.take_events();
+        let is_decided = self.selection_log.is_behind(&ledger)
+            && self.meters.has_probed(&ledger, ledger.active().is_none());
+        let selection = is_decided.then(|| self.selection_log.next_line(&ledger, &self.settings));
         if !self.shared.probed.load(Ordering::Relaxed) {
             self.shared.probed.store(self.meters.has_probed(&ledger, true), Ordering::Release);
         }
         drop(ledger);
-        self.log.write(self.notices.drain(..), now);
+        events.into_iter().for_each(|event| self.event_log.write(event, now));
+        selection.into_iter().for_each(|(level, text)| log::log!(level, "{text}"));
     }
 }

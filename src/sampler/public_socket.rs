@@ -6,12 +6,11 @@
 use std::io;
 use std::net::Shutdown;
 use std::os::unix::net::UnixDatagram;
-
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::Shared;
+use super::{Message, Shared};
 use crate::os::{self, Thread};
 
 /// Users other than root can cause one reading in this time.
@@ -37,7 +36,7 @@ impl PublicSocket {
                 let _ = socket.set_nonblocking(true);
                 (0..LONGEST_QUEUE).take_while(|_| socket.recv(&mut []).is_ok()).for_each(drop);
                 let _ = socket.set_nonblocking(false);
-                shared.want_reading();
+                shared.send(Message::ReadingWanted);
                 if stopped.recv_timeout(PAUSE) != Err(RecvTimeoutError::Timeout) {
                     break;
                 }

@@ -1,154 +1,290 @@
-//! Keeps the state folder in service: publishes to it, listens on its sockets, and mends it.
+//! The thread that does all of the sampler's work on files, so that a disk that stalls holds up no step.
+//!
+//! It publishes the ledger, hands closed periods to the recorder, finds the steps that began before this sampler,
+//! and makes the state folder anew if it is damaged.
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
-use nix::sys::inotify::Inotify;
+use nix::poll::{PollFd, PollFlags, PollTimeout};
+use nix::sys::eventfd::EventFd;
+use parking_lot::Mutex;
 
-use super::Shared;
 use super::public_socket::PublicSocket;
-use super::state_files::{Refusal, StateFiles};
-use crate::energy::Moment;
+use super::state_files::{OpenError, Sockets, StateFiles};
+use super::{Message, Shared};
+use crate::config::Settings;
+use crate::energy::{Moment, StepId};
 use crate::os;
-use crate::state::{StateDir, format};
+use crate::records::Recorder;
+use crate::state::{StateDir, envelope, format1, step_file};
 
-/// The poller's tokens for the steps' socket and the folder's watch.
-pub const STEPS: u64 = 1;
-pub const CHANGES: u64 = 2;
-
-/// How long steps are left in the queue while slurmd has no descriptor to spare.
-const PAUSE: Duration = Duration::from_secs(5);
 /// Whoever is removing the folder gets this long to finish before it is made anew.
 const REPAIR_DELAY: Duration = Duration::from_millis(200);
 const REOPEN: Duration = Duration::from_secs(30);
+/// A step that has not connected to this sampler cannot hang up on it, so its file is checked this often.
+const CHECK_STEPS: Duration = Duration::from_secs(1);
+/// The recorder takes up to 250 ms of this.
+const TIME_TO_STOP: Duration = Duration::from_millis(450);
 
+/// Dropping it publishes once more, and lets go of the folder.
 pub struct Publisher {
-    pub folder: StateDir,
+    orders: Arc<(Mutex<Orders>, EventFd)>,
+    thread: os::Thread,
+}
+
+#[derive(Default)]
+struct Orders {
+    publish: bool,
+    stop: bool,
+    ended_steps: Vec<StepId>,
+}
+
+struct Worker {
     shared: Arc<Shared>,
+    dir: StateDir,
+    recorder: Option<Recorder>,
     public: Option<PublicSocket>,
     /// `None` while the folder cannot be used.
     files: Option<StateFiles>,
     /// Whether the trouble with the folder has been logged.
-    complained: bool,
+    has_complained: bool,
     inspect_at: Option<Moment>,
-    /// When to accept steps again.
-    resume_at: Option<Moment>,
+    /// The steps that have not connected yet, each with when it last asked an earlier sampler.
+    unconnected: BTreeMap<StepId, Moment>,
+    check_steps_at: Moment,
+    /// The running steps of the first release, and the ledger that is kept for them.
+    format1_steps: BTreeSet<StepId>,
+    format1_ledger: Option<File>,
 }
 
 impl Publisher {
-    pub fn new(
-        folder: StateDir,
-        files: Result<StateFiles, Refusal>,
-        shared: Arc<Shared>,
-        epoll: &Epoll,
+    /// Loads the last sampler's ledger and finds the running steps, on the caller's thread, and then starts its own.
+    pub fn start(
+        dir: StateDir,
+        mut opened: Result<(StateFiles, Sockets), OpenError>,
+        settings: &Settings,
+        shared: &Arc<Shared>,
     ) -> io::Result<Self> {
-        let mut publisher = Self {
-            folder,
-            shared,
+        if let Ok((files, _)) = &mut opened {
+            let ledger = files.inherit(settings.rules(), os::now())?;
+            *shared.ledger.lock() = ledger;
+        }
+        let mut worker = Worker {
+            shared: shared.clone(),
+            recorder: settings
+                .record_dir
+                .clone()
+                .map(|records| Recorder::start(records, dir.clone()))
+                .transpose()?,
+            dir,
             public: None,
             files: None,
-            complained: false,
+            has_complained: false,
             inspect_at: None,
-            resume_at: None,
+            unconnected: BTreeMap::new(),
+            check_steps_at: Moment::BOOT,
+            format1_steps: BTreeSet::new(),
+            format1_ledger: None,
         };
-        publisher.move_in(files, epoll, os::now())?;
-        Ok(publisher)
+        worker.take_over(opened);
+        shared.ledger.lock().keep_periods(worker.recorder.is_some(), os::now());
+        let orders = Arc::new((Mutex::default(), super::new_waker()?));
+        let thread = os::spawn("publisher", {
+            let orders = orders.clone();
+            move || worker.run(&orders.0, &orders.1)
+        })?;
+        Ok(Self { orders, thread })
     }
 
-    /// The connection of a step that is waiting to be accepted.
-    pub fn accept(&mut self, epoll: &Epoll, now: Moment) -> io::Result<Option<OwnedFd>> {
-        let Some(files) = &self.files else { return Ok(None) };
-        match files.steps.accept() {
-            Ok((socket, _)) => return Ok(Some(socket.into())),
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-            Err(error) => {
-                log::error!("cannot accept a step's connection: {error}; raise slurmd's limit on open files");
-                self.resume_at = Some(now + PAUSE);
-                epoll.modify(&files.steps, &mut EpollEvent::new(EpollFlags::empty(), STEPS))?;
-            }
-        }
-        Ok(None)
+    pub fn publish(&self) {
+        self.orders.0.lock().publish = true;
+        let _ = self.orders.1.write(1);
     }
 
-    /// Notes that another process has changed something in the folder.
-    pub fn notice_change(&mut self, now: Moment) {
-        let _ = self.files.as_ref().and_then(|files| files.changes.as_ref()).map(Inotify::read_events);
-        self.inspect_at = Some(now + REPAIR_DELAY);
-    }
-
-    /// Does what is due. True if the folder was inspected, and may have lost what was published.
-    pub fn keep_house(&mut self, epoll: &Epoll, now: Moment) -> io::Result<bool> {
-        if self.resume_at.take_if(|&mut at| at <= now).is_some() {
-            for (source, token) in self.files.iter().flat_map(sources) {
-                epoll.modify(source, &mut EpollEvent::new(EpollFlags::EPOLLIN, token))?;
-            }
-        }
-        let inspect = self.inspect_at.take_if(|&mut at| at <= now).is_some();
-        if inspect && !self.files.as_ref().is_some_and(StateFiles::is_intact) {
-            for (source, _) in self.files.take().iter().flat_map(sources) {
-                epoll.delete(source)?;
-            }
-            self.move_in(StateFiles::open(&self.folder), epoll, now)?;
-        }
-        Ok(inspect)
-    }
-
-    pub fn next_chore(&self) -> Option<Moment> {
-        self.inspect_at.into_iter().chain(self.resume_at).min()
-    }
-
-    pub fn publish(&mut self, now: Moment) {
-        let Some(files) = &self.files else { return };
-        let boot = format::boot_id();
-        let (ledger, summary) = {
-            let ledger = self.shared.ledger.lock();
-            (format::encode(&*ledger, boot), ledger.summary(now))
-        };
-        match files.publish(&ledger, &format::encode(&summary.coarse(), boot)) {
-            Ok(()) if std::mem::take(&mut self.complained) => {
-                log::info!("the state folder can be written again")
-            }
-            Ok(()) => {}
-            Err(error) => {
-                self.complain(&error.into(), "running steps are estimated across a restart of slurmd")
-            }
-        }
-    }
-
-    fn move_in(&mut self, files: Result<StateFiles, Refusal>, epoll: &Epoll, now: Moment) -> io::Result<()> {
-        match files {
-            Ok(mut files) => {
-                self.public = files
-                    .refresh
-                    .take()
-                    .map(|socket| PublicSocket::serve(socket, self.shared.clone()))
-                    .transpose()?;
-                for (source, token) in sources(self.files.insert(files)) {
-                    epoll.add(source, EpollEvent::new(EpollFlags::EPOLLIN, token))?;
-                }
-            }
-            Err(refusal) => {
-                self.complain(&refusal, "each step reads the node's meter by itself, without GPUs or shares");
-                self.inspect_at = Some(now + REOPEN);
-            }
-        }
-        Ok(())
-    }
-
-    fn complain(&mut self, cause: &Refusal, effect: &str) {
-        if !std::mem::replace(&mut self.complained, true) {
-            let path = self.folder.path().display();
-            log::error!(
-                "cannot write the state folder {path}: {cause}; mend it or set EnergyStateDir; until then {effect}"
-            );
-        }
+    /// Has the step's file removed with the next publication.
+    pub fn note_end(&self, step: StepId) {
+        self.orders.0.lock().ended_steps.push(step);
     }
 }
 
-fn sources(files: &StateFiles) -> impl Iterator<Item = (BorrowedFd<'_>, u64)> {
-    let changes = files.changes.as_ref().map(|changes| (changes.as_fd(), CHANGES));
-    [(files.steps.as_fd(), STEPS)].into_iter().chain(changes)
+impl Drop for Publisher {
+    fn drop(&mut self) {
+        self.orders.0.lock().stop = true;
+        self.publish();
+        self.thread.wait(TIME_TO_STOP);
+    }
+}
+
+impl Worker {
+    fn run(mut self, orders: &Mutex<Orders>, waker: &EventFd) {
+        if self.publish() {
+            self.files.iter().for_each(|files| files.remove_inherited(!self.format1_steps.is_empty()));
+        }
+        loop {
+            self.wait(waker);
+            let (Orders { publish, stop, ended_steps }, now) =
+                (std::mem::take(&mut *orders.lock()), os::now());
+            let is_inspected = self.inspect_at.take_if(|&mut at| at <= now).is_some();
+            if is_inspected && !self.files.as_ref().is_some_and(|files| files.is_intact(&self.dir)) {
+                (self.public, self.files, self.format1_ledger) = (None, None, None);
+                self.take_over(StateFiles::open(&self.dir));
+            }
+            if now >= self.check_steps_at {
+                self.reap_ended_steps(now);
+            }
+            if publish || is_inspected {
+                self.publish();
+            }
+            ended_steps.into_iter().for_each(|step| self.remove_step_file(step));
+            if stop {
+                return;
+            }
+        }
+    }
+
+    fn wait(&mut self, waker: &EventFd) {
+        let changes = self.files.as_ref().and_then(|files| files.changes.as_ref());
+        let sources = [waker.as_fd()].into_iter().chain(changes.map(AsFd::as_fd));
+        let mut sources: Vec<_> = sources.map(|source| PollFd::new(source, PollFlags::POLLIN)).collect();
+        let next = self
+            .inspect_at
+            .into_iter()
+            .chain((!self.unconnected.is_empty()).then_some(self.check_steps_at))
+            .min();
+        let _ = nix::poll::poll(&mut sources, next.map_or(PollTimeout::NONE, os::timeout_until));
+        let _ = waker.read();
+        if sources.get(1).and_then(PollFd::any) == Some(true)
+            && changes.is_some_and(|changes| changes.read_events().is_ok())
+        {
+            self.inspect_at = Some(os::now() + REPAIR_DELAY);
+        }
+    }
+
+    fn take_over(&mut self, opened: Result<(StateFiles, Sockets), OpenError>) {
+        match opened {
+            Ok((files, Sockets { for_steps, refresh })) => {
+                self.shared.send(Message::Listeners(for_steps));
+                self.public = PublicSocket::serve(refresh, self.shared.clone()).ok();
+                self.find_steps(&files);
+                self.files = Some(files);
+            }
+            Err(error) => {
+                self.complain(&error, "each step reads the node's meter by itself, without GPUs or shares");
+                self.inspect_at = Some(os::now() + REOPEN);
+            }
+        }
+    }
+
+    /// The sockets are bound before the steps' files are read, and a step makes its file before it connects, so
+    /// every step is found one way or the other.
+    fn find_steps(&mut self, files: &StateFiles) {
+        let is_first = self.check_steps_at == Moment::BOOT;
+        let mut running = Vec::new();
+        for name in files.steps.names() {
+            let found = step_file::read(&files.steps, &name);
+            let info = found.as_ref().and_then(|found| found.info.clone());
+            let is_known = info
+                .as_ref()
+                .is_some_and(|info| self.shared.ledger.lock().accounts.steps.contains_key(&info.id));
+            match found.filter(|found| found.is_running) {
+                Some(found) => running.extend(info.map(|info| (info, found.is_format1))),
+                None if is_known => {}
+                None => _ = files.steps.remove(&name),
+            }
+        }
+        let mut ledger = self.shared.ledger.lock();
+        let connected: BTreeSet<_> = ledger
+            .steps()
+            .map(|(id, _)| id)
+            .filter(|id| !is_first && !self.unconnected.contains_key(id))
+            .collect();
+        for (info, is_format1) in running {
+            ledger.open_account(&info, info.known.1);
+            self.format1_steps.extend(is_format1.then_some(info.id));
+        }
+        let steps = ledger.accounts.steps.iter().filter(|(id, _)| !connected.contains(id));
+        self.unconnected = steps.map(|(&id, step)| (id, step.asked)).collect();
+    }
+
+    /// Closes the accounts of the steps that have ended without connecting to this sampler.
+    fn reap_ended_steps(&mut self, now: Moment) {
+        self.check_steps_at = now + CHECK_STEPS;
+        let ledger = self.shared.ledger.lock();
+        self.unconnected
+            .retain(|id, asked| ledger.accounts.steps.get(id).is_some_and(|step| step.asked == *asked));
+        drop(ledger);
+        for (id, asked) in self.unconnected.clone() {
+            let found =
+                self.files.as_ref().and_then(|files| step_file::read(&files.steps, &step_file::name(id)));
+            if found.as_ref().is_none_or(|found| !found.is_running) {
+                // Its file has the time of its last figure. A step of the first release takes its file with it.
+                let ended = found.and_then(|found| found.info).map_or(now, |info| info.known.1.max(asked));
+                self.shared.ledger.lock().close_account(id, ended);
+                self.unconnected.remove(&id);
+                self.remove_step_file(id);
+                self.shared.send(Message::ReadingWanted);
+            }
+        }
+    }
+
+    fn remove_step_file(&mut self, step: StepId) {
+        let Some(files) = &self.files else { return };
+        let _ = files.steps.remove(&step_file::name(step));
+        if self.format1_steps.remove(&step) && self.format1_steps.is_empty() {
+            self.format1_ledger = None;
+            let _ = files.dir.remove(format1::LEDGER);
+        }
+    }
+
+    /// True if the ledger was written. Periods are recorded only after that, so that no crash can make two overlap.
+    fn publish(&mut self) -> bool {
+        let boot = envelope::boot_id();
+        let ledger = self.shared.ledger.lock();
+        let (bytes, summary, periods) =
+            (envelope::encode(&*ledger, boot), ledger.summary(os::now()), ledger.periods.clone());
+        let for_format1 =
+            (!self.format1_steps.is_empty()).then(|| format1::encode_ledger(&ledger, boot)).flatten();
+        drop(ledger);
+        let written = self
+            .files
+            .as_ref()
+            .map(|files| files.publish(&bytes, &envelope::encode(&summary.coarse(), boot)));
+        if let Some((files, bytes)) = self.files.as_ref().zip(for_format1) {
+            self.format1_ledger =
+                self.format1_ledger.take().or_else(|| files.dir.writable(format1::LEDGER, 0o600).ok());
+            self.format1_ledger.iter().for_each(|file| _ = file.write_all_at(&bytes, 0));
+        }
+        if let Some(recorder) = self.recorder.as_mut().filter(|_| !periods.is_empty()) {
+            // If the state folder cannot take a line, the recorder still writes it from memory.
+            periods.iter().for_each(|period| _ = recorder.append(period));
+            self.shared.ledger.lock().periods.drain(..periods.len());
+        }
+        match written {
+            Some(Ok(())) if std::mem::take(&mut self.has_complained) => {
+                log::info!("the state folder can be written again")
+            }
+            Some(Ok(())) => {}
+            Some(Err(error)) => {
+                self.complain(&error.into(), "running steps are estimated across a restart of slurmd");
+                return false;
+            }
+            None => return false,
+        }
+        true
+    }
+
+    fn complain(&mut self, cause: &OpenError, effect: &str) {
+        if !std::mem::replace(&mut self.has_complained, true) {
+            let path = self.dir.path().display();
+            log::error!(
+                "cannot use the state folder {path}: {cause}; mend it or set EnergyStateDir; until then {effect}"
+            );
+        }
+    }
 }

@@ -3,30 +3,26 @@
 use log::Level;
 
 use crate::config::Settings;
-use crate::energy::{Coverage, GPUS_ALONE, Ledger, Notice, Status};
+use crate::energy::{GPUS_ALONE, Ledger, Status};
 use crate::meter;
 
 #[derive(Default)]
 pub struct SelectionLog {
-    /// The lead that was last announced.
-    active: Option<Option<String>>,
-    missed_bmc: bool,
+    /// The source that was last logged.
+    logged: Option<Option<String>>,
+    has_missed_bmc: bool,
 }
 
 impl SelectionLog {
-    /// Whether the total's source is another than was last announced.
+    /// Whether the total's source has changed since the last line.
     pub fn is_behind(&self, ledger: &Ledger) -> bool {
-        self.active.as_ref().map(Option::as_deref) != Some(ledger.source())
+        self.logged.as_ref().map(Option::as_deref) != Some(ledger.source())
     }
 
-    /// What there is to say of the source, once the probes are over.
-    pub fn news(&mut self, ledger: &Ledger, settings: &Settings) -> Vec<Notice> {
-        let mut news = Vec::new();
-
-        let mut say = |level, text| news.push(Notice { level, text, topic: None });
-        self.active = Some(ledger.source().map(String::from));
-
-        let order = &ledger.rules().order;
+    /// The line for the source, once the probes are over.
+    pub fn next_line(&mut self, ledger: &Ledger, settings: &Settings) -> (Level, String) {
+        self.logged = Some(ledger.source().map(String::from));
+        let order = &ledger.rules.order;
         let status = |name: &str| ledger.health(name).status();
         let reason = |name: &str| Some(ledger.health(name).fault.as_ref()?.to_string());
         let mut on_bmc = order.iter().filter(|name| meter::is_on_bmc(name));
@@ -39,41 +35,39 @@ impl SelectionLog {
             Some(active) => format!("using {active}, {}", describe(ledger, active)),
             None => "jobs get no energy until a meter works; `sjoule probe` shows each one".into(),
         };
-        let failing = order
-            .iter()
-            .take_while(|&name| Some(&**name) != ledger.source())
-            .find(|name| status(name) == Status::Failing);
+        let mut better = order.iter().take_while(|&name| Some(&**name) != ledger.source());
 
-        match (missing_bmc, ledger.source(), failing) {
-            (Some(reason), ..) if !std::mem::replace(&mut self.missed_bmc, true) => {
-                say(
-                    Level::Error,
-                    format!("a BMC's meter is expected, and there is none: {reason}; {outcome}"),
-                );
+        match (missing_bmc, ledger.source(), better.find(|name| status(name) == Status::Failing)) {
+            (Some(reason), ..) if !std::mem::replace(&mut self.has_missed_bmc, true) => {
+                (Level::Error, format!("a BMC's meter is expected, and there is none: {reason}; {outcome}"))
             }
-            (_, Some(active), Some(better)) => {
-                say(Level::Warn, format!("{active} stands in for {better} until that is back; {outcome}"))
+            (_, Some(active), Some(failing)) => {
+                (Level::Warn, format!("{active} stands in for {failing} until that is back; {outcome}"))
             }
-            (_, Some(_), None) => say(Level::Info, outcome),
+            (_, Some(_), None) => (Level::Info, outcome),
             (_, None, None) if settings.names_meters() => {
                 let reasons: Vec<_> =
                     order.iter().filter_map(|name| Some(format!("{name}: {}", reason(name)?))).collect();
-                say(
-                    Level::Error,
-                    format!("no configured meter is there ({}); {outcome}", reasons.join("; ")),
-                );
+                (Level::Error, format!("no configured meter is there ({}); {outcome}", reasons.join("; ")))
             }
-            (_, None, _) => say(Level::Warn, format!("this node has no usable meter: {outcome}")),
+            (_, None, _) => (Level::Warn, format!("this node has no usable meter: {outcome}")),
         }
-        news
     }
 }
 
 fn describe(ledger: &Ledger, active: &str) -> String {
-    let kind = if ledger.is_counter(active) { "an energy counter" } else { "a power meter" };
-    let covers = match (ledger.coverage(active) == Some(Coverage::WholeNode), ledger.gpus_added()) {
+    let basis = &ledger.node.basis;
+    let kind = if ledger.meter(active).is_some_and(|meter| meter.is_counter()) {
+        "an energy counter"
+    } else {
+        "a power meter"
+    };
+    let covers = match (basis.meter.is_some(), basis.gpus_added) {
         (true, false) => "the whole node, with any GPUs",
         (true, true) => "the node; any GPUs are added",
+        (false, _) if basis.modelled => {
+            "only the processors and their memory; the rest of the node is estimated as it was learned"
+        }
         (false, true) => "only the processors and their memory; any GPUs are added",
         (false, false) => "only the processors and their memory; no GPUs are added",
     };

@@ -1,11 +1,10 @@
-//! The sampler's hold on its state folder: the lock, the published files and the sockets.
+//! The files and sockets that a running sampler holds in its state folder.
 
-use std::fs::{self, DirBuilder, File, Permissions};
+use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, PermissionsExt};
-use std::os::unix::net::{UnixDatagram, UnixListener};
-use std::path::Path;
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::net::UnixDatagram;
 
 use nix::fcntl::Flock;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
@@ -13,76 +12,89 @@ use nix::sys::socket::{self, Backlog, UnixAddr};
 
 use crate::energy::{Ledger, Moment, Rules};
 use crate::state::dir::{
-    self, LEDGER, LOCK, LoadError, MARKS, REFRESH_SOCKET, STEPS_SOCKET, SUMMARY, StateDir,
+    DIRECT_LEDGER, LEDGER, LOCK, LoadError, OpenDir, REFRESH_SOCKET, STEPS, STEPS_SOCKET, SUMMARY,
 };
-use crate::state::{format, protocol};
+use crate::state::envelope::{self, Damage};
+use crate::state::{StateDir, format1, ledger_file, protocol};
 
-const ENTRIES: [&str; 6] = [LOCK, LEDGER, SUMMARY, MARKS, STEPS_SOCKET, REFRESH_SOCKET];
+const ENTRIES: [&str; 7] =
+    [LOCK, LEDGER, SUMMARY, STEPS, STEPS_SOCKET, format1::STEPS_SOCKET, REFRESH_SOCKET];
+/// Where a later release's ledger is moved, because this release would lose some of it by writing over it.
+const SET_ASIDE: &str = "ledger2.later";
 
 pub struct StateFiles {
-    folder: StateDir,
+    pub dir: OpenDir,
+    pub steps: OpenDir,
     ledger: File,
     summary: File,
-    /// Root only, so no user can queue up in front of a step.
-    pub steps: UnixListener,
-    /// Anyone's, until it is taken to be served. Datagrams that are not read cost nothing.
-    pub refresh: Option<UnixDatagram>,
     /// Tells of damage at once, so that an idle node needs no timer to notice it.
     pub changes: Option<Inotify>,
     inodes: [Option<u64>; ENTRIES.len()],
-    /// Last, so that it is released after the sockets are closed.
     _lock: Flock<File>,
 }
 
+pub struct Sockets {
+    /// Root only, so no user can queue up in front of a step.
+    pub for_steps: Vec<OwnedFd>,
+    /// Anyone's. Datagrams that are not read cost nothing.
+    pub refresh: UnixDatagram,
+}
+
 #[derive(Debug, thiserror::Error)]
-pub enum Refusal {
+pub enum OpenError {
     #[error("another process holds its lock")]
-    Taken,
+    Locked,
     #[error(transparent)]
     Io(#[from] io::Error),
 }
 
 impl StateFiles {
-    pub fn open(folder: &StateDir) -> Result<Self, Refusal> {
-        make_folder(folder.path(), 0o755)?;
-        folder.writable(LOCK, 0o600)?;
-        let lock = folder.try_lock()?.ok_or(Refusal::Taken)?;
-        make_folder(&folder.file(MARKS), 0o700)?;
-        let (ledger, summary) = (folder.writable(LEDGER, 0o600)?, folder.writable(SUMMARY, 0o644)?);
-
-        let steps = bind(&folder.file(STEPS_SOCKET), protocol::socket()?, 0o600)?;
-        socket::listen(&steps, Backlog::MAXCONN).map_err(io::Error::from)?;
-        let refresh =
-            UnixDatagram::from(bind(&folder.file(REFRESH_SOCKET), UnixDatagram::unbound()?.into(), 0o666)?);
+    pub fn open(state: &StateDir) -> Result<(Self, Sockets), OpenError> {
+        let dir = state.create()?;
+        let lock = dir.try_lock(LOCK)?.ok_or(OpenError::Locked)?;
+        let steps = dir.create_child(STEPS, 0o700)?;
+        let (ledger, summary) = (dir.writable(LEDGER, 0o600)?, dir.writable(SUMMARY, 0o644)?);
+        let listen = |name| {
+            let socket = bind(&dir, name, protocol::socket()?, 0o600)?;
+            socket::listen(&socket, Backlog::MAXCONN).map(|()| socket).map_err(io::Error::from)
+        };
+        let for_steps = vec![listen(STEPS_SOCKET)?, listen(format1::STEPS_SOCKET)?];
+        let refresh = bind(&dir, REFRESH_SOCKET, UnixDatagram::unbound()?.into(), 0o666)?.into();
 
         let damage = AddWatchFlags::IN_DELETE
             | AddWatchFlags::IN_MOVE
             | AddWatchFlags::IN_MOVE_SELF
             | AddWatchFlags::IN_CLOSE_WRITE;
         let changes = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK).ok();
-        let changes = changes.filter(|changes| changes.add_watch(folder.path(), damage).is_ok());
-        let (folder, inodes) = (folder.clone(), inodes(folder));
-        Ok(Self {
-            folder,
-            ledger,
-            summary,
-            steps: steps.into(),
-            refresh: Some(refresh),
-            changes,
-            inodes,
-            _lock: lock,
-        })
+        let changes = changes.filter(|changes| changes.add_watch(&dir.path_of(""), damage).is_ok());
+        let inodes = inodes(&dir);
+        Ok((
+            Self { dir, steps, ledger, summary, changes, inodes, _lock: lock },
+            Sockets { for_steps, refresh },
+        ))
     }
 
     /// The ledger to go on with: the one that the last slurmd left, if it can be used.
-    pub fn inherit(&self, rules: Rules, now: Moment) -> Ledger {
-        match self.folder.load::<Ledger>(LEDGER) {
-            Ok((ledger, boot)) if boot == format::boot_id() => ledger.resume(rules, now),
-            Ok((ledger, _)) => ledger.after_reboot(rules),
+    pub fn inherit(&mut self, rules: Rules, now: Moment) -> io::Result<Ledger> {
+        let loaded = ledger_file::load(&self.dir);
+        let own = self.dir.load(LEDGER, envelope::decode::<Ledger>);
+        if own.map_or_else(
+            |error| matches!(error, LoadError::Damaged(Damage::Version(_))),
+            |own| !own.is_complete,
+        ) {
+            log::warn!(
+                "a later release of sjoule wrote the ledger; keeping it as {}",
+                self.dir.path_of(SET_ASIDE).display()
+            );
+            self.dir.rename(LEDGER, SET_ASIDE)?;
+            self.ledger = self.dir.writable(LEDGER, 0o600)?;
+            self.inodes = inodes(&self.dir);
+        }
+        Ok(match loaded {
+            Ok(found) if found.boot == envelope::boot_id() => found.value.resume(rules, now),
+            Ok(found) => found.value.after_reboot(rules),
             Err(error) => {
-                let is_new = self.ledger.metadata().is_ok_and(|file| file.len() == 0)
-                    && self.folder.running_steps().is_empty();
-                if !is_new {
+                if self.ledger.metadata()?.len() > 0 || self.steps.names().next().is_some() {
                     self.report_damage(
                         &error,
                         "running steps go on from what they were last told, and estimate the rest",
@@ -90,25 +102,35 @@ impl StateFiles {
                 }
                 Ledger::new(rules)
             }
-        }
+        })
     }
 
-    /// Whether the folder still holds the files that were opened. Wrong content is reported, and left
-    /// for the next publication to replace.
-    pub fn is_intact(&self) -> bool {
-        let intact = inodes(&self.folder) == self.inodes;
-        match self.folder.load::<Ledger>(LEDGER) {
-            _ if !intact => {
-                log::warn!("files in {} were removed; making them anew", self.folder.path().display())
+    /// Removes the files from which a ledger was inherited. That ledger must have been published since.
+    pub fn remove_inherited(&self, has_format1_steps: bool) {
+        [DIRECT_LEDGER, format1::SUMMARY]
+            .into_iter()
+            .chain((!has_format1_steps).then_some(format1::LEDGER))
+            .for_each(|name| _ = self.dir.remove(name));
+    }
+
+    /// Whether the folder still holds the files that were opened. Wrong content is reported, and left for the
+    /// next publication to replace.
+    pub fn is_intact(&self, state: &StateDir) -> bool {
+        let is_intact = state.open().is_ok_and(|dir| inodes(&dir) == self.inodes);
+        match self.dir.load(LEDGER, envelope::decode::<Ledger>) {
+            _ if !is_intact => {
+                log::warn!("files in {} were removed; making them anew", state.path().display())
             }
-            Err(error) => self.report_damage(&error, "nothing is lost"),
-            Ok(_) => {}
+            Err(error) if self.ledger.metadata().is_ok_and(|file| file.len() > 0) => {
+                self.report_damage(&error, "nothing is lost")
+            }
+            _ => {}
         }
-        intact
+        is_intact
     }
 
     fn report_damage(&self, error: &LoadError, effect: &str) {
-        log::error!("{} is damaged: {error}; replacing it; {effect}", self.folder.file(LEDGER).display());
+        log::error!("{} is damaged: {error}; replacing it; {effect}", self.dir.path_of(LEDGER).display());
     }
 
     /// Writes in place, with one call each. Readers take no lock: the checksum tells them of a torn read.
@@ -117,33 +139,13 @@ impl StateFiles {
     }
 }
 
-fn inodes(folder: &StateDir) -> [Option<u64>; ENTRIES.len()] {
-    ENTRIES.map(|name| folder.file(name).symlink_metadata().ok().map(|found| found.ino()))
+fn inodes(dir: &OpenDir) -> [Option<u64>; ENTRIES.len()] {
+    ENTRIES.map(|name| dir.stat(name).map(|found| found.st_ino))
 }
 
-/// Makes a folder that only we can write to, whatever the umask.
-fn make_folder(path: &Path, mode: u32) -> io::Result<()> {
-    if let Some(parent) = path.parent().filter(|parent| !parent.exists()) {
-        make_folder(parent, 0o755)?;
-    }
-    if path.symlink_metadata().is_ok_and(|found| !found.is_dir()) {
-        dir::remove(path)?;
-    }
-    DirBuilder::new().recursive(true).mode(mode).create(path)?;
-    let found = path.symlink_metadata()?;
-    if !found.is_dir() || found.uid() != nix::unistd::geteuid().as_raw() {
-        return Err(io::Error::other(format!("{} belongs to another user", path.display())));
-    }
-    if found.mode() & 0o777 == mode {
-        Ok(())
-    } else {
-        fs::set_permissions(path, Permissions::from_mode(mode))
-    }
-}
-
-fn bind(path: &Path, socket: OwnedFd, mode: u32) -> io::Result<OwnedFd> {
-    dir::remove(path)?;
-    socket::bind(socket.as_raw_fd(), &UnixAddr::new(path)?)?;
-    fs::set_permissions(path, Permissions::from_mode(mode))?;
+fn bind(dir: &OpenDir, name: &str, socket: OwnedFd, mode: u32) -> io::Result<OwnedFd> {
+    dir.remove(name)?;
+    socket::bind(socket.as_raw_fd(), &UnixAddr::new(&dir.path_of(name))?)?;
+    fs::set_permissions(dir.path_of(name), Permissions::from_mode(mode))?;
     Ok(socket)
 }

@@ -10,7 +10,7 @@ use tempfile::{TempDir, tempdir};
 use super::*;
 use crate::config::FAKE;
 use crate::energy::{Attribution, Status, Summary};
-use crate::state::dir;
+use crate::state::{dir, envelope, ledger_file, protocol};
 use crate::step::StepSession;
 use crate::testing::{eventually, hardware, xcc_counter, xcc_watts};
 
@@ -53,11 +53,19 @@ impl Rig {
     }
 
     fn step(&self, job: u32) -> StepSession {
-        StepSession::begin(format!("{job}.0"), Some(job), self.hardware.clone(), self.folder.clone())
+        StepSession::begin(format!("{job}.0"), Some(job), self.hardware.clone(), self.folder.clone(), None)
+    }
+
+    fn file(&self, name: &str) -> std::path::PathBuf {
+        self.folder.path().join(name)
+    }
+
+    fn is_free(&self) -> bool {
+        self.folder.open().unwrap().try_lock(dir::LOCK).unwrap().is_some()
     }
 
     fn published(&self) -> Option<Summary> {
-        self.folder.load(dir::SUMMARY).ok().map(|(summary, _)| summary)
+        self.folder.open().ok()?.load(dir::SUMMARY, envelope::decode).ok().map(|summary| summary.value)
     }
 
     fn wait_for_steps(&self, count: usize) {
@@ -86,12 +94,12 @@ fn eleven_steps_ask_at_once_and_all_are_answered() {
     rig.xcc.millijoules.fetch_add(5_000_000, Relaxed);
     std::thread::scope(|scope| {
         for step in &mut steps {
-            scope.spawn(|| eventually("a step was charged", || step.charge().0.whole() >= 5000));
+            scope.spawn(|| eventually("a step was charged", || step.charge().energy.whole() >= 5000));
         }
     });
     drop(steps);
     rig.wait_for_steps(0);
-    assert_eq!(fs::read_dir(rig.folder.file(dir::MARKS)).unwrap().count(), 0);
+    eventually("their files were removed", || fs::read_dir(rig.file(dir::STEPS)).unwrap().count() == 0);
 }
 
 #[test]
@@ -113,7 +121,7 @@ fn a_new_sampler_waits_for_the_old_one_and_finds_the_steps_that_still_run() {
 }
 
 #[test]
-fn damaged_state_is_replaced_and_the_step_is_found_by_its_mark() {
+fn damaged_state_is_replaced_and_the_step_is_found_by_its_file() {
     let damages: [fn(&std::path::Path); 4] = [
         |ledger| fs::write(ledger, "").unwrap(),
         |ledger| fs::write(ledger, [0xFF; 9000]).unwrap(),
@@ -125,11 +133,12 @@ fn damaged_state_is_replaced_and_the_step_is_found_by_its_mark() {
         let (sampler, _step) = (rig.start(), rig.step(1));
         rig.wait_for_steps(1);
         drop(sampler);
-        eventually("the folder was let go", || rig.folder.try_lock().unwrap().is_some());
-        damage(&rig.folder.file(dir::LEDGER));
+        eventually("the folder was let go", || rig.is_free());
+        damage(&rig.file(dir::LEDGER));
         let _sampler = rig.start();
         eventually("the ledger was whole", || {
-            rig.folder.current_ledger().is_some_and(|ledger| ledger.steps().len() == 1)
+            ledger_file::current(&rig.folder.open().unwrap())
+                .is_some_and(|ledger| ledger.value.steps().len() == 1)
         });
     }
 }
@@ -140,10 +149,10 @@ fn a_folder_that_is_removed_is_made_anew_and_only_root_sees_the_ledger() {
     let _sampler = rig.start();
     fs::rename(rig.folder.path(), rig.root.path().join("elsewhere")).unwrap();
     eventually("the summary was back", || rig.published().is_some());
-    let mode = |name| fs::metadata(rig.folder.file(name)).unwrap().permissions().mode() & 0o777;
+    let mode = |name| fs::metadata(rig.file(name)).unwrap().permissions().mode() & 0o777;
     assert_eq!(
-        ["ledger", "lock", "steps", "steps.sock", "summary", "refresh.sock"].map(mode),
-        [0o600, 0o600, 0o700, 0o600, 0o644, 0o666]
+        ["ledger2", "lock", "steps", "steps2.sock", "steps.sock", "summary2", "refresh.sock"].map(mode),
+        [0o600, 0o600, 0o700, 0o600, 0o600, 0o644, 0o666]
     );
 }
 
@@ -151,8 +160,8 @@ fn a_folder_that_is_removed_is_made_anew_and_only_root_sees_the_ledger() {
 fn without_a_sampler_a_step_reads_the_counter_itself() {
     let rig = Rig::new(Settings { sources: Some(vec![FAKE]), ..Settings::default() });
     let mut step = rig.step(1);
-    eventually("the step was charged", || step.charge().0.whole() >= 100);
-    let charge = step.charge().0;
+    eventually("the step was charged", || step.charge().energy.whole() >= 100);
+    let charge = step.charge().energy;
     assert!(charge <= crate::testing::watts(750) * os::now().since(step.began()));
 }
 
@@ -169,7 +178,7 @@ fn a_stuck_meter_keeps_neither_a_step_nor_the_sampler_from_ending() {
         })
     });
     drop(sampler);
-    eventually("the folder was let go", || rig.folder.try_lock().unwrap().is_some());
+    eventually("the folder was let go", || rig.is_free());
     rig.xcc.stuck.store(false, Relaxed);
 }
 
@@ -200,4 +209,46 @@ fn another_meter_of_the_bmc_is_probed_only_to_stand_in() {
         sampler.refresh();
         state(&sampler).0.as_deref() == Some("xcc")
     });
+}
+
+#[test]
+fn an_unknown_message_is_answered_with_unsupported_and_the_connection_stays() {
+    let rig = Rig::new(Settings::default());
+    let (sampler, (socket, other_end)) = (rig.start(), protocol::socket_pair().unwrap());
+    sampler.shared.send(Message::Connection(other_end));
+    let answer_to = |message: &[u8]| {
+        protocol::send(&socket, message).unwrap();
+        let mut answer = None;
+        eventually("an answer came", || (answer = protocol::receive(&socket).unwrap(), answer.is_some()).1);
+        answer.unwrap()
+    };
+    for (kind, version) in [(b'X', 2), (b'Q', 3)] {
+        assert_eq!(answer_to(&envelope::seal(kind, version, [0; 16], &[0; 20_000])), protocol::unsupported());
+    }
+    for (format, version) in [(protocol::Format::One, 1), (protocol::Format::Two, 2)] {
+        assert_eq!(answer_to(&Request::fresh(None, os::now()).encode(format))[6..8], [b'R', version]);
+    }
+}
+
+#[test]
+fn a_later_releases_ledger_is_used_and_never_written_over() {
+    let rig = Rig::new(Settings { sources: Some(vec![FAKE]), ..Settings::default() });
+    let ledger =
+        Ledger { shown: crate::testing::joules(777_000), ..Ledger::new(rig.hardware.settings.rules()) };
+    let later = crate::state::tests::with_unknown_fields(&envelope::encode(&ledger, envelope::boot_id()));
+    rig.folder.create().unwrap();
+    fs::write(rig.file(dir::LEDGER), &later).unwrap();
+    // Without a sampler, a step reads the meter and would leave the result for the others.
+    let mut step = rig.step(1);
+    eventually("the step read the meter", || step.charge().energy > crate::energy::Energy::ZERO);
+    assert!(!rig.file(dir::DIRECT_LEDGER).exists());
+    assert_eq!(rig.start().read(|ledger| ledger.total(os::now()).whole()), 777_000);
+    assert_eq!(fs::read(rig.file("ledger2.later")).unwrap(), later);
+}
+
+#[test]
+fn a_step_that_is_stuck_in_a_read_does_not_keep_a_new_sampler_from_starting() {
+    let rig = Rig::new(Settings::default());
+    let _turn = rig.folder.create().unwrap().try_lock(dir::DIRECT_LOCK).unwrap().unwrap();
+    assert!(rig.start().read(|ledger| ledger.active() == Some("xcc")));
 }

@@ -1,7 +1,7 @@
 //! Threads that make blocking calls for the poller, so that a stuck device holds up nothing else.
 //!
-//! There is a thread for each task that is out. Waking one costs more than reading sysfs, though, so
-//! tasks that are usually quick are left to a single thread unless that turns out to be stuck.
+//! There is a thread for each running task. But waking one costs more than reading sysfs, so quick tasks share one
+//! worker. If it blocks for 2 ms, the other tasks move to other workers.
 
 use std::collections::VecDeque;
 use std::io;
@@ -17,49 +17,49 @@ use crate::os;
 /// How long a task may keep others waiting.
 pub const QUICK: Duration = Duration::from_millis(2);
 
-/// Dropping it ends each thread once the task in its hands, if any, has returned.
+/// Dropping it ends each thread once its task, if it has one, has returned.
 pub struct WorkerPool<T> {
     name: &'static str,
-    board: Arc<Board<T>>,
+    queue: Arc<Queue<T>>,
     threads: Vec<os::Thread>,
     /// Tasks whose results have not been collected.
-    out: usize,
+    running: usize,
     /// Threads to wake for the tasks that were just added: one for each slow task, and one for all others.
     to_wake: (usize, bool),
     woken_at: Moment,
 }
 
-struct Board<T> {
+struct Queue<T> {
     state: Mutex<State<T>>,
-    call: Condvar,
+    has_work: Condvar,
     shared: Arc<Shared>,
 }
 
 struct State<T> {
     tasks: VecDeque<Box<dyn FnOnce() -> T + Send>>,
     results: Vec<T>,
-    dismissed: bool,
+    is_stopping: bool,
 }
 
 impl<T: Send + 'static> WorkerPool<T> {
     pub fn new(name: &'static str, shared: &Arc<Shared>) -> Self {
-        let state = Mutex::new(State { tasks: VecDeque::new(), results: Vec::new(), dismissed: false });
-        let board = Arc::new(Board { state, call: Condvar::new(), shared: shared.clone() });
-        Self { name, board, threads: Vec::new(), out: 0, to_wake: (0, false), woken_at: Moment::BOOT }
+        let state = Mutex::new(State { tasks: VecDeque::new(), results: Vec::new(), is_stopping: false });
+        let queue = Arc::new(Queue { state, has_work: Condvar::new(), shared: shared.clone() });
+        Self { name, queue, threads: Vec::new(), running: 0, to_wake: (0, false), woken_at: Moment::BOOT }
     }
 
     /// Makes sure that there is a thread for one more task.
     pub fn make_room(&mut self) -> io::Result<()> {
-        if self.threads.len() <= self.out {
-            let board = self.board.clone();
-            self.threads.push(os::spawn(self.name, move || board.work())?);
+        if self.threads.len() <= self.running {
+            let queue = self.queue.clone();
+            self.threads.push(os::spawn(self.name, move || queue.work())?);
         }
         Ok(())
     }
 
-    /// Adds a task, for which there must be room. It may not begin before the next [`urge`](Self::urge).
+    /// Adds a task, for which there must be room. It may not begin before the next [`dispatch`](Self::dispatch).
     pub fn add(&mut self, is_quick: bool, task: impl FnOnce() -> T + Send + 'static) {
-        let tasks = &mut self.board.state.lock().tasks;
+        let tasks = &mut self.queue.state.lock().tasks;
         if is_quick {
             tasks.push_back(Box::new(task));
             self.to_wake.1 = true;
@@ -67,13 +67,13 @@ impl<T: Send + 'static> WorkerPool<T> {
             tasks.push_front(Box::new(task));
             self.to_wake.0 += 1;
         }
-        self.out += 1;
+        self.running += 1;
     }
 
-    /// Sets threads to the tasks that wait. Returns when to collect and urge again, unless the bell will tell.
-    pub fn urge(&mut self, now: Moment) -> Option<Moment> {
+    /// Wakes workers for the tasks that wait. Returns when to poll again, or `None` if a worker will signal.
+    pub fn dispatch(&mut self, now: Moment) -> Option<Moment> {
         let (waiting, uncollected) = {
-            let state = self.board.state.lock();
+            let state = self.queue.state.lock();
             (state.tasks.len(), !state.results.is_empty())
         };
         let (slow, any_quick) = std::mem::take(&mut self.to_wake);
@@ -83,24 +83,24 @@ impl<T: Send + 'static> WorkerPool<T> {
         };
         if count > 0 {
             self.woken_at = now;
-            (0..count).for_each(|_| _ = self.board.call.notify_one());
+            (0..count).for_each(|_| _ = self.queue.has_work.notify_one());
         }
         if uncollected { Some(now) } else { (waiting > 0).then_some(self.woken_at + QUICK) }
     }
 
     pub fn collect(&mut self) -> Vec<T> {
-        let results = std::mem::take(&mut self.board.state.lock().results);
-        self.out -= results.len();
+        let results = std::mem::take(&mut self.queue.state.lock().results);
+        self.running -= results.len();
         results
     }
 }
 
-impl<T> Board<T> {
+impl<T> Queue<T> {
     fn work(&self) {
         let mut state = self.state.lock();
-        while !state.dismissed {
+        while !state.is_stopping {
             let Some(task) = state.tasks.pop_front() else {
-                self.call.wait(&mut state);
+                self.has_work.wait(&mut state);
                 continue;
             };
             let result = MutexGuard::unlocked(&mut state, task);
@@ -116,8 +116,8 @@ impl<T> Board<T> {
 impl<T> Drop for WorkerPool<T> {
     fn drop(&mut self) {
         const TIME_TO_STOP: Duration = Duration::from_millis(200);
-        self.board.state.lock().dismissed = true;
-        self.board.call.notify_all();
+        self.queue.state.lock().is_stopping = true;
+        self.queue.has_work.notify_all();
         let deadline = os::now() + TIME_TO_STOP;
         self.threads.iter_mut().for_each(|thread| _ = thread.wait(deadline.since(os::now())));
     }
@@ -143,7 +143,7 @@ mod tests {
         }
         let mut sum = 0;
         eventually("the others were done", || {
-            workers.urge(os::now());
+            workers.dispatch(os::now());
             sum += workers.collect().into_iter().sum::<u8>();
             sum == 6
         });

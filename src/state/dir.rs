@@ -1,32 +1,47 @@
-//! One slurmd's state folder: what is in it, and how each file is read and written.
+//! One slurmd's state folder: what is in it, and how it is opened so that no other user can interfere.
 
-use std::fs::{self, File, OpenOptions, Permissions};
+use std::fs::{self, DirBuilder, File, Permissions};
 use std::io;
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::fd::AsFd;
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
-use nix::fcntl::{Flock, FlockArg, OFlag};
+use nix::fcntl::{self, AtFlags, Flock, FlockArg, OFlag};
+use nix::sys::stat::{self, FileStat, Mode, SFlag};
+use nix::unistd::{self, UnlinkatFlags};
 
-use super::format::{self, BootId, Damage, Stored};
-use crate::energy::{Ledger, Moment, StepId, StepInfo};
+use super::envelope::Damage;
+use crate::config::files::{is_trusted_user, resolve_trusted};
 
 /// Everything, to the microjoule. Root only.
-pub const LEDGER: &str = "ledger";
+pub const LEDGER: &str = "ledger2";
 /// The figures in whole joules, for anyone.
-pub const SUMMARY: &str = "summary";
-/// Locked by whoever may write the ledger.
+pub const SUMMARY: &str = "summary2";
+/// Locked by the running sampler.
 pub const LOCK: &str = "lock";
-/// A file for each running step, which that step holds locked.
-pub const MARKS: &str = "steps";
-pub const STEPS_SOCKET: &str = "steps.sock";
+/// The ledger as steps carry it on while no sampler runs, and the lock under which they take turns.
+pub const DIRECT_LEDGER: &str = "direct2";
+pub const DIRECT_LOCK: &str = "direct.lock";
+/// A folder with a file for each running step.
+pub const STEPS: &str = "steps";
+pub const STEPS_SOCKET: &str = "steps2.sock";
 pub const REFRESH_SOCKET: &str = "refresh.sock";
 
 /// Far more than the ledger of the largest node.
-const LARGEST_FILE: u64 = 16 << 20;
+const LARGEST_FILE: u64 = 64 << 20;
+/// No link is followed, and no pipe can block the caller.
+const FLAGS: OFlag = OFlag::O_NOFOLLOW.union(OFlag::O_NONBLOCK).union(OFlag::O_CLOEXEC);
 
+/// The folder's path. Nothing is checked or touched until it is opened.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct StateDir(PathBuf);
+
+/// A folder that only root can have made or written to, held by its descriptor.
+pub struct OpenDir {
+    path: PathBuf,
+    folder: File,
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum LoadError {
@@ -45,109 +60,174 @@ impl StateDir {
         &self.0
     }
 
-    pub fn file(&self, name: &str) -> PathBuf {
-        self.0.join(name)
+    pub fn open(&self) -> io::Result<OpenDir> {
+        self.parent()?.child(self.name()?)
+    }
+
+    /// Makes the folder and those above it where they are missing, and opens it.
+    pub fn create(&self) -> io::Result<OpenDir> {
+        let missing: Vec<_> = self.0.ancestors().skip(1).take_while(|folder| !folder.exists()).collect();
+        for folder in missing.into_iter().rev() {
+            resolve_trusted(folder.parent().unwrap_or(folder))?;
+            match DirBuilder::new().mode(0o755).create(folder) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                made => made.and_then(|()| fs::set_permissions(folder, Permissions::from_mode(0o755)))?,
+            }
+        }
+        self.parent()?.create_child(self.name()?, 0o755)
     }
 
     pub fn open_for_reading(&self, name: &str) -> io::Result<File> {
-        options().read(true).open(self.file(name))
+        self.open()?.open_for_reading(name)
     }
 
-    pub fn load<T: Stored>(&self, name: &str) -> Result<(T, BootId), LoadError> {
-        load(&options().read(true).open(self.file(name))?)
-    }
-
-    /// The ledger, if it is whole and of this boot.
-    pub fn current_ledger(&self) -> Option<Ledger> {
-        self.load(LEDGER).ok().filter(|(_, boot)| *boot == format::boot_id()).map(|(ledger, _)| ledger)
-    }
-
-    /// Opens `name` for writing in place. Whatever has its name and is not a plain file is replaced.
     pub fn writable(&self, name: &str, mode: u32) -> io::Result<File> {
-        let path = self.file(name);
-        if path.symlink_metadata().is_ok_and(|found| !found.is_file() || found.nlink() > 1) {
-            remove(&path)?;
+        self.open()?.writable(name, mode)
+    }
+
+    fn parent(&self) -> io::Result<OpenDir> {
+        let path = resolve_trusted(self.0.parent().unwrap_or(&self.0))?;
+        let folder = File::options()
+            .read(true)
+            .custom_flags((OFlag::O_PATH | OFlag::O_DIRECTORY).bits())
+            .open(&path)?;
+        Ok(OpenDir { path, folder })
+    }
+
+    fn name(&self) -> io::Result<&str> {
+        self.0.file_name().and_then(|name| name.to_str()).ok_or_else(|| io::ErrorKind::InvalidInput.into())
+    }
+}
+
+impl OpenDir {
+    /// For what has no form that takes a descriptor, such as a socket's address. No other user can change it.
+    pub fn path_of(&self, name: &str) -> PathBuf {
+        self.path.join(name)
+    }
+
+    /// Opens the folder `name` within this one.
+    pub fn child(&self, name: &str) -> io::Result<Self> {
+        let child = Self { path: self.path_of(name), folder: self.open_at(name, OFlag::O_DIRECTORY, 0)? };
+        if child.folder.metadata()?.mode() & 0o022 != 0 {
+            return Err(io::Error::other(format!(
+                "other users than root may write to {}",
+                child.path.display()
+            )));
         }
-        let file = options().write(true).create(true).mode(mode).open(path)?;
-        file.set_permissions(Permissions::from_mode(mode))?;
+        Ok(child)
+    }
+
+    /// Makes sure that `name` is a folder with this mode, whatever the umask, and opens it.
+    pub fn create_child(&self, name: &str, mode: u32) -> io::Result<Self> {
+        if self.stat(name).is_some_and(|found| !is_kind(&found, SFlag::S_IFDIR)) {
+            self.remove(name)?;
+        }
+        match stat::mkdirat(&self.folder, name, Mode::from_bits_truncate(mode)) {
+            Ok(()) | Err(Errno::EEXIST) => set_mode(&self.open_at(name, OFlag::O_DIRECTORY, 0)?, mode)?,
+            Err(errno) => return Err(errno.into()),
+        }
+        self.child(name)
+    }
+
+    pub fn open_for_reading(&self, name: &str) -> io::Result<File> {
+        self.open_at(name, OFlag::O_RDONLY, 0)
+    }
+
+    /// Opens `name` for writing in place. Whatever has its name and is not a plain file of ours is replaced.
+    pub fn writable(&self, name: &str, mode: u32) -> io::Result<File> {
+        let is_ours = |found: FileStat| {
+            is_kind(&found, SFlag::S_IFREG) && found.st_nlink == 1 && is_trusted_user(found.st_uid)
+        };
+        if self.stat(name).is_some_and(|found| !is_ours(found)) {
+            self.remove(name)?;
+        }
+        let file = self.open_at(name, OFlag::O_WRONLY | OFlag::O_CREAT, mode)?;
+        set_mode(&file, mode)?;
         Ok(file)
     }
 
-    /// The right to write the ledger; `None` if another process has it. It is a `flock`, so it passes to
-    /// a forked child until that execs: whoever wants it keeps trying.
-    pub fn try_lock(&self) -> io::Result<Option<Flock<File>>> {
-        try_lock(options().read(true).open(self.file(LOCK))?, FlockArg::LockExclusiveNonblock)
+    /// Reads and decodes a file.
+    pub fn load<T>(&self, name: &str, decode: impl Fn(&[u8]) -> Result<T, Damage>) -> Result<T, LoadError> {
+        load(&self.open_for_reading(name)?, decode)
     }
 
-    fn mark_path(&self, id: StepId) -> PathBuf {
-        self.file(MARKS).join(format!("{}-{}", id.pid, id.began.since(Moment::BOOT).as_micros()))
+    /// Locks the file `name`; `None` if another process has it. A `flock` passes to a forked child until that
+    /// execs, so whoever wants it keeps trying.
+    pub fn try_lock(&self, name: &str) -> io::Result<Option<Flock<File>>> {
+        if self.stat(name).is_none_or(|found| {
+            found.st_mode & 0o077 != 0 || !is_kind(&found, SFlag::S_IFREG) || !is_trusted_user(found.st_uid)
+        }) {
+            self.writable(name, 0o600)?;
+        }
+        match Flock::lock(self.open_for_reading(name)?, FlockArg::LockExclusiveNonblock) {
+            Ok(lock) => Ok(Some(lock)),
+            Err((_, Errno::EWOULDBLOCK)) => Ok(None),
+            Err((_, errno)) => Err(errno.into()),
+        }
     }
 
-    /// Leaves a mark by which a new slurmd finds the step, even without a ledger.
-    pub fn leave_mark(&self, info: &StepInfo) -> io::Result<StepFile> {
-        let path = self.mark_path(info.id);
-        let file = options().write(true).create(true).mode(0o600).open(&path)?;
-        let file = try_lock(file, FlockArg::LockExclusiveNonblock)?.ok_or(io::ErrorKind::WouldBlock)?;
-        let mark = StepFile { path, file };
-        mark.update(info);
-        Ok(mark)
+    pub fn stat(&self, name: &str) -> Option<FileStat> {
+        stat::fstatat(&self.folder, name, AtFlags::AT_SYMLINK_NOFOLLOW).ok()
     }
 
-    pub fn is_running(&self, id: StepId) -> bool {
-        held(&self.mark_path(id)).is_some()
+    pub fn names(&self) -> impl Iterator<Item = String> + use<> {
+        self.path
+            .read_dir()
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter_map(|entry| entry.file_name().into_string().ok())
     }
 
-    pub fn remove_mark(&self, id: StepId) {
-        let _ = fs::remove_file(self.mark_path(id));
+    pub fn rename(&self, from: &str, to: &str) -> io::Result<()> {
+        Ok(fcntl::renameat(&self.folder, from, &self.folder, to)?)
     }
 
-    /// The claims of the steps that are running. The marks of the others are removed.
-    pub fn running_steps(&self) -> Vec<StepInfo> {
-        let marks = fs::read_dir(self.file(MARKS)).into_iter().flatten().flatten().map(|entry| entry.path());
-        let claims = marks.filter_map(|path| match held(&path) {
-            Some(file) => load(&file).ok().map(|(info, _)| info),
-            None => remove(&path).ok().and(None),
-        });
-        claims.collect()
+    /// Removes whatever has this name, if anything has.
+    pub fn remove(&self, name: &str) -> io::Result<()> {
+        match unistd::unlinkat(&self.folder, name, UnlinkatFlags::NoRemoveDir) {
+            Ok(()) | Err(Errno::ENOENT) => Ok(()),
+            Err(Errno::EISDIR) => fs::remove_dir_all(self.path_of(name)),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+
+    fn open_at(&self, name: &str, flags: OFlag, mode: u32) -> io::Result<File> {
+        let file = File::from(fcntl::openat(
+            self.folder.as_fd(),
+            name,
+            flags | FLAGS,
+            Mode::from_bits_truncate(mode),
+        )?);
+        match file.metadata()?.uid() {
+            uid if is_trusted_user(uid) => Ok(file),
+            uid => Err(io::Error::other(format!(
+                "{} belongs to user {uid}, not to root",
+                self.path_of(name).display()
+            ))),
+        }
     }
 }
 
-pub struct StepFile {
-    path: PathBuf,
-    file: Flock<File>,
+fn is_kind(found: &FileStat, kind: SFlag) -> bool {
+    found.st_mode & SFlag::S_IFMT.bits() == kind.bits()
 }
 
-impl StepFile {
-    pub fn is_removed(&self) -> bool {
-        self.file.metadata().is_ok_and(|file| file.nlink() == 0)
+fn set_mode(file: &File, mode: u32) -> io::Result<()> {
+    if file.metadata()?.mode() & 0o7777 == mode {
+        Ok(())
+    } else {
+        file.set_permissions(Permissions::from_mode(mode))
     }
-
-    /// On a full file system the mark stays empty, and its lock still shows that the step runs.
-    pub fn update(&self, info: &StepInfo) {
-        let _ = self.file.write_all_at(&format::encode(info, format::boot_id()), 0);
-    }
-}
-
-impl Drop for StepFile {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
-    }
-}
-
-/// No link is followed, and no pipe can block the caller.
-fn options() -> OpenOptions {
-    let mut options = OpenOptions::new();
-    options.custom_flags((OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK).bits());
-    options
 }
 
 /// Reads with `pread` and no lock, so it may meet a write halfway and must then look again. The file is
 /// never mapped: if it were truncated, that would kill the reader with SIGBUS.
-fn load<T: Stored>(file: &File) -> Result<(T, BootId), LoadError> {
+pub fn load<T>(file: &File, decode: impl Fn(&[u8]) -> Result<T, Damage>) -> Result<T, LoadError> {
     let read = || {
         let mut bytes = vec![0; file.metadata()?.len().min(LARGEST_FILE) as usize];
         let length = file.read_at(&mut bytes, 0)?;
-        Ok(format::decode(&bytes[..length])?)
+        Ok(decode(&bytes[..length])?)
     };
     (0..3).fold(read(), |result, _| match result {
         Err(LoadError::Damaged(Damage::Checksum | Damage::Short)) => {
@@ -156,29 +236,4 @@ fn load<T: Stored>(file: &File) -> Result<(T, BootId), LoadError> {
         }
         settled => settled,
     })
-}
-
-fn try_lock(file: File, kind: FlockArg) -> io::Result<Option<Flock<File>>> {
-    match Flock::lock(file, kind) {
-        Ok(lock) => Ok(Some(lock)),
-        Err((_, Errno::EWOULDBLOCK)) => Ok(None),
-        Err((_, errno)) => Err(errno.into()),
-    }
-}
-
-/// The file at `path`, if some process holds it locked.
-fn held(path: &Path) -> Option<File> {
-    match Flock::lock(options().read(true).open(path).ok()?, FlockArg::LockSharedNonblock) {
-        Err((file, Errno::EWOULDBLOCK)) => Some(file),
-        _ => None,
-    }
-}
-
-/// Removes whatever is at `path`, if anything is.
-pub fn remove(path: &Path) -> io::Result<()> {
-    match path.symlink_metadata() {
-        Ok(found) if found.is_dir() => fs::remove_dir_all(path),
-        Ok(_) => fs::remove_file(path),
-        Err(_) => Ok(()),
-    }
 }

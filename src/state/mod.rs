@@ -1,8 +1,19 @@
 //! All that two processes or two releases share: the state folder, its files, and the steps' messages.
+//!
+//! Steps keep the plugin that they started with, so releases that are years apart can meet here. Two rules hold
+//! for all time: never write over what you could not fully read, and answer an unknown message with "unsupported".
 #![forbid(unsafe_code)]
 
+mod codec;
 pub mod dir;
-pub mod format;
+pub mod envelope;
+pub mod format1;
+pub mod ledger_file;
 pub mod protocol;
+mod schema;
+pub mod step_file;
 
 pub use dir::StateDir;
+
+#[cfg(test)]
+pub mod tests;

@@ -1,5 +1,5 @@
-//! What a step does while no sampler runs: it takes the ledger's lock, reads the node's counter itself,
-//! and publishes the result for the other steps and the next slurmd.
+//! What a step does while no sampler runs: it reads the node's meter itself, in turn with the other steps, and
+//! leaves the result for them and for the next slurmd.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -11,20 +11,24 @@ use parking_lot::Mutex;
 
 use crate::config::Settings;
 use crate::energy::{FRESH, Ledger, Moment, Statement, StepInfo};
-use crate::meter::{self, Hardware, Link};
+use crate::meter::{self, Hardware, Link, Source};
 use crate::os;
-use crate::state::dir::{LEDGER, StateDir};
-use crate::state::format;
+use crate::state::dir::{DIRECT_LEDGER, DIRECT_LOCK, OpenDir};
+use crate::state::{StateDir, envelope, ledger_file};
 
-/// A mute BMC must not keep the next slurmd from the lock for long.
+/// A mute BMC must not keep the other steps from their turn for long.
 const LONGEST_READ: Duration = Duration::from_secs(1);
-/// A restarted counter is believed at its second reading.
+/// A restarted counter or a surprising value is believed at its second reading.
 const TRIES: usize = 3;
 
 pub struct DirectReader {
     hardware: Hardware,
     /// This step's copy, which is all there is if the state folder cannot be used.
     ledger: Arc<Mutex<Ledger>>,
+    /// Whether the copy holds all that its source did. A later release's ledger is used, but never written back.
+    is_complete: bool,
+    /// Whether a sampler has kept the copy up during this step.
+    was_sampled: bool,
     reading: Option<os::Thread>,
 }
 
@@ -32,50 +36,42 @@ impl DirectReader {
     pub fn new(hardware: &Hardware) -> Self {
         let settings = Settings { timeout: LONGEST_READ, ..hardware.settings.clone() };
         let ledger = Arc::new(Mutex::new(Ledger::new(settings.rules())));
-        Self {
-            hardware: Hardware { root: hardware.root.clone(), ..Hardware::new(settings) },
-            ledger,
-            reading: None,
-        }
+        let hardware = Hardware { root: hardware.root.clone(), ..Hardware::new(settings) };
+        Self { hardware, ledger, is_complete: true, was_sampled: false, reading: None }
     }
 
-    /// Brings the ledger up to `at`, waiting at most `until`. False if it is another process's turn, and
-    /// worth waiting for.
-    pub fn refresh(&mut self, folder: &StateDir, info: &StepInfo, at: Moment, until: Moment) -> bool {
-        let healthy = is_healthy(&self.ledger.lock());
-        if !self.wait(if healthy { until } else { at }) {
+    /// Brings the ledger up to `at`, waiting at most `until`. False if it is another step's turn, and worth waiting for.
+    pub fn refresh(&mut self, dir: &StateDir, info: &StepInfo, at: Moment, until: Moment) -> bool {
+        if !self.wait(at, until) {
             return true;
         }
-        let lock = folder.try_lock();
-        let published = self.load(folder, info);
+        let dir = dir.open().ok();
+        let lock = dir.as_ref().and_then(|dir| dir.try_lock(DIRECT_LOCK).ok());
+        self.load(dir.as_ref(), info, at);
         let ledger = self.ledger.lock();
-        let (fresh, healthy) = (ledger.read_at().is_some_and(|read| read + FRESH >= at), is_healthy(&ledger));
-        let is_counter = ledger.active().map(|active| ledger.is_counter(active));
+        let (sources, is_healthy) = (self.sources(&ledger, at), is_healthy(&ledger));
+        let known_counter =
+            ledger.active().and_then(|name| ledger.meter(name)).is_some_and(|meter| meter.is_counter());
         drop(ledger);
-        match lock {
-            Ok(None) => return fresh || !healthy,
-            // One more sample of watts says little about the time since the last.
-            _ if fresh || (published && is_counter == Some(false)) => {}
-            lock => {
-                let hardware = Hardware { known_counter: is_counter == Some(true), ..self.hardware.clone() };
-                self.read_in_background(hardware, lock.ok().flatten().map(|lock| (folder.clone(), lock)));
-                self.wait(if healthy { until } else { at });
-            }
+        if sources.is_empty() || matches!(lock, Some(None)) {
+            return sources.is_empty() || !is_healthy;
         }
+        let turn = dir.zip(lock.flatten()).map(|(dir, lock)| (self.is_complete.then_some(dir), lock));
+        self.read_in_background(Hardware { known_counter, ..self.hardware.clone() }, sources, turn);
+        self.wait(at, until);
         true
     }
 
-    /// Takes over the published ledger unless this copy is further on. True if that was kept up during the step.
-    pub fn load(&mut self, folder: &StateDir, info: &StepInfo) -> bool {
-        let published = folder.current_ledger();
-        let found =
-            published.as_ref().and_then(Ledger::read_at).is_some_and(|read| read + FRESH >= info.id.began);
+    /// Takes over the ledger in `dir`, unless this copy is further on.
+    pub fn load(&mut self, dir: Option<&OpenDir>, info: &StepInfo, at: Moment) {
+        let found = dir.and_then(ledger_file::current);
         let mut ledger = self.ledger.lock();
-        if let Some(published) = published.filter(|published| published.read_at() >= ledger.read_at()) {
-            *ledger = published;
+        if let Some(found) = found.filter(|found| found.value.last_reading() >= ledger.last_reading()) {
+            self.was_sampled |= ledger.source().is_none()
+                && found.value.read_at().is_some_and(|read| read + FRESH >= info.id.began);
+            (*ledger, self.is_complete) = (found.value, found.is_complete);
         }
-        ledger.open_account(info);
-        found
+        ledger.open_account(info, at);
     }
 
     pub fn statement(&self, info: &StepInfo, at: Moment) -> Option<Statement> {
@@ -83,58 +79,91 @@ impl DirectReader {
         ledger.source().and(ledger.statement(info.id, at))
     }
 
-    fn read_in_background(&mut self, hardware: Hardware, turn: Option<(StateDir, Flock<File>)>) {
-        let ledger = self.ledger.clone();
-        let work = move || {
-            read(&hardware, &ledger);
-            hardware.bmc.close();
-            if let Some((folder, _lock)) = turn {
-                let bytes = format::encode(&*ledger.lock(), format::boot_id());
-                let _ = folder.writable(LEDGER, 0o600).and_then(|file| file.write_all_at(&bytes, 0));
-            }
+    /// The meters that are worth reading for `at`: those that the total depends on, or else all that may give it.
+    /// GPUs are left to the estimate, since NVML is too slow to load in each step.
+    fn sources(&self, ledger: &Ledger, at: Moment) -> Vec<&'static Source> {
+        let is_worth_it = |name: &&String| {
+            let is_fresh = ledger.health(name).last_good.is_some_and(|read| read + FRESH >= at);
+            // One more sample of watts says little about the time since the last.
+            let is_watts = ledger.meter(name).is_some_and(|meter| !meter.is_counter());
+            ledger.active().is_none()
+                || (ledger.needs_at_edges(name) && !is_fresh && !(is_watts && self.was_sampled))
         };
-        self.reading = os::spawn("solo", work).ok();
+        let names: Vec<_> = if ledger.active().is_some() {
+            ledger.node.basis.all().collect()
+        } else {
+            ledger.rules.order.iter().collect()
+        };
+        let sources = names.into_iter().filter(is_worth_it).filter_map(|name| meter::source(name));
+        sources.filter(|source| source.link != Link::Network).collect()
     }
 
-    /// True if the reading thread has ended.
-    fn wait(&mut self, until: Moment) -> bool {
+    fn read_in_background(
+        &mut self,
+        hardware: Hardware,
+        sources: Vec<&'static Source>,
+        turn: Option<(Option<OpenDir>, Flock<File>)>,
+    ) {
+        let ledger = self.ledger.clone();
+        let work = move || {
+            read(&hardware, &sources, &ledger);
+            hardware.bmc.close();
+            if let Some((Some(dir), _lock)) = turn {
+                let bytes = envelope::encode(&*ledger.lock(), envelope::boot_id());
+                let _ = dir.writable(DIRECT_LEDGER, 0o600).and_then(|file| file.write_all_at(&bytes, 0));
+            }
+        };
+        self.reading = os::spawn("direct", work).ok();
+    }
+
+    /// True if the reading thread has ended. A meter that failed its last attempt is not waited for.
+    fn wait(&mut self, at: Moment, until: Moment) -> bool {
+        let until = if is_healthy(&self.ledger.lock()) { until } else { at };
         self.reading.as_mut().is_none_or(|thread| thread.wait(until.since(os::now())))
     }
 }
 
 /// Whether no meter on which the total depends failed its last attempt.
 fn is_healthy(ledger: &Ledger) -> bool {
-    let is_broken = |name| ledger.health(name).fault.as_ref().is_some_and(|fault| !fault.is_absence());
-    ledger.active().map_or_else(|| !ledger.meter_names().any(is_broken), |active| !is_broken(active))
+    let is_broken =
+        |name: &String| ledger.health(name).fault.as_ref().is_some_and(|fault| !fault.is_absence());
+    match ledger.active() {
+        Some(_) => !ledger.node.basis.immediate().filter(|name| meter::source(name).is_some()).any(is_broken),
+        None => !ledger.rules.order.iter().any(is_broken),
+    }
 }
 
-/// Reads the leading meter or, if there is none, the first that works. GPUs are left to the estimate:
-/// NVML is too slow to load in each step.
-fn read(hardware: &Hardware, ledger: &Mutex<Ledger>) {
-    let names = {
-        let ledger = ledger.lock();
-        ledger.active().map_or_else(|| ledger.rules().order.clone(), |active| vec![active.into()])
-    };
-    let mut no_bmc = false;
-    for source in names.iter().filter_map(|name| meter::source(name)) {
-        if source.link == Link::Network || (source.link == Link::Ipmi && no_bmc) {
+/// Reads `sources`, or only up to the first that works if the ledger has no active meter yet.
+fn read(hardware: &Hardware, sources: &[&Source], ledger: &Mutex<Ledger>) {
+    let (is_probing, mut no_bmc) = (ledger.lock().active().is_none(), false);
+    for source in sources {
+        if source.link == Link::Ipmi && no_bmc {
             continue;
         }
         let worked = (source.open)(hardware).and_then(|mut meter| {
             for _ in 0..TRIES {
-                let asked = os::now();
-                let reading = meter.read()?;
-                if ledger.lock().record(source.name, &reading, asked, os::now()) {
+                let (asked, reading) = (os::now(), meter.read()?);
+                let mut ledger = ledger.lock();
+                let is_used = ledger.record(source.name, &reading, asked, os::now());
+                if is_used && ledger.meter(source.name).is_none_or(|meter| !meter.awaits_confirmation()) {
                     break;
                 }
+                drop(ledger);
                 std::thread::sleep(FRESH);
             }
             Ok(())
         });
-        let Err(fault) = worked else { break };
-        no_bmc |= source.finds_no_bmc(&fault);
-        ledger.lock().fail(source.name, fault, os::now());
+        match worked {
+            Ok(()) if is_probing => break,
+            Ok(()) => {}
+            Err(fault) => {
+                no_bmc |= source.finds_no_bmc(&fault);
+                ledger.lock().fail(source.name, fault, os::now());
+            }
+        }
     }
+    let mut ledger = ledger.lock();
+    ledger.cut(os::now(), None);
     // What slurmstepd logs goes to the user's terminal, and slurmd has said or will say the same.
-    ledger.lock().take_notices();
+    ledger.take_events();
 }

@@ -1,178 +1,188 @@
 //! A step's way to its charge: from the sampler if one runs, else by itself, and always in bounded time.
+//!
+//! Slurm's thread only ever touches the connection, which cannot block. A background thread does all that
+//! touches the state folder, whose disk may stall.
 #![forbid(unsafe_code)]
 
+mod background;
+mod client;
 mod direct;
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use self::direct::DirectReader;
-use crate::energy::{Energy, FRESH, GpuDevice, JobId, Moment, Statement, StepId, StepInfo};
+use parking_lot::Mutex;
+
+use self::background::{Background, Task};
+pub use self::client::{SamplerClient, WaitBudget};
+use crate::energy::{Energy, FRESH, GpuDevice, JobId, Moment, Statement, StepFigure, StepId, StepInfo};
 use crate::meter::Hardware;
 use crate::os;
-use crate::state::dir::{STEPS_SOCKET, StateDir, StepFile};
-use crate::state::protocol::{Request, SamplerClient, WaitBudget};
+use crate::state::StateDir;
+use crate::state::protocol::Request;
 
 /// The sampler answers a step's start at once, so this is only for one that is short of CPU.
 const WAIT_FOR_START: Duration = Duration::from_millis(5);
-const WAIT_FOR_TURN: Duration = Duration::from_millis(2);
+/// The time to read the published ledger when the sampler does not answer. It is beyond the wait budget.
+const WAIT_FOR_PUBLISHED: Duration = Duration::from_millis(10);
+
+/// Returns whether Slurm has suspended this step's job. Any thread may call it, at any time.
+pub type SuspensionFlag = extern "C" fn() -> bool;
 
 pub struct StepSession {
-    info: StepInfo,
-    hardware: Hardware,
+    shared: Arc<Mutex<Shared>>,
     /// `None` where the sampler runs in this process.
-    folder: Option<StateDir>,
-    mark: Option<StepFile>,
-    link: Option<SamplerClient>,
-    direct: Option<DirectReader>,
-    patience: WaitBudget,
-    statement: Statement,
-    /// When `statement` was last made as fresh as it could be, and how long that took.
+    background: Option<Background>,
+    began: Moment,
+    extrapolate: bool,
+    budget: WaitBudget,
+    figure: StepFigure,
+    /// When the figure was last made as fresh as it could be, and how long that took.
     refreshed: Moment,
     waited: Duration,
 }
 
-impl StepSession {
-    /// Starts measuring now. It waits for nothing.
-    pub fn begin(name: String, job: Option<JobId>, hardware: Hardware, folder: StateDir) -> Self {
-        Self::over(name, job, hardware, Some(folder), None)
-    }
+/// What Slurm's thread and the background thread have in common. It is never held across access to a file.
+struct Shared {
+    info: StepInfo,
+    client: Option<SamplerClient>,
+    /// A statement that has come, and that the figure does not have yet.
+    news: Option<Statement>,
+}
 
-    pub fn over(
+impl Shared {
+    /// Asks the sampler. `None` if there is no connection to one; otherwise whether it answered by `until`.
+    fn ask(&mut self, at: Moment, deadline: Moment, until: Moment) -> Option<bool> {
+        let client = self.client.as_mut()?;
+        let answered = client.ask(&Request { info: Some(self.info.clone()), at, deadline }, until).ok();
+        self.news = client.statement.take().or(self.news.take());
+        self.client.take_if(|_| answered.is_none());
+        answered
+    }
+}
+
+impl StepSession {
+    /// Starts measuring now. It waits for no reading.
+    pub fn begin(
         name: String,
         job: Option<JobId>,
         hardware: Hardware,
-        folder: Option<StateDir>,
-        link: Option<SamplerClient>,
+        dir: StateDir,
+        is_suspended: Option<SuspensionFlag>,
     ) -> Self {
+        let mut session = Self::new(name, job, hardware.settings.extrapolate);
+        session.background = Background::start(session.shared.clone(), hardware, dir, is_suspended).ok();
+        session.tell_start();
+        session
+    }
+
+    /// Starts measuring a command outside Slurm, through `client`. `dir` is where to look if that sampler goes.
+    #[cfg(feature = "cli")]
+    pub fn of_command(
+        name: String,
+        hardware: Hardware,
+        dir: Option<StateDir>,
+        client: SamplerClient,
+    ) -> Self {
+        let mut session = Self::new(name, None, hardware.settings.extrapolate);
+        session.shared.lock().client = Some(client);
+        session.background =
+            dir.and_then(|dir| Background::start(session.shared.clone(), hardware, dir, None).ok());
+        session.tell_start();
+        session
+    }
+
+    fn new(name: String, job: Option<JobId>, extrapolate: bool) -> Self {
         let began = os::now();
         let info = StepInfo::new(StepId { pid: std::process::id(), began }, name, job);
-        let mark = folder.as_ref().and_then(|folder| folder.leave_mark(&info).ok());
-        let statement = Statement { at: began, ..Statement::default() };
-        let mut meter = Self {
-            info,
-            hardware,
-            folder,
-            mark,
-            link,
-            direct: None,
-            patience: WaitBudget::default(),
-            statement,
+        Self {
+            shared: Arc::new(Mutex::new(Shared { info, client: None, news: None })),
+            background: None,
+            began,
+            extrapolate,
+            budget: WaitBudget::default(),
+            figure: StepFigure::new(began),
             refreshed: began,
             waited: Duration::ZERO,
-        };
-        meter.tell_start();
-        meter
+        }
     }
 
     /// Tells the sampler which GPUs the step's job holds.
     pub fn confine(&mut self, gpus: Vec<GpuDevice>) {
         if !gpus.is_empty() {
-            self.info.gpus = gpus;
+            self.shared.lock().info.gpus = gpus;
             self.tell_start();
         }
     }
 
+    /// The connection is made before this returns, because slurmstepd drops root's rights for moments afterwards.
     fn tell_start(&mut self) {
-        let began = self.info.id.began;
-        self.ask(&Request { info: Some(self.info.clone()), at: began, deadline: began }, began);
+        let now = os::now();
+        let until = self.budget.begin(now);
+        self.ask(self.began, self.began, until);
+        self.budget.end(now, os::now());
     }
 
     pub fn began(&self) -> Moment {
-        self.info.id.began
+        self.began
     }
 
-    /// The step's energy up to now, and the statement that it rests on.
-    pub fn charge(&mut self) -> (Energy, &Statement) {
+    /// The step's figure for now, and the statement that it rests on.
+    pub fn charge(&mut self) -> &StepFigure {
         let now = os::now();
-        let until = self.patience.begin(now);
+        let until = self.budget.begin(now);
         if now.since(self.refreshed) >= FRESH {
-            self.ask(&Request::fresh(Some(self.info.clone()), now), until);
+            if self.ask(now, Request::fresh(None, now).deadline, until) == Some(false)
+                && now.since(self.figure.statement.at) > Duration::from_secs(1)
+            {
+                self.run(Task::ReadPublished(now), os::now() + WAIT_FOR_PUBLISHED);
+            }
             self.refreshed = os::now();
             self.waited = self.refreshed.since(now);
-        } else if self.refreshed == self.began() {
-            self.await_start(until.min(self.began() + FRESH).min(now + WAIT_FOR_START));
+        } else if self.refreshed == self.began {
+            self.await_start(until.min(self.began + FRESH).min(now + WAIT_FOR_START));
         }
         let answered = os::now();
-        self.patience.end(now, answered);
+        self.budget.end(now, answered);
         // Slurm asks twice as the last task exits, and the wait for the first answer is not the step's time.
-        (self.charge_at(answered - self.waited), &self.statement)
+        self.update_figure(answered - self.waited)
     }
 
     /// Takes the sampler's answer to the start, waiting at most `until`.
-    pub fn await_start(&mut self, until: Moment) -> &Statement {
-        let began = self.began();
-        let _ = self.link.as_mut().map(|link| link.wait(began, until));
-        self.take_statement(began);
-        &self.statement
-    }
-
-    /// The last statement, carried forward.
-    fn charge_at(&self, moment: Moment) -> Energy {
-        let age = moment.since(self.statement.at);
-        let carried = if self.hardware.settings.extrapolate { age } else { age.min(FRESH) };
-        self.statement.energy + self.statement.power.unwrap_or_default() * carried
-    }
-
-    fn ask(&mut self, request: &Request, until: Moment) {
-        // A link to a slurmd that has gone fails at once, and the next turn finds its successor.
-        let mut links_to_try = 2;
-        loop {
-            if self.link.is_none() && links_to_try > 0 {
-                self.link = self
-                    .folder
-                    .as_ref()
-                    .and_then(|folder| SamplerClient::connect(&folder.file(STEPS_SOCKET)).ok());
-            }
-            if let Some(link) = &mut self.link {
-                let Ok(answered) = link.ask(request, until) else {
-                    self.take_statement(request.at);
-                    (self.link, links_to_try) = (None, links_to_try - 1);
-                    continue;
-                };
-                self.direct = None;
-                if !answered && os::now().since(self.statement.at) > Duration::from_secs(1) {
-                    self.read_published();
-                }
-                break;
-            }
-            let Some(folder) = &self.folder else { break };
-            let direct = self.direct.get_or_insert_with(|| DirectReader::new(&self.hardware));
-            if direct.refresh(folder, &self.info, request.at, until) || os::now() + WAIT_FOR_TURN >= until {
-                break;
-            }
-            std::thread::sleep(WAIT_FOR_TURN);
+    pub fn await_start(&mut self, until: Moment) -> &StepFigure {
+        let shared = &mut *self.shared.lock();
+        if let Some(client) = &mut shared.client {
+            let _ = client.wait(self.began, until);
+            shared.news = client.statement.take().or(shared.news.take());
         }
-        self.take_statement(request.at);
+        self.figure = std::mem::take(&mut self.figure).at(self.began, shared.news.take(), self.extrapolate);
+        &self.figure
     }
 
-    /// A sampler that does not answer may still have published more than this step was told.
-    fn read_published(&mut self) {
-        if let Some(folder) = &self.folder {
-            self.direct.insert(DirectReader::new(&self.hardware)).load(folder, &self.info);
-        }
+    /// Asks for a statement of `at`, which is to come by `deadline`. `None` if no sampler could be asked.
+    fn ask(&mut self, at: Moment, deadline: Moment, until: Moment) -> Option<bool> {
+        let ask =
+            |session: &Self| session.shared.lock().ask(at, deadline, if deadline > at { until } else { at });
+        // A connection to a slurmd that has gone fails at once, and the background thread then finds its successor.
+        ask(self).or_else(|| {
+            self.run(Task::Connect { at, until: deadline.min(until) }, until);
+            ask(self)
+        })
     }
 
-    fn take_statement(&mut self, at: Moment) {
-        let from_sampler = self.link.as_mut().and_then(|link| link.statement.take());
-        let Some(statement) = from_sampler.or_else(|| self.direct.as_ref()?.statement(&self.info, at)) else {
-            return;
-        };
-        // A ledger that was begun anew knows less than this step does, until it has measured some power.
-        if statement.power.is_none() && statement.energy < self.charge_at(statement.at) {
-            return;
-        }
+    fn run(&self, task: Task, until: Moment) {
+        self.background.iter().for_each(|background| background.run(task, until));
+    }
+
+    fn update_figure(&mut self, now: Moment) -> &StepFigure {
+        let mut shared = self.shared.lock();
+        self.figure = std::mem::take(&mut self.figure).at(now, shared.news.take(), self.extrapolate);
+        let Statement { at, energy, .. } = self.figure.statement;
         // Until something is charged, a new account should begin where the step did.
-        if statement.energy > Energy::ZERO && statement.at.since(self.began()) > FRESH {
-            self.info.known = (statement.energy, statement.at);
-            match self.mark.as_ref().filter(|mark| !mark.is_removed()) {
-                Some(mark) => mark.update(&self.info),
-                None => {
-                    // The old one goes first, since it takes its path with it.
-                    self.mark = None;
-                    self.mark = self.folder.as_ref().and_then(|folder| folder.leave_mark(&self.info).ok());
-                }
-            }
+        if energy > Energy::ZERO && at.since(self.began) > FRESH && shared.info.known != (energy, at) {
+            shared.info.known = (energy, at);
+            self.run(Task::Save, Moment::BOOT);
         }
-        self.statement = statement;
+        &self.figure
     }
 }

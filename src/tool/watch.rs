@@ -7,14 +7,15 @@ use std::time::Duration;
 
 use crate::config::Settings;
 use crate::energy::{
-    Attribution, Component, Coverage, Energy, FRESH, Fraction, Moment, Power, Status, Summary,
+    Attribution, Component, Coverage, Energy, FRESH, Fraction, Moment, Power, Status, StepFigure, Summary,
 };
 use crate::meter::Hardware;
 use crate::os;
 use crate::sampler::{OVERDUE, Sampler};
-use crate::state::dir::{REFRESH_SOCKET, STEPS_SOCKET, SUMMARY, StateDir};
-use crate::state::protocol::{Request, SamplerClient};
-use crate::step::StepSession;
+use crate::state::dir::{REFRESH_SOCKET, SUMMARY, StateDir};
+use crate::state::protocol::Request;
+use crate::state::{envelope, format1, ledger_file};
+use crate::step::{SamplerClient, StepSession};
 
 const LOOK_AGAIN: Duration = Duration::from_millis(5);
 /// The sampler reads for users other than root once a second, and the read takes time too.
@@ -42,17 +43,30 @@ pub struct Usage {
 impl StateDir {
     /// Whether a sampler is running in this folder. Asking costs it nothing.
     pub fn has_sampler(&self) -> bool {
-        UnixDatagram::unbound().and_then(|socket| socket.connect(self.file(REFRESH_SOCKET))).is_ok()
+        self.refresh_socket().is_ok()
+    }
+
+    fn refresh_socket(&self) -> io::Result<UnixDatagram> {
+        let socket = UnixDatagram::unbound()?;
+        socket.set_nonblocking(true)?;
+        socket.connect(self.open()?.path_of(REFRESH_SOCKET))?;
+        Ok(socket)
     }
 
     /// The figures as last published: from the ledger for root, and in whole joules for others.
     pub fn summary(&self) -> io::Result<Summary> {
-        if let Some(ledger) = self.current_ledger() {
-            return Ok(ledger.summary(os::now()));
+        let failure = |error: &dyn std::fmt::Display| {
+            io::Error::other(format!("cannot read {}: {error}", self.path().join(SUMMARY).display()))
+        };
+        let dir = self.open().map_err(|error| failure(&error))?;
+        if let Some(ledger) = ledger_file::current(&dir) {
+            return Ok(ledger.value.summary(os::now()));
         }
-        let failure =
-            |error| io::Error::other(format!("cannot read {}: {error}", self.file(SUMMARY).display()));
-        self.load(SUMMARY).map(|(summary, _)| summary).map_err(failure)
+        // That file is there only until slurmd is restarted after an upgrade from the first release.
+        let summary = dir
+            .load(format1::SUMMARY, format1::decode_summary)
+            .or_else(|_| dir.load(SUMMARY, envelope::decode));
+        summary.map(|summary| summary.value).map_err(|error| failure(&error))
     }
 }
 
@@ -85,11 +99,7 @@ impl Watch {
     /// Asks for a fresh reading, and does not wait for it.
     pub fn request_reading(&self) {
         match self {
-            Self::Published(folder) => {
-                let socket =
-                    UnixDatagram::unbound().ok().filter(|socket| socket.set_nonblocking(true).is_ok());
-                let _ = socket.map(|socket| socket.send_to(&[0], folder.file(REFRESH_SOCKET)));
-            }
+            Self::Published(folder) => _ = folder.refresh_socket().and_then(|socket| socket.send(&[0])),
             Self::Own(sampler) => sampler.request_reading(),
         }
     }
@@ -103,26 +113,26 @@ impl Watch {
         settings: &Settings,
         work: impl FnOnce(&dyn Fn()) -> T,
     ) -> io::Result<(T, Usage)> {
-        let (folder, link) = match self {
+        let (folder, client) = match self {
             Self::Published(folder) => {
-                (Some(folder.clone()), SamplerClient::connect(&folder.file(STEPS_SOCKET)).ok())
+                (Some(folder.clone()), folder.open().and_then(|dir| SamplerClient::connect(&dir)).ok())
             }
             Self::Own(sampler) => (None, Some(sampler.connect()?)),
         };
-        let Some(mut link) = link else { return self.measure_publicly(work) };
+        let Some(mut client) = client else { return self.measure_publicly(work) };
         let request = Request::fresh(None, os::now());
-        link.ask(&request, request.deadline + FRESH)?;
-        let mut meter =
-            StepSession::over("sjoule run".into(), None, Hardware::new(settings.clone()), folder, Some(link));
-        let began = meter.began();
+        client.ask(&request, request.deadline + FRESH)?;
+        let mut session =
+            StepSession::of_command("sjoule run".into(), Hardware::new(settings.clone()), folder, client);
+        let began = session.began();
         // The sampler answers a start at once, unless it is short of CPU.
-        let before = meter.await_start(began + OVERDUE).components.clone();
+        let before = session.await_start(began + OVERDUE).statement.components.clone();
         let result = work(&|| ());
         let time = os::now().since(began);
         // A meter may not move in less than two ticks, so shorter work gets its part of those.
         let span = time.max(2 * FRESH);
         std::thread::sleep((began + span).since(os::now()));
-        let (energy, after) = meter.charge();
+        let StepFigure { energy, statement: after } = session.charge().clone();
         let part = Fraction::of_time(time, span);
         let components = each_gain(&before, &after.components, |_, gain| gain * part);
         Ok((result, Usage { energy: energy * part, time, components, summary: self.summary()? }))

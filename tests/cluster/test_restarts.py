@@ -59,8 +59,8 @@ def test_replacing_the_plugin_under_running_steps_loses_nothing() -> None:
 
 def test_damaged_state_is_replaced_and_harms_no_step() -> None:
     damages = {
-        Node("cut"): "truncate --size=7 ledger summary",
-        Node("noise"): "head -c 4096 /dev/urandom | tee ledger >summary",
+        Node("cut"): "truncate --size=7 ledger2 summary2",
+        Node("noise"): "head -c 4096 /dev/urandom | tee ledger2 >summary2",
         Node("deleted"): 'rm -r "$PWD"',
     }
     with cluster(*damages) as slurm:
@@ -82,10 +82,10 @@ def test_a_slurmd_that_finds_damaged_state_says_so_and_estimates_what_was_lost()
         spanning = job.start()
         time.sleep(1)
         slurm.stop_slurmd(node, "KILL")
-        slurm.run("head -c 4096 /dev/urandom >/run/sjoule/n1/ledger")
+        slurm.run("head -c 4096 /dev/urandom >/run/sjoule/n1/ledger2")
         logged = len(slurm.log(node))
         slurm.start_slurmd(node)
         job.run(2, watts=0).check()
-        assert "/run/sjoule/n1/ledger" in slurm.log(node)[logged:]
+        assert "/run/sjoule/n1/ledger2" in slurm.log(node)[logged:]
         # Its start went with the ledger, and is estimated from the steady power since, as seen over half a second.
         spanning.check(resolution=0.25)

@@ -34,7 +34,7 @@ _SQUAT = """
 
 def _start_as_nobody(slurm: Cluster, program: str) -> str:
     """Returns its first line. It runs until the cluster ends."""
-    wait_for("the sampler", slurm.sandbox.path("/run/sjoule/n1/summary").exists)
+    wait_for("the sampler", slurm.sandbox.path("/run/sjoule/n1/summary2").exists)
     output = slurm.sandbox.spawn(f"{_AS_NOBODY} nice perl -e '{program}'").stdout
     assert output
     return output.readline().strip()
@@ -58,8 +58,8 @@ def test_a_user_who_holds_everything_open_and_stays_silent_stops_nothing() -> No
         job = Job(slurm)
         spanning = job.start()
         held = set(_start_as_nobody(slurm, _SQUAT).split())
-        assert {"summary", "refresh.sock"} <= held, held
-        assert not {"ledger", "lock", "steps.sock"} & held, held
+        assert {"summary2", "refresh.sock"} <= held, held
+        assert not {"ledger2", "lock", "steps.sock", "steps2.sock"} & held, held
         slurm.stop_slurmd(node)
         slurm.start_slurmd(node)
         job.run(1).check()

@@ -116,7 +116,9 @@ fn a_driver_that_does_not_match_its_library_is_one_error_and_the_node_is_still_m
     slurm.node.fail_nvml(Some(NvmlStatus::VersionMismatch));
     let truth = || bmc.joules();
     let mut slurmd = slurm.slurmd_at(400);
-    Step::begin(slurm.slurmstepd(&slurmd), &truth).run_and_check(400);
+    // The GPUs are looked for only while a step runs.
+    let mut step = Step::begin(slurm.slurmstepd(&slurmd), &truth);
+    step.run_and_check(400);
     assert_eq!((slurmd.logged("error").len(), errors_with(&slurmd, "versions")), (1, 1));
     slurm.node.fail_nvml(None);
     slurmd.await_watts(650);

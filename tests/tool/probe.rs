@@ -55,7 +55,7 @@ fn what_needs_root_says_so() {
     node.add_bmc(400);
     // Whoever runs the tests owns the device, so its mode must shut out the owner too.
     fs::set_permissions(node.path("/dev/ipmi0"), Permissions::from_mode(0o000)).unwrap();
-    for arguments in ["probe", "compare", "power-restore always-off", "top", "metrics"] {
+    for arguments in ["probe", "compare", "power-restore always-off", "metrics"] {
         Ran::of(&mut sjoule_unprivileged(&node, arguments)).ended(1, "root");
     }
 }

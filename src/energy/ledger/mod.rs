@@ -1,278 +1,256 @@
-//! All that is known of a node's energy: each meter's totals and health, and what each step owes.
+//! All that is known of a node's energy. This file takes in what the meters say.
 
-mod active;
-mod book;
-mod report;
+mod figures;
+pub mod periods;
+pub mod settling;
 mod steps;
 
-use std::collections::BTreeMap;
+use std::time::Duration;
 
-use borsh::{BorshDeserialize, BorshSerialize};
-use log::Level;
+use self::periods::Recorded;
+use self::settling::{Interval, Outage};
+use super::accounts::Accounts;
+use super::meters::channel::{Channel, Context};
+use super::meters::{self, MeterState};
+use super::node::Node;
+use super::node::basis::{self, Basis};
+use super::node::model::Finding;
+use super::{Coverage, Energy, Event, Fault, Health, Moment, Period, Reading, Rules};
 
-use self::book::MeterState;
-use self::steps::Step;
-pub use self::steps::{Statement, StepId, StepInfo};
-use super::account::{Account, Source};
-use super::sharing::Sharing;
-use super::tally::Increment;
-use super::{Coverage, Energy, Fault, Health, Moment, Power, RECENT, Reading};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
-pub enum GpuPolicy {
-    Auto,
-    Included,
-    Separate,
-    Ignore,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
-pub enum Attribution {
-    #[default]
-    Node,
-    Share,
-}
-
-/// In [`Rules::order`], lets the GPUs count by themselves while no meter leads. It is then the total's source.
-pub const GPUS_ALONE: &str = "gpus";
-
-/// The settings that bear on the figures. They are stored, so that a step can carry on without slurmd.
-#[derive(Clone, Debug, PartialEq, BorshSerialize, BorshDeserialize)]
-pub struct Rules {
-    /// The meters that may give the node's total, best first.
-    pub order: Vec<String>,
-    pub gpus: GpuPolicy,
-    pub attribution: Attribution,
-    pub idle: Option<Power>,
-    pub limit: Power,
-    /// Whether a step is charged for the time since a reading that is no longer fresh.
-    pub extrapolate: bool,
-}
-
-/// A line for the log. The ledger only collects them: its lock is never held while logging.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Notice {
-    pub level: Level,
-    pub text: String,
-    /// Set on what can happen at every reading. Of one topic, only the first in a while is worth a line.
-    pub topic: Option<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, BorshSerialize, BorshDeserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ledger {
-    rules: Rules,
-    books: Vec<MeterState>,
-    /// The meter that gives the node's total.
-    active: Option<String>,
-    /// The failing meter for which `lead` stands in.
-    failed_over_from: Option<String>,
-    /// When a meter first led.
-    first_led: Option<Moment>,
-    node: Account,
-    /// The part of a stand-in's correction that the node's total does not show yet, to avoid a jump.
-    withheld: Energy,
-    /// The node's total as last shown.
-    shown: Energy,
-    estimated: Energy,
-    steps: BTreeMap<StepId, Step>,
-    sharing: Sharing,
-    #[borsh(skip)]
-    notices: Vec<Notice>,
+    pub rules: Rules,
+    /// New settings and when they came. They wait for a fresh reading.
+    pub next_rules: Option<(Rules, Moment)>,
+    pub meters: Vec<MeterState>,
+    pub node: Node,
+    /// When the node's total began. `None` until there has been a reading or a step.
+    pub began: Option<Moment>,
+    /// The accounts hold all up to `settled`. The intervals that follow are still open.
+    pub accounts: Accounts,
+    pub settled: Moment,
+    pub open: Vec<Interval>,
+    /// The starts, ends and pauses of steps since `settled`.
+    pub edges: Vec<Moment>,
+    /// Whether the jobs' use since the last interval is unknown, because no sampler ran.
+    pub unsurveyed: bool,
+    /// `Node::measured_total` at `settled`, as the accounts have it.
+    pub booked: Energy,
+    /// The settled estimate that the node's counter would replace if it came back.
+    pub revocable: Energy,
+    pub outage: Option<Outage>,
+    /// The part of a correction that the node's total does not show yet, to avoid a jump.
+    pub withheld: Energy,
+    /// The node's total, and the energy charged to no job, as last shown. Neither ever falls.
+    pub shown: Energy,
+    pub shown_unallocated: Energy,
+    /// Set while records are kept.
+    pub recorded: Option<Recorded>,
+    /// The periods that wait to be recorded.
+    pub periods: Vec<Period>,
+    /// Not stored. The ledger only collects these, since its lock is never held while logging.
+    pub events: Vec<Event>,
 }
 
 impl Ledger {
     pub fn new(rules: Rules) -> Self {
-        Self {
-            rules,
-            books: Vec::new(),
-            active: None,
-            failed_over_from: None,
-            first_led: None,
-            node: Account::default(),
-            withheld: Energy::ZERO,
-            shown: Energy::ZERO,
-            estimated: Energy::ZERO,
-            steps: BTreeMap::new(),
-            sharing: Sharing::default(),
-            notices: Vec::new(),
-        }
+        Self { rules, ..Self::default() }
     }
 
     /// Carries on from a ledger that an earlier slurmd of this boot left, under today's `rules`.
     pub fn resume(mut self, rules: Rules, now: Moment) -> Self {
-        self.books.iter_mut().for_each(MeterState::after_restart);
-        self.sharing.after_restart();
-        self.change_attribution(rules.attribution, now);
-        self.rules = rules;
-        self.choose_lead(now, None);
+        self.meters.iter_mut().for_each(|meter| meter.after_restart(now));
+        self.unsurveyed = true;
+        self.next_rules = (rules != self.rules).then_some((rules, now));
+        self.apply_next_rules(now);
         self
     }
 
-    /// Starts afresh after a reboot, keeping only the learned idle power.
-    pub fn after_reboot(&self, rules: Rules) -> Self {
-        Self { sharing: self.sharing.after_reboot(), ..Self::new(rules) }
+    /// Completes a ledger that was put together from another format, in which `active` gave the total.
+    pub fn with_active(mut self, active: Option<String>) -> Self {
+        let current = Basis { active, ..Basis::default() };
+        self.node.basis = Basis::choose(&self.rules, &self.meters, &self.node.model, &current, self.settled);
+        self.rebase();
+        self
+    }
+
+    /// Starts afresh after a reboot, keeping what was learned of the hardware and what waits to be recorded.
+    pub fn after_reboot(self, rules: Rules) -> Self {
+        let mut ledger = Self { periods: self.periods, ..Self::new(rules) };
+        (ledger.accounts.idle, ledger.node.model.learned) = (self.accounts.idle, self.node.model.learned);
+        ledger
     }
 
     /// Takes in what `meter` answered to a request made at `asked`. False if nothing in it could be used.
     pub fn record(&mut self, meter: &str, reading: &Reading, asked: Moment, now: Moment) -> bool {
+        self.begin(asked);
         self.shown = self.total(now);
-        let index = self.book_index(meter);
+        let index = self.index_of(meter);
         self.follow_moved_gpu(index, reading);
-        let stretches = match self.books[index].record(reading, asked, self.rules.limit, &mut self.notices) {
-            Ok(stretches) => stretches,
-            Err(fault) => {
-                self.fail(meter, fault, now);
-                return false;
-            }
+        let (state, basis) = (&self.meters[index], &self.node.basis);
+        let is_shaped = basis.meter.as_deref() == Some(meter)
+            && self.node.model.level.is_some()
+            && !basis.covered.is_empty();
+        let last =
+            state.counted().filter_map(Channel::read_at).min().filter(|_| is_shaped && state.is_counter());
+        let expected =
+            last.map(|last| self.node.meter_total(&self.meters, state, asked) - state.total_at(last));
+        // The processors' meter shows where in a gap the load changed, and does so better than a step's edge.
+        let has_cpu_shape = is_shaped && basis::processors(&self.rules, &self.meters).is_some();
+        let context = Context {
+            limit: self.rules.limit,
+            edges: if has_cpu_shape { &[] } else { &self.edges },
+            needed_since: self.accounts.steps.values().map(|step| step.since.max(self.settled)).min(),
+            expected,
         };
-        self.credit(index, &stretches);
-        self.give_up_lost_channels(index, now);
-        self.choose_lead(now, Some((meter, &stretches)));
-        if self.active() == Some(meter) {
-            self.revise_blind_starts(asked);
+        let recorded = self.meters[index].record(reading, asked, context, &mut self.events);
+        match &recorded {
+            Ok(()) => self.review(now),
+            Err(fault) => self.fail(meter, fault.clone(), now),
         }
-        self.shown = self.total(now);
-        true
+        recorded.is_ok()
     }
 
     /// Notes that `meter` gave no reading.
     pub fn fail(&mut self, meter: &str, fault: Fault, now: Moment) {
-        let index = self.book_index(meter);
-        self.books[index].fail(fault, now, &mut self.notices);
-        self.give_up_lost_channels(index, now);
-        self.choose_lead(now, None);
-        self.shown = self.total(now);
+        let index = self.index_of(meter);
+        let estimate = match self.node.basis.meter.as_deref() == Some(meter) {
+            true => self.node.power(&self.meters, now),
+            false => self.meters[index]
+                .power(now)
+                .filter(|_| self.node.basis.added.iter().any(|name| name == meter)),
+        };
+        let event = self.meters[index].fail(fault, now, estimate);
+        self.events.push(event);
+        self.review(now);
+    }
+
+    /// Notes that the GPUs are left unread, because the node is empty.
+    pub fn release_gpus(&mut self) {
+        self.meters
+            .iter_mut()
+            .filter(|meter| meter.is_gpu())
+            .flat_map(|gpu| &mut gpu.channels)
+            .for_each(Channel::release);
     }
 
     /// Notes that `meter` is not needed for now, so that its last reading cannot pass for a recent one.
-    pub fn rest(&mut self, meter: &str, now: Moment) {
-        if let Some(index) = self.books.iter().position(|book| book.name == meter) {
-            self.stop_counting(index, now);
-            self.books[index].rest();
+    pub fn deactivate(&mut self, meter: &str, now: Moment) {
+        if self.node.basis.all().any(|name| name == meter) {
+            self.settle_all(now);
         }
-        if self.failed_over_from.as_deref() == Some(meter) {
-            self.fail_back(&[], now);
-        }
+        self.meters.iter_mut().filter(|state| state.name == meter).for_each(MeterState::deactivate);
+        self.outage.take_if(|outage| outage.meter == meter);
+        self.rebase();
+        self.review(now);
     }
 
     /// Drops a meter that this node no longer has.
     pub fn forget(&mut self, meter: &str, now: Moment) {
-        self.rest(meter, now);
-        self.books.retain(|book| book.name != meter);
+        self.deactivate(meter, now);
+        self.meters.retain(|state| state.name != meter);
+        self.review(now);
     }
 
-    pub fn take_notices(&mut self) -> Vec<Notice> {
-        std::mem::take(&mut self.notices)
+    pub fn take_events(&mut self) -> Vec<Event> {
+        std::mem::take(&mut self.events)
     }
 
-    pub fn rules(&self) -> &Rules {
-        &self.rules
-    }
-
-    pub fn active(&self) -> Option<&str> {
-        self.active.as_deref()
-    }
-
-    pub fn meter_names(&self) -> impl Iterator<Item = &str> {
-        self.books.iter().map(|book| book.name.as_str())
+    pub fn meter(&self, name: &str) -> Option<&MeterState> {
+        meters::find(&self.meters, name)
     }
 
     pub fn health(&self, meter: &str) -> &Health {
-        self.book(meter).map_or(&Health::UNPROBED, |book| &book.health)
+        self.meter(meter).map_or(&Health::UNPROBED, |meter| &meter.health)
     }
 
-    pub fn coverage(&self, meter: &str) -> Option<Coverage> {
-        self.book(meter)?.coverage
+    /// When any meter last gave a good reading. Of two ledgers, this tells which is further on.
+    pub fn last_reading(&self) -> Option<Moment> {
+        self.meters.iter().filter_map(|meter| meter.health.last_good).max()
     }
 
-    /// Whether `meter` adds to the node's total.
-    pub fn counts(&self, meter: &str) -> bool {
-        self.book(meter).is_some_and(|book| book.counts_since.is_some())
+    pub fn active(&self) -> Option<&str> {
+        self.node.basis.active.as_deref()
     }
 
-    pub fn is_counter(&self, meter: &str) -> bool {
-        self.book(meter).is_some_and(MeterState::is_counter)
+    /// What gives the node's total: the active meter, or else the GPUs alone.
+    pub fn source(&self) -> Option<&str> {
+        self.node.basis.source()
     }
 
-    pub fn has_breakdown(&self, meter: &str) -> bool {
-        self.book(meter).is_some_and(|book| book.channels.iter().any(|channel| channel.part.name().is_some()))
+    /// Whether a step's figure depends on a reading of `meter` at the step's edges. A late meter under the model
+    /// has nothing to say about them.
+    pub fn needs_at_edges(&self, meter: &str) -> bool {
+        let basis = &self.node.basis;
+        basis.immediate().chain(&basis.covered).any(|name| name == meter)
+            || self.meter(meter).is_some_and(MeterState::is_gpu)
     }
 
-    pub fn has_power(&self, meter: &str) -> bool {
-        self.book(meter).is_some_and(|book| book.power().is_some())
+    fn begin(&mut self, at: Moment) {
+        if self.began.is_none() {
+            (self.began, self.settled) = (Some(at), at);
+        }
     }
 
-    fn book(&self, meter: &str) -> Option<&MeterState> {
-        self.books.iter().find(|book| book.name == meter)
-    }
-
-    fn lead_book(&self) -> Option<&MeterState> {
-        self.book(self.active()?)
-    }
-
-    fn book_index(&mut self, meter: &str) -> usize {
-        self.books.iter().position(|book| book.name == meter).unwrap_or_else(|| {
-            self.books.push(MeterState::new(meter));
-            self.books.len() - 1
+    fn index_of(&mut self, meter: &str) -> usize {
+        self.meters.iter().position(|state| state.name == meter).unwrap_or_else(|| {
+            self.meters.push(MeterState { name: meter.into(), ..MeterState::default() });
+            self.meters.len() - 1
         })
     }
 
     /// A GPU is known by its UUID: if the driver has renumbered it, its totals move with it.
     fn follow_moved_gpu(&mut self, to: usize, reading: &Reading) {
         let (Coverage::Gpu(_), Some(sample)) = (reading.coverage, reading.samples.first()) else { return };
-        let place = |book: &MeterState| book.channels.iter().position(|channel| channel.key == sample.key);
-        let others = self.books.iter().enumerate().filter(|&(index, book)| index != to && book.is_gpu());
-        let Some((from, place)) = others.filter_map(|(index, book)| Some((index, place(book)?))).next()
-        else {
-            return;
-        };
-        let channel = self.books[from].channels.remove(place);
-        self.books[to].channels.push(channel);
-        self.books[to].counts_since = self.books[to].counts_since.or(self.books[from].counts_since);
-    }
-
-    /// Credits what a meter gained to the node and to every step, if that meter counts.
-    fn credit(&mut self, index: usize, stretches: &[Increment]) {
-        let book = &self.books[index];
-        let Some(since) = book.counts_since else { return };
-        let active = self.active() == Some(&book.name);
-        let failed_over_from = self.failed_over_from.as_deref().and_then(|name| self.book(name));
-        let standing_in = failed_over_from.is_some_and(|first| active || !self.adds_gpus(first));
-        let source = Source { since, active, standing_in };
-        for stretch in stretches {
-            let energy = self.node.credit(stretch, source).max(Energy::ZERO);
-            if stretch.estimated {
-                self.estimated += energy;
-            }
-            let slew = energy.scaled(1, 10);
-            self.withheld -= self.withheld.clamp(Energy::ZERO - slew, slew);
-            for step in self.steps.values_mut() {
-                step.account.credit(stretch, source);
-            }
+        let place = |meter: &MeterState| meter.channels.iter().position(|channel| channel.key == sample.key);
+        let mut others =
+            self.meters.iter().enumerate().filter(|&(index, meter)| index != to && meter.is_gpu());
+        if let Some((from, place)) = others.find_map(|(index, meter)| Some((index, place(meter)?))) {
+            let channel = self.meters[from].channels.remove(place);
+            self.meters[to].channels.push(channel);
+            self.meters[to].coverage = Some(reading.coverage);
+            // The same channels count as before, under other names.
+            self.node.basis =
+                Basis::choose(&self.rules, &self.meters, &self.node.model, &self.node.basis, self.settled);
         }
     }
 
-    /// A GPU or a zone that stays silent may be switched off, so it is estimated only for a while.
-    /// A node's own meter is estimated for as long as it takes: the node is plainly running.
-    fn give_up_lost_channels(&mut self, index: usize, now: Moment) {
-        let book = &mut self.books[index];
-        if !book.is_gpu() && book.health.fault.is_some() {
-            return;
-        }
-        let mut stretches = Vec::new();
-        for channel in &mut book.channels {
-            if channel.missing_since.is_some_and(|since| now.since(since) >= RECENT)
-                && channel.tally.power().is_some()
-            {
-                stretches.extend(channel.tally.bridge(now).filter(|_| channel.counted));
-                channel.tally.forget_power();
+    /// Draws the consequences of a change in what the meters have said.
+    fn review(&mut self, now: Moment) {
+        self.correct();
+        match (self.node.observe(&self.meters), self.node.basis.meter.clone()) {
+            (Some(Finding::Event(kind)), Some(meter)) => {
+                self.events.push(Event { meter, channel: None, kind })
             }
+            (Some(Finding::Frozen), Some(meter)) => {
+                let index = self.index_of(&meter);
+                let state = &mut self.meters[index];
+                state.frozen_at = state.power(now).filter(|_| !state.is_counter());
+            }
+            _ => {}
         }
-        self.credit(index, &stretches);
+        self.apply_next_rules(now);
+        let basis = Basis::choose(&self.rules, &self.meters, &self.node.model, &self.node.basis, now);
+        if basis != self.node.basis {
+            self.change_basis(basis, now);
+        }
+        self.shown = self.total(now);
+    }
+
+    /// The time up to a change of settings is settled under the old ones, once each meter has been read anew.
+    fn apply_next_rules(&mut self, now: Moment) {
+        const LONGEST_WAIT: Duration = Duration::from_secs(5);
+        let Some((_, since)) = self.next_rules else { return };
+        let used: Vec<_> = self.node.basis.all().filter_map(|name| self.meter(name)).collect();
+        let is_read =
+            used.iter().all(|meter| meter.health.last_good >= Some(since) || meter.health.fault.is_some());
+        if is_read || now > since + LONGEST_WAIT {
+            self.settle_all(now);
+            self.rules = self.next_rules.take().map_or_else(Rules::default, |(rules, _)| rules);
+            self.accounts.jobs.values_mut().for_each(|job| job.share.recent = None);
+        }
     }
 }
 
-#[cfg(test)]
-mod simulation;
 #[cfg(test)]
 mod tests;

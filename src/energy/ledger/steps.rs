@@ -1,211 +1,124 @@
-//! What each running step owes: the node's energy since its start, or its job's share of that.
+//! Opens and closes the steps' accounts, and states what a step has used.
 
-use borsh::{BorshDeserialize, BorshSerialize};
+use std::time::Duration;
 
-use super::{Attribution, Ledger};
-use crate::energy::account::Account;
-use crate::energy::sharing::Totals;
-use crate::energy::{Component, Coverage, Energy, FRESH, Fraction, GpuDevice, JobId, JobUse, Moment, Power};
+use super::Ledger;
+use crate::energy::accounts::StepAccount;
+use crate::energy::accounts::job::JobAccount;
+use crate::energy::{Energy, FRESH, Fraction, JobId, Moment, Pause, Statement, StepId, StepInfo};
 
-/// A step is the process that runs it, and its start tells it from a later one with the same id.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, BorshSerialize, BorshDeserialize)]
-pub struct StepId {
-    pub pid: u32,
-    pub began: Moment,
-}
-
-/// What a step says of itself. It is enough to open its account anew if the ledger is lost.
-#[derive(Clone, Debug, PartialEq, BorshSerialize, BorshDeserialize)]
-pub struct StepInfo {
-    pub id: StepId,
-    pub name: String,
-    /// `None` for a command outside Slurm, which is charged the whole node and takes no job's share.
-    pub job: Option<JobId>,
-    /// The GPUs to which Slurm confines it; empty if it may use all, or none.
-    pub gpus: Vec<GpuDevice>,
-    /// The last charge that it was told, and for when.
-    pub known: (Energy, Moment),
-}
-
-impl StepInfo {
-    pub fn new(id: StepId, name: String, job: Option<JobId>) -> Self {
-        Self { id, name, job, gpus: Vec::new(), known: (Energy::ZERO, id.began) }
-    }
-}
-
-/// A step's charge at one moment.
-#[derive(Clone, Debug, Default, PartialEq, BorshSerialize, BorshDeserialize)]
-pub struct Statement {
-    pub at: Moment,
-    pub energy: Energy,
-    pub power: Option<Power>,
-    /// The node's breakdown, as running totals.
-    pub components: Vec<Component>,
-}
-
-#[derive(Clone, Debug, PartialEq, BorshSerialize, BorshDeserialize)]
-pub struct Step {
-    pub name: String,
-    pub job: Option<JobId>,
-    /// The whole node's energy while the step ran.
-    pub account: Account,
-    /// What the step owes for the part `settled_for` of its account.
-    settled: Energy,
-    settled_for: Energy,
-}
+/// slurmstepd exits within this time of Slurm's last question, which it asks as the step's last task ends.
+const TIME_TO_EXIT: Duration = Duration::from_secs(2);
 
 impl Ledger {
-    /// Opens an account for the step, unless it has one. True if it had none.
-    pub fn open_account(&mut self, info: &StepInfo) -> bool {
-        let (settled, began) = info.known;
-        if let Some(job) = info.job.filter(|_| self.is_shared()) {
-            self.sharing.join(job, began, &info.gpus);
+    /// Takes in what a step says of itself at `now`, and opens its account if it has none. True if that is news.
+    pub fn open_account(&mut self, info: &StepInfo, now: Moment) -> bool {
+        let is_new = !self.accounts.steps.contains_key(&info.id);
+        if is_new {
+            self.add_step(info);
         }
-        if self.steps.contains_key(&info.id) {
-            return false;
+        let suspended = info.pause.is_some_and(|pause| pause.to.is_none());
+        let Some(step) = self.accounts.steps.get_mut(&info.id) else { return is_new };
+        step.asked = step.asked.max(now);
+        let has_changed = std::mem::replace(&mut step.suspended, suspended) != suspended;
+        if let Some(job) = info.job.and_then(|id| self.accounts.jobs.get_mut(&id)) {
+            let held = &mut job.share.confined_to;
+            held.extend(info.gpus.iter().filter(|gpu| !held.contains(gpu)).collect::<Vec<_>>());
         }
-        // Readings may have been booked between the step's start and its claim.
-        let mut account = Account::new(began);
-        for (_, tally) in self.counting() {
-            account.energy +=
-                tally.power().unwrap_or_default() * tally.booked().unwrap_or(began).since(began);
+        if let (true, Some(id), Some(Pause { from, to })) = (has_changed, info.job, info.pause) {
+            self.update_suspension(id, to.unwrap_or(from));
         }
-        if let Some(booked) =
-            self.lead_book().and_then(|active| active.counted().filter_map(|tally| tally.booked()).max())
-        {
-            account.start_blind(booked, Energy::UNLIMITED);
-            account.revise_start(booked, self.energy_at(&account, booked));
-        }
-        let step =
-            Step { name: info.name.clone(), job: info.job, account, settled, settled_for: Energy::ZERO };
-        self.steps.insert(info.id, step);
-        true
+        is_new || has_changed
     }
 
-    pub fn close_account(&mut self, id: StepId, now: Moment) {
-        let job = self.steps.remove(&id).and_then(|step| step.job).filter(|_| self.is_shared());
-        if let Some(job) = job.filter(|&job| self.steps.values().all(|step| step.job != Some(job))) {
-            self.sharing.leave(job, now);
+    fn add_step(&mut self, info: &StepInfo) {
+        let (mut energy, mut since) = info.known;
+        self.begin(since);
+        if self.began == Some(self.settled)
+            && self.accounts.node.energy == Energy::ZERO
+            && self.source().is_none()
+        {
+            (self.began, self.settled) = (Some(since.min(self.settled)), since.min(self.settled));
         }
+        // The time that was settled before the step made itself known is estimated.
+        let unknown = self.settled.since(since);
+        energy += self.power(self.settled).unwrap_or_default() * unknown * self.likely_part(info.job);
+        since = since.max(self.settled);
+        if let Some(id) = info.job {
+            self.accounts.jobs.entry(id).or_insert_with(|| JobAccount::new(since)).add_step(since);
+        }
+        self.edges.push(since);
+        let step =
+            StepAccount { name: info.name.clone(), job: info.job, since, energy, ..StepAccount::default() };
+        self.accounts.steps.insert(info.id, step);
+    }
+
+    /// A job is suspended while any of its steps is. Slurm may not tell those that have no process.
+    fn update_suspension(&mut self, id: JobId, at: Moment) {
+        let is_suspended = self.accounts.steps.values().any(|step| step.job == Some(id) && step.suspended);
+        let at = at.max(self.settled);
+        self.accounts
+            .jobs
+            .entry(id)
+            .and_modify(|job| if is_suspended { job.suspend(at) } else { job.resume(at) });
+        self.edges.push(at);
+    }
+
+    /// Closes the account of a step that was found to have ended by `now`.
+    pub fn close_account(&mut self, id: StepId, now: Moment) {
+        let Some(step) = self.accounts.steps.remove(&id) else { return };
+        let has_asked = step.asked > step.since + FRESH && now.since(step.asked) < TIME_TO_EXIT;
+        let ended = if has_asked { step.asked } else { now.max(step.since) };
+        self.edges.push(ended);
+        let Some(id) = step.job else { return };
+        if self.accounts.steps.values().any(|step| step.job == Some(id)) {
+            return if step.suspended {
+                self.update_suspension(id, ended)
+            };
+        }
+        let open = self
+            .is_shared()
+            .then(|| self.spans(ended, []).iter().map(|span| span.charge(Some(id))).sum::<Energy>());
+        self.accounts.jobs.entry(id).and_modify(|job| {
+            // The last period may have closed since, and the next one must still tell of the end.
+            let ended = ended.max(job.recorded_to + Duration::from_millis(1));
+            job.resume(ended);
+            (job.ended, job.told) = (Some(ended), open.map(|open| job.usage.energy + open));
+        });
     }
 
     pub fn steps(&self) -> impl ExactSizeIterator<Item = (StepId, Option<JobId>)> {
-        self.steps.iter().map(|(&id, step)| (id, step.job))
+        self.accounts.steps.iter().map(|(&id, step)| (id, step.job))
     }
 
-    /// Whether two or more jobs share the node. Never with `EnergyAttribution=node`.
-    pub fn has_several_jobs(&self) -> bool {
-        self.sharing.jobs.values().filter(|job| job.ended.is_none()).nth(1).is_some()
-    }
-
-    pub fn is_shared(&self) -> bool {
-        self.rules.attribution == Attribution::Share
-    }
-
-    /// The step's charge at `asked`, or at the reading that was made for it. The time that the reading took
-    /// is not the step's: its tasks may have ended.
+    /// The step's charge at `asked`. The time that a reading for it took is not the step's: its tasks may have ended.
     pub fn statement(&self, id: StepId, asked: Moment) -> Option<Statement> {
-        let step = self.steps.get(&id)?;
-        let read = self.read_at();
-        let now = asked.max(read.unwrap_or(asked));
-        let until = if self.rules.extrapolate { now } else { now.min(read.unwrap_or(id.began) + FRESH) };
+        let step = self.accounts.steps.get(&id)?;
+        let until = if self.rules.extrapolate {
+            asked
+        } else {
+            asked.min(self.reach().unwrap_or(step.since) + FRESH)
+        };
+        let spans = self.spans(until, [step.since]);
+        let open: Energy =
+            spans.iter().filter(|span| step.since <= span.from).map(|span| span.charge(step.job)).sum();
         Some(Statement {
-            at: now,
-            energy: self.charge(step, until),
-            power: self.power(now).map(|power| power * self.likely_part(step)),
-            components: self.components(|tally| tally.total_at(now), now),
+            at: asked,
+            energy: (step.energy + open).max(Energy::ZERO),
+            power: self.power(asked).map(|power| power * self.likely_part(step.job)),
+            components: self.components(|channel| channel.total_at(asked), asked),
         })
     }
 
-    /// Takes in what the kernel showed of the jobs at `at`.
-    pub fn observe(&mut self, at: Moment, uses: &[JobUse]) {
-        self.sharing.observe(at, uses);
-    }
-
-    /// Splits the node's energy at each start and end of a job up to `until`, and there too if the node
-    /// was read then. Otherwise the interval runs on, rather than being split on an estimate.
-    pub fn cut(&mut self, until: Moment) {
-        if !self.is_shared() {
-            return;
+    /// The part of the node's energy that a step of `job` is likely to be charged next.
+    pub(super) fn likely_part(&self, job: Option<JobId>) -> Fraction {
+        let jobs = &self.accounts.jobs;
+        match job.map(|id| jobs.get(&id)) {
+            Some(Some(job)) if !job.is_running() => Fraction::default(),
+            Some(job) if self.is_shared() => job.and_then(|job| job.share.recent).unwrap_or_else(|| {
+                Fraction::new(1, jobs.values().filter(|job| job.is_running()).count().max(1) as u64)
+            }),
+            _ => Fraction::ONE,
         }
-        for edge in self.sharing.edges(until) {
-            self.cut_at(edge);
-        }
-        if self.was_read_at(until) && self.sharing.last_cut() < Some(until) {
-            self.cut_at(until);
-        }
-    }
-
-    fn was_read_at(&self, moment: Moment) -> bool {
-        self.read_at().is_some_and(|good| good + FRESH >= moment)
-    }
-
-    fn cut_at(&mut self, at: Moment) {
-        let gpus = self.books.iter().flat_map(|book| {
-            book.channels.iter().filter_map(move |channel| match book.coverage? {
-                Coverage::Gpu(device) => Some((channel.key.clone(), device, channel.tally.total_at(at))),
-                _ => None,
-            })
-        });
-        let reliable = self.was_read_at(at) && self.steps.values().all(|step| step.job.is_some());
-        let totals = Totals { at, node: self.energy_at(&self.node, at), gpus: gpus.collect(), reliable };
-        self.sharing.cut(totals, self.rules.idle);
-
-        let mut steps = std::mem::take(&mut self.steps);
-        for step in steps.values_mut().filter(|step| step.account.began < at) {
-            if let Some(part) = step.job.and_then(|job| self.sharing.jobs.get(&job)?.last) {
-                step.settle(self.energy_at(&step.account, at), part);
-            }
-        }
-        self.steps = steps;
-    }
-
-    /// Settles the running steps under the old attribution, so that the new one holds only from now.
-    pub(super) fn change_attribution(&mut self, new: Attribution, now: Moment) {
-        if new == self.rules.attribution {
-            return;
-        }
-        let mut steps = std::mem::take(&mut self.steps);
-        for step in steps.values_mut() {
-            step.settle(self.energy_at(&step.account, now), self.likely_part(step));
-        }
-        self.sharing = self.sharing.after_reboot();
-        for job in steps.values().filter_map(|step| step.job).filter(|_| new == Attribution::Share) {
-            self.sharing.join(job, now, &[]);
-        }
-        self.steps = steps;
-    }
-
-    pub(super) fn revise_blind_starts(&mut self, at: Moment) {
-        let mut steps = std::mem::take(&mut self.steps);
-        for step in steps.values_mut().filter(|step| step.account.began_blind()) {
-            step.account.revise_start(at, self.energy_at(&step.account, at));
-        }
-        self.steps = steps;
-    }
-
-    pub(super) fn charge(&self, step: &Step, at: Moment) -> Energy {
-        let unsettled = self.energy_at(&step.account, at) - step.settled_for;
-        (step.settled + unsettled * self.likely_part(step)).max(Energy::ZERO)
-    }
-
-    pub(super) fn likely_part(&self, step: &Step) -> Fraction {
-        step.job.filter(|_| self.is_shared()).map_or(Fraction::ONE, |job| self.sharing.likely_part(job))
-    }
-
-    /// The account's energy, carried forward or back to `at` at recent power.
-    fn energy_at(&self, account: &Account, at: Moment) -> Energy {
-        let unbooked = self.counting().filter_map(|(since, tally)| {
-            let began = account.began.max(since);
-            Some(tally.power()?.between(tally.booked()?.max(began), at.max(began)))
-        });
-        account.energy + unbooked.sum()
-    }
-}
-
-impl Step {
-    fn settle(&mut self, energy_at: Energy, part: Fraction) {
-        self.settled += (energy_at - self.settled_for) * part;
-        self.settled_for = energy_at;
     }
 }

@@ -1,12 +1,14 @@
 use std::time::Duration;
 
-use super::*;
+use super::Ledger;
 use crate::config::Settings;
-use crate::energy::{Fraction, GpuDevice, JobId, JobUse, Part, Sample, Status, Value};
+use crate::energy::meters::counter::CounterEvent;
+use crate::energy::*;
+use crate::state::envelope;
 use crate::testing::{at, joules, watts};
 
 /// A ledger, and shorthands for what happens to it at a given second.
-pub struct Node(pub Ledger);
+struct Node(Ledger, Option<Vec<JobUse>>);
 
 /// Far from zero, as a real counter is.
 const ORIGIN: u64 = 5_000_000;
@@ -16,8 +18,8 @@ fn counter(used: u64) -> Value {
 }
 
 impl Node {
-    pub fn with(settings: Settings) -> Self {
-        Self(Ledger::new(settings.rules()))
+    fn with(settings: Settings) -> Self {
+        Self(Ledger::new(settings.rules()), None)
     }
 
     /// An XCC at 100 W, last read at second 10.
@@ -30,7 +32,13 @@ impl Node {
 
     fn record(&mut self, meter: &str, seconds: f64, reading: &Reading) {
         self.0.record(meter, reading, at(seconds), at(seconds));
-        self.0.cut(at(seconds));
+        // The sampler reads a surprising value again at once.
+        if self.0.meter(meter).unwrap().awaits_confirmation() {
+            self.0.record(meter, reading, at(seconds), at(seconds));
+        }
+        if self.0.source() == Some(meter) {
+            self.0.cut(at(seconds), self.1.take().as_deref());
+        }
     }
 
     fn xcc(&mut self, seconds: f64, used: u64) {
@@ -55,9 +63,9 @@ impl Node {
         (0..3).for_each(|_| self.0.fail(meter, Fault::failing("it is busy"), at(seconds)));
     }
 
-    pub fn begin(&mut self, job: JobId, seconds: f64) -> StepId {
+    fn begin(&mut self, job: JobId, seconds: f64) -> StepId {
         let id = StepId { pid: job, began: at(seconds) };
-        self.0.open_account(&StepInfo::new(id, format!("{job}.0"), Some(job)));
+        self.0.open_account(&StepInfo::new(id, format!("{job}.0"), Some(job)), id.began);
         id
     }
 
@@ -70,28 +78,24 @@ impl Node {
     }
 
     fn restart(&mut self, settings: &Settings, seconds: f64) {
-        let stored = borsh::to_vec(&self.0).unwrap();
-        self.0 = borsh::from_slice::<Ledger>(&stored).unwrap().resume(settings.rules(), at(seconds));
+        let stored = envelope::encode(&self.0, [0; 16]);
+        self.0 = envelope::decode::<Ledger>(&stored).unwrap().value.resume(settings.rules(), at(seconds));
     }
 
     /// Each job's CPU seconds since the last survey, on half of the CPUs each.
-    fn survey(&mut self, seconds: f64, jobs: &[(JobId, u64, &[u8])]) {
+    fn survey(&mut self, jobs: &[(JobId, u64, &[u8])]) {
         let usage = |&(job, cpu, gpus): &(JobId, u64, &[u8])| JobUse {
             job,
             cpus: Some(Fraction::new(1, 2)),
             cpu_time: Some(Duration::from_secs(cpu)),
             gpus: gpus.iter().copied().map(GpuDevice).collect(),
         };
-        self.0.observe(at(seconds), &jobs.iter().map(usage).collect::<Vec<_>>());
+        self.1 = Some(jobs.iter().map(usage).collect());
     }
 
-    fn logged(&mut self, level: Level) -> Vec<String> {
-        self.0
-            .take_notices()
-            .into_iter()
-            .filter(|notice| notice.level == level)
-            .map(|notice| notice.text)
-            .collect()
+    fn events(&mut self) -> Vec<EventKind> {
+        let kinds = self.0.take_events().into_iter().map(|event| event.kind);
+        kinds.filter(|kind| !matches!(kind, EventKind::AttemptFailed(_))).collect()
     }
 }
 
@@ -130,7 +134,7 @@ fn a_time_before_the_last_reading_does_not_underflow() {
     let step = node.begin(1, 10.0);
     assert_eq!((node.charge(step, 3.0), node.total(3.0)), (0, 1000));
     node.xcc(12.0, 2800);
-    assert_eq!(node.charge(step, 11.9), 1800);
+    assert_eq!(node.charge(step, 11.9), 1710);
 }
 
 #[test]
@@ -149,28 +153,28 @@ fn a_gap_is_estimated_and_then_replaced_by_the_counter() {
         let step = node.begin(1, 10.0);
         node.fail("xcc", 11.0);
         node.fail("xcc", 20.0);
-        assert_eq!((node.charge(step, 20.0), node.0.summary(at(20.0)).estimated), (1000, joules(1000)));
-        assert_eq!(node.logged(Level::Error), ["xcc: it is busy; estimating from 100 W until it answers"]);
+        assert_eq!((node.charge(step, 20.0), node.0.summary(at(20.0)).estimated), (1000, joules(900)));
+        assert_eq!(node.events(), [EventKind::Failing(Fault::failing("it is busy"), Some(watts(100)))]);
         node.xcc(20.0, 1000 + used);
         assert_eq!((node.charge(step, 20.0), node.0.summary(at(20.0)).estimated), (used, Energy::ZERO));
         assert_eq!(node.total(20.0), 1000 + used.max(1000), "the node's total never falls");
-        assert_eq!(node.logged(Level::Info), ["xcc: the meter works again"]);
+        assert_eq!(node.events(), [EventKind::Recovered]);
     }
 }
 
 #[test]
-fn each_fault_gets_one_line() {
-    let warnings = |raw: [u64; 2]| {
+fn each_fault_is_one_event() {
+    let events = |raw: [u64; 2]| {
         let mut node = Node::warm(Settings::default());
         for (seconds, raw) in [11.0, 12.0].into_iter().zip(raw) {
             node.record("xcc", seconds, &Reading::whole_node(Value::counter(joules(raw))));
         }
-        node.logged(Level::Warn)
+        node.events()
     };
     assert!(
-        matches!(&warnings([7, ORIGIN + 1200])[..], [one] if one.contains("dropped a reading: the counter went from"))
+        matches!(&events([7, ORIGIN + 1200])[..], [EventKind::DroppedReading(fault)] if fault.cause.contains("the counter went from"))
     );
-    assert!(matches!(&warnings([7, 107])[..], [one] if one.contains("the counter restarted")));
+    assert!(matches!(&events([7, 107])[..], [EventKind::Counter(CounterEvent::Restarted)]));
 }
 
 #[test]
@@ -214,10 +218,10 @@ fn a_restart_of_slurmd_loses_nothing() {
 fn a_step_whose_ledger_was_lost_goes_on_from_what_it_was_told() {
     let mut node = Node::with(Settings::default());
     let id = StepId { pid: 1, began: at(-1000.0) };
-    node.0.open_account(&StepInfo {
-        known: (joules(70_000), at(0.0)),
-        ..StepInfo::new(id, "1.0".into(), Some(1))
-    });
+    node.0.open_account(
+        &StepInfo { known: (joules(70_000), at(0.0)), ..StepInfo::new(id, "1.0".into(), Some(1)) },
+        at(0.0),
+    );
     node.xcc(20.0, 0);
     node.xcc(30.0, 3000);
     assert_eq!(node.charge(id, 30.0), 70_000 + 9000);
@@ -237,17 +241,19 @@ fn a_change_of_meter_leaves_what_a_step_has_used() {
     let mut node = Node::warm(Settings::default());
     let step = node.begin(1, 10.0);
     node.xcc(1010.0, 901_000);
-    node.restart(&Settings { sources: Some(vec!["rapl"]), ..Settings::default() }, 1010.0);
-    node.rapl(1010.0, 0);
-    node.rapl(1020.0, 500);
-    assert_eq!(node.charge(step, 1020.0), 900_500);
+    node.restart(&Settings { sources: Some(vec!["rapl"]), ..Settings::default() }, 1030.0);
+    // The load falls while slurmd is down, which only one more reading of the old meter can tell.
+    node.rapl(1030.0, 0);
+    node.xcc(1030.0, 903_000);
+    node.rapl(1040.0, 500);
+    assert_eq!((node.0.active(), node.charge(step, 1040.0)), (Some("rapl"), 902_500));
 }
 
 #[test]
 fn a_spike_at_a_steps_start_is_not_taken_from_that_step() {
     let mut node = Node::warm(Settings::default());
     let (earlier, step) = (node.begin(1, 10.0), node.begin(2, 40.0));
-    node.xcc(40.0, 104_000);
+    node.0.record("xcc", &Reading::whole_node(counter(104_000)), at(40.0), at(40.0));
     node.xcc(50.0, 5000);
     assert_eq!([earlier, step].map(|step| node.charge(step, 50.0)), [4000, 1000]);
 }
@@ -306,7 +312,7 @@ fn a_lost_gpu_is_estimated_for_a_minute_and_affects_only_itself() {
             node.fail("gpu0", seconds as f64)
         }
     }
-    assert_eq!(node.total(200.0), 100 * 200 + 50 * 71);
+    assert_eq!(node.total(200.0), 100 * 200 + 50 * 70);
 }
 
 #[test]
@@ -316,14 +322,15 @@ fn a_gpu_keeps_its_totals_when_its_index_changes() {
     node.gpu(0, "A", 0.0, 0);
     node.gpu(1, "B", 0.0, 4000);
     node.restart(&Settings::default(), 10.0);
+    node.rapl(10.0, 100);
     node.gpu(0, "B", 10.0, 4700);
     node.gpu(1, "A", 10.0, 200);
-    assert_eq!(node.total(10.0), 900);
+    assert_eq!(node.total(10.0), 1000);
 }
 
 #[test]
 fn a_lesser_meter_stands_in_and_hands_back_with_no_jump() {
-    let mut node = Node::warm(Settings::default());
+    let mut node = Node::warm(Settings { fusion: false, ..Settings::default() });
     let whole = node.begin(1, 10.0);
     let (mut late, mut before) = (None, node.total(10.0));
     // The node goes on at 100 W, of which RAPL sees 40 and a GPU's meter 20.
@@ -371,13 +378,14 @@ fn unknown_power_is_not_zero() {
 fn a_short_job_beside_a_long_one_pays_only_for_its_own_time() {
     let mut node = Node::warm(shared(Some(100)));
     let long = node.begin(1, 10.0);
-    node.survey(20.0, &[(1, 0, &[])]);
+    node.survey(&[(1, 0, &[])]);
     let short = node.begin(2, 20.0);
     node.xcc(20.0, 2000);
-    node.survey(22.0, &[(1, 0, &[]), (2, 2, &[])]);
+    node.survey(&[(1, 0, &[]), (2, 2, &[])]);
     node.xcc(22.0, 2000 + 1400);
     assert_eq!(node.charge(short, 22.0), 100 + 1200);
     node.0.close_account(short, at(22.0));
+    node.survey(&[(1, 0, &[])]);
     node.xcc(30.0, 3400 + 800);
     assert_eq!(node.charge(long, 30.0), 1000);
     assert_eq!(node.0.summary(at(30.0)).unattributed.map(Energy::whole), Some(4200 - 1300 - 1000));
@@ -388,11 +396,11 @@ fn the_steps_of_one_job_count_as_one_job_and_shares_survive_a_restart() {
     let mut node = Node::warm(shared(Some(100)));
     let (first, other) = (node.begin(1, 10.0), node.begin(2, 10.0));
     let second = StepId { pid: 3, ..first };
-    node.0.open_account(&StepInfo::new(second, "1.1".into(), Some(1)));
-    node.survey(20.0, &[(1, 3, &[]), (2, 1, &[])]);
+    node.0.open_account(&StepInfo::new(second, "1.1".into(), Some(1)), at(10.0));
+    node.survey(&[(1, 3, &[]), (2, 1, &[])]);
     node.xcc(20.0, 1000 + 5000);
     node.restart(&shared(Some(100)), 30.0);
-    node.survey(30.0, &[(1, 0, &[]), (2, 0, &[])]);
+    node.survey(&[(1, 0, &[]), (2, 0, &[])]);
     node.xcc(30.0, 1000 + 10_000);
     assert_eq!([first, second, other].map(|step| node.charge(step, 30.0)), [7000, 7000, 3000]);
 }
@@ -404,7 +412,7 @@ fn a_gpu_is_held_until_another_job_uses_it() {
     let users: [[&[u8]; 2]; 4] = [[&[], &[]], [&[0], &[]], [&[], &[]], [&[], &[0]]];
     for (tens, [first, second]) in (0..).zip(users) {
         let seconds = 10.0 * tens as f64;
-        node.survey(seconds, &[(1, 0, first), (2, 0, second)]);
+        node.survey(&[(1, 0, first), (2, 0, second)]);
         node.gpu(0, "A", seconds, 3000 * tens);
         node.xcc(seconds, 4000 * tens);
     }
@@ -416,7 +424,7 @@ fn idle_power_is_learned_while_the_node_is_empty_and_outlives_a_reboot() {
     let mut node = Node::warm(shared(None));
     node.begin(1, 10.0);
     node.xcc(20.0, 10_000);
-    let rebooted = node.0.after_reboot(shared(None).rules());
+    let rebooted = node.0.clone().after_reboot(shared(None).rules());
     assert_eq!(
         (rebooted.summary(at(0.0)).idle_power, rebooted.total(at(0.0))),
         (Some(watts(100)), Energy::ZERO)
@@ -429,7 +437,7 @@ fn a_change_of_attribution_holds_only_from_then_on() {
     let step = node.begin(1, 10.0);
     node.restart(&shared(Some(100)), 20.0);
     for seconds in [20, 30] {
-        node.survey(seconds as f64, &[(1, 0, &[])]);
+        node.survey(&[(1, 0, &[])]);
         node.xcc(seconds as f64, 100 * seconds);
     }
     assert_eq!(node.charge(step, 30.0), 1000 + 500);
@@ -450,4 +458,112 @@ fn the_public_summary_has_whole_joules_only() {
             && figures.iter().all(|rest| rest.starts_with("0)") || rest.starts_with("1000000)")),
         "{text}"
     );
+}
+
+#[test]
+fn a_suspended_job_is_charged_nothing_and_its_neighbour_pays() {
+    for (settings, expected) in [(Settings::default(), [2000, 12_000]), (shared(Some(100)), [1000, 10_500])] {
+        let mut node = Node::warm(settings);
+        let steps = [node.begin(1, 10.0), node.begin(2, 10.0)];
+        // Only the batch step hears of it, and the extern step must not pay either.
+        let mut batch = StepInfo::new(StepId { pid: 3, began: at(10.0) }, "1.batch".into(), Some(1));
+        for (seconds, used, pause) in
+            [(20.0, 2000, None), (30.0, 12_000, Some(None)), (40.0, 13_000, Some(Some(at(30.0))))]
+        {
+            batch.pause = pause.map(|to| Pause { from: at(20.0), to });
+            node.0.open_account(&batch, at(seconds - 10.0));
+            node.survey(&[(1, 0, &[]), (2, 1, &[])]);
+            node.xcc(seconds, used);
+        }
+        assert_eq!(steps.map(|step| node.charge(step, 40.0)), expected);
+    }
+}
+
+#[test]
+fn calibration_scales_the_total_and_every_step() {
+    let mut node = Node::warm(Settings { calibration: 1.25, ..Settings::default() });
+    let step = node.begin(1, 10.0);
+    node.xcc(20.0, 2000);
+    assert_eq!(
+        (node.charge(step, 20.0), node.total(20.0), node.0.power(at(20.0))),
+        (1250, 2500, Some(watts(125)))
+    );
+}
+
+#[test]
+fn a_gpu_that_is_found_again_a_second_after_a_steps_start_is_charged_from_that_start() {
+    for (restarts, others_used) in [(false, 0), (false, 9000), (true, 0)] {
+        let mut node = Node::with(Settings::default());
+        (0..3).for_each(|second| node.gpu(0, "A", second as f64, 60 * second));
+        node.0.release_gpus();
+        let step = node.begin(1, 100.0);
+        for second in 1..=4 {
+            let raw = 560 * second + if restarts { 0 } else { ORIGIN + 6000 + others_used };
+            let sample = Sample::counted("A", Part::Gpu("gpu0".into()), Ok(Value::counter(joules(raw))));
+            node.record("gpu0", 100.0 + second as f64, &Reading::new(Coverage::Gpu(None), vec![sample]));
+        }
+        assert_eq!(node.charge(step, 104.0), 4 * 560, "{restarts} {others_used}");
+    }
+}
+
+#[test]
+fn a_job_that_was_overestimated_in_a_gap_does_not_make_the_shares_exceed_the_node() {
+    let mut node = Node::warm(shared(Some(0)));
+    let long = node.begin(1, 10.0);
+    node.fail("xcc", 11.0);
+    let short = node.begin(2, 12.0);
+    let told = node.charge(short, 20.0);
+    node.0.close_account(short, at(20.0));
+    // The node drew 20 W, and not the 100 W of the estimate.
+    [30, 40, 50].into_iter().for_each(|second| node.xcc(second as f64, 1000 + 20 * (second - 10)));
+    assert_eq!((told, told + node.charge(long, 50.0)), (400, 800));
+}
+
+#[test]
+fn a_period_has_each_jobs_components_and_idle_gpus_and_the_next_begins_where_it_ends() {
+    let mut node = Node::with(Settings::default());
+    node.0.keep_periods(true, at(0.0));
+    let mut step = None;
+    for second in 0..=30u64 {
+        let (time, worked) = (second as f64, second.clamp(10, 20) - 10);
+        step = step.or_else(|| (second == 10).then(|| node.begin(7, time)));
+        node.rapl(time, 80 * second);
+        node.gpu(0, "A", time, 60 * second);
+        node.gpu(1, "B", time, 60 * second + 500 * worked);
+        node.xcc(time, 270 * second + 500 * worked);
+        step.iter().filter(|_| second == 20).for_each(|&step| node.0.close_account(step, at(time)));
+        if second == 15 || node.0.has_unrecorded_end(at(time)) || second == 30 {
+            node.0.close_period(at(time), Duration::ZERO);
+        }
+    }
+    let node_figures =
+        node.0.periods.iter().map(|period| (period.from, period.energy.whole(), period.unallocated.whole()));
+    assert_eq!(
+        node_figures.collect::<Vec<_>>(),
+        [(at(0.0), 6550, 2700), (at(15.0), 3850, 0), (at(20.0), 2700, 2700)]
+    );
+    let [JobPeriod { id: 7, ended: true, usage, .. }] = &node.0.periods[1].jobs[..] else {
+        panic!("{:?}", node.0.periods)
+    };
+    let gpus: Vec<_> =
+        usage.gpus.iter().map(|gpu| (&*gpu.key, gpu.energy.whole(), gpu.idle.as_secs())).collect();
+    assert_eq!(
+        (usage.energy, usage.cpu, usage.memory, usage.peak),
+        (joules(3850), Some(joules(400)), None, Some(watts(770)))
+    );
+    assert_eq!(gpus, [("A", 300, 5), ("B", 2800, 0)]);
+    assert!(usage.timeline.len() == 5 && usage.timeline.iter().all(|span| span.power == watts(770)));
+    assert!(node.0.accounts.jobs.is_empty());
+}
+
+#[test]
+fn a_silent_bmc_does_not_turn_a_meter_that_it_lacks_into_a_failing_one() {
+    let mut node = Node::with(Settings::default());
+    node.0.fail("xcc", Fault::unsupported("another maker"), at(0.0));
+    node.record("dcmi", 0.0, &Reading::whole_node(Value::watts(watts(100))));
+    node.restart(&Settings::default(), 10.0);
+    for meter in ["xcc", "dcmi", "dcmi", "dcmi"] {
+        node.0.fail(meter, Fault::unreachable("no answer"), at(11.0));
+    }
+    assert_eq!(["xcc", "dcmi"].map(|meter| node.0.health(meter).status()), [Status::Absent, Status::Failing]);
 }

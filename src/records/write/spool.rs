@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::energy::{Moment, Period};
 use crate::records::{BootTime, Day, Line, Time};
-use crate::state::{StateDir, format};
+use crate::state::{StateDir, envelope};
 
 const FILE: &str = "records";
 const HEADER_SIZE: usize = 256;
@@ -61,7 +61,7 @@ impl Spool {
             }
             Default::default()
         });
-        let boot: String = format::boot_id()[..4].iter().map(|byte| format!("{byte:02x}")).collect();
+        let boot: String = envelope::boot_id()[..4].iter().map(|byte| format!("{byte:02x}")).collect();
         if header.boot != boot {
             header = Header { boot, newest: None, ..header };
         }

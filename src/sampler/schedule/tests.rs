@@ -1,13 +1,17 @@
 use super::*;
-use crate::energy::{Counter, Wrap};
+use crate::energy::{Counter, Fault, Wrap};
 use crate::testing::{at, joules, watts};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
-const IDLE: Demand = Demand { edge: None, steps_run: false, jobs_share: false };
-const BUSY: Demand = Demand { steps_run: true, ..IDLE };
+const IDLE: Demand = Demand { edge: None, is_busy: false, confirm: false };
+const BUSY: Demand = Demand { is_busy: true, ..IDLE };
 
 fn counter() -> Reading {
     Reading::whole_node(Value::counter(joules(1)))
+}
+
+fn edge(seconds: f64) -> Demand {
+    Demand { edge: Some(at(seconds)), ..BUSY }
 }
 
 /// A meter that was asked at second 0, and answered after `latency` seconds.
@@ -19,65 +23,77 @@ fn read(mut schedule: Schedule, reading: &Reading, latency: f64) -> (Schedule, H
     (schedule, health)
 }
 
+fn on_bmc(latency: f64) -> (Schedule, Health) {
+    read(Schedule::new(Link::Ipmi, None), &counter(), latency)
+}
+
 fn due((schedule, health): &(Schedule, Health), demand: Demand) -> f64 {
-    schedule.due(health, true, demand).0.since(at(0.0)).as_secs_f64()
+    schedule.due(health, demand).0.since(at(0.0)).as_secs_f64()
+}
+
+fn is_awaited((schedule, health): &(Schedule, Health), seconds: f64) -> bool {
+    schedule.is_awaited(health, edge(seconds), at(seconds), at(seconds))
 }
 
 #[test]
-fn a_meter_is_read_as_seldom_as_accuracy_allows() {
-    let power = Reading::whole_node(Value::watts(watts(1)));
+fn a_meter_is_read_each_second_on_a_busy_node_and_seldom_on_an_empty_one() {
     let seven = Some(Duration::from_secs(7));
-    for (on_bmc, period, reading, latency, idle, busy) in [
-        (true, None, counter(), 0.01, 30.0, 30.0),
-        (true, None, counter(), 0.3, 30.0, 1.0),
-        (true, None, power.clone(), 0.01, 30.0, 1.0),
-        (true, seven, power, 0.01, 7.0, 7.0),
-        (false, seven, counter(), 0.0, 30.0, 1.0),
+    for (link, period, idle, busy) in [
+        (Link::Ipmi, None, 30.0, 1.0),
+        (Link::Ipmi, seven, 7.0, 7.0),
+        (Link::Kernel, seven, 30.0, 1.0),
+        (Link::Network, None, 30.0, 5.0),
     ] {
-        let meter = read(Schedule::new(on_bmc, period), &reading, latency);
+        let meter = read(Schedule::new(link, period), &counter(), 0.01);
         assert_eq!((due(&meter, IDLE), due(&meter, BUSY)), (idle, busy), "{meter:?}");
     }
-    assert_eq!(
-        due(&read(Schedule::new(true, None), &counter(), 0.01), Demand { jobs_share: true, ..BUSY }),
-        1.0
-    );
 }
 
 #[test]
 fn a_counter_is_read_well_inside_its_wrap_time() {
     let wrap = Some(Wrap { range: joules(50_000), ceiling: Some(watts(2500)) });
     let reading = Reading::whole_node(Value::Counter(Counter { energy: joules(1), wrap }));
-    assert_eq!(due(&read(Schedule::new(false, None), &reading, 0.0), IDLE), 10.0);
+    assert_eq!(due(&read(Schedule::new(Link::Kernel, None), &reading, 0.0), IDLE), 10.0);
 }
 
 #[test]
 fn edges_share_a_fresh_reading_and_cause_at_most_twenty_a_second() {
-    let meter = read(Schedule::new(true, None), &counter(), 0.01);
-    let edge = |seconds| Demand { edge: Some(at(seconds)), ..BUSY };
-    assert_eq!((due(&meter, edge(0.04)), due(&meter, edge(0.06))), (30.0, 0.05));
-    assert_eq!(
-        [0.04, 0.06].map(|seconds| meter.0.is_awaited(&meter.1, at(seconds), at(seconds))),
-        [false, true]
-    );
+    let meter = on_bmc(0.01);
+    assert_eq!((due(&meter, edge(0.04)), due(&meter, edge(0.06))), (1.0, 0.05));
+    assert_eq!([0.04, 0.06].map(|seconds| is_awaited(&meter, seconds)), [false, true]);
 }
 
 #[test]
-fn nothing_waits_for_a_meter_that_is_overdue_or_has_timed_out() {
-    let (mut schedule, mut health) = read(Schedule::new(true, None), &counter(), 0.01);
-    schedule.ask(at(5.0), TIMEOUT);
-    assert_eq!(
-        [5.1, 5.3].map(|seconds| schedule.is_awaited(&health, at(seconds), at(seconds))),
-        [true, false]
-    );
-    assert!(schedule.answer(at(5.0), at(15.0), None));
-    health.fail(Fault::failing("timed out"));
-    assert!(!schedule.is_awaited(&health, at(15.1), at(15.1)));
+fn a_meter_on_the_network_is_neither_read_nor_awaited_for_an_edge() {
+    let meter = read(Schedule::new(Link::Network, None), &counter(), 0.01);
+    assert_eq!((due(&meter, edge(4.9)), is_awaited(&meter, 4.9)), (5.0, false));
+}
+
+#[test]
+fn a_surprising_reading_or_a_lost_reply_is_followed_by_another_request_at_once() {
+    let mut meter = on_bmc(0.01);
+    assert_eq!(due(&meter, Demand { confirm: true, ..IDLE }), 0.05);
+    meter.0.ask(at(5.0), TIMEOUT);
+    meter.0.answer(at(5.0), at(6.0), None);
+    meter.1.fail(Fault::failing("timed out"));
+    assert_eq!(due(&meter, IDLE), 6.025);
+}
+
+#[test]
+fn nothing_waits_for_a_meter_that_is_slow_overdue_or_has_timed_out() {
+    assert!(!is_awaited(&on_bmc(0.3), 5.0));
+    let mut meter = on_bmc(0.01);
+    meter.0.ask(at(5.0), TIMEOUT);
+    assert_eq!([5.1, 5.3].map(|seconds| is_awaited(&meter, seconds)), [true, false]);
+    assert!(meter.0.answer(at(5.0), at(15.0), None));
+    meter.1.fail(Fault::failing("timed out"));
+    assert!(!is_awaited(&meter, 15.1));
 }
 
 #[test]
 fn a_late_answer_is_discarded_and_the_meter_is_read_again() {
     for abandoned in [false, true] {
-        let mut meter = read(Schedule::new(true, None), &counter(), 0.01);
+        let mut meter = on_bmc(0.01);
         meter.0.ask(at(5.0), TIMEOUT);
         if abandoned {
             meter.0.abandon(at(5.0), TIMEOUT);

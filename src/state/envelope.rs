@@ -1,4 +1,4 @@
-//! How the ledger, its summary and the steps' messages are stored and sent.
+//! The envelope of every file and message, in all formats.
 //!
 //! | Offset | Bytes | |
 //! |---|---|---|
@@ -8,24 +8,21 @@
 //! | 8 | 4 | The length of the rest, little-endian |
 //! | 12 | 4 | The CRC-32 of the rest |
 //! | 16 | 16 | The kernel's boot id |
-//! | 32 | | The value, in [Borsh](https://borsh.io) |
-//!
-//! Bytes after the value are ignored. Steps outlive an upgrade and keep the old plugin loaded, so a later
-//! release adds fields at the end and keeps the version; `tests/fixtures` holds it to that.
+//! | 32 | | The value |
 
 use std::sync::OnceLock;
 
-use borsh::{BorshDeserialize, BorshSerialize};
-
-use crate::energy::{Fault, FaultKind, Ledger, StepInfo, Summary};
+use super::codec::{Codec, Reader, Writer};
+use crate::energy::{Ledger, StepInfo, Summary};
 
 const MAGIC: &[u8; 6] = b"sjoule";
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 const HEADER: usize = 16;
 
 pub type BootId = [u8; 16];
 
-pub trait Stored: BorshSerialize + BorshDeserialize {
+/// A value that is a whole file or message.
+pub trait Stored: Codec {
     const KIND: u8;
 }
 
@@ -39,6 +36,14 @@ impl Stored for Summary {
 
 impl Stored for StepInfo {
     const KIND: u8 = b'C';
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Decoded<T> {
+    pub value: T,
+    pub boot: BootId,
+    /// False if a later release wrote it, with fields or variants that this one does not know.
+    pub is_complete: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -64,49 +69,40 @@ pub fn boot_id() -> BootId {
     })
 }
 
-pub fn encode<T: Stored>(value: &T, boot: BootId) -> Vec<u8> {
-    let mut bytes = [&MAGIC[..], &[T::KIND, VERSION], &[0; 8], &boot].concat();
-    // Writing to a vector cannot fail.
-    let _ = value.serialize(&mut bytes);
+pub fn seal(kind: u8, version: u8, boot: BootId, value: &[u8]) -> Vec<u8> {
+    let mut bytes = [&MAGIC[..], &[kind, version], &[0; 8], &boot, value].concat();
     let (header, rest) = bytes.split_at_mut(HEADER);
     header[8..12].copy_from_slice(&(rest.len() as u32).to_le_bytes());
     header[12..].copy_from_slice(&crc32fast::hash(rest).to_le_bytes());
     bytes
 }
 
-pub fn decode<T: Stored>(bytes: &[u8]) -> Result<(T, BootId), Damage> {
+/// The boot id and the value's bytes. Bytes after the envelope are ignored: files are written in place.
+pub fn unseal(bytes: &[u8], kind: u8, version: u8) -> Result<(BootId, &[u8]), Damage> {
     let (header, rest) = bytes.split_first_chunk::<HEADER>().ok_or(Damage::Short)?;
     let word = |at: usize| u32::from_le_bytes([header[at], header[at + 1], header[at + 2], header[at + 3]]);
-    if !header.starts_with(MAGIC) || header[6] != T::KIND {
+    if !header.starts_with(MAGIC) || header[6] != kind {
         return Err(Damage::Foreign);
     }
-    if header[7] != VERSION {
+    if header[7] != version {
         return Err(Damage::Version(header[7]));
     }
     let rest = rest.get(..word(8) as usize).ok_or(Damage::Short)?;
     if crc32fast::hash(rest) != word(12) {
         return Err(Damage::Checksum);
     }
-    let (boot, mut value) = rest.split_first_chunk().ok_or(Damage::Short)?;
-    Ok((T::deserialize(&mut value).map_err(|_| Damage::Malformed)?, *boot))
+    rest.split_first_chunk().map(|(boot, value)| (*boot, value)).ok_or(Damage::Short)
 }
 
-impl BorshSerialize for Fault {
-    fn serialize<W: std::io::Write>(&self, out: &mut W) -> std::io::Result<()> {
-        let index = FAULT_KINDS.iter().position(|&kind| kind == self.kind).unwrap_or(2);
-        (index as u8, self.to_string()).serialize(out)
-    }
+pub fn encode<T: Stored>(value: &T, boot: BootId) -> Vec<u8> {
+    let mut out = Writer::new(Vec::new());
+    value.write(&mut out);
+    seal(T::KIND, VERSION, boot, out.writer())
 }
 
-impl BorshDeserialize for Fault {
-    fn deserialize_reader<R: std::io::Read>(input: &mut R) -> std::io::Result<Self> {
-        let (index, text) = <(u8, String)>::deserialize_reader(input)?;
-        Ok(Self::new(FAULT_KINDS.get(usize::from(index)).copied().unwrap_or_default(), text))
-    }
+pub fn decode<T: Stored>(bytes: &[u8]) -> Result<Decoded<T>, Damage> {
+    let (boot, value) = unseal(bytes, T::KIND, VERSION)?;
+    let mut input = Reader { cbor: minicbor::Decoder::new(value), is_complete: true };
+    let value = T::read(&mut input).map_err(|_| Damage::Malformed)?;
+    Ok(Decoded { value, boot, is_complete: input.is_complete })
 }
-
-const FAULT_KINDS: [FaultKind; 4] =
-    [FaultKind::Absent, FaultKind::Unsupported, FaultKind::Failing, FaultKind::Unreachable];
-
-#[cfg(test)]
-mod tests;

@@ -1,12 +1,12 @@
-//! Divides one interval of a node's energy among the jobs that ran in it.
+//! Divides one span of a node's energy among the jobs that ran in it.
 
 use std::time::Duration;
 
-use super::{Energy, Fraction, GpuDevice};
+use crate::energy::{Energy, Fraction, GpuDevice};
 
-/// What the node used in an interval.
+/// What the node used in a span.
 #[derive(Clone, Debug)]
-pub struct Interval {
+pub struct Amounts {
     pub node: Energy,
     /// What the node without its GPUs would have used if idle.
     pub idle: Energy,
@@ -14,8 +14,8 @@ pub struct Interval {
     pub gpus: Vec<(Option<GpuDevice>, Energy)>,
 }
 
-/// What a job had and did in an interval.
-#[derive(Clone, Debug)]
+/// What a job had and did in a span.
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Tenant {
     /// Its part of the node's CPUs, where the kernel shows that.
     pub cpus: Option<Fraction>,
@@ -24,44 +24,58 @@ pub struct Tenant {
     pub gpus: Vec<GpuDevice>,
 }
 
-/// Each tenant's share, in their order. No share is negative, and together they are at most the node's energy.
-pub fn split(interval: &Interval, tenants: &[Tenant]) -> Vec<Energy> {
-    let node = interval.node.max(Energy::ZERO);
-    let mut shares = vec![Energy::ZERO; tenants.len()];
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Share {
+    pub energy: Energy,
+    /// The part of `energy` that is for each GPU that the job holds, by that GPU's place in the list.
+    pub gpus: Vec<(usize, Energy)>,
+}
 
-    // Meters tick at different times, so in a short interval the GPUs can read more than the node.
-    let all_gpus: Energy = interval.gpus.iter().map(|&(_, energy)| energy.max(Energy::ZERO)).sum();
+/// Each tenant's share, in their order. No share is negative, and together they are at most the node's energy.
+pub fn split(amounts: &Amounts, tenants: &[Tenant]) -> Vec<Share> {
+    let node = amounts.node.max(Energy::ZERO);
+    let mut shares = vec![Share::default(); tenants.len()];
+
+    // Meters tick at different times, so in a short span the GPUs can read more than the node.
+    let all_gpus: Energy = amounts.gpus.iter().map(|&(_, energy)| energy.max(Energy::ZERO)).sum();
     let fit = if all_gpus > node { node.of(all_gpus) } else { Fraction::ONE };
     let (mut left, mut unheld) = (node, Energy::ZERO);
-    for &(device, energy) in &interval.gpus {
+    for (index, &(device, energy)) in amounts.gpus.iter().enumerate() {
         let energy = energy.max(Energy::ZERO) * fit;
         let holds = |tenant: &Tenant| device.is_some_and(|device| tenant.gpus.contains(&device));
         left -= energy;
-        if !divide(energy, tenants.iter().map(|tenant| holds(tenant).into()), &mut shares) {
+        if !divide(energy, tenants.iter().map(|tenant| holds(tenant).into()), Some(index), &mut shares) {
             unheld += energy;
         }
     }
 
-    let idle = interval.idle.max(Energy::ZERO).min(left);
+    let idle = amounts.idle.max(Energy::ZERO).min(left);
     let (active, mut by_allocation) = (left - idle, idle + unheld);
     let all_known = tenants.iter().all(|tenant| tenant.cpu_time.is_some());
     let weight =
         |tenant: &Tenant| tenant.cpu_time.filter(|_| all_known).map_or(1, |time| time.as_micros() as u64);
-    if !divide(active, tenants.iter().map(weight), &mut shares) {
+    if !divide(active, tenants.iter().map(weight), None, &mut shares) {
         by_allocation += active;
     }
 
     for (share, fraction) in shares.iter_mut().zip(allocations(tenants)) {
-        *share += by_allocation * fraction;
+        share.energy += by_allocation * fraction;
     }
     shares
 }
 
 /// Adds `energy` to `shares` in proportion to `weights`. False if they are all zero.
-fn divide(energy: Energy, weights: impl Iterator<Item = u64> + Clone, shares: &mut [Energy]) -> bool {
+fn divide(
+    energy: Energy,
+    weights: impl Iterator<Item = u64> + Clone,
+    gpu: Option<usize>,
+    shares: &mut [Share],
+) -> bool {
     let total = weights.clone().fold(0, u64::saturating_add);
     for (share, weight) in shares.iter_mut().zip(weights).filter(|&(_, weight)| weight > 0) {
-        *share += energy * Fraction::new(weight, total);
+        let part = energy * Fraction::new(weight, total);
+        share.energy += part;
+        share.gpus.extend(gpu.map(|index| (index, part)));
     }
     total > 0
 }
@@ -97,8 +111,8 @@ mod tests {
 
     fn shares(node: u64, idle: u64, gpus: &[u64], tenants: &[Tenant]) -> Vec<u64> {
         let gpus = (0..).zip(gpus).map(|(minor, &used)| (Some(GpuDevice(minor)), joules(used))).collect();
-        let interval = Interval { node: joules(node), idle: joules(idle), gpus };
-        split(&interval, tenants).into_iter().map(Energy::whole).collect()
+        let amounts = Amounts { node: joules(node), idle: joules(idle), gpus };
+        split(&amounts, tenants).into_iter().map(|share| share.energy.whole()).collect()
     }
 
     #[test]
@@ -124,10 +138,10 @@ mod tests {
         assert_eq!(shares(1000, 200, &[], &jobs), [500, 500]);
     }
 
-    fn intervals() -> impl Strategy<Value = Interval> {
+    fn any_amounts() -> impl Strategy<Value = Amounts> {
         let energy = || (0..1u64 << 40).prop_map(|micro| Energy::from_micro(micro) - joules(1000));
         let gpus = vec((of((0..4u8).prop_map(GpuDevice)), energy()), 0..5);
-        (energy(), energy(), gpus).prop_map(|(node, idle, gpus)| Interval { node, idle, gpus })
+        (energy(), energy(), gpus).prop_map(|(node, idle, gpus)| Amounts { node, idle, gpus })
     }
 
     fn tenants() -> impl Strategy<Value = Tenant> {
@@ -143,27 +157,27 @@ mod tests {
         #![proptest_config(seeded())]
 
         #[test]
-        fn shares_are_not_negative_and_add_up_to_at_most_the_node(interval in intervals(), jobs in vec(tenants(), 0..9)) {
-            let shares = split(&interval, &jobs);
-            prop_assert!(shares.iter().all(|&share| share >= Energy::ZERO));
-            prop_assert!(shares.into_iter().sum::<Energy>() <= interval.node.max(Energy::ZERO));
+        fn shares_are_not_negative_and_add_up_to_at_most_the_node(amounts in any_amounts(), jobs in vec(tenants(), 0..9)) {
+            let shares = split(&amounts, &jobs);
+            prop_assert!(shares.iter().all(|share| share.energy >= Energy::ZERO));
+            prop_assert!(shares.iter().map(|share| share.energy).sum::<Energy>() <= amounts.node.max(Energy::ZERO));
         }
 
         #[test]
-        fn the_order_of_jobs_does_not_matter(interval in intervals(), mut jobs in vec(tenants(), 1..9), turn in 0..9usize) {
-            let mut shares = split(&interval, &jobs);
+        fn the_order_of_jobs_does_not_matter(amounts in any_amounts(), mut jobs in vec(tenants(), 1..9), turn in 0..9usize) {
+            let mut shares = split(&amounts, &jobs);
             let turn = turn % jobs.len();
             jobs.rotate_left(turn);
             jobs.reverse();
             shares.rotate_left(turn);
             shares.reverse();
-            prop_assert_eq!(split(&interval, &jobs), shares);
+            prop_assert_eq!(split(&amounts, &jobs), shares);
         }
 
         #[test]
-        fn an_exclusive_job_gets_everything(interval in intervals(), job in tenants(), confined: bool) {
+        fn an_exclusive_job_gets_everything(amounts in any_amounts(), job in tenants(), confined: bool) {
             let job = Tenant { cpus: confined.then_some(Fraction::ONE), ..job };
-            prop_assert_eq!(split(&interval, &[job]), [interval.node.max(Energy::ZERO)]);
+            prop_assert_eq!(split(&amounts, &[job])[0].energy, amounts.node.max(Energy::ZERO));
         }
     }
 }

@@ -2,9 +2,7 @@
 
 use std::time::Duration;
 
-use borsh::{BorshDeserialize, BorshSerialize};
-
-use super::{Fault, FaultKind, Moment};
+use crate::energy::{FRESH, Fault, FaultKind, Moment};
 
 const FAILURES_IN_A_ROW: u32 = 3;
 const FIRST_RETRY: Duration = Duration::from_secs(1);
@@ -12,7 +10,7 @@ const LONGEST_RETRY: Duration = Duration::from_secs(30);
 /// A BMC that is still starting may disown a command that it later serves.
 const ASK_AGAIN: Duration = Duration::from_secs(3600);
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Status {
     #[default]
     Unprobed,
@@ -21,13 +19,13 @@ pub enum Status {
     Failing,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, BorshSerialize, BorshDeserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Health {
     /// When the meter last gave a good reading.
     pub last_good: Option<Moment>,
     /// Why the last attempt failed, if it did.
     pub fault: Option<Fault>,
-    failures: u32,
+    pub failures: u32,
 }
 
 impl Health {
@@ -63,6 +61,8 @@ impl Health {
         Some(match (self.fault.as_ref()?.kind, self.status()) {
             (FaultKind::Unsupported, Status::Absent) => ASK_AGAIN,
             (_, Status::Absent) => LONGEST_RETRY,
+            // One bad reply is usually followed by a good one.
+            (_, Status::Present) if self.failures == 1 => FRESH,
             _ => (FIRST_RETRY * (1 << self.failures.saturating_sub(FAILURES_IN_A_ROW).min(5)))
                 .min(LONGEST_RETRY),
         })
@@ -84,7 +84,7 @@ mod tests {
             })
             .collect();
         let (present, failing) = (Status::Present, Status::Failing);
-        assert_eq!(seen[..3], [(present, 1), (present, 1), (failing, 1)]);
+        assert_eq!(seen[..3], [(present, 0), (present, 1), (failing, 1)]);
         assert_eq!(seen[3..8], [2, 4, 8, 16, 30].map(|seconds| (failing, seconds)));
         assert_eq!(seen[99], (failing, 30));
         health.succeed(Moment::BOOT);

@@ -1,0 +1,156 @@
+//! A job's account on this node: when it ran, and what it used, by component and over time.
+
+use std::time::Duration;
+
+use super::shares::ShareState;
+use super::span::Span;
+use crate::energy::{Energy, Fraction, GpuUsage, JobId, JobPeriod, JobUsage, Moment, Power, PowerSpan};
+
+/// A span of the timeline is about a sixteenth of the job's age long, within these limits.
+const TIMELINE_SPANS: [Duration; 2] = [Duration::from_millis(900), Duration::from_secs(50)];
+/// A period is at most a quarter of an hour long, so only a node that writes no records reaches this.
+const LONGEST_TIMELINE: usize = 128;
+
+/// A time in which a job is charged nothing: it is suspended, or has no step on this node.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Pause {
+    pub from: Moment,
+    /// `None` while it lasts.
+    pub to: Option<Moment>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct JobAccount {
+    pub began: Moment,
+    pub ended: Option<Moment>,
+    /// The pauses that are not yet settled.
+    pub pauses: Vec<Pause>,
+    /// Its start, or the end of its last pause.
+    pub running_since: Moment,
+    pub usage: JobUsage,
+    /// With shares, its energy as it stood at its end.
+    pub told: Option<Energy>,
+    pub share: ShareState,
+    /// What periods have taken of `usage`, and up to when.
+    pub recorded: JobUsage,
+    pub recorded_to: Moment,
+    pub peak_in_period: Option<Power>,
+}
+
+impl JobAccount {
+    pub fn new(began: Moment) -> Self {
+        Self { began, running_since: began, recorded_to: began, ..Self::default() }
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.ended.is_none() && self.pauses.iter().all(|pause| pause.to.is_some())
+    }
+
+    /// Whether it is charged for the time that begins at `moment`.
+    pub fn runs_at(&self, moment: Moment) -> bool {
+        let within = |from: Moment, to: Option<Moment>| from <= moment && to.is_none_or(|to| moment < to);
+        within(self.began, self.ended) && !self.pauses.iter().any(|pause| within(pause.from, pause.to))
+    }
+
+    /// The moments at which it starts or stops being charged.
+    pub fn edges(&self) -> impl Iterator<Item = Moment> {
+        let pauses = self.pauses.iter().flat_map(|pause| [Some(pause.from), pause.to]);
+        pauses.chain([Some(self.began), self.ended]).flatten()
+    }
+
+    /// Notes that a step of it is charged from `moment` on.
+    pub fn add_step(&mut self, moment: Moment) {
+        if let Some(ended) = self.ended.take().filter(|&ended| ended < moment) {
+            self.pauses.push(Pause { from: ended, to: Some(moment) });
+            self.running_since = moment;
+        }
+        (self.began, self.told) = (self.began.min(moment), None);
+    }
+
+    pub fn suspend(&mut self, moment: Moment) {
+        if self.is_running() {
+            self.pauses.push(Pause { from: moment, to: None });
+        }
+    }
+
+    pub fn resume(&mut self, moment: Moment) {
+        for pause in self.pauses.iter_mut().filter(|pause| pause.to.is_none()) {
+            (pause.to, self.running_since) = (Some(moment), moment);
+        }
+    }
+
+    pub fn note_power(&mut self, power: Power) {
+        self.usage.peak = self.usage.peak.max(Some(power));
+        self.peak_in_period = self.peak_in_period.max(Some(power));
+    }
+
+    /// Charges it for `span`, in which it is the job at `index`.
+    pub fn book(&mut self, span: &Span, index: usize) {
+        let whole = || span.gpus.iter().map(|gpu| gpu.energy).enumerate().collect();
+        let share = span.shares.as_ref().map(|shares| &shares[index]);
+        let (energy, gpus): (_, Vec<_>) =
+            share.map_or_else(|| (span.energy, whole()), |share| (share.energy, share.gpus.clone()));
+        // The processors and the memory go as all does that is not for a held GPU.
+        let part = span.shares.as_ref().map_or(Fraction::ONE, |shares| {
+            let of_gpus = |gpus: &[(usize, Energy)]| gpus.iter().map(|&(_, energy)| energy).sum::<Energy>();
+            let held = span.gpus.iter().enumerate().filter(|&(place, _)| {
+                shares.iter().any(|share| share.gpus.iter().any(|&(other, _)| other == place))
+            });
+            (energy - of_gpus(&gpus)).of(span.energy - held.map(|(_, gpu)| gpu.energy).sum())
+        });
+        let usage = &mut self.usage;
+        usage.energy += energy;
+        usage.estimated += span.estimated * energy.of(span.energy);
+        for (total, used) in [(&mut usage.cpu, span.cpu), (&mut usage.memory, span.memory)] {
+            *total = used.map(|used| total.unwrap_or_default() + used * part).or(*total);
+        }
+        for (gpu, energy) in gpus.into_iter().map(|(place, energy)| (&span.gpus[place], energy)) {
+            let place = usage.gpus.iter().position(|known| known.key == gpu.key).unwrap_or_else(|| {
+                usage.gpus.push(GpuUsage {
+                    key: gpu.key.into(),
+                    name: gpu.name.into(),
+                    ..GpuUsage::default()
+                });
+                usage.gpus.len() - 1
+            });
+            let known = &mut usage.gpus[place];
+            known.energy += energy;
+            known.idle =
+                known.idle.saturating_add(if gpu.is_idle { span.duration() } else { Duration::ZERO });
+        }
+        if span.to > self.recorded_to {
+            self.extend_timeline(span.from.max(self.recorded_to), span.to, energy.per(span.duration()));
+        }
+    }
+
+    fn extend_timeline(&mut self, from: Moment, to: Moment, power: Power) {
+        let length = (from.since(self.began) / 16).clamp(TIMELINE_SPANS[0], TIMELINE_SPANS[1]);
+        let timeline = &mut self.usage.timeline;
+        match timeline.last_mut().filter(|last| last.to == from && from.since(last.from) < length) {
+            Some(last) => {
+                last.power += (power - last.power) * Fraction::of_time(to.since(from), to.since(last.from));
+                last.to = to;
+            }
+            None => timeline.push(PowerSpan { from, to, power }),
+        }
+        timeline.drain(..timeline.len().saturating_sub(LONGEST_TIMELINE));
+    }
+
+    /// What no period has taken yet of `usage`, which is this job's up to `now`.
+    pub fn take_period(&mut self, id: JobId, usage: &JobUsage, now: Moment) -> Option<JobPeriod> {
+        let to = self.ended.unwrap_or(now).min(now);
+        let from = std::mem::replace(&mut self.recorded_to, to).min(to);
+        let mut usage = usage.rounded().take_new(&mut self.recorded);
+        let mean = (to > from).then(|| usage.energy.per(to.since(from)).rounded());
+        usage.peak = self.peak_in_period.take().map(Power::rounded).max(mean);
+        self.usage.timeline.clear();
+        let ended = self.ended.is_some_and(|ended| ended <= now);
+        (to > from || usage.energy > Energy::ZERO).then(|| JobPeriod {
+            id,
+            from,
+            to,
+            ended,
+            usage: usage.fitted(),
+        })
+    }
+}

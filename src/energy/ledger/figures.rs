@@ -1,0 +1,165 @@
+//! Reads the node's figures out of the ledger.
+
+use super::Ledger;
+use crate::energy::accounts::Accounts;
+use crate::energy::meters::MeterState;
+use crate::energy::meters::channel::Channel;
+use crate::energy::node;
+use crate::energy::{
+    Component, Energy, JobSummary, JobUsage, MeterSummary, Moment, POWER_WINDOW, Part, Power, RECENT,
+    StepSummary, Summary,
+};
+
+impl Ledger {
+    /// The accounts as they would be if all were settled up to `until`.
+    pub(super) fn projected(&self, until: Moment) -> Accounts {
+        let mut accounts = self.accounts.clone();
+        self.spans(until, self.accounts.steps.values().map(|step| step.since))
+            .iter()
+            .for_each(|span| accounts.book(span));
+        accounts
+    }
+
+    /// How far the readings reach on which the latest energy depends.
+    pub(super) fn reach(&self) -> Option<Moment> {
+        self.immediate_channels()
+            .filter(|channel| channel.lost_at.is_none())
+            .filter_map(Channel::read_at)
+            .min()
+    }
+
+    fn immediate_channels(&self) -> impl Iterator<Item = &Channel> {
+        node::channels(&self.meters, self.node.basis.immediate()).filter(|channel| !channel.released)
+    }
+
+    /// Up to when the node's total is shown. One missed reading is no gap yet, since an estimate that was shown
+    /// can never be taken back.
+    pub(super) fn shown_until(&self, now: Moment) -> Moment {
+        let in_gap = |channel: &&Channel| {
+            channel.lost_at.is_some()
+                || channel.missing_since.is_some_and(|since| now.since(since) >= POWER_WINDOW)
+        };
+        let read =
+            self.immediate_channels().filter(|channel| !in_gap(channel)).filter_map(Channel::read_at).min();
+        read.unwrap_or(now).max(self.settled)
+    }
+
+    /// The node's total. It never falls: after too high an estimate, it waits for the counter.
+    pub fn total(&self, now: Moment) -> Energy {
+        self.shown.max(self.energy_until(self.shown_until(now)) - self.withheld)
+    }
+
+    fn energy_until(&self, until: Moment) -> Energy {
+        let (mut rest, mut from) = (Energy::ZERO, self.settled);
+        for interval in &self.open {
+            rest += interval.level * interval.to.min(until).since(from);
+            from = interval.to;
+        }
+        rest += self.node.model.level.unwrap_or_default() * until.since(from);
+        self.accounts.node.energy
+            + self.node.energy(&self.meters, self.settled, until, rest).times(self.rules.calibration)
+    }
+
+    /// The node's recent power. It is unknown if nothing has measured the node for a while.
+    pub fn power(&self, now: Moment) -> Option<Power> {
+        let is_current =
+            self.active().is_none_or(|name| self.meter(name).is_some_and(|meter| meter.is_current(now)));
+        let power =
+            self.node.power(&self.meters, now).filter(|_| is_current || !self.node.basis.covered.is_empty());
+        power.map(|power| power.times(self.rules.calibration))
+    }
+
+    /// The node's mean power since it was first read, weighted by time.
+    pub fn mean_power(&self, now: Moment) -> Option<Power> {
+        let until = self.reach()?.max(self.settled);
+        let span = until.since(self.began?);
+        if span < POWER_WINDOW { self.power(now) } else { Some(self.energy_until(until).per(span)) }
+    }
+
+    /// When the meter that gives the total last gave a good reading.
+    pub fn read_at(&self) -> Option<Moment> {
+        let basis = &self.node.basis;
+        let names = basis.active.iter().chain(basis.added.iter().filter(|_| basis.active.is_none()));
+        names.filter_map(|name| self.health(name).last_good).max()
+    }
+
+    /// The breakdown. Each component comes from one meter, and GPUs from their own where they have one.
+    pub(super) fn components(&self, energy: impl Fn(&Channel) -> Energy, now: Moment) -> Vec<Component> {
+        let gpus_have_meters = self.meters.iter().any(|meter| meter.is_gpu() && meter.is_in_use());
+        let mut meters: Vec<_> = self.meters.iter().collect();
+        // The shorter name comes first, so that gpu2 precedes gpu10.
+        meters.sort_by_key(|meter| (meter.is_gpu(), meter.name.len(), &meter.name));
+        let mut parts = vec![&Part::Cpu, &Part::Memory];
+        for meter in meters {
+            let is_doubled =
+                |part: &Part| matches!(part, Part::Gpu(_)) && gpus_have_meters && !meter.is_gpu();
+            let own = meter.channels.iter().map(|channel| &channel.part).filter(|part| !is_doubled(part));
+            own.for_each(|part| parts.extend((!parts.contains(&part)).then_some(part)));
+        }
+        let component = |part: &Part| {
+            let is_recent = |channel: &&Channel| {
+                !channel.released && channel.missing_since.is_none_or(|since| now.since(since) < RECENT)
+            };
+            let powers = self.channels_of(part).filter(is_recent).filter_map(|channel| channel.power_at(now));
+            let energy = self.channels_of(part).map(&energy).reduce(|sum, energy| sum + energy)?;
+            Some(Component {
+                name: part.name()?.into(),
+                energy,
+                power: powers.reduce(|sum, power| sum + power),
+            })
+        };
+        parts.into_iter().filter_map(component).collect()
+    }
+
+    /// Every energy in it reaches as far as the node's total does, so that the parts never exceed the whole.
+    pub fn summary(&self, now: Moment) -> Summary {
+        let (power, accounts) = (self.power(now), self.projected(self.shown_until(now).min(now)));
+        let power_of = |job| power.map(|power| power * self.likely_part(job));
+        let steps = accounts.steps.iter().map(|(id, step)| StepSummary {
+            name: step.name.clone(),
+            job: step.job,
+            began: id.began,
+            energy: step.energy.max(Energy::ZERO),
+            power: power_of(step.job),
+        });
+        let jobs = accounts.jobs.iter().filter(|(_, job)| job.ended.is_none()).map(|(&id, job)| {
+            let usage = JobUsage::fitted(job.usage.clone());
+            JobSummary { id, energy: usage.energy, power: power_of(Some(id)), began: job.began, usage }
+        });
+        let (basis, learned) = (&self.node.basis, &self.node.model.learned);
+        Summary {
+            at: now,
+            active: self.source().map(String::from),
+            read_at: self.read_at(),
+            gpus_added: basis.gpus_added,
+            energy: self.total(now),
+            estimated: accounts.node.estimated,
+            power,
+            mean_power: self.mean_power(now),
+            components: self.components(|channel| channel.shown, now),
+            meters: self.meters.iter().map(MeterState::summary).collect(),
+            attribution: self.rules.attribution,
+            steps: steps.collect(),
+            jobs: jobs.collect(),
+            unattributed: self.is_shared().then_some(self.shown_unallocated),
+            idle_power: self.rules.idle.or(accounts.idle.power).filter(|_| self.is_shared()),
+            began: self.began,
+            partial: basis.is_partial(),
+            follows_gpus: learned.follows_gpus,
+            gain: learned.gain(),
+        }
+    }
+}
+
+impl MeterState {
+    fn summary(&self) -> MeterSummary {
+        MeterSummary {
+            name: self.name.clone(),
+            status: self.health.status(),
+            fault: self.health.fault.clone(),
+            coverage: self.coverage,
+            watts_only: self.coverage.is_some() && !self.is_counter(),
+            read_at: self.health.last_good,
+        }
+    }
+}

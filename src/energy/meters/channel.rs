@@ -1,0 +1,292 @@
+//! One figure of a meter, such as a RAPL zone or a GPU: its running total, from a counter or from watts.
+
+use std::time::Duration;
+
+use super::counter::{Change, CounterEvent, CounterTracker, Rejection};
+use super::history::History;
+use crate::energy::{Counter, Energy, EventKind, FRESH, Moment, Odometer, POWER_WINDOW, Part, Power, Value};
+
+/// A counter may gain this much more than expected, and watts may change by this much, without a second reading.
+const COUNTER_SLACK: Energy = Energy::from_whole(300);
+const WATTS_SLACK: Power = Power::from_whole(100);
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Channel {
+    pub key: String,
+    pub part: Part,
+    /// Whether it adds to its meter's total.
+    pub counted: bool,
+    pub history: History,
+    /// Recent power, and the lowest and the highest that it has been.
+    pub power: Option<Power>,
+    pub lowest: Option<Power>,
+    pub highest: Power,
+    /// `None` for a channel that gives watts.
+    pub counter: Option<CounterTracker>,
+    /// A surprising value that waits for the next reading.
+    pub held_counter: Option<(Energy, Moment)>,
+    pub held_watts: Option<(Power, Moment)>,
+    /// The last value of a counter that is too coarse for steps, and the total at that time.
+    pub odometer: Option<(Energy, Energy)>,
+    /// When it was first found without a good sample, if it has had none since.
+    pub missing_since: Option<Moment>,
+    /// When the estimate of a missing channel ends, if it does.
+    pub lost_at: Option<Moment>,
+    /// Whether it is left unread on purpose, as a GPU is on an empty node.
+    pub released: bool,
+    /// The highest total that it has had.
+    pub shown: Energy,
+}
+
+/// What a channel needs to know of the ledger to take in a sample.
+#[derive(Clone, Copy, Default)]
+pub struct Context<'a> {
+    pub limit: Power,
+    /// The recent starts and ends of steps.
+    pub edges: &'a [Moment],
+    /// Since when running steps need a figure, in case this is the channel's first sample.
+    pub needed_since: Option<Moment>,
+    /// The model's estimate of this channel's energy since its last point, where it has one.
+    pub expected: Option<Energy>,
+}
+
+impl Channel {
+    /// Takes in a sample, and adds what is worth telling to `events`.
+    pub fn record(
+        &mut self,
+        value: Value,
+        at: Moment,
+        context: Context<'_>,
+        events: &mut Vec<EventKind>,
+    ) -> Result<(), Rejection> {
+        let at = at.max(self.read_at().unwrap_or(at));
+        match value {
+            Value::Counter(counter) => self.count(counter, at, context, events)?,
+            Value::Watts(power, odometer) => self.sample(power, odometer, at, context, events)?,
+        }
+        if let Some(power) = self.power {
+            (self.lowest, self.highest) =
+                (Some(self.lowest.unwrap_or(power).min(power)), self.highest.max(power));
+        }
+        if !self.awaits_confirmation() {
+            (self.missing_since, self.lost_at, self.released) = (None, None, false);
+        }
+        self.shown = self.shown.max(self.history.total_at(at));
+        Ok(())
+    }
+
+    fn count(
+        &mut self,
+        counter: Counter,
+        at: Moment,
+        context: Context<'_>,
+        events: &mut Vec<EventKind>,
+    ) -> Result<(), Rejection> {
+        let Some(tracker) = &self.counter else {
+            self.begin_or_bridge(at, context);
+            (self.counter, self.held_watts) = (Some(CounterTracker::new(counter.energy, at)), None);
+            return Ok(());
+        };
+        // Much later, even a spike would be below the counter, so the held value is dropped. This reading has its
+        // energy too, unless the counter wraps so quickly that no reading can be spared.
+        let is_usable = |&(_, seen): &(Energy, Moment)| {
+            at.since(seen) <= POWER_WINDOW || counter.wrap.is_some_and(|wrap| wrap.ceiling.is_some())
+        };
+        if let Some((raw, seen)) = self.held_counter.take().filter(is_usable) {
+            if tracker.gain(raw, counter, at.since(seen), context.limit).is_some() {
+                let gain = tracker.least_gain(Counter { energy: raw, ..counter }, seen, context.limit);
+                self.highest = self
+                    .highest
+                    .max(gain.unwrap_or_default().per(seen.since(tracker.changed_at).max(POWER_WINDOW / 2)));
+                self.follow(Counter { energy: raw, ..counter }, seen, context, events)?;
+                return self.count(counter, at, Context { expected: None, ..context }, events);
+            }
+            events.push(EventKind::SpikeDropped);
+        }
+        let elapsed = at.since(tracker.changed_at);
+        let gain = tracker.least_gain(counter, at, context.limit);
+        let usual = self.power.map(|power| {
+            self.expected(at, context) + (self.highest - power) * elapsed.min(POWER_WINDOW) + COUNTER_SLACK
+        });
+        if gain.zip(usual).is_some_and(|(gain, usual)| gain > usual) {
+            self.held_counter = Some((counter.energy, at));
+            return Ok(());
+        }
+        self.follow(counter, at, context, events)
+    }
+
+    fn follow(
+        &mut self,
+        counter: Counter,
+        at: Moment,
+        context: Context<'_>,
+        events: &mut Vec<EventKind>,
+    ) -> Result<(), Rejection> {
+        let (expected, last) = (self.expected(at, context), self.history.last().unwrap_or_default());
+        let before = if self.released { self.lowest } else { self.power };
+        let Some(tracker) = &mut self.counter else { return Ok(()) };
+        match tracker.follow(counter, at, expected, context.limit)? {
+            Change::None => return Ok(()),
+            Change::Gained(gain, at, event) => {
+                let estimated = matches!(event, Some(CounterEvent::Lapped | CounterEvent::Resumed));
+                // Where within a coarse counter's tick its energy was used is unknown, edge or no edge.
+                let edges = if tracker.is_coarse() { &[] } else { context.edges };
+                self.history.add(at, gain, estimated, edges, before);
+                events.extend(event.map(EventKind::Counter));
+            }
+            Change::Jumped { from, to, since, .. }
+                if to < from && !self.released && self.history.take_back(at, from - to - since) =>
+            {
+                events.push(EventKind::Counter(CounterEvent::Retreated));
+            }
+            Change::Jumped { to, seen, since, .. } => {
+                // A counter that began again from zero shows the least that the gap can have used. One that
+                // began elsewhere, or that shows far more than recent power explains, proves nothing.
+                let believable =
+                    self.power.map_or(context.limit, |power| power.scaled(10, 1).min(context.limit));
+                let least = if to <= believable * seen.since(last.at) { to } else { Energy::ZERO };
+                self.history.add(
+                    seen,
+                    expected.part(last.at..at, seen).max(least),
+                    true,
+                    context.edges,
+                    before,
+                );
+                self.history.add(at, since, false, context.edges, None);
+                // A GPU's counter restarts with its driver, which is usual on an empty node.
+                events.extend((!self.released).then_some(EventKind::Counter(CounterEvent::Restarted)));
+            }
+        }
+        self.power = self.history.power().map(|power| power.min(context.limit)).or(self.power);
+        Ok(())
+    }
+
+    fn sample(
+        &mut self,
+        power: Power,
+        odometer: Option<Odometer>,
+        at: Moment,
+        context: Context<'_>,
+        events: &mut Vec<EventKind>,
+    ) -> Result<(), Rejection> {
+        if !(Power::ZERO..=context.limit).contains(&power) {
+            return Err(Rejection::Watts(power));
+        }
+        let differ = |one: Power, other: Power| {
+            one.max(other) - one.min(other) > one.min(other).scaled(1, 2) + WATTS_SLACK
+        };
+        if let Some(((held, seen), before)) = self.held_watts.take().zip(self.power) {
+            // It is confirmed by a reading that is near it, or further on in the same direction.
+            if !differ(held, power) || (held > before) == (power > held) {
+                self.integrate(held, None, seen, context);
+            } else {
+                events.push(EventKind::SpikeDropped);
+            }
+        }
+        // The first reading after a release has only a guess to be held against.
+        if self.power.is_some_and(|before| differ(before, power)) && !self.released {
+            self.held_watts = Some((power, at));
+        } else {
+            self.integrate(power, odometer, at, context);
+        }
+        Ok(())
+    }
+
+    fn integrate(&mut self, power: Power, odometer: Option<Odometer>, at: Moment, context: Context<'_>) {
+        let gap = self.missing_since.take().is_some();
+        let Some((last, before)) = self.history.last().zip(self.power) else {
+            self.history.begin(context.needed_since.map_or(at, |since| since.min(at)), self.shown, None);
+            self.history.push(at, power * at.since(context.needed_since.unwrap_or(at)), true, false);
+            self.odometer = odometer.map(|odometer| (odometer.energy, self.history.total_at(at)));
+            (self.power, self.counter) = (Some(power), None);
+            return;
+        };
+        // The load most likely changed at a step's edge, if one lies between the readings.
+        let edges = context.edges.iter().copied().filter(|&edge| last.at + FRESH < edge && edge + FRESH < at);
+        let change = edges.max().unwrap_or(if self.released || self.lost_at.is_some() {
+            at
+        } else {
+            last.at + at.since(last.at) / 2
+        });
+        let mut gains = [self.total_at(change) - last.total, power * at.since(change)];
+        if let Some((Odometer { energy, resolution }, (raw, total_then))) =
+            odometer.zip(self.odometer).filter(|_| gap)
+        {
+            let (counted, sum) = (total_then + (energy - raw) - last.total, gains[0] + gains[1]);
+            if energy > raw
+                && counted + resolution >= Energy::ZERO
+                && counted <= context.limit * at.since(last.at) + resolution
+            {
+                let bounded = sum.min(counted + resolution).max(counted - resolution);
+                gains = [bounded * gains[0].of(sum), bounded - bounded * gains[0].of(sum)];
+            }
+        }
+        if before != power || gap {
+            self.history.push(change, gains[0], gap, true);
+            gains[0] = Energy::ZERO;
+        }
+        self.history.push(at, gains[0] + gains[1], gap, false);
+        self.odometer =
+            odometer.map(|odometer| (odometer.energy, self.history.total_at(at))).or(self.odometer);
+        (self.power, self.counter, self.held_counter) = (Some(power), None, None);
+    }
+
+    /// Starts the history, or carries it on to `at` if the channel gave watts so far.
+    fn begin_or_bridge(&mut self, at: Moment, context: Context<'_>) {
+        match self.history.last() {
+            Some(_) => self.history.push(at, self.expected(at, context), self.missing_since.is_some(), false),
+            None => self.history.begin(at, self.shown, context.needed_since),
+        }
+    }
+
+    fn expected(&self, at: Moment, context: Context<'_>) -> Energy {
+        context.expected.unwrap_or_else(|| self.total_at(at) - self.history.total_at(at)).max(Energy::ZERO)
+    }
+
+    /// The total at `moment`. After the last reading it is carried forward at recent power.
+    pub fn total_at(&self, moment: Moment) -> Energy {
+        let Some(last) = self.history.last() else { return self.shown };
+        let until = self.lost_at.map_or(moment, |lost| moment.min(lost));
+        self.history.total_at(moment) + self.power.unwrap_or_default() * until.since(last.at)
+    }
+
+    pub fn estimated_time(&self, from: Moment, to: Moment) -> Duration {
+        self.history.estimated_time(from, to, self.missing_since.is_some())
+    }
+
+    /// How far the readings reach.
+    pub fn read_at(&self) -> Option<Moment> {
+        self.history.last().map(|point| point.at)
+    }
+
+    pub fn is_lost(&self, now: Moment) -> bool {
+        self.lost_at.is_some_and(|lost| lost <= now)
+    }
+
+    pub fn power_at(&self, now: Moment) -> Option<Power> {
+        self.power.filter(|_| !self.is_lost(now))
+    }
+
+    pub fn awaits_confirmation(&self) -> bool {
+        self.held_counter.is_some() || self.held_watts.is_some()
+    }
+
+    /// Notes that the channel is left unread while it is idle. It is estimated at its idle power meanwhile.
+    pub fn release(&mut self) {
+        let is_loaded =
+            self.power.zip(self.lowest).is_some_and(|(power, lowest)| power > lowest.scaled(3, 2));
+        if is_loaded && self.lost_at.is_none() {
+            self.power = self.lowest;
+        }
+        self.released = true;
+    }
+
+    /// Keeps the total, and forgets the readings: the channel is not going to be read for a while.
+    pub fn deactivate(&mut self) {
+        let (key, part) = (std::mem::take(&mut self.key), std::mem::take(&mut self.part));
+        *self = Self { key, part, counted: self.counted, shown: self.shown, ..Self::default() };
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,191 @@
+//! Follows a hardware counter's raw value through wraps, resets, coarse ticks and standstills.
+
+use std::time::Duration;
+
+use crate::energy::{Counter, Energy, Moment, Power};
+
+/// Two readings can differ by this much more time than passed between them, unless the counter is known to be coarse.
+const USUAL_TICK: Duration = Duration::from_secs(1);
+/// A counter that is seen to stand still for the shorter time is coarse. After the longer one, it is broken.
+const COARSE: Duration = Duration::from_millis(400);
+const STANDSTILL: Duration = Duration::from_secs(16);
+/// A coarse counter's tick is the mean of at most this many.
+const MOST_TICKS: u32 = 64;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct CounterTracker {
+    /// The last value that was believed.
+    pub raw: Energy,
+    /// When the counter took that value, when it was first read with it, and when last.
+    pub changed_at: Moment,
+    pub first_seen: Moment,
+    pub last_seen: Moment,
+    /// Whether the reading before `first_seen` was recent enough to time the change.
+    pub timed: bool,
+    /// The time between the changes of a coarse counter, and how many of them that is the mean of.
+    pub tick: Duration,
+    pub ticks: u32,
+    /// An impossible value. The counter has jumped there if the next one carries on from it.
+    pub suspect: Option<(Energy, Moment)>,
+}
+
+/// What is worth telling about a counter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CounterEvent {
+    Wrapped,
+    /// It was unread for longer than it takes to wrap.
+    Lapped,
+    /// Its last values were too high.
+    Retreated,
+    Restarted,
+    /// It moves again, from where it stood.
+    Resumed,
+    /// It moves only this often.
+    Coarse(Duration),
+}
+
+/// How a believed value relates to the one before.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Change {
+    None,
+    /// It gained this much, up to this moment.
+    Gained(Energy, Moment, Option<CounterEvent>),
+    /// It jumped to `to` at about `seen`, and has gained `since` from there.
+    Jumped {
+        from: Energy,
+        to: Energy,
+        seen: Moment,
+        since: Energy,
+    },
+}
+
+/// Why a value is not believed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Rejection {
+    #[error("the counter went from {from} to {to}, which EnergyMaxWatts does not allow")]
+    Jump { from: Energy, to: Energy },
+    #[error("the counter stands still at {0}, so it measures nothing")]
+    Standstill(Energy),
+    #[error("the counter reads 0")]
+    Zero,
+    #[error("it reads {0}, which EnergyMaxWatts does not allow")]
+    Watts(Power),
+    #[error("it stands still at {0} while the processors' or the GPUs' load has changed")]
+    Frozen(Power),
+}
+
+impl CounterTracker {
+    pub fn new(raw: Energy, at: Moment) -> Self {
+        Self { raw, changed_at: at, first_seen: at, last_seen: at, ..Self::default() }
+    }
+
+    pub fn is_coarse(&self) -> bool {
+        self.ticks >= 2
+    }
+
+    /// What `counter` gained since it was `raw`, if that is possible in `elapsed`.
+    pub fn gain(&self, raw: Energy, counter: Counter, elapsed: Duration, limit: Power) -> Option<Energy> {
+        let span = elapsed.saturating_add(self.tick.max(USUAL_TICK));
+        let (gain, limit) = match counter.wrap {
+            Some(wrap) if counter.energy < raw => {
+                (wrap.range - raw + counter.energy, wrap.ceiling.map_or(limit, |ceiling| ceiling.min(limit)))
+            }
+            _ => (counter.energy - raw, limit),
+        };
+        (Energy::ZERO..=limit * span).contains(&gain).then_some(gain)
+    }
+
+    /// The least that `counter` can have gained, from the last believed value or from the suspect one.
+    pub fn least_gain(&self, counter: Counter, at: Moment, limit: Power) -> Option<Energy> {
+        let baselines = self.suspect.into_iter().chain([(self.raw, self.changed_at)]);
+        baselines.filter_map(|(raw, then)| self.gain(raw, counter, at.since(then), limit)).min()
+    }
+
+    /// Takes in a value. `expected` is the estimate since the last change, for what the counter cannot tell.
+    pub fn follow(
+        &mut self,
+        counter: Counter,
+        at: Moment,
+        expected: Energy,
+        limit: Power,
+    ) -> Result<Change, Rejection> {
+        if counter.energy == self.raw {
+            self.last_seen = at;
+            let is_broken = at.since(self.first_seen) > STANDSTILL;
+            return if is_broken { Err(Rejection::Standstill(self.raw)) } else { Ok(Change::None) };
+        }
+        // A zero would pass for a wrap, and the true value after it for a whole lap.
+        if counter.energy == Energy::ZERO {
+            return Err(Rejection::Zero);
+        }
+        // A GPU's counter starts again whenever its driver does, and may by now have passed its last value.
+        let is_new = counter.wrap.is_none()
+            && at.since(self.last_seen) > STANDSTILL
+            && counter.energy < expected.scaled(1, 20);
+        let from_last = self.gain(self.raw, counter, at.since(self.changed_at), limit).filter(|_| !is_new);
+        let from_suspect =
+            self.suspect.and_then(|(raw, seen)| self.gain(raw, counter, at.since(seen), limit));
+        // In time any jump becomes possible, so prefer the baseline that implies less energy.
+        let from_last = from_last.filter(|&gain| from_suspect.is_none_or(|other| gain <= other));
+        match (from_last, self.suspect.zip(from_suspect)) {
+            (Some(gain), _) => Ok(self.advance(gain, counter, at, expected)),
+            (None, Some(((to, seen), since))) if since > Energy::ZERO => {
+                let from = self.raw;
+                *self = Self { tick: self.tick, ticks: self.ticks, ..Self::new(counter.energy, at) };
+                Ok(Change::Jumped { from, to, seen, since })
+            }
+            (None, repeated) => {
+                self.suspect = repeated.map(|(suspect, _)| suspect).or(Some((counter.energy, at)));
+                Err(Rejection::Jump { from: self.raw, to: counter.energy })
+            }
+        }
+    }
+
+    fn advance(&mut self, gain: Energy, counter: Counter, at: Moment, expected: Energy) -> Change {
+        let stood = self.last_seen.since(self.first_seen);
+        let laps = counter.wrap.filter(|wrap| expected > wrap.range).map_or(Energy::ZERO, |wrap| {
+            wrap.range.scaled((expected - gain).in_units_of(wrap.range).max(0), 1)
+        });
+        // After a standstill, a counter has either caught up or missed that time.
+        let since_still = expected - expected.part(self.changed_at..at, self.last_seen - USUAL_TICK);
+        let (gain, event) = if stood > STANDSTILL && gain <= since_still {
+            (expected, Some(CounterEvent::Resumed))
+        } else if laps > Energy::ZERO {
+            (gain + laps, Some(CounterEvent::Lapped))
+        } else {
+            (gain, (counter.energy < self.raw).then_some(CounterEvent::Wrapped))
+        };
+        let was_coarse = self.is_coarse();
+        self.learn_tick(stood, at);
+        let event = event.or((self.is_coarse() && !was_coarse).then_some(CounterEvent::Coarse(self.tick)));
+        self.changed_at = self.time_of_change(at);
+        self.timed = at.since(self.last_seen) <= 2 * USUAL_TICK;
+        (self.raw, self.first_seen, self.last_seen, self.suspect) = (counter.energy, at, at, None);
+        Change::Gained(gain, self.changed_at, event)
+    }
+
+    fn learn_tick(&mut self, stood: Duration, at: Moment) {
+        let interval = at.since(self.first_seen);
+        if self.timed && interval < self.tick.mul_f64(0.7) {
+            (self.tick, self.ticks) = (Duration::ZERO, 0);
+        } else if self.timed
+            && (COARSE..=STANDSTILL).contains(&stood)
+            && at.since(self.last_seen) <= 2 * USUAL_TICK
+        {
+            let count = self.ticks.min(MOST_TICKS - 1);
+            (self.tick, self.ticks) =
+                ((self.tick.min(STANDSTILL) * count + interval) / (count + 1), count + 1);
+        }
+    }
+
+    /// A coarse counter changed some time before it was read: a whole number of ticks after its last change.
+    fn time_of_change(&self, at: Moment) -> Moment {
+        if !self.is_coarse() || self.tick.is_zero() {
+            return at;
+        }
+        let earliest = self.last_seen.max(at - self.tick).min(at);
+        let middle = earliest + at.since(earliest) / 2;
+        let count = middle.since(self.changed_at).div_duration_f64(self.tick).round().max(1.0);
+        (self.changed_at + self.tick.saturating_mul(count as u32)).clamp(earliest, at)
+    }
+}

@@ -1,0 +1,253 @@
+//! Each meter's channels and health, and the choice of the meter that gives the node's total.
+
+pub mod channel;
+pub mod counter;
+pub mod health;
+pub mod history;
+
+use std::time::Duration;
+
+use self::channel::{Channel, Context};
+use self::counter::{CounterEvent, CounterTracker, Rejection};
+use super::{
+    Coverage, Energy, Event, EventKind, Fault, FaultKind, Health, Moment, Power, RECENT, Reading, Sample,
+    Status, Value,
+};
+
+/// Bounds the ledger against a device that makes up a new channel for each reading.
+const MOST_CHANNELS: usize = 64;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct MeterState {
+    pub name: String,
+    /// Known once it has given a reading.
+    pub coverage: Option<Coverage>,
+    pub health: Health,
+    pub channels: Vec<Channel>,
+    /// What its last reading said of itself.
+    pub window: Option<Duration>,
+    pub busy: Option<bool>,
+    /// The watts at which it stood while the load changed. Readings near them count as failures.
+    pub frozen_at: Option<Power>,
+}
+
+/// The meter that gives the node's total: the first in `order` that can. With none, `current` stays if it may.
+pub fn choose_active<'a>(
+    order: &'a [String],
+    meters: &[MeterState],
+    current: Option<&str>,
+    now: Moment,
+) -> Option<&'a str> {
+    let can = |name: &&String| {
+        find(meters, name).is_some_and(|meter| meter.can_be_active(current == Some(name), now))
+    };
+    order.iter().find(can).or_else(|| order.iter().find(|name| current == Some(name))).map(String::as_str)
+}
+
+pub fn find<'a>(meters: &'a [MeterState], name: &str) -> Option<&'a MeterState> {
+    meters.iter().find(|meter| meter.name == name)
+}
+
+impl MeterState {
+    /// Takes in a reading. It fails if no counted channel gave a figure.
+    pub fn record(
+        &mut self,
+        reading: &Reading,
+        at: Moment,
+        context: Context<'_>,
+        events: &mut Vec<Event>,
+    ) -> Result<(), Fault> {
+        self.check_frozen(reading)?;
+        let (mut good, mut faults, first_event) = (Vec::new(), Vec::new(), events.len());
+        for sample in &reading.samples {
+            let Some(channel) = self.channel(sample) else { continue };
+            let context = Context { expected: context.expected.filter(|_| sample.counted), ..context };
+            let mut kinds = Vec::new();
+            let record = |value| channel.record(value, at, context, &mut kinds).map_err(Fault::failing);
+            match sample.value.clone().and_then(record) {
+                Ok(()) => good.push(sample),
+                Err(fault) => faults.push((sample, fault)),
+            }
+            events.extend(kinds.into_iter().map(|kind| self.event(Some(&sample.key), kind)));
+        }
+        if !good.iter().any(|sample| sample.counted) {
+            let fault = faults.into_iter().find(|(sample, _)| sample.counted).map(|(_, fault)| fault);
+            return Err(fault.unwrap_or_else(|| Fault::failing("it gave no figure")));
+        }
+        for channel in
+            self.channels.iter_mut().filter(|channel| good.iter().all(|sample| sample.key != channel.key))
+        {
+            miss(channel, at, true);
+        }
+        // Only now is it known that the failure was neither an outage nor a reset, which are events of their own.
+        let explained = events[first_event..].iter().any(|event| {
+            matches!(event.kind, EventKind::Counter(CounterEvent::Restarted | CounterEvent::Retreated))
+        });
+        let change = match (self.health.status(), self.health.fault.take()) {
+            (Status::Failing, _) => Some(EventKind::Recovered),
+            (Status::Present, Some(fault)) if !explained && !self.is_gpu() => {
+                Some(EventKind::DroppedReading(fault))
+            }
+            _ => None,
+        };
+        events.extend(
+            faults
+                .into_iter()
+                .map(|(sample, fault)| self.event(Some(&sample.key), EventKind::ChannelSkipped(fault))),
+        );
+        events.extend(
+            reading
+                .warning
+                .clone()
+                .map(EventKind::Warning)
+                .into_iter()
+                .chain(change)
+                .map(|kind| self.event(None, kind)),
+        );
+        (self.coverage, self.window, self.busy) = (Some(reading.coverage), reading.window, reading.busy);
+        self.health.succeed(at);
+        Ok(())
+    }
+
+    fn check_frozen(&mut self, reading: &Reading) -> Result<(), Fault> {
+        let Some(frozen) = self.frozen_at else { return Ok(()) };
+        let watts = reading.samples.iter().filter(|sample| sample.counted).map(|sample| match sample.value {
+            Ok(Value::Watts(power, _)) => power,
+            _ => Power::ZERO,
+        });
+        if watts.sum::<Power>().distance(frozen) <= frozen.scaled(1, 10) {
+            let remedy = "restart the BMC, or leave this meter out of EnergySource";
+            return Err(Fault::failing(Rejection::Frozen(frozen)).with_remedy(remedy));
+        }
+        self.frozen_at = None;
+        Ok(())
+    }
+
+    /// Notes a failed attempt. `estimate` is the power at which the node is estimated because of it.
+    pub fn fail(&mut self, fault: Fault, now: Moment, estimate: Option<Power>) -> Event {
+        let (before, is_gpu) = (self.health.status(), self.is_gpu());
+        let known_absent = before == Status::Absent
+            && self.health.fault.as_ref().is_some_and(|known| known.kind == FaultKind::Unsupported);
+        // A silent BMC says nothing about a meter that it is known to lack.
+        if !(known_absent && fault.kind == FaultKind::Unreachable) {
+            self.health.fail(fault.clone());
+        }
+        // The node is plainly running, so its own meter is estimated for as long as it takes.
+        self.channels.iter_mut().for_each(|channel| miss(channel, now, is_gpu));
+        self.event(
+            None,
+            match self.health.status() {
+                status if status == before => EventKind::AttemptFailed(fault),
+                Status::Failing => EventKind::Failing(fault, estimate),
+                _ => EventKind::Absent(fault),
+            },
+        )
+    }
+
+    /// Nothing was sampled while no slurmd ran, and a device that was absent may be there now.
+    pub fn after_restart(&mut self, now: Moment) {
+        for channel in
+            self.channels.iter_mut().filter(|channel| channel.counter.is_none() && !channel.released)
+        {
+            channel.missing_since.get_or_insert(now);
+        }
+        let is_unsupported =
+            self.health.fault.as_ref().is_some_and(|fault| fault.kind == FaultKind::Unsupported);
+        if self.health.last_good.is_none() && !is_unsupported {
+            self.health = Health::default();
+        }
+    }
+
+    pub fn deactivate(&mut self) {
+        self.channels.iter_mut().for_each(Channel::deactivate);
+        if self.health.status() == Status::Failing {
+            self.health = Health::default();
+        }
+    }
+
+    /// Whether it works, or is the active meter, failed only lately, and has a power to estimate from.
+    pub fn can_be_active(&self, is_active: bool, now: Moment) -> bool {
+        match self.health.status() {
+            Status::Present => self.is_in_use() && (is_active || !self.awaits_confirmation()),
+            Status::Failing => is_active && self.power(now).is_some() && self.is_current(now),
+            Status::Unprobed | Status::Absent => false,
+        }
+    }
+
+    /// Whether its last power may still be shown as its power.
+    pub fn is_current(&self, now: Moment) -> bool {
+        self.health.status() != Status::Failing
+            || self.health.last_good.is_some_and(|good| now.since(good) < RECENT)
+    }
+
+    pub fn is_in_use(&self) -> bool {
+        self.counted().next().is_some()
+    }
+
+    /// The channels that add to its total, and have been read.
+    pub fn counted(&self) -> impl Iterator<Item = &Channel> + Clone {
+        self.channels.iter().filter(|channel| channel.counted && channel.read_at().is_some())
+    }
+
+    pub fn total_at(&self, moment: Moment) -> Energy {
+        self.counted().map(|channel| channel.total_at(moment)).sum()
+    }
+
+    /// The sum of the channels whose power is known, if any is.
+    pub fn power(&self, now: Moment) -> Option<Power> {
+        self.counted().filter_map(|channel| channel.power_at(now)).reduce(|sum, power| sum + power)
+    }
+
+    pub fn is_counter(&self) -> bool {
+        self.counted().any(|channel| channel.counter.is_some())
+    }
+
+    /// Whether it is a counter that moves several times a second.
+    pub fn is_quick_counter(&self) -> bool {
+        self.is_counter()
+            && !self.counted().any(|channel| channel.counter.as_ref().is_some_and(CounterTracker::is_coarse))
+    }
+
+    pub fn awaits_confirmation(&self) -> bool {
+        self.channels.iter().any(Channel::awaits_confirmation)
+    }
+
+    pub fn has_breakdown(&self) -> bool {
+        self.coverage == Some(Coverage::Processors)
+            || self.channels.iter().any(|channel| channel.part.name().is_some())
+    }
+
+    pub fn is_gpu(&self) -> bool {
+        matches!(self.coverage, Some(Coverage::Gpu(_)))
+    }
+
+    /// Whether a GPU is at work: by its driver's word, or else by its power.
+    pub fn is_busy(&self) -> bool {
+        let above_idle = |channel: &Channel| channel.power > channel.lowest.map(|lowest| lowest.scaled(5, 4));
+        self.busy.unwrap_or_else(|| self.counted().any(above_idle))
+    }
+
+    pub fn event(&self, channel: Option<&str>, kind: EventKind) -> Event {
+        Event { meter: self.name.clone(), channel: channel.map(String::from), kind }
+    }
+
+    fn channel(&mut self, sample: &Sample) -> Option<&mut Channel> {
+        if self.channels.len() < MOST_CHANNELS
+            && self.channels.iter().all(|channel| channel.key != sample.key)
+        {
+            self.channels.push(Channel { key: sample.key.clone(), ..Channel::default() });
+        }
+        let channel = self.channels.iter_mut().find(|channel| channel.key == sample.key)?;
+        channel.counted = sample.counted;
+        channel.part.clone_from(&sample.part);
+        Some(channel)
+    }
+}
+
+/// A GPU or a zone that stays silent may be switched off, so it is estimated only for a while.
+fn miss(channel: &mut Channel, now: Moment, may_be_off: bool) {
+    channel.missing_since.get_or_insert(now);
+    if let Some(read_at) = channel.read_at().filter(|_| may_be_off) {
+        channel.lost_at.get_or_insert((read_at + RECENT).max(now + Duration::from_secs(5)));
+    }
+}

@@ -1,0 +1,53 @@
+//! The settings that bear on the figures.
+
+use super::Power;
+
+/// In [`Rules::order`], lets the GPUs count by themselves while the node has no other meter.
+pub const GPUS_ALONE: &str = "gpus";
+
+/// They are stored with the ledger, so that a step can carry on without slurmd.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rules {
+    /// The meters that may give the node's total, best first.
+    pub order: Vec<String>,
+    pub gpus: GpuPolicy,
+    pub attribution: Attribution,
+    pub idle: Option<Power>,
+    pub limit: Power,
+    /// Whether a step is charged for the time since a reading that is no longer fresh.
+    pub extrapolate: bool,
+    pub calibration: f64,
+    /// Whether the fast meters may shape the node's energy.
+    pub fusion: bool,
+}
+
+impl Default for Rules {
+    fn default() -> Self {
+        Self {
+            order: Vec::new(),
+            gpus: GpuPolicy::Auto,
+            attribution: Attribution::Node,
+            idle: None,
+            limit: Power::from_whole(30_000),
+            extrapolate: true,
+            calibration: 1.0,
+            fusion: true,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum GpuPolicy {
+    #[default]
+    Auto,
+    Included,
+    Separate,
+    Ignore,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Attribution {
+    #[default]
+    Node,
+    Share,
+}

@@ -1,0 +1,131 @@
+//! Format 2: the tag of every field and variant that is stored or sent.
+//!
+//! The tags are the format, and the names are not, so a field or a type can be renamed freely. To add a field or a
+//! variant, give it a new tag. To change a field's type or meaning, give it a new tag too, and never use the old one
+//! again. Energy is in microjoules, power in microwatts, and time in microseconds.
+#![allow(
+    unused_parens,
+    clippy::double_parens,
+    reason = "a variant's value is `()` or `(value)` in one macro"
+)]
+
+use super::codec::{Codec, Error, Reader, Writer, enums, numbers, structs};
+use super::protocol::{Reply, Request};
+use crate::energy::accounts::job::JobAccount;
+use crate::energy::accounts::shares::{ShareState, Tenancy};
+use crate::energy::accounts::split::Tenant;
+use crate::energy::accounts::{Accounts, IdlePower, NodeTotals, StepAccount};
+use crate::energy::ledger::periods::Recorded;
+use crate::energy::ledger::settling::{Interval, Outage};
+use crate::energy::meters::MeterState;
+use crate::energy::meters::channel::Channel;
+use crate::energy::meters::counter::CounterTracker;
+use crate::energy::meters::history::{History, OpenEdge, Point};
+use crate::energy::node::Node;
+use crate::energy::node::basis::Basis;
+use crate::energy::node::model::{Comparison, FastPower, FastTrend, Learned, Model, SteadyPoint};
+use crate::energy::node::plateau::Plateau;
+use crate::energy::*;
+
+numbers!(Energy, Power, Moment, Fraction, GpuDevice);
+
+enums! {
+    Attribution { 0: Node, 1: Share }
+    Coverage { 0: WholeNode, 1: Processors, 2: Gpu(device) }
+    FaultKind { 0: Absent, 1: Unsupported, 2: Failing, 3: Unreachable, 4: Denied }
+    GpuPolicy { 0: Auto, 1: Included, 2: Separate, 3: Ignore }
+    Part { 0: Whole, 1: Cpu, 2: Memory, 3: Gpu(name), 4: Label(name) }
+    Status { 0: Unprobed, 1: Present, 2: Absent, 3: Failing }
+}
+
+// The steps' messages and files.
+structs! {
+    Request { 0: info, 1: at, 2: deadline }
+    Reply { 0: at, 1: statement }
+    StepInfo { 0: id, 1: name, 2: job, 3: gpus, 4: known, 5: pause }
+    StepId { 0: pid, 1: began }
+    Pause { 0: from, 1: to }
+    Statement { 0: at, 1: energy, 2: power, 3: components }
+    Component { 0: name, 1: energy, 2: power }
+}
+
+// The summary.
+structs! {
+    Summary {
+        0: at, 1: active, 2: read_at, 3: gpus_added, 4: energy, 5: estimated, 6: power, 7: mean_power,
+        8: components, 9: meters, 10: attribution, 11: steps, 12: jobs, 13: unattributed, 14: idle_power,
+        15: began, 16: partial, 17: follows_gpus, 18: gain,
+    }
+    MeterSummary { 0: name, 1: status, 2: fault, 3: coverage, 4: watts_only, 5: read_at }
+    StepSummary { 0: name, 1: job, 2: began, 3: energy, 4: power }
+    JobSummary { 0: id, 1: energy, 2: power, 3: began, 4: usage }
+    JobUsage { 0: energy, 1: estimated, 2: cpu, 3: memory, 4: gpus, 5: peak, 6: timeline }
+    GpuUsage { 0: key, 1: name, 2: energy, 3: idle }
+    PowerSpan { 0: from, 1: to, 2: power }
+    Fault { 0: kind, 1: cause, 2: remedy }
+}
+
+// The ledger.
+structs! {
+    Ledger {
+        0: rules, 1: next_rules, 2: meters, 3: node, 4: began, 5: accounts, 6: settled, 7: open, 8: edges,
+        9: unsurveyed, 10: booked, 11: revocable, 12: outage, 13: withheld, 14: shown, 15: shown_unallocated,
+        16: recorded, 17: periods, ..events,
+    }
+    Rules { 0: order, 1: gpus, 2: attribution, 3: idle, 4: limit, 5: extrapolate, 6: calibration, 7: fusion }
+    Interval { 0: to, 1: level, 2: busy_gpus, 3: tenancies }
+    Outage { 0: meter, 1: since, 2: total, 3: gpus_added }
+    Recorded { 0: to, 1: totals }
+    Period {
+        0: from, 1: to, 2: wall_to, 3: meter, 4: status, 5: partial, 6: attribution, 7: calibration,
+        8: energy, 9: estimated, 10: unallocated, 11: jobs,
+    }
+    JobPeriod { 0: id, 1: from, 2: to, 3: ended, 4: usage }
+}
+
+// Its meters.
+structs! {
+    MeterState { 0: name, 1: coverage, 2: health, 3: channels, 4: window, 5: busy, 6: frozen_at }
+    Health { 0: last_good, 1: fault, 2: failures }
+    Channel {
+        0: key, 1: part, 2: counted, 3: history, 4: power, 5: lowest, 6: highest, 7: counter, 8: held_counter,
+        9: held_watts, 10: odometer, 11: missing_since, 12: lost_at, 13: released, 14: shown,
+    }
+    CounterTracker {
+        0: raw, 1: changed_at, 2: first_seen, 3: last_seen, 4: timed, 5: tick, 6: ticks, 7: suspect,
+    }
+    History { 0: points, 1: open_edge }
+    Point { 0: at, 1: total, 2: estimated, 3: inserted }
+    OpenEdge { 0: at, 1: until, 2: room }
+}
+
+// Its model of the node.
+structs! {
+    Node { 0: basis, 1: model }
+    Basis { 0: active, 1: meter, 2: modelled, 3: fast, 4: covered, 5: added, 6: gpus_added }
+    Model { 0: learned, 1: rest, 2: level, 3: fast, 4: comparison }
+    Learned { 0: gains, 1: delay, 2: follows_gpus }
+    FastTrend { 0: latest, 1: smooth, 2: plateau, 3: low, 4: high }
+    FastPower { 0: cpu, 1: gpus }
+    Comparison {
+        0: meter, 1: steady, 2: base, 3: fast_when_moved, 4: departed_at, 5: is_timed, 6: ignored_since,
+        7: debt, 8: debt_origin,
+    }
+    SteadyPoint { 0: at, 1: fast, 2: meter }
+    Plateau { 0: since, 1: until, 2: low, 3: high, 4: mean, 5: last }
+}
+
+// Its accounts.
+structs! {
+    Accounts { 0: node, 1: steps, 2: jobs, 3: idle }
+    NodeTotals { 0: energy, 1: estimated, 2: unallocated }
+    IdlePower { 0: power, 1: evidence }
+    StepAccount { 0: name, 1: job, 2: since, 3: energy, 4: asked, 5: suspended }
+    JobAccount {
+        0: began, 1: ended, 2: pauses, 3: running_since, 4: usage, 5: told, 6: share, 7: recorded,
+        8: recorded_to, 9: peak_in_period,
+    }
+    ShareState { 0: recent, 1: cpus, 2: confined_to, 3: using }
+    Tenancy { 0: tenant, 1: assumed }
+    Tenant { 0: cpus, 1: cpu_time, 2: gpus }
+}

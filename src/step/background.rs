@@ -1,0 +1,163 @@
+//! A step's background thread. It does all that touches the state folder, and watches for suspension.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError, SyncSender};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::direct::DirectReader;
+use super::{SamplerClient, Shared, SuspensionFlag};
+use crate::energy::{Moment, Pause};
+use crate::meter::Hardware;
+use crate::os;
+use crate::state::StateDir;
+use crate::state::dir::OpenDir;
+use crate::state::step_file::StepFile;
+
+/// Slurm does not call the plugin when it suspends or resumes a step, so its flag is polled. A suspended step
+/// does that more often: it disturbs no work of its own then, and its processes continue at once when it resumes.
+const POLL_WHILE_RUNNING: Duration = Duration::from_millis(200);
+const POLL_WHILE_SUSPENDED: Duration = Duration::from_millis(50);
+/// No more than this many tasks wait for a thread that is stuck.
+const LONGEST_QUEUE: usize = 4;
+const TIME_TO_STOP: Duration = Duration::from_millis(100);
+const WAIT_FOR_TURN: Duration = Duration::from_millis(2);
+
+#[derive(Clone, Copy)]
+pub enum Task {
+    /// Connects to the sampler. If none runs, it reads the meters for `at` itself, and waits for them at most `until`.
+    Connect { at: Moment, until: Moment },
+    /// Takes a statement from the published ledger, which may be newer than the sampler's last answer.
+    ReadPublished(Moment),
+    /// Brings the step's file up to date.
+    Save,
+}
+
+pub struct Background {
+    /// Each task comes with a sender, which is dropped when the task is done.
+    tasks: Option<SyncSender<(Task, SyncSender<()>)>>,
+    thread: os::Thread,
+}
+
+struct Worker {
+    shared: Arc<Mutex<Shared>>,
+    hardware: Hardware,
+    dir: StateDir,
+    file: Option<StepFile>,
+    direct: Option<Box<DirectReader>>,
+    /// Whether the sampler has yet to hear of the last suspension or resumption.
+    has_news: bool,
+}
+
+impl Background {
+    pub fn start(
+        shared: Arc<Mutex<Shared>>,
+        hardware: Hardware,
+        dir: StateDir,
+        is_suspended: Option<SuspensionFlag>,
+    ) -> io::Result<Self> {
+        let (tasks, queue) = mpsc::sync_channel(LONGEST_QUEUE);
+        let mut worker = Worker { shared, hardware, dir, file: None, direct: None, has_news: false };
+        let thread = os::spawn("step", move || {
+            let mut period = POLL_WHILE_RUNNING;
+            loop {
+                match queue.recv_timeout(is_suspended.map_or(Duration::MAX, |_| period)) {
+                    Ok((task, _done)) => worker.run(task),
+                    Err(RecvTimeoutError::Timeout) => {}
+                    Err(RecvTimeoutError::Disconnected) => break,
+                }
+                let suspended = is_suspended.is_some_and(|flag| flag());
+                worker.note_suspension(suspended, os::now() - period / 2);
+                period = if suspended { POLL_WHILE_SUSPENDED } else { POLL_WHILE_RUNNING };
+            }
+        })?;
+        Ok(Self { tasks: Some(tasks), thread })
+    }
+
+    /// Has `task` done, and waits for that at most `until`.
+    pub fn run(&self, task: Task, until: Moment) {
+        let (sender, done) = mpsc::sync_channel(0);
+        if self.tasks.as_ref().is_some_and(|tasks| tasks.try_send((task, sender)).is_ok())
+            && until > Moment::BOOT
+        {
+            let _ = done.recv_timeout(until.since(os::now()));
+        }
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        self.tasks = None;
+        self.thread.wait(TIME_TO_STOP);
+    }
+}
+
+impl Worker {
+    fn run(&mut self, task: Task) {
+        match task {
+            Task::Connect { at, until } => self.connect_or_read(at, until),
+            Task::ReadPublished(at) => {
+                let (mut reader, info) = (DirectReader::new(&self.hardware), self.shared.lock().info.clone());
+                reader.load(self.dir.open().ok().as_ref(), &info, at);
+                self.shared.lock().news = reader.statement(&info, at);
+            }
+            Task::Save => self.save(None),
+        }
+    }
+
+    fn connect_or_read(&mut self, at: Moment, until: Moment) {
+        let dir = self.dir.open().ok();
+        // The file comes first, and a sampler reads the files after it has begun to listen. So it finds every step.
+        self.save(dir.as_ref());
+        let info = self.shared.lock().info.clone();
+        while !self.connect(dir.as_ref()) {
+            let reader = self.direct.get_or_insert_with(|| Box::new(DirectReader::new(&self.hardware)));
+            if reader.refresh(&self.dir, &info, at, until) || os::now() + WAIT_FOR_TURN >= until {
+                let statement = reader.statement(&info, at);
+                self.shared.lock().news = statement;
+                return;
+            }
+            std::thread::sleep(WAIT_FOR_TURN);
+        }
+        self.direct = None;
+    }
+
+    fn connect(&self, dir: Option<&OpenDir>) -> bool {
+        if self.shared.lock().client.is_none() {
+            let client = dir.and_then(|dir| SamplerClient::connect(dir).ok());
+            self.shared.lock().client = client;
+        }
+        self.shared.lock().client.is_some()
+    }
+
+    fn save(&mut self, dir: Option<&OpenDir>) {
+        let info = self.shared.lock().info.clone();
+        match (self.file.as_ref().filter(|file| !file.is_removed()), dir) {
+            (Some(file), _) => file.update(&info),
+            (None, Some(dir)) => self.file = StepFile::create(dir, &info).ok(),
+            (None, None) => self.file = self.dir.open().and_then(|dir| StepFile::create(&dir, &info)).ok(),
+        }
+    }
+
+    /// `changed_at` is the likeliest time of a change.
+    fn note_suspension(&mut self, suspended: bool, changed_at: Moment) {
+        let mut shared = self.shared.lock();
+        let pause = &mut shared.info.pause;
+        if suspended != pause.is_some_and(|pause| pause.to.is_none()) {
+            *pause = match suspended {
+                true => Some(Pause { from: changed_at, to: None }),
+                false => pause.map(|pause| Pause { to: Some(changed_at.max(pause.from)), ..pause }),
+            };
+            self.has_news = true;
+        }
+        drop(shared);
+        // A connection to an earlier slurmd fails here, and the next poll then makes a new one.
+        if self.has_news && self.connect(self.dir.open().ok().as_ref()) {
+            let now = os::now();
+            self.has_news = self.shared.lock().ask(now, now, now).is_none();
+            self.save(None);
+        }
+    }
+}
