@@ -15,7 +15,7 @@ mod timeouts;
 pub mod xcc;
 
 pub use bmc::Bmc;
-#[cfg(any(test, feature = "internals"))]
+#[cfg(any(test, feature = "cli", feature = "internals"))]
 pub use driver::Transport;
 #[cfg(feature = "cli")]
 pub use driver::USUAL_DEVICES;

@@ -1,8 +1,6 @@
-//! Which node and step this process is, and which GPUs it holds, without any of Slurm's private structs.
+//! Which node and step this process is, without any of Slurm's private structs.
 
-use std::path::Path;
-
-use crate::energy::{GpuDevice, JobId};
+use crate::energy::JobId;
 
 /// slurmd's short options that take a value.
 const TAKE_VALUE: &str = "dfFLnN";
@@ -30,11 +28,6 @@ pub fn step_name(title: &str) -> Option<(String, JobId)> {
     let name = title.split_once('[')?.1.split([']', ' ']).next()?;
     let job = name.split(|letter: char| !letter.is_ascii_digit()).next()?.parse().ok()?;
     Some((name.into(), job))
-}
-
-/// The GPUs that `ConstrainDevices` gives to this step's job. `dev` is the folder of the device files.
-pub fn confined_gpus(dev: &Path) -> Vec<GpuDevice> {
-    crate::jobs::devices::held_gpus(dev.parent().unwrap_or(dev))
 }
 
 #[cfg(test)]

@@ -3,6 +3,7 @@
 use super::profile::Profile;
 use super::{Figures, Host, identity};
 use crate::energy::{Attribution, FRESH, Statement, StepFigure};
+use crate::jobs::devices;
 use crate::meter::Hardware;
 use crate::os;
 use crate::state::StateDir;
@@ -42,7 +43,7 @@ impl Slurmstepd {
         if !std::mem::replace(&mut self.asked, true)
             && self.hardware.settings.attribution == Attribution::Share
         {
-            let gpus = identity::confined_gpus(&self.hardware.root.join("dev"));
+            let gpus = devices::held_gpus(&self.hardware.root);
             self.begin().confine(gpus);
         }
         let session = self.begin();

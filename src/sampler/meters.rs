@@ -127,6 +127,13 @@ impl Meters {
             }
             // A slow probe that finds nothing has given its verdict, however late.
             Err(fault) if slot.schedule.answer(asked, answered, None) || fault.is_absence() => {
+                let is_first = shared.ledger.lock().health(&slot.name).status() == Status::Unprobed;
+                if is_first && fault.is_absence() && matches!(slot.kind, Kind::Gpu) {
+                    log::warn!(
+                        "{}: {fault}; its energy is counted only if the node's meter covers it",
+                        slot.name
+                    );
+                }
                 shared.ledger.lock().fail(&slot.name, fault, now)
             }
             Err(_) => {}
