@@ -88,7 +88,10 @@ impl TimeReader {
 
     fn date(&mut self, text: &str) -> Result<Date, BadTime> {
         let read = |forms: &[&str]| {
-            let mut dates = forms.iter().filter_map(|form| Date::strptime(form, text).ok());
+            // A failed attempt is slow, so only the forms that have the text's separators are tried.
+            let fits =
+                |form: &&&str| ['/', '.', '-'].iter().all(|&mark| form.contains(mark) == text.contains(mark));
+            let mut dates = forms.iter().filter(fits).filter_map(|form| Date::strptime(form, text).ok());
             dates.find(|date| YEARS.contains(&date.year()))
         };
         match (read(&DAY_FIRST), read(&MONTH_FIRST)) {

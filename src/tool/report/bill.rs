@@ -174,9 +174,7 @@ impl<'a, 's> Bill<'a, 's> {
             self.summary.overcharged.add(&job.id);
         }
         if !self.site.has_shares {
-            for id in self.sharing.add(job, is_billed && parts.is_empty()) {
-                self.summary.sharing.add(&id);
-            }
+            self.sharing.add(job, is_billed && parts.is_empty(), |id| self.summary.sharing.add(id));
         }
     }
 

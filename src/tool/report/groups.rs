@@ -3,6 +3,7 @@
 use std::cmp::{Ordering, Reverse};
 use std::collections::HashMap;
 
+use foldhash::fast::RandomState;
 use jiff::civil::Date;
 
 use super::accounts::Accounts;
@@ -122,10 +123,10 @@ pub struct Row<'a> {
 
 pub struct Groups {
     by: Vec<By>,
-    numbers: HashMap<String, u32>,
+    numbers: HashMap<String, u32, RandomState>,
     names: Vec<String>,
     /// The place of each row in `rows`. The table is sparse, so it holds no sums itself.
-    places: HashMap<Key, u32>,
+    places: HashMap<Key, u32, RandomState>,
     rows: Vec<(Key, Sum)>,
 }
 
@@ -133,9 +134,9 @@ impl Groups {
     pub fn new(by: &[By]) -> Self {
         Self {
             by: by.to_vec(),
-            numbers: HashMap::new(),
+            numbers: HashMap::default(),
             names: Vec::new(),
-            places: HashMap::new(),
+            places: HashMap::default(),
             rows: Vec::new(),
         }
     }
@@ -171,7 +172,7 @@ impl Groups {
         mut take: impl FnMut(Row) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
         let tree = tree.filter(|_| self.by.contains(&By::Account));
-        self.places = HashMap::new();
+        self.places = HashMap::default();
         if let Some(tree) = tree {
             for (mut key, sum) in std::mem::take(&mut self.rows) {
                 for account in tree.path(&self.names[key.names[ACCOUNT] as usize]) {

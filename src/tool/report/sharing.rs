@@ -1,8 +1,11 @@
 //! Notices, from sacct alone, that jobs ran on one node at the same time.
 
 use std::collections::HashMap;
-use std::hash::{BuildHasher, RandomState};
-use std::ops::Range;
+use std::fmt::Display;
+use std::hash::BuildHasher;
+use std::num::NonZeroU32;
+
+use foldhash::quality::RandomState;
 
 use super::sacct::Record;
 use crate::tool::hostlist;
@@ -12,53 +15,58 @@ const REMEMBERED: usize = 8;
 /// A job that shares a node is seldom a large one.
 const MOST_NODES: u64 = 16;
 /// The times of jobs that follow each other may overlap by this many seconds.
-const ROUNDING: i64 = 2;
+const ROUNDING: u32 = 2;
 
 #[derive(Default)]
 pub struct Sharing {
     hasher: RandomState,
     /// By a hash of the cluster's and the node's names.
-    by_node: HashMap<u64, Vec<Seen>>,
+    by_node: HashMap<u64, [Seen; REMEMBERED], RandomState>,
 }
 
+/// It is small, so that all of a node's stay in the cache.
+#[derive(Clone, Copy, Default)]
 struct Seen {
-    seconds: Range<i64>,
-    /// The id of a billed job that is not yet known to share, if it runs on this node alone.
-    uncounted: Option<String>,
+    /// In Unix seconds.
+    start: u32,
+    end: u32,
+    /// The number of a billed job that is not yet known to share, if it runs on this node alone.
+    uncounted: Option<NonZeroU32>,
 }
 
 impl Sharing {
-    /// Notes `job`, and returns the ids of the billed jobs that are now known to have shared a node.
-    pub fn add(&mut self, job: &Record, is_billed: bool) -> Vec<String> {
-        let Some(span) = job.span().filter(|_| !job.node_list.is_empty() && job.nodes <= Some(MOST_NODES))
-        else {
-            return Vec::new();
-        };
-        let seconds = span.start.as_second()..span.end.as_second();
+    /// Notes `job`, and tells `found` of each billed job that is now known to have shared a node.
+    pub fn add(&mut self, job: &Record, is_billed: bool, mut found: impl FnMut(&dyn Display)) {
+        let seconds = [job.start, job.end].map(|time| u32::try_from(time?.as_second()).ok());
+        let [Some(start), Some(end)] = seconds else { return };
         // While a job is suspended, another has its node.
-        if job.held_seconds() > job.seconds.map(|elapsed| elapsed.saturating_add(ROUNDING as u64)) {
-            return Vec::new();
+        let was_suspended = job
+            .seconds
+            .is_some_and(|elapsed| u64::from(end.saturating_sub(start).saturating_sub(ROUNDING)) > elapsed);
+        if was_suspended || job.node_list.is_empty() || job.nodes > Some(MOST_NODES) {
+            return;
         }
         let several =
             job.node_list.contains(['[', ',']).then(|| hostlist::expand(&job.node_list).unwrap_or_default());
         let only = several.is_none().then_some(&*job.node_list);
-        let (mut found, mut shares) = (Vec::new(), false);
+        let mut shares = false;
         for node in only.into_iter().chain(several.iter().flatten().map(String::as_str)) {
             let seen = self.by_node.entry(self.hasher.hash_one((&job.cluster, node))).or_default();
-            for other in seen.iter_mut() {
-                if other.seconds.end.min(seconds.end) - other.seconds.start.max(seconds.start) > ROUNDING {
-                    shares = true;
-                    found.extend(other.uncounted.take());
-                }
+            for other in seen
+                .iter_mut()
+                .filter(|other| other.end.min(end).saturating_sub(other.start.max(start)) > ROUNDING)
+            {
+                shares = true;
+                other.uncounted.take().iter().for_each(|number| found(number));
             }
-            if seen.len() == REMEMBERED {
-                let oldest = (0..REMEMBERED).min_by_key(|&index| seen[index].seconds.end);
-                seen.swap_remove(oldest.unwrap_or(0));
+            if let Some(oldest) = seen.iter_mut().min_by_key(|other| other.end) {
+                let number = job.number.and_then(NonZeroU32::new);
+                *oldest =
+                    Seen { start, end, uncounted: number.filter(|_| is_billed && only.is_some() && !shares) };
             }
-            let uncounted = (is_billed && only.is_some() && !shares).then(|| job.id.to_string());
-            seen.push(Seen { seconds: seconds.clone(), uncounted });
         }
-        found.extend((is_billed && shares).then(|| job.id.to_string()));
-        found
+        if is_billed && shares {
+            found(&job.id);
+        }
     }
 }

@@ -92,10 +92,10 @@ pub struct Examples {
 impl Examples {
     const MOST: usize = 5;
 
-    pub fn add(&mut self, id: &str) {
+    pub fn add(&mut self, id: impl fmt::Display) {
         self.count += 1;
         if self.ids.len() < Self::MOST {
-            self.ids.push(id.to_owned());
+            self.ids.push(id.to_string());
         }
     }
 

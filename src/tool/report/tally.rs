@@ -1,8 +1,10 @@
 //! Which records count, and their sums.
 
 use std::collections::HashSet;
-use std::hash::{BuildHasher, RandomState};
+use std::hash::BuildHasher;
 use std::ops::AddAssign;
+
+use foldhash::quality::RandomState;
 
 use super::sacct::Record;
 use crate::tool::rates::Charge;
@@ -106,7 +108,7 @@ impl AddAssign for Sum {
 #[derive(Default)]
 pub struct Repeats {
     hasher: RandomState,
-    seen: HashSet<u64>,
+    seen: HashSet<u64, RandomState>,
     pub count: u64,
 }
 
