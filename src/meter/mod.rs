@@ -55,7 +55,6 @@ pub struct Source {
 }
 
 /// A meter on the network is never read more often than this.
-#[cfg(any(feature = "cli", test))]
 pub const NETWORK_PERIOD: std::time::Duration = std::time::Duration::from_secs(5);
 
 /// How a meter is reached.

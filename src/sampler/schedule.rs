@@ -3,13 +3,11 @@
 use std::time::Duration;
 
 use crate::energy::{FRESH, FaultKind, Health, Moment, Reading, Status, Value};
-use crate::meter::Link;
+use crate::meter::{Link, NETWORK_PERIOD};
 
 /// The time between readings on an empty node, and on a busy one.
 pub const BACKGROUND: Duration = Duration::from_secs(30);
 const WHILE_BUSY: Duration = Duration::from_secs(1);
-/// A meter on the network is never read more often than this.
-const OVER_NETWORK: Duration = Duration::from_secs(5);
 /// A read that has taken this long is not waited for.
 pub const OVERDUE: Duration = Duration::from_millis(250);
 /// A meter this slow cannot be read in the time that a step's end may wait.
@@ -119,7 +117,7 @@ impl Schedule {
     pub fn due(&self, health: &Health, demand: Demand) -> (Moment, Duration) {
         let Some(asked) = self.asked else { return (Moment::BOOT, Duration::ZERO) };
         // This is the limit of 20 requests a second.
-        let soonest = asked + if self.link == Link::Network { OVER_NETWORK } else { FRESH * self.requests };
+        let soonest = asked + if self.link == Link::Network { NETWORK_PERIOD } else { FRESH * self.requests };
         let is_urgent = (demand.confirm && health.fault.is_none())
             || demand.edge.is_some_and(|edge| self.owes(edge, asked, health));
         let (due, period) = match health.retry_after() {

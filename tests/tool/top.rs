@@ -8,7 +8,7 @@ use nix::unistd::Pid;
 
 use crate::slurm::{Get, Set, Slurm};
 use crate::support::{Node, wait_until};
-use crate::{Ran, Running, SJOULE, prepared, ran, sjoule, sjoule_as_nobody};
+use crate::{Ran, Running, SJOULE, prepared, ran};
 
 #[test]
 fn it_draws_in_a_terminal_and_leaves_it_as_it_was() {
@@ -73,7 +73,7 @@ fn in_a_pipe_it_prints_each_jobs_share_once() {
 #[test]
 fn on_a_login_node_it_points_to_job_and_does_not_ask_for_root() {
     let node = Node::new();
-    let shown = Ran::of(&mut sjoule_as_nobody(&node, "top").unwrap_or_else(|| sjoule(&node, "top")));
+    let shown = Ran::of(&mut crate::sjoule_unprivileged(&node, "top"));
     shown.ended(1, "no meter can be read; `sjoule probe` says why");
     assert!(shown.stderr.contains("`sjoule job ID`") && !shown.stderr.contains("root"), "{shown}");
 }

@@ -15,8 +15,9 @@ use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use self::rows::{Clock, Kind, Row};
 use self::screen::Screen;
 use super::output::{self, cell, known};
-use super::process::HeldSignals;
+use super::process::{self, HeldSignals};
 use super::{Outcome, SUCCESS, figures, quantity, setup};
+use crate::energy::FaultKind;
 use crate::os;
 use crate::tool::watch::Watch;
 
@@ -61,8 +62,11 @@ pub fn run(arguments: &Arguments) -> Outcome {
     let summary = watch.summary()?;
     if let Some(why) = figures::why_unmetered(&watch, &summary) {
         if has_no_slurmd {
+            let mut faults = summary.meters.iter().flat_map(|meter| &meter.fault);
+            let hint =
+                if faults.any(|fault| fault.kind == FaultKind::Denied) { process::root_hint() } else { "" };
             bail!(
-                "no slurmd runs here, and no meter can be read; `sjoule probe` says why; {ON_A_LOGIN_NODE}"
+                "no slurmd runs here, and no meter can be read; `sjoule probe` says why{hint}; {ON_A_LOGIN_NODE}"
             );
         }
         bail!(why);
