@@ -64,7 +64,8 @@ fn a_gpu_that_is_lost_from_the_start_affects_only_itself() {
 #[test]
 fn a_gpu_that_fails_under_a_step_holds_up_no_other_meter() {
     for fault in [support::Gpu::lose, support::Gpu::stick] {
-        let slurm = Slurm::new(&["EnergyGPUs=separate", "EnergyIPMITimeout=1"]);
+        // NVML's child must start within this timeout, also under an emulator.
+        let slurm = Slurm::new(&["EnergyGPUs=separate", "EnergyIPMITimeout=4"]);
         let bmc = slurm.node.add_bmc(100);
         let (sick, healthy) = (slurm.node.add_gpu(50), slurm.node.add_gpu(100));
         let truth = || bmc.joules() + sick.joules() + healthy.joules();
