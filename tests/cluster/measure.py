@@ -36,6 +36,12 @@ class Setup(NamedTuple):
             acct_gather=self.acct_gather + (f"\nEnergyIPMIFrequency={self.period}" if self.period else ""),
             JobAcctGatherFrequency=f"task={self.period or 30}",
         ) as slurm:
+            if self.plugin is Plugin.STOCK_IPMI:
+                # Our nodes share /tmp, where FreeIPMI caches the SDR, and those that start together spoil it for
+                # each other. Once it is written, they can all read it.
+                for node in slurm.nodes:
+                    slurm.stop_slurmd(node)
+                    slurm.start_slurmd(node)
             if self.plugin in (Plugin.STOCK_XCC, Plugin.STOCK_IPMI):
                 # They have nothing to say before their second reading.
                 time.sleep((self.period or 30) + 1)
