@@ -9,7 +9,6 @@ mod line;
 #[cfg(feature = "cli")]
 mod read;
 mod time;
-#[allow(dead_code, reason = "the sampler does not start a recorder yet")]
 mod write;
 
 pub use convert::BootTime;
@@ -17,5 +16,4 @@ pub use line::{Components, Covers, GpuEntry, JobEntry, Line, MeterStatus};
 #[cfg(feature = "cli")]
 pub use read::*;
 pub use time::{Day, Span, Time};
-#[allow(unused_imports, reason = "the sampler does not start a recorder yet")]
 pub use write::Recorder;

@@ -38,12 +38,12 @@ fn dashboard_queries() -> Vec<String> {
 }
 
 #[test]
-#[ignore = "the ledger does not yet list jobs without shares"]
 fn every_query_has_a_result_in_a_prometheus_that_scrapes_a_node() {
     let slurm = Slurm::new(&[]);
     slurm.node.add_bmc(400);
-    let zone =
-        |name, value: &str| slurm.node.write(&format!("/sys/class/powercap/intel-rapl:0/{name}"), value);
+    let zone = |name, value: &str| {
+        slurm.node.write(&format!("/sys/class/powercap/intel-rapl:0/{name}"), format!("{value}\n"))
+    };
     zone("name", "package-0");
     zone("max_energy_range_uj", "262143328850");
     let counter = File::options().write(true).open(zone("energy_uj", "100000000000")).unwrap();

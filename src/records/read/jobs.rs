@@ -48,12 +48,16 @@ impl JobTotals {
     }
 
     pub fn add(&mut self, entry: &JobEntry) {
+        self.add_without_timeline(entry);
+        self.add_timeline(entry, Time::EPOCH);
+    }
+
+    pub(super) fn add_without_timeline(&mut self, entry: &JobEntry) {
         self.add_figures(
             [entry.joules, entry.estimated_joules, entry.peak_watts],
             entry.components,
             &entry.gpus,
         );
-        self.add_timeline(entry, Time::EPOCH);
     }
 
     /// Adds only the entry's power over time, from `start` on.
@@ -87,9 +91,19 @@ impl JobTotals {
         Self { gpus: self.gpus.clone(), spans: SpanSet::default(), parts: Vec::new(), ..*self }
     }
 
-    /// The same with the timeline of `other`.
-    pub(super) fn with_timeline_of(self, other: Self) -> Self {
-        Self { spans: other.spans, parts: other.parts, ..self }
+    pub(super) fn deduct_from(&self, entry: &mut JobEntry) {
+        entry.joules = entry.joules.saturating_sub(self.joules);
+        entry.estimated_joules = entry.estimated_joules.saturating_sub(self.estimated_joules);
+        let Components { cpu, memory, gpu, other } = &mut entry.components;
+        for (live, (_, recorded)) in [cpu, memory, gpu, other].into_iter().zip(self.components.named()) {
+            *live = live.map(|live| live.saturating_sub(recorded.unwrap_or(0)));
+        }
+        for live in &mut entry.gpus {
+            if let Some(recorded) = self.gpus.iter().find(|gpu| gpu.uuid == live.uuid) {
+                live.joules = live.joules.saturating_sub(recorded.joules);
+                live.idle_seconds = (live.idle_seconds - recorded.idle_seconds).max(0.0);
+            }
+        }
     }
 
     /// The time that the entries cover.

@@ -15,6 +15,8 @@ use crate::records::{Covers, JobEntry, Line, Span, Time};
 const CLOCK_SKEW: Duration = Duration::from_secs(300);
 /// sacct's times are whole seconds.
 const ROUNDING: Duration = Duration::from_secs(2);
+/// Two processes may give one moment times on the wall clock that differ by this.
+const CLOCK_READS: Duration = Duration::from_millis(300);
 /// A job's first step may start this long after the job, and its last may end this long before it.
 const SLURM_DELAY: Duration = Duration::from_secs(30);
 /// By then a node has written the line that follows a job's last step.
@@ -48,8 +50,8 @@ pub struct RunOnNode {
     pub is_partial: bool,
     /// The run's time for which the node has no lines, or had no meter.
     pub missing: Duration,
-    /// If the job had not left the node by the last line: when that stay began, and the figures before it.
-    unfinished: Option<(Time, JobTotals)>,
+    /// When each stay's last entry ends, and its figures.
+    stays: Vec<(Time, JobTotals)>,
 }
 
 /// A job's entries on a node that follow one another without a break.
@@ -181,9 +183,8 @@ impl NodeStays {
 
     fn sum(&self, stays: &[&Stay], run: Span, resolution: Duration) -> RunOnNode {
         let mut sum = RunOnNode::new(self.meter.clone(), resolution);
-        for Stay { on_node, ended, .. } in stays {
-            let unfinished = on_node.totals.spans.extent().filter(|_| ended.is_none());
-            sum.unfinished = unfinished.map(|stay| (stay.start, sum.totals.figures()));
+        for Stay { on_node, .. } in stays {
+            sum.stays.extend(on_node.totals.spans.extent().map(|stay| (stay.end, on_node.totals.figures())));
             sum.totals.merge(&on_node.totals);
             sum.meter.clone_from(&on_node.meter);
             sum.is_partial |= on_node.is_partial;
@@ -210,18 +211,25 @@ impl RunOnNode {
             meter,
             is_partial: false,
             missing: Duration::ZERO,
-            unfinished: None,
+            stays: Vec::new(),
         }
     }
 
-    /// Brings the figures up to now. `entry` is all of the job's present stay, of which the records may have
-    /// the first part. `recent` has the timeline since the last line.
+    /// Takes out of the live `entry` what these records already have of it. The ledger may keep counting a
+    /// job from one stay to the next, and from one run to the next.
+    pub fn deduct_from(&self, entry: &mut JobEntry) {
+        let live_since = entry.start + CLOCK_READS;
+        self.stays
+            .iter()
+            .filter(|(end, _)| *end > live_since)
+            .for_each(|(_, figures)| figures.deduct_from(entry));
+    }
+
+    /// Brings the figures up to now. `entry` is what no record has yet. `recent` has the timeline since the
+    /// last line.
     pub fn add_live(&mut self, run: Span, entry: &JobEntry, recent: &JobEntry) {
         let recorded_until = self.totals.spans.extent().map_or(Time::EPOCH, |all| all.end);
-        let same_stay = self.unfinished.take().filter(|(start, _)| *start + ROUNDING >= entry.start);
-        let mut figures = same_stay.map_or_else(|| self.totals.figures(), |(_, before)| before);
-        figures.add(entry);
-        self.totals = figures.with_timeline_of(self.totals.clone());
+        self.totals.add_without_timeline(entry);
         if !recent.watts.is_empty() {
             self.totals.add_timeline(recent, recorded_until);
         }

@@ -233,15 +233,20 @@ fn missing_days_and_unreadable_files_are_told() {
 }
 
 #[test]
-fn live_figures_replace_the_records_of_the_present_stay_and_add_to_earlier_ones() {
+fn live_figures_add_only_what_the_records_lack() {
     let lines = [line(0, 5, Some((7, true))), line(5, 6, None), line(6, 15, Some((7, false)))];
     let dir = folder(String::from_iter(lines.iter().map(text)));
-    let (mut found, _) = runs_in(dir.path(), &[run(7, minutes(0, 20), &["n1"])], &[]);
-    let n1 = found[0].nodes.get_mut("n1").unwrap();
-    assert_eq!(n1.missing, 5 * MINUTE);
-    // The recent timeline was taken before the last line was written, and so overlaps it.
-    let [whole, recent] = [6, 10].map(|start| line(start, 20, Some((7, false))).jobs.remove(0));
-    n1.add_live(minutes(0, 20), &whole, &recent);
-    assert_eq!((n1.totals.joules, n1.missing), (19 * 6000, Duration::ZERO));
-    assert_eq!(Vec::from_iter(n1.totals.timeline().map(|point| point.watts)), [100.0; 19]);
+    // The ledger has counted since the job's second stay, or since its first.
+    for (since, minutes_used) in [(6, 14), (0, 19)] {
+        let (mut found, _) = runs_in(dir.path(), &[run(7, minutes(0, 20), &["n1"])], &[]);
+        let n1 = found[0].nodes.get_mut("n1").unwrap();
+        assert_eq!(n1.missing, 5 * MINUTE);
+        // The recent timeline was taken before the last line was written, and so overlaps it.
+        let [mut live, recent] = [since, 10].map(|start| line(start, 20, Some((7, false))).jobs.remove(0));
+        live.joules = minutes_used * 6000;
+        n1.deduct_from(&mut live);
+        n1.add_live(minutes(0, 20), &live, &recent);
+        assert_eq!((n1.totals.joules, n1.missing), (19 * 6000, Duration::ZERO));
+        assert_eq!(Vec::from_iter(n1.totals.timeline().map(|point| point.watts)), [100.0; 19]);
+    }
 }

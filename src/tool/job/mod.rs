@@ -19,7 +19,7 @@ use self::slurm::{Found, SlurmRun};
 use super::rates::{self, Rates};
 use super::written::{self, TimeReader};
 use super::{FAILURE, Outcome, SUCCESS, output, record_dir, setup};
-use crate::records::{RecordDir, RunOnNode, RunRecords, Span, Time};
+use crate::records::{RecordDir, RunOnNode, RunRecords, Time};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -220,16 +220,26 @@ impl Sources {
                 .map(|run| RunRecords { absent: run.run.nodes.clone(), ..RunRecords::default() })
                 .collect(),
         };
-        for (run, records) in runs.iter().zip(&mut records).filter(|(run, _)| run.is_running) {
-            live.iter()
-                .filter(|live| live.entry.job == run.run.job)
-                .for_each(|live| add_live(records, run.run.span, live, resolution));
-        }
+        live.iter().for_each(|live| add_live(runs, &mut records, live, resolution));
         records
     }
 }
 
-fn add_live(records: &mut RunRecords, run: Span, live: &LiveJob, resolution: Duration) {
+/// Adds what `live` has beyond the records to its job's present run.
+fn add_live(runs: &[SlurmRun], records: &mut [RunRecords], live: &LiveJob, resolution: Duration) {
+    let mut entry = live.entry.clone();
+    let Some(present) = runs.iter().rposition(|run| run.is_running && run.run.job == entry.job) else {
+        return;
+    };
+    for (run, records) in runs.iter().zip(&*records).filter(|(run, _)| run.run.job == live.entry.job) {
+        let is_in_live_figures = !run.is_running && run.run.span.end > entry.start + Duration::from_secs(1);
+        if is_in_live_figures && !receipt::is_recorded(records) {
+            // That run is counted by Slurm's figure, and its part of the live figures is unknown.
+            return;
+        }
+        records.nodes.get(&live.node).inspect(|node| node.deduct_from(&mut entry));
+    }
+    let (run, records) = (runs[present].run.span, &mut records[present]);
     if !records.nodes.contains_key(&live.node) {
         // If Slurm has another name for this node, it stands for one of those that were not found.
         let place = records.absent.iter().position(|name| *name == live.node);
@@ -238,7 +248,7 @@ fn add_live(records: &mut RunRecords, run: Span, live: &LiveJob, resolution: Dur
             .map(|place| records.absent.remove(place));
     }
     let node = records.nodes.entry(live.node.clone()).or_insert_with(|| RunOnNode::new(None, resolution));
-    node.add_live(run, &live.entry, &live.recent);
+    node.add_live(run, &entry, &live.recent);
     node.meter.clone_from(&live.meter);
     node.is_partial |= live.is_partial;
 }

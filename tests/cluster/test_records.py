@@ -1,0 +1,127 @@
+"""The records that slurmds write into one folder, and the receipts that `sjoule job` makes of them."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from .jobs import Job, charges, span_bounds
+from .node import Node
+from .slurm import Cluster, cluster, wait_for
+
+_FOLDER = "/var/records"
+
+
+@contextmanager
+def _recording(*nodes: Node) -> Iterator[Cluster]:
+    with cluster(*nodes, acct_gather=f"EnergyRecordDir={_FOLDER}", PrologFlags="Contain") as slurm:
+        slurm.run(f"mkdir -p {_FOLDER}")
+        yield slurm
+
+
+def _receipt(slurm: Cluster, job: str, state: str, runs: int = 1) -> dict[str, Any]:
+    """The receipt, once sacct has the job's end and the nodes have recorded all of it."""
+
+    def when_whole() -> dict[str, Any] | None:
+        found = json.loads(slurm.run(f"sjoule job --json {job} 2>/dev/null || echo null"))
+        is_whole = found and (found["state"], found["runs"]) == (state, runs)
+        return found if is_whole and not any(node["missing_seconds"] for node in found["nodes"]) else None
+
+    return wait_for(f"the receipt of job {job}", when_whole)
+
+
+def _in_sacct(slurm: Cluster, job: str, runs: int = 1) -> int:
+    """The sum of the job's extern steps, once each has its energy."""
+
+    def each_run() -> list[int] | None:
+        rows = slurm.run(f"sacct -nP --duplicates --format=JobName,ConsumedEnergyRaw --jobs={job}").splitlines()
+        joules = [int(row.split("|")[1] or 0) for row in rows if row.startswith("extern|")]
+        return joules if len(joules) == runs and all(joules) else None
+
+    return sum(wait_for(f"the energy of job {job} in sacct", each_run))
+
+
+def _assert_agrees(receipt: dict[str, Any], in_sacct: int) -> None:
+    """A job leaves a node a moment after Slurm has taken its extern step's last figure."""
+    moment = 0.5 * receipt["peak_watts"] * receipt["runs"]
+    assert receipt["complete"] and abs(receipt["joules"] - in_sacct) <= moment, f"sacct has {in_sacct} J: {receipt}"
+
+
+def test_records_of_four_slurmds_add_up_to_the_jobs_figure() -> None:
+    nodes = [Node(f"n{number}") for number in range(1, 5)]
+    for number, node in enumerate(nodes):
+        node.power.add(500 * 2**number)
+    with _recording(*nodes) as slurm:
+        began = time.monotonic()
+        job = Job(slurm)
+        step = job.run(4)
+        slurm.run(f"scancel {job.id}")
+        receipt = _receipt(slurm, job.id, "CANCELLED")
+        _assert_agrees(receipt, _in_sacct(slurm, job.id))
+        for node, recorded in zip(nodes, receipt["nodes"], strict=True):
+            bounds = span_bounds(node, (began, time.monotonic()), node.marks[step.label])
+            assert recorded["name"] == node.name and bounds.admit(recorded["joules"]), f"{recorded} for {bounds}"
+
+        overview = json.loads(slurm.run("sjoule nodes --json"))
+        assert [(node["name"], node["status"]) for node in overview["nodes"]] == [(node.name, "ok") for node in nodes]
+        allocated = overview["total"]["joules"] - overview["total"]["unallocated_joules"]
+        assert abs(allocated - receipt["joules"]) <= 4 * len(nodes), f"{overview} for {receipt}"
+
+
+def test_records_of_an_array_and_of_a_heterogeneous_job_add_up() -> None:
+    with _recording(Node("n1"), Node("n2")) as slurm:
+        script = "load task 300 sleep 2; sjoule job --json >/tmp/task$SLURM_ARRAY_TASK_ID"
+        array = slurm.run(f"sbatch --parsable --exclusive --array=0-1 --output=/dev/null --wrap='{script}'")
+        whole = _receipt(slurm, array, "COMPLETED", runs=2)
+        _assert_agrees(whole, _in_sacct(slurm, array, runs=2))
+        tasks = [_receipt(slurm, f"{array}_{task}", "COMPLETED") for task in range(2)]
+        assert sum(task["joules"] for task in tasks) == whole["joules"]
+        for number, task in enumerate(tasks):
+            live = json.loads(slurm.run(f"cat /tmp/task{number}"))
+            assert live["job"] == task["job"] and 900 <= live["joules"] <= task["joules"] + 1, f"{live} before {task}"
+
+        slurm.run("salloc --job-name=both --exclusive -N1 : --exclusive -N1 srun sleep 2 : sleep 2")
+        both = wait_for("its ID", lambda: slurm.run("sacct -nXP --name=both --format=JobID").partition("+")[0])
+        receipt = _receipt(slurm, both, "COMPLETED", runs=2)
+        _assert_agrees(receipt, _in_sacct(slurm, both, runs=2))
+        assert [len(found["nodes"]) for found in (receipt, _receipt(slurm, f"{both}+1", "COMPLETED"))] == [2, 1]
+
+
+def test_records_of_a_requeued_job_hold_both_runs() -> None:
+    with _recording(node := Node()) as slurm:
+        work = "load run${SLURM_RESTART_COUNT:-0} 500 sleep 2; sjoule job --json >/tmp/live"
+        script = f'{work}; [ -n "$SLURM_RESTART_COUNT" ] || sleep 600'
+        job = slurm.run(f"sbatch --parsable --requeue --exclusive --output=/dev/null --wrap='{script}'")
+        wait_for("the first run's work", lambda: len(node.marks.get("run0", [])) == 2)
+        slurm.run(f"scontrol requeue {job}")
+        wait_for("the job to wait", lambda: slurm.run(f"squeue -h -j {job} -o %T") == "PENDING")
+        time.sleep(3)  # Slurm starts no extern step for a run that begins in the second in which the last ended
+        slurm.run(f"scontrol update JobId={job} StartTime=now")
+        receipt = _receipt(slurm, job, "COMPLETED", runs=2)
+        _assert_agrees(receipt, _in_sacct(slurm, job, runs=2))
+        assert receipt["joules"] >= 0.95 * sum(node.power.between(*node.marks[run]) for run in ("run0", "run1"))
+        live = json.loads(slurm.run("cat /tmp/live"))
+        assert node.power.between(*node.marks["run1"]) < live["joules"] <= receipt["joules"] + 2, (
+            f"{live} for {receipt}"
+        )
+
+
+def test_records_of_a_suspended_job_leave_out_the_pause() -> None:
+    with _recording(node := Node()) as slurm:
+        began = time.monotonic()
+        job = Job(slurm)
+        step = job.start()
+        slurm.run(f"scontrol suspend {job.id}")
+        time.sleep(4)  # Slurm gives the tasks two seconds to stop
+        paused = time.monotonic()
+        time.sleep(4)
+        pause = node.power.between(paused, time.monotonic())
+        slurm.run(f"scontrol resume {job.id}")
+        step.finish()
+        slurm.run(f"scancel {job.id}")
+        charges(slurm, job.id, "extern")
+        receipt = _receipt(slurm, job.id, "CANCELLED")
+        _assert_agrees(receipt, _in_sacct(slurm, job.id))
+        assert receipt["joules"] <= node.power.between(began, time.monotonic()) - pause
+        assert any(point["watts"] == 0 for point in receipt["timeline"]), receipt
