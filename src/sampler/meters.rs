@@ -283,10 +283,10 @@ impl Meters {
     }
 
     fn forget_strangers(&mut self, ledger: &mut Ledger, now: Moment) {
-        if self.forget_at.take_if(|&mut at| at <= now).is_some() {
+        if let Some(due) = self.forget_at.take_if(|&mut at| at <= now) {
             // A GPU that was released has no slot, but it has answered since the GPUs were last looked for.
             let is_known =
-                |meter: &MeterState| meter.is_gpu() && meter.health.last_good >= Some(now - 2 * RECENT);
+                |meter: &MeterState| meter.is_gpu() && meter.health.last_good >= Some(due - RECENT);
             let strangers = ledger
                 .meters
                 .iter()

@@ -91,6 +91,8 @@ impl Poller {
         self.connections.resume_if_due(&self.epoll, now)?;
         self.begin_period_end(now);
         let next_read = self.meters.dispatch(&self.shared, now);
+        // Only on a shared node does an answer wait for the cut.
+        self.answer(now);
         let (was_cut, next_cut) = self.cuts.advance(&self.shared, &self.meters, &mut self.event_log);
         self.answer(os::now());
         let closing = self.periods.as_mut().and_then(|timer| timer.finish(|at| self.cuts.has_cut(at)));

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::process;
-use crate::energy::{POWER_WINDOW, Status, Summary};
+use crate::energy::{Coverage, POWER_WINDOW, Status, Summary};
 use crate::tool::watch::Watch;
 
 /// The figures, once they have a power. A sampler that has just started needs two readings of a counter.
@@ -41,4 +41,10 @@ pub fn why_unmetered(watch: &Watch, summary: &Summary) -> Option<String> {
         Some(fault) => format!("{whose}: {fault}"),
         None => format!("{whose}; `sjoule probe` says why{hint}"),
     })
+}
+
+/// Whether a working GPU has had no reading in the last `time`, as on an empty node.
+pub fn has_unread_gpus(summary: &Summary, time: Duration) -> bool {
+    let mut gpus = summary.meters.iter().filter(|meter| matches!(meter.coverage, Some(Coverage::Gpu(_))));
+    gpus.any(|gpu| gpu.status == Status::Present && gpu.read_at < Some(summary.at - time - POWER_WINDOW))
 }

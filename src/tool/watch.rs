@@ -167,7 +167,12 @@ impl Watch {
         self.request_reading();
         loop {
             let summary = self.summary()?;
-            let components = summary.components.iter().map(|component| read_at(&summary, &component.name));
+            // The GPUs of an empty node are not read for other users, and have no power.
+            let components = summary
+                .components
+                .iter()
+                .filter(|component| component.power.is_some())
+                .map(|component| read_at(&summary, &component.name));
             let is_fresh = components.chain([summary.read_at]).flatten().all(|read| read + FRESH >= asked);
             if is_fresh || os::now() > asked + PUBLIC_WAIT {
                 return Ok(summary);

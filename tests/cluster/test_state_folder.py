@@ -87,3 +87,28 @@ def test_a_full_state_folder_gives_one_error_and_steps_are_still_right() -> None
 
 def test_a_read_only_state_folder_gives_one_error_and_steps_are_still_right() -> None:
     _steps_are_right_with_one_error("mount -nt tmpfs -o ro,mode=755 read-only /run/sjoule", "Read-only file system")
+
+
+def test_a_folder_that_a_user_made_first_is_not_trusted_and_steps_are_still_right() -> None:
+    squat = "chmod 1777 /run/sjoule && rm -r /run/sjoule/n1 && install -d -o 65534 /run/sjoule/n1"
+    _steps_are_right_with_one_error(squat, "belongs to user 65534")
+
+
+def test_a_disk_that_stalls_holds_up_neither_steps_nor_slurmd() -> None:
+    # Nothing ever serves this file system, so every access to it blocks.
+    stall = """
+        mknod /dev/fuse c 10 229 && exec 3<>/dev/fuse
+        mount -nic -t fuse -o fd=3,rootmode=40000,user_id=0,group_id=0 stalled /run/sjoule && echo stalled
+        exec sleep 1000
+    """
+    with cluster(node := Node()) as slurm:
+        job = Job(slurm)
+        running = job.start()
+        output = slurm.sandbox.spawn(stall, node.name).stdout
+        assert output
+        assert output.readline().strip() == "stalled"
+        job.run(0.5, watts=0)
+        running.check()
+        slurm.stop_slurmd(node)
+        slurm.start_slurmd(node)
+        job.run(0.5)

@@ -103,6 +103,11 @@ pub fn run(arguments: &Arguments) -> Outcome {
         }
         let ((), usage) = watch.measure(&settings, |tick| ended = Some(work(tick)))?;
         figures::faults(&usage.summary).for_each(output::note);
+        if figures::has_unread_gpus(&usage.summary, usage.time) {
+            output::note(
+                "the GPUs were not read, because no job runs on this node; run this in a job, or as root",
+            );
+        }
         Ok(Measurement::of(usage, &before))
     });
     // Whatever is wrong with the meters, the user's work gets done.
