@@ -7,6 +7,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::read;
+use crate::energy::Moment;
 
 /// The unit of times in `/proc`, on every architecture that Slurm runs on.
 const TICK: Duration = Duration::from_millis(10);
@@ -39,6 +40,12 @@ impl Process {
     fn load(root: &Path, pid: u32) -> Option<Self> {
         Self::parse(&read(&root.join(format!("proc/{pid}/stat")))?)
     }
+}
+
+/// Whether the process that had this id at `moment` still runs.
+pub fn has_run_since(root: &Path, pid: u32, moment: Moment) -> bool {
+    let started = |process: Process| TICK.as_micros() * u128::from(process.started);
+    Process::load(root, pid).is_some_and(|process| started(process) <= moment.since(Moment::BOOT).as_micros())
 }
 
 pub fn ancestors(root: &Path, pid: u32) -> impl Iterator<Item = u32> {

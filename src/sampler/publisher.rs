@@ -8,6 +8,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,6 +21,7 @@ use super::state_files::{OpenError, Sockets, StateFiles};
 use super::{Message, Shared};
 use crate::config::Settings;
 use crate::energy::{Moment, StepId};
+use crate::jobs::tree;
 use crate::os;
 use crate::records::Recorder;
 use crate::state::{StateDir, envelope, format1, step_file};
@@ -27,7 +29,7 @@ use crate::state::{StateDir, envelope, format1, step_file};
 /// Whoever is removing the folder gets this long to finish before it is made anew.
 const REPAIR_DELAY: Duration = Duration::from_millis(200);
 const REOPEN: Duration = Duration::from_secs(30);
-/// A step that has not connected to this sampler cannot hang up on it, so its file is checked this often.
+/// A step that has not connected to this sampler cannot hang up on it, so its file or its process is checked this often.
 const CHECK_STEPS: Duration = Duration::from_secs(1);
 /// The recorder takes up to 250 ms of this.
 const TIME_TO_STOP: Duration = Duration::from_millis(450);
@@ -222,7 +224,10 @@ impl Worker {
         for (id, asked) in self.unconnected.clone() {
             let found =
                 self.files.as_ref().and_then(|files| step_file::read(&files.steps, &step_file::name(id)));
-            if found.as_ref().is_none_or(|found| !found.is_running) {
+            if !found.as_ref().map_or_else(
+                || tree::has_run_since(Path::new("/"), id.pid, id.began),
+                |found| found.is_running,
+            ) {
                 // Its file has the time of its last figure. A step of the first release takes its file with it.
                 let ended = found.and_then(|found| found.info).map_or(now, |info| info.known.1.max(asked));
                 self.shared.ledger.lock().close_account(id, ended);

@@ -30,8 +30,10 @@ struct Rig {
 
 impl Rig {
     fn new(settings: Settings) -> Self {
-        let (root, xcc) =
-            (tempdir().unwrap(), Arc::new(Xcc { millijoules: 1_000_000_000.into(), ..Xcc::default() }));
+        let (root, xcc) = (
+            tempfile::tempdir_in("/dev/shm").unwrap(),
+            Arc::new(Xcc { millijoules: 1_000_000_000.into(), ..Xcc::default() }),
+        );
         let bmc = xcc.clone();
         let hardware = hardware(root.path(), 19046, move |request| {
             eventually("the BMC was let go", || !bmc.stuck.load(Relaxed));

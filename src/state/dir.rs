@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use nix::errno::Errno;
 use nix::fcntl::{self, AtFlags, Flock, FlockArg, OFlag};
 use nix::sys::stat::{self, FileStat, Mode, SFlag};
+use nix::sys::statfs;
 use nix::unistd::{self, UnlinkatFlags};
 
 use super::envelope::Damage;
@@ -164,6 +165,11 @@ impl OpenDir {
             Err((_, Errno::EWOULDBLOCK)) => Ok(None),
             Err((_, errno)) => Err(errno.into()),
         }
+    }
+
+    /// Whether the folder is in memory, where no write can stall.
+    pub fn is_in_memory(&self) -> bool {
+        statfs::fstatfs(&self.folder).is_ok_and(|found| found.filesystem_type() == statfs::TMPFS_MAGIC)
     }
 
     pub fn stat(&self, name: &str) -> Option<FileStat> {

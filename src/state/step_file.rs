@@ -1,6 +1,7 @@
 //! The file that each running step holds locked. A new slurmd finds the step by it, even without a ledger.
 //!
-//! The step leaves it behind when it ends, with its last figure, and the sampler removes it.
+//! Where the state folder is on a disk, a step has one only once it has found no sampler. The step leaves it behind
+//! when it ends, with its last figure, and the sampler removes it.
 
 use std::fs::File;
 use std::io;

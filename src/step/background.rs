@@ -45,7 +45,10 @@ struct Worker {
     shared: Arc<Mutex<Shared>>,
     hardware: Hardware,
     dir: StateDir,
+    /// Only in memory, or while no sampler runs. A write to a disk can stall, and glibc's `seteuid`, which
+    /// slurmstepd calls, waits for every thread.
     file: Option<StepFile>,
+    may_write: bool,
     direct: Option<Box<DirectReader>>,
     /// Whether the sampler has yet to hear of the last suspension or resumption.
     has_news: bool,
@@ -59,7 +62,8 @@ impl Background {
         is_suspended: Option<SuspensionFlag>,
     ) -> io::Result<Self> {
         let (tasks, queue) = mpsc::sync_channel(LONGEST_QUEUE);
-        let mut worker = Worker { shared, hardware, dir, file: None, direct: None, has_news: false };
+        let mut worker =
+            Worker { shared, hardware, dir, file: None, may_write: false, direct: None, has_news: false };
         let thread = os::spawn("step", move || {
             let mut period = POLL_WHILE_RUNNING;
             loop {
@@ -109,10 +113,14 @@ impl Worker {
 
     fn connect_or_read(&mut self, at: Moment, until: Moment) {
         let dir = self.dir.open().ok();
+        self.may_write = dir.as_ref().is_some_and(OpenDir::is_in_memory);
         // The file comes first, and a sampler reads the files after it has begun to listen. So it finds every step.
         self.save(dir.as_ref());
         let info = self.shared.lock().info.clone();
         while !self.connect(dir.as_ref()) {
+            if !std::mem::replace(&mut self.may_write, true) {
+                self.save(dir.as_ref());
+            }
             let reader = self.direct.get_or_insert_with(|| Box::new(DirectReader::new(&self.hardware)));
             if reader.refresh(&self.dir, &info, at, until) || os::now() + WAIT_FOR_TURN >= until {
                 let statement = reader.statement(&info, at);
@@ -135,6 +143,7 @@ impl Worker {
     fn save(&mut self, dir: Option<&OpenDir>) {
         let info = self.shared.lock().info.clone();
         match (self.file.as_ref().filter(|file| !file.is_removed()), dir) {
+            _ if !self.may_write => {}
             (Some(file), _) => file.update(&info),
             (None, Some(dir)) => self.file = StepFile::create(dir, &info).ok(),
             (None, None) => self.file = self.dir.open().and_then(|dir| StepFile::create(&dir, &info)).ok(),

@@ -94,21 +94,17 @@ def test_a_folder_that_a_user_made_first_is_not_trusted_and_steps_are_still_righ
     _steps_are_right_with_one_error(squat, "belongs to user 65534")
 
 
-def test_a_disk_that_stalls_holds_up_neither_steps_nor_slurmd() -> None:
-    # Nothing ever serves this file system, so every access to it blocks.
-    stall = """
-        mknod /dev/fuse c 10 229 && exec 3<>/dev/fuse
-        mount -nic -t fuse -o fd=3,rootmode=40000,user_id=0,group_id=0 stalled /run/sjoule && echo stalled
-        exec sleep 1000
-    """
+def test_on_a_disk_a_step_writes_nothing_while_slurmd_runs_and_is_right_across_its_restart() -> None:
+    """A write to a disk can stall, and would then hold up slurmstepd."""
     with cluster(node := Node()) as slurm:
+        slurm.stop_slurmd(node)
+        slurm.run("mkdir /var/lib/sjoule && rm -r /run/sjoule && ln -s /var/lib/sjoule /run/sjoule")
+        slurm.start_slurmd(node)
         job = Job(slurm)
-        running = job.start()
-        output = slurm.sandbox.spawn(stall, node.name).stdout
-        assert output
-        assert output.readline().strip() == "stalled"
-        job.run(0.5, watts=0)
-        running.check()
+        spanning = job.start()
+        job.run(0.5).check()
         slurm.stop_slurmd(node)
         slurm.start_slurmd(node)
-        job.run(0.5)
+        time.sleep(2)
+        assert slurm.run("ls /var/lib/sjoule/n1/steps") == ""
+        spanning.check()
