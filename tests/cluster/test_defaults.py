@@ -10,7 +10,6 @@ from .slurm import cluster, wait_for
 
 def test_short_steps_are_right_on_late_watts_with_rapl() -> None:
     with cluster(node := Node.usual()) as slurm:
-        time.sleep(3)  # so that the sampler has compared the meters on the idle node
         job = Job(slurm)
         for seconds in (0.5, 3):
             # No gain is learned yet, so the overhead that RAPL does not see may be missing.

@@ -305,7 +305,13 @@ impl Ledger {
     pub(super) fn change_basis(&mut self, new: Basis, now: Moment) {
         let old = self.node.basis.clone();
         // The new basis takes over the open time if it only has more meters, or if the old one knew no power.
-        if !new.extends(&old) && self.node.power(&self.meters, now).is_some() {
+        // So does the model when it first has a level: it knows that time better than late watts do.
+        let is_model_ready =
+            new.modelled && Basis { modelled: false, ..new.clone() } == old && self.counter().is_none();
+        if is_model_ready {
+            let level = self.node.model.level.unwrap_or_default();
+            self.open.iter_mut().for_each(|interval| interval.level = level);
+        } else if !new.extends(&old) && self.node.power(&self.meters, now).is_some() {
             self.settle_all(now);
         }
         let failed = self

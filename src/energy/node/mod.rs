@@ -16,6 +16,8 @@ use super::{Energy, FRESH, Fraction, Moment, Power, Status};
 
 /// The model takes an observation of each side at most this often, so that ticks do not show as noise.
 const OBSERVE_EVERY: Duration = Duration::from_millis(900);
+/// The first comes sooner, so that a step right after slurmd's start has a model.
+const FIRST_OBSERVATION: Duration = Duration::from_millis(150);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Node {
@@ -139,7 +141,7 @@ impl Node {
             None => (to - OBSERVE_EVERY)
                 .max(fast().filter_map(|channel| Some(channel.history.points.first()?.at)).max()?),
         };
-        if to.since(from) >= OBSERVE_EVERY {
+        if to.since(from) >= if self.model.fast.is_some() { OBSERVE_EVERY } else { FIRST_OBSERVATION } {
             let power = |of_gpus: bool| {
                 let kind = named(meters, &self.basis.fast).filter(|meter| meter.is_gpu() == of_gpus);
                 kind.map(|meter| meter.total_at(to) - meter.total_at(from))

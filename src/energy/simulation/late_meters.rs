@@ -118,6 +118,17 @@ fn one_long_step_right_after_the_start_teaches_the_gain() {
 }
 
 #[test]
+fn a_step_in_slurmds_first_second_misses_at_most_what_no_fast_meter_sees() {
+    for start in [0.0, 0.06, 0.3, 0.8] {
+        for seconds in [0.5, 3.0, 20.0] {
+            let mut world = World::new(Bmc::LATE_WATTS, Some(1.0), false, 0.0);
+            world.pass(start);
+            assert_within(world.run(seconds, CPU_WORK), 0.06);
+        }
+    }
+}
+
+#[test]
 fn a_load_that_only_the_nodes_meter_sees_is_charged() {
     let quick = Bmc { window: Some(1.0), refresh: 1.0, ..Bmc::COUNTER };
     for mut world in [started(quick, false, 0.0), learned(quick, true, 0.1)] {
