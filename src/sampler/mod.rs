@@ -30,7 +30,7 @@ mod worker_pool;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
@@ -152,7 +152,7 @@ impl Sampler {
     /// Whether the choice of meter is made, if only in that there is none.
     #[cfg(any(feature = "cli", feature = "internals", test))]
     pub fn has_probed(&self) -> bool {
-        self.shared.probed.load(Ordering::Acquire)
+        self.shared.probed.load(std::sync::atomic::Ordering::Acquire)
     }
 
     pub fn connect(&self) -> io::Result<SamplerClient> {
