@@ -18,7 +18,7 @@ pub enum Kind {
 pub struct ReadTask {
     pub name: Arc<str>,
     pub kind: Kind,
-    /// The meter, if it is open. It travels with the errand, so it never gets two requests at once.
+    /// The meter, if it is open. It travels with the task, so it never gets two requests at once.
     pub meter: Option<Box<dyn Meter>>,
     pub status: Status,
 }

@@ -1,14 +1,17 @@
 //! All that is known of a node's energy. This file takes in what the meters say.
 
+pub mod corrections;
 mod figures;
 pub mod periods;
 pub mod settling;
+mod spans;
 mod steps;
 
 use std::time::Duration;
 
+use self::corrections::Outage;
 use self::periods::Recorded;
-use self::settling::{Interval, Outage};
+use self::settling::Interval;
 use super::accounts::Accounts;
 use super::meters::channel::{Channel, Context};
 use super::meters::{self, MeterState};

@@ -3,13 +3,15 @@
 //! Figures here are not yet calibrated.
 
 pub mod basis;
+pub mod comparison;
 pub mod model;
 pub mod plateau;
 
 use std::time::Duration;
 
 use self::basis::Basis;
-use self::model::{FastPower, Finding, Model, Observation};
+use self::comparison::FastPower;
+use self::model::{Finding, Model, Observation};
 use super::meters::channel::Channel;
 use super::meters::{self, MeterState};
 use super::{Energy, FRESH, Fraction, Moment, Power, Status};

@@ -10,6 +10,7 @@
 
 use std::time::Duration;
 
+use super::comparison::{Comparison, FastPower, FastTrend, SteadyPoint};
 use super::plateau::Plateau;
 use crate::energy::{Energy, EventKind, Fraction, Moment, Power};
 
@@ -23,20 +24,11 @@ const VERDICT: Duration = Duration::from_secs(20);
 const SMOOTHING: Duration = Duration::from_secs(5);
 /// A ratio outside this range means that a load which no fast meter sees has changed too.
 const SANE_GAIN: std::ops::RangeInclusive<f64> = 0.4..=1.6;
-/// The base is replaced by a point with more rest only when it is this old.
-const BASE_LIFETIME: Duration = Duration::from_secs(3600);
 /// The gain is taken from this many ratios.
 const GAINS: usize = 7;
 /// Debt is paid off with this time constant: quickly at a steady point, and slowly otherwise.
 const PAY_WHEN_STEADY: Duration = Duration::from_secs(15);
 const PAY_OTHERWISE: Duration = Duration::from_secs(60);
-
-/// The fast meters' power.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct FastPower {
-    pub cpu: Power,
-    pub gpus: Power,
-}
 
 /// A reading of the node's meter.
 #[derive(Clone, Copy, Debug)]
@@ -71,62 +63,11 @@ pub struct Model {
     pub comparison: Option<Comparison>,
 }
 
-/// The recent course of the fast meters.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct FastTrend {
-    pub latest: FastPower,
-    pub smooth: FastPower,
-    /// Of the processors and the GPUs together.
-    pub plateau: Plateau,
-    /// The range, of those that the node's meter covers, that it may still be showing.
-    pub low: Power,
-    pub high: Power,
-}
-
-/// Both sides at a moment when they had been steady.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct SteadyPoint {
-    pub at: Moment,
-    pub fast: FastPower,
-    pub meter: Power,
-}
-
-/// How the node's meter compares with them.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Comparison {
-    pub meter: Plateau,
-    pub steady: SteadyPoint,
-    /// The steady point with the least load, against which the gain is measured.
-    pub base: SteadyPoint,
-    /// The fast meters when the node's meter last moved, or was last found steady with them.
-    pub fast_when_moved: FastPower,
-    /// When the load left the last steady point, while the meter has yet to follow.
-    pub departed_at: Option<Moment>,
-    /// Whether the meter's delay cannot be timed again before the next steady point.
-    pub is_timed: bool,
-    /// Since when the meter has ignored a change of the load.
-    pub ignored_since: Option<Moment>,
-    /// The meter's energy less the model's, and the fast meters' power when that was zero.
-    pub debt: Energy,
-    pub debt_origin: Power,
-}
-
 /// What an observation has shown.
 #[derive(Debug, PartialEq)]
 pub enum Finding {
     Frozen,
     Event(EventKind),
-}
-
-impl FastPower {
-    /// The part that the node's meter covers.
-    fn covered(self, with_gpus: bool) -> Power {
-        if with_gpus { self.cpu + self.gpus } else { self.cpu }
-    }
-
-    fn minus(self, other: Self) -> Self {
-        Self { cpu: self.cpu - other.cpu, gpus: self.gpus - other.gpus }
-    }
 }
 
 impl Learned {
@@ -347,40 +288,5 @@ impl Model {
                 event.or((meter < parts.scaled(9, 10)).then_some(EventKind::BelowItsParts { meter, parts }));
         }
         event.map(Finding::Event)
-    }
-}
-
-impl FastTrend {
-    /// The plateau's mean power, divided as the latest reading is.
-    fn plateau_mean(&self) -> FastPower {
-        let cpu =
-            self.plateau.mean * Fraction::new(self.latest.cpu.whole(), self.latest.covered(true).whole());
-        FastPower {
-            cpu,
-            gpus: if self.latest.gpus > Power::ZERO { self.plateau.mean - cpu } else { Power::ZERO },
-        }
-    }
-}
-
-impl Comparison {
-    /// Moves on to `point`. After a large change, it returns the meter's rise over the base for each watt of the fast meters'.
-    fn add_steady_point(&mut self, point: SteadyPoint, with_gpus: bool) -> Option<f64> {
-        let rise = |high: SteadyPoint, low: SteadyPoint| high.fast.minus(low.fast).covered(with_gpus);
-        let is_low = rise(point, self.base) < Power::ZERO || !self.is_large(rise(point, self.base));
-        if is_low
-            && (point.meter <= self.base.meter.scaled(21, 20) || point.at > self.base.at + BASE_LIFETIME)
-        {
-            self.base = point;
-        }
-        let high = if is_low { self.steady } else { point };
-        let is_telling = self.is_large(rise(point, self.steady)) && self.is_large(rise(high, self.base));
-        (self.steady, self.fast_when_moved, self.departed_at, self.is_timed) =
-            (point, point.fast, None, false);
-        is_telling.then(|| (high.meter - self.base.meter).as_f64() / rise(high, self.base).as_f64())
-    }
-
-    /// Whether a change of the fast meters is too large for the node's meter to miss.
-    fn is_large(&self, change: Power) -> bool {
-        change.abs() >= self.steady.meter.min(self.meter.last).scaled(1, 4).max(Power::from_whole(50))
     }
 }

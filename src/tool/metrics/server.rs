@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 const MOST_CLIENTS: usize = 256;
 const LONGEST_REQUEST: usize = 16 << 10;
-const PATIENCE: Duration = Duration::from_secs(5);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Reads `HOST:PORT`. Without a host, it is loopback.
 pub fn address(text: &str) -> Result<SocketAddr, String> {
@@ -75,14 +75,14 @@ fn answer(mut client: &TcpStream, scrape: &dyn Fn() -> Result<String, String>) -
         body.len(),
         if method == Some("HEAD") { "" } else { &body },
     );
-    client.set_write_timeout(Some(PATIENCE))?;
+    client.set_write_timeout(Some(CLIENT_TIMEOUT))?;
     client.write_all(response.as_bytes())?;
     client.shutdown(Shutdown::Write)
 }
 
 /// The request, up to the empty line that ends its headers.
 fn read_request(mut client: &TcpStream) -> io::Result<String> {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + CLIENT_TIMEOUT;
     let mut request = String::new();
     while !request.contains("\r\n\r\n") && !request.contains("\n\n") {
         // Once the deadline has passed this is zero, which is refused.

@@ -13,9 +13,9 @@ use super::recorded::{Part, Recorded};
 use super::sacct::Record;
 use super::sharing::Sharing;
 use super::split::{Portion, Split, Splitter};
+use super::sum::{Amounts, Repeats, RunEnergy, Sum};
 use super::summary::{Reconciliation, Summary};
 use super::table::Largest;
-use super::tally::{Amounts, Energy, Repeats, Sum};
 use super::{Arguments, Sink};
 
 /// How many jobs a statement lists.
@@ -104,32 +104,32 @@ impl<'a, 's> Bill<'a, 's> {
             self.note_sharing(job, false, &[]);
             return Ok(());
         }
-        let mut energy = Energy::of(job, f64::from(self.arguments.max_watts));
-        if !self.repeats.is_new(job, energy != Energy::Missing) {
+        let mut energy = RunEnergy::of(job, f64::from(self.arguments.max_watts));
+        if !self.repeats.is_new(job, energy != RunEnergy::Missing) {
             return Ok(());
         }
         let parts = self.take_records(job);
         let recorded_joules = parts.iter().map(|part| part.usage.joules).sum::<f64>().round() as u64;
         // Without an end, the run may have gone on. After a change of size, the last row has all the energy.
         let has_ended = job.is_running == Some(false) && !job.is_resized;
-        if energy == Energy::Missing
+        if energy == RunEnergy::Missing
             && recorded_joules > 0
             && (has_ended || self.splitter.prorate && job.is_running == Some(true))
         {
-            energy = Energy::Joules(recorded_joules);
+            energy = RunEnergy::Joules(recorded_joules);
             self.repeats.is_new(job, true);
             self.summary.from_records.add(&job.id);
         }
         match energy {
-            Energy::Joules(_) => self.note_sharing(job, true, &parts),
-            Energy::Impossible => self.summary.impossible.add(&job.id),
-            Energy::Missing if self.splitter.prorate && job.is_running == Some(true) => {
+            RunEnergy::Joules(_) => self.note_sharing(job, true, &parts),
+            RunEnergy::Impossible => self.summary.impossible.add(&job.id),
+            RunEnergy::Missing if self.splitter.prorate && job.is_running == Some(true) => {
                 self.summary.unfinished.add(&job.id)
             }
-            Energy::Missing => {}
+            RunEnergy::Missing => {}
         }
         self.split(job, energy, &parts).with_context(|| format!("job {}", job.id))?;
-        self.tally(job, energy)
+        self.add_to_sums(job, energy)
     }
 
     fn is_in_period(&self, job: &Record) -> bool {
@@ -178,9 +178,9 @@ impl<'a, 's> Bill<'a, 's> {
         }
     }
 
-    fn split(&mut self, job: &Record, energy: Energy, parts: &[Part]) -> anyhow::Result<()> {
+    fn split(&mut self, job: &Record, energy: RunEnergy, parts: &[Part]) -> anyhow::Result<()> {
         let (joules, parts) =
-            if let Energy::Joules(joules) = energy { (joules, parts) } else { (0, &[][..]) };
+            if let RunEnergy::Joules(joules) = energy { (joules, parts) } else { (0, &[][..]) };
         let Some(span) = job.span() else {
             let day = job.end.and_then(|end| self.splitter.calendar.day(end));
             self.split.portions = vec![Portion { day, amounts: Amounts { joules, ..Amounts::default() } }];
@@ -196,7 +196,7 @@ impl<'a, 's> Bill<'a, 's> {
     }
 
     /// Adds the job that has just been split to the total and to its rows. It counts once in each.
-    fn tally(&mut self, job: &Record, energy: Energy) -> anyhow::Result<()> {
+    fn add_to_sums(&mut self, job: &Record, energy: RunEnergy) -> anyhow::Result<()> {
         let sum_of = |portions: &[Portion]| {
             let mut amounts = Amounts::default();
             portions.iter().for_each(|portion| amounts += portion.amounts);

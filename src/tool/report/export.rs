@@ -7,8 +7,8 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::groups::{By, Label, Row};
+use super::sum::Sum;
 use super::summary::{Summary, Terms};
-use super::tally::Sum;
 use crate::tool::output::printable;
 use crate::tool::rates::Rate;
 

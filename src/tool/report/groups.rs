@@ -8,7 +8,7 @@ use jiff::civil::Date;
 
 use super::accounts::Accounts;
 use super::sacct::{Column, Record};
-use super::tally::Sum;
+use super::sum::Sum;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum By {

@@ -10,9 +10,9 @@ use jiff::{SignedDuration, Timestamp};
 use super::Arguments;
 use super::bill::Details;
 use super::groups::{By, Label};
+use super::sum::Amounts;
 use super::summary::{Summary, Terms, decimals};
 use super::table::{Largest, MOST_IDLE_OWNERS};
-use super::tally::Amounts;
 use crate::tool::output::{counted, printable, shortened};
 use crate::tool::rates::Rate;
 use crate::tool::written::shown;
@@ -197,7 +197,7 @@ impl Statement<'_> {
             &names,
             (!is_of_jobs).then(|| "Jobs".to_owned()).into_iter().chain(self.titles()),
         )?;
-        let figures = |sum: &super::tally::Sum| {
+        let figures = |sum: &super::sum::Sum| {
             let jobs = (!is_of_jobs).then(|| grouped(sum.jobs.into(), 0));
             jobs.into_iter().chain(self.figures(sum.joules().map(|_| &sum.amounts))).collect::<Vec<_>>()
         };

@@ -7,7 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::calendar::Calendar;
 use super::recorded::{Part, Usage};
-use super::tally::{Amounts, Recorded};
+use super::sum::{Amounts, Recorded};
 use crate::tool::rates::{Charge, Rates};
 
 /// Records that leave out less of a run than this are taken as complete.

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::groups::By;
 use super::recorded::NodeSums;
-use super::tally::{Amounts, Sum};
+use super::sum::{Amounts, Sum};
 use crate::tool::output::counted;
 use crate::tool::period::Period;
 use crate::tool::rates::{JOULES_PER_KWH, Rates};

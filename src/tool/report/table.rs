@@ -5,8 +5,8 @@ use std::cmp::Reverse;
 use comfy_table::{Attribute, Cell, Color};
 
 use super::groups::{By, Label, Row};
+use super::sum::{Amounts, Sum};
 use super::summary::{Figures, Summary, Terms, decimals};
-use super::tally::{Amounts, Sum};
 use crate::tool::output::{self, cell, counted, known, printable, shortened};
 use crate::tool::written::shown;
 
@@ -203,14 +203,14 @@ fn bar(fraction: f64) -> String {
 
 #[cfg(test)]
 mod tests {
-    use super::super::tally::Energy;
+    use super::super::sum::RunEnergy;
     use super::*;
 
     #[test]
     fn the_largest_rows_are_kept_and_no_joule_is_lost() {
         let mut largest = Largest::new(3, false);
         for joules in (1..=100).map(|n| n * 37 % 101) {
-            let sum = Sum::of(Energy::Joules(joules), Amounts { joules, ..Amounts::default() });
+            let sum = Sum::of(RunEnergy::Joules(joules), Amounts { joules, ..Amounts::default() });
             largest.offer(&Row { labels: &[""], above: &[], sum: &sum });
             assert!(largest.rows.len() < 6);
         }

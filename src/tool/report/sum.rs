@@ -18,7 +18,7 @@ const SLACK_SECONDS: f64 = 30.0;
 
 /// What a job's record says of its energy.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Energy {
+pub enum RunEnergy {
     Joules(u64),
     /// Slurm records 0, or nothing, where no meter was read.
     Missing,
@@ -26,7 +26,7 @@ pub enum Energy {
     Impossible,
 }
 
-impl Energy {
+impl RunEnergy {
     pub fn of(job: &Record, max_watts: f64) -> Self {
         let Some(joules @ 1..) = job.joules else { return Self::Missing };
         let most = job.nodes.zip(job.held_seconds()).map_or(MOST_JOULES, |(nodes, seconds)| {
@@ -79,11 +79,11 @@ pub struct Sum {
 
 impl Sum {
     /// One job whose record has `energy`, of which `amounts` are billed.
-    pub fn of(energy: Energy, amounts: Amounts) -> Self {
+    pub fn of(energy: RunEnergy, amounts: Amounts) -> Self {
         match energy {
-            Energy::Joules(_) => Self { jobs: 1, amounts, ..Self::default() },
-            Energy::Missing => Self { missing: 1, ..Self::default() },
-            Energy::Impossible => Self { impossible: 1, ..Self::default() },
+            RunEnergy::Joules(_) => Self { jobs: 1, amounts, ..Self::default() },
+            RunEnergy::Missing => Self { missing: 1, ..Self::default() },
+            RunEnergy::Impossible => Self { impossible: 1, ..Self::default() },
         }
     }
 
@@ -148,21 +148,21 @@ impl Repeats {
 mod tests {
     use super::*;
 
-    fn energy(joules: u64, seconds: Option<u64>, nodes: Option<u64>) -> Energy {
-        Energy::of(&Record { joules: Some(joules), seconds, nodes, ..Record::default() }, 30_000.0)
+    fn energy(joules: u64, seconds: Option<u64>, nodes: Option<u64>) -> RunEnergy {
+        RunEnergy::of(&Record { joules: Some(joules), seconds, nodes, ..Record::default() }, 30_000.0)
     }
 
     #[test]
     fn what_other_plugins_left_in_the_accounts_is_impossible() {
-        assert_eq!(energy(8_600_000_000, Some(20), Some(1)), Energy::Impossible);
-        assert_eq!(energy(18_446_744_073_709_499_209, None, None), Energy::Impossible);
-        assert_eq!(energy(0xffff_fffe, Some(86_400), Some(100)), Energy::Impossible);
+        assert_eq!(energy(8_600_000_000, Some(20), Some(1)), RunEnergy::Impossible);
+        assert_eq!(energy(18_446_744_073_709_499_209, None, None), RunEnergy::Impossible);
+        assert_eq!(energy(0xffff_fffe, Some(86_400), Some(100)), RunEnergy::Impossible);
     }
 
     #[test]
     fn the_same_joules_are_possible_for_a_large_job() {
-        assert_eq!(energy(8_600_000_000, Some(86_400), Some(128)), Energy::Joules(8_600_000_000));
-        assert_eq!(energy(7, Some(0), Some(1)), Energy::Joules(7));
+        assert_eq!(energy(8_600_000_000, Some(86_400), Some(128)), RunEnergy::Joules(8_600_000_000));
+        assert_eq!(energy(7, Some(0), Some(1)), RunEnergy::Joules(7));
     }
 
     #[test]
@@ -170,9 +170,9 @@ mod tests {
         let [start, end] = [0, 87_000].map(|second| jiff::Timestamp::from_second(second).ok());
         let job =
             Record { joules: Some(26_100_000), seconds: Some(600), nodes: Some(1), ..Record::default() };
-        assert_eq!(Energy::of(&job, 30_000.0), Energy::Impossible);
+        assert_eq!(RunEnergy::of(&job, 30_000.0), RunEnergy::Impossible);
         for job in [Record { start, end, ..job.clone() }, Record { suspended_seconds: 86_400, ..job }] {
-            assert_eq!(Energy::of(&job, 30_000.0), Energy::Joules(26_100_000));
+            assert_eq!(RunEnergy::of(&job, 30_000.0), RunEnergy::Joules(26_100_000));
         }
     }
 
