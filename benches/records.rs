@@ -91,7 +91,9 @@ fn write_day(folder: &Path, node: i64, day: i64) -> io::Result<()> {
     let mut file = BufWriter::new(File::create(folder.join(format!("n{node:03}.jsonl")))?);
     let gpus = Vec::from_iter((0..4).map(|gpu| {
         let uuid = format!("GPU-5f2c1a90-77d3-4b81-8e02-{node:011}{gpu}");
-        format!(r#"{{"name":"gpu{gpu}","uuid":"{uuid}","joules":270000,"idle_seconds":12.25}}"#)
+        format!(
+            r#"{{"name":"gpu{gpu}","uuid":"{uuid}","joules":270000,"idle_seconds":12.25,"idle_joules":735}}"#
+        )
     }));
     let (gpus, watts, joules) = (gpus.join(","), vec![WATTS.to_string(); 15].join(","), WATTS * QUARTER);
     for quarter in day * DAY / QUARTER..(day + 1) * DAY / QUARTER {

@@ -27,7 +27,9 @@ pub struct GpuUsage {
     /// Such as `gpu0`.
     pub name: String,
     pub energy: Energy,
+    /// The time in which it did no work, and the part of `energy` that it used then.
     pub idle: Duration,
+    pub idle_energy: Energy,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -76,6 +78,7 @@ impl JobUsage {
         let mut usage = self.clone();
         usage.energies().for_each(|energy| *energy = energy.rounded());
         usage.timeline.iter_mut().for_each(|span| span.power = span.power.rounded());
+        usage.gpus.iter_mut().for_each(|gpu| gpu.idle_energy = gpu.idle_energy.rounded());
         usage.peak = usage.peak.map(Power::rounded);
         usage
     }
@@ -101,6 +104,7 @@ impl JobUsage {
         taken.gpus.resize_with(self.gpus.len(), GpuUsage::default);
         for (gpu, taken) in self.gpus.iter_mut().zip(&mut taken.gpus) {
             gpu.energy = take_new(gpu.energy, &mut taken.energy);
+            gpu.idle_energy = take_new(gpu.idle_energy, &mut taken.idle_energy);
             gpu.idle = gpu.idle.saturating_sub(taken.idle);
             taken.idle += gpu.idle;
         }

@@ -68,6 +68,7 @@ impl JobEntry {
             uuid: gpu.key.clone(),
             joules: part(gpu.energy),
             idle_seconds: gpu.idle.as_millis() as f64 / 1000.0,
+            idle_joules: Some(gpu.idle_energy.whole()),
         }));
         let (cpu, memory) = (usage.cpu.map(&mut part), usage.memory.map(&mut part));
         let gpu = gpus.iter().map(|gpu| gpu.joules).reduce(|sum, more| sum + more);

@@ -157,4 +157,7 @@ pub struct GpuEntry {
     pub joules: u64,
     /// The job's time in which the GPU did no work.
     pub idle_seconds: f64,
+    /// The part of `joules` that it used in that time.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub idle_joules: Option<u64>,
 }

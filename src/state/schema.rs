@@ -62,7 +62,7 @@ structs! {
     StepSummary { 0: name, 1: job, 2: began, 3: energy, 4: power }
     JobSummary { 0: id, 1: energy, 2: power, 3: began, 4: usage }
     JobUsage { 0: energy, 1: estimated, 2: cpu, 3: memory, 4: gpus, 5: peak, 6: timeline }
-    GpuUsage { 0: key, 1: name, 2: energy, 3: idle }
+    GpuUsage { 0: key, 1: name, 2: energy, 3: idle, 4: idle_energy }
     PowerSpan { 0: from, 1: to, 2: power }
     Fault { 0: kind, 1: cause, 2: remedy }
 }

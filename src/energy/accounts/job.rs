@@ -115,8 +115,10 @@ impl JobAccount {
             });
             let known = &mut usage.gpus[place];
             known.energy += energy;
-            known.idle =
-                known.idle.saturating_add(if gpu.is_idle { span.duration() } else { Duration::ZERO });
+            if gpu.is_idle {
+                known.idle = known.idle.saturating_add(span.duration());
+                known.idle_energy += energy;
+            }
         }
         if span.to > self.recorded_to {
             self.extend_timeline(span.from.max(self.recorded_to), span.to, energy.per(span.duration()));

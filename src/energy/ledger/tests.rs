@@ -545,13 +545,16 @@ fn a_period_has_each_jobs_components_and_idle_gpus_and_the_next_begins_where_it_
     let [JobPeriod { id: 7, ended: true, usage, .. }] = &node.0.periods[1].jobs[..] else {
         panic!("{:?}", node.0.periods)
     };
-    let gpus: Vec<_> =
-        usage.gpus.iter().map(|gpu| (&*gpu.key, gpu.energy.whole(), gpu.idle.as_secs())).collect();
+    let gpus: Vec<_> = usage
+        .gpus
+        .iter()
+        .map(|gpu| (&*gpu.key, gpu.energy.whole(), gpu.idle.as_secs(), gpu.idle_energy.whole()))
+        .collect();
     assert_eq!(
         (usage.energy, usage.cpu, usage.memory, usage.peak),
         (joules(3850), Some(joules(400)), None, Some(watts(770)))
     );
-    assert_eq!(gpus, [("A", 300, 5), ("B", 2800, 0)]);
+    assert_eq!(gpus, [("A", 300, 5, 300), ("B", 2800, 0, 0)]);
     assert!(usage.timeline.len() == 5 && usage.timeline.iter().all(|span| span.power == watts(770)));
     assert!(node.0.accounts.jobs.is_empty());
 }

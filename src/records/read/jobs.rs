@@ -102,6 +102,8 @@ impl JobTotals {
             if let Some(recorded) = self.gpus.iter().find(|gpu| gpu.uuid == live.uuid) {
                 live.joules = live.joules.saturating_sub(recorded.joules);
                 live.idle_seconds = (live.idle_seconds - recorded.idle_seconds).max(0.0);
+                live.idle_joules =
+                    live.idle_joules.zip(recorded.idle_joules).map(|(all, part)| all.saturating_sub(part));
             }
         }
     }
@@ -138,6 +140,8 @@ impl JobTotals {
                 Some(known) => {
                     known.joules = known.joules.saturating_add(gpu.joules);
                     known.idle_seconds += gpu.idle_seconds;
+                    known.idle_joules =
+                        known.idle_joules.zip(gpu.idle_joules).map(|(sum, more)| sum.saturating_add(more));
                 }
                 None => self.gpus.push(gpu.clone()),
             }

@@ -143,6 +143,7 @@ mod tests {
         summary.components[2].name = "a\"b\\c\n".into();
         summary.jobs[0].usage.cpu = Some(joules(5000));
         summary.jobs[0].usage.gpus = vec![GpuUsage {
+            idle_energy: Energy::ZERO,
             name: "gpu0".into(),
             energy: joules(9000),
             idle: Duration::from_secs(7),

@@ -252,10 +252,13 @@ fn extend(parts: &mut Vec<Part>, part: Part, calendar: &Calendar) {
     }
 }
 
-/// The energy of the job's GPUs, in proportion to the time for which each was idle.
+/// What the job's GPUs used while idle. Where a line does not say, it is in proportion to their idle time.
 fn idle_gpu_joules(entry: &JobEntry) -> f64 {
     let seconds = entry.span().length().as_secs_f64().max(1e-3);
-    entry.gpus.iter().fold(0.0, |sum, gpu| sum + gpu.joules as f64 * (gpu.idle_seconds / seconds).min(1.0))
+    entry.gpus.iter().fold(0.0, |sum, gpu| {
+        let by_time = gpu.joules as f64 * (gpu.idle_seconds / seconds).min(1.0);
+        sum + gpu.idle_joules.map_or(by_time, |joules| joules.min(gpu.joules) as f64)
+    })
 }
 
 fn instants(span: Span) -> Range<Timestamp> {
