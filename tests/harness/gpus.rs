@@ -30,7 +30,10 @@ fn gpus_that_the_bmc_covers_are_profile_columns_and_are_not_added() {
     step.slurmstepd.set(Set::Profile);
     let table = step.slurmstepd.logged("table").concat().to_lowercase();
     assert!(table.contains("gpu0") && table.contains("gpu1"), "{table}");
-    assert_eq!(slurm.node.nvml_loads(), 1, "only slurmd loads NVML");
+    // slurmd holds NVML while a step runs, so a further step loads it only if steps do that themselves.
+    let loads = slurm.node.nvml_loads();
+    Step::begin(slurm.slurmstepd(&slurmd), &truth).run_and_check(900);
+    assert_eq!(slurm.node.nvml_loads(), loads, "only slurmd loads NVML");
 }
 
 #[test]
