@@ -43,8 +43,13 @@ pub fn why_unmetered(watch: &Watch, summary: &Summary) -> Option<String> {
     })
 }
 
-/// Whether a working GPU has had no reading in the last `time`, as on an empty node.
-pub fn has_unread_gpus(summary: &Summary, time: Duration) -> bool {
-    let mut gpus = summary.meters.iter().filter(|meter| matches!(meter.coverage, Some(Coverage::Gpu(_))));
-    gpus.any(|gpu| gpu.status == Status::Present && gpu.read_at < Some(summary.at - time - POWER_WINDOW))
+/// The GPUs on which the total depends, and which are not being read, as on an empty node.
+pub fn unread_gpus(summary: &Summary) -> impl Iterator<Item = &String> {
+    let is_unread =
+        |name: &str| summary.components.iter().any(|part| part.name == name && part.power.is_none());
+    let gpus = summary.meters.iter().filter(|meter| matches!(meter.coverage, Some(Coverage::Gpu(_))));
+    let is_late =
+        summary.meters.iter().any(|meter| meter.watts_only && Some(&meter.name) == summary.active.as_ref());
+    let unread = gpus.filter(move |gpu| gpu.status == Status::Present && is_unread(&gpu.name));
+    unread.filter(move |_| summary.gpus_added || is_late).map(|gpu| &gpu.name)
 }

@@ -154,7 +154,8 @@ impl Watch {
         let during = |gain, power, [first, last]: [Option<Moment>; 2]| {
             trim(gain, first.unwrap_or(began)..last.unwrap_or(ended), began..ended, power).rounded()
         };
-        let components = each_gain(&before.components, &after.components, |earlier, gain| {
+        let read = Vec::from_iter(after.components.iter().filter(|part| part.power.is_some()).cloned());
+        let components = each_gain(&before.components, &read, |earlier, gain| {
             during(gain, earlier.power, [&before, &after].map(|summary| read_at(summary, &earlier.name)))
         });
         let energy = during(after.energy - before.energy, before.power, [before.read_at, after.read_at]);

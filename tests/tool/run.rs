@@ -7,8 +7,8 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::Value;
 
-use crate::slurm::Slurm;
-use crate::support::Node;
+use crate::slurm::{Daemon, Set, Slurm};
+use crate::support::{Node, wait_until};
 use crate::{Ran, Running, install_script, ran, read_after, sjoule, sjoule_as_nobody};
 
 /// How far a busy machine may part a reading from its time.
@@ -26,6 +26,31 @@ fn measures_the_node(command: &mut Command) {
     }
 }
 
+/// Other users than root get readings of the GPUs only while a step runs.
+fn step_that_holds_the_gpu(slurm: &Slurm, slurmd: &Daemon) -> Daemon {
+    let mut step = slurm.slurmstepd(slurmd);
+    step.set(Set::StepPtr);
+    wait_until("the GPU has a power", || {
+        ran(&slurm.node, "top --json").json()["components"][0]["watts"].is_number()
+    });
+    step
+}
+
+#[test]
+fn on_an_empty_node_other_users_are_told_if_their_figure_lacks_the_gpus() {
+    let slurm = Slurm::new(&["EnergyGPUs=separate"]);
+    slurm.node.add_bmc(400);
+    slurm.node.add_gpu(250);
+    let _slurmd = slurm.slurmd_at(650);
+    wait_until("the GPU is released", || {
+        ran(&slurm.node, "top --json").json()["components"][0]["watts"].is_null()
+    });
+    if let Some(mut command) = sjoule_as_nobody(&slurm.node, "run -- /bin/true") {
+        let ended = Ran::of(&mut command);
+        assert!(ended.stderr.contains("the GPUs were not read") && !ended.stderr.contains("gpu0"), "{ended}");
+    }
+}
+
 #[test]
 fn a_command_is_measured_without_slurm() {
     let node = Node::new();
@@ -39,12 +64,14 @@ fn beside_slurmd_anyone_can_measure_a_command() {
     let slurm = Slurm::new(&[]);
     slurm.node.add_bmc(400);
     slurm.node.add_gpu(250);
-    let _slurmd = slurm.slurmd_at(400);
+    let slurmd = slurm.slurmd_at(400);
+    let _step = step_that_holds_the_gpu(&slurm, &slurmd);
+    let loads = slurm.node.nvml_loads();
     measures_the_node(&mut sjoule(&slurm.node, "run --json"));
     if let Some(mut command) = sjoule_as_nobody(&slurm.node, "run --json") {
         measures_the_node(&mut command);
     }
-    assert_eq!(slurm.node.nvml_loads(), 1, "only slurmd reads the hardware");
+    assert_eq!(slurm.node.nvml_loads(), loads, "only slurmd reads the hardware");
 }
 
 #[test]
@@ -62,7 +89,8 @@ fn an_instant_is_neither_free_nor_charged_for_the_time_before_it() {
         );
     };
     check(&mut sjoule(&slurm.node, "run --json"));
-    let _slurmd = slurm.slurmd_at(4000);
+    let slurmd = slurm.slurmd_at(4000);
+    let _step = step_that_holds_the_gpu(&slurm, &slurmd);
     check(&mut sjoule(&slurm.node, "run --json"));
     if let Some(mut command) = sjoule_as_nobody(&slurm.node, "run --json") {
         std::thread::sleep(std::time::Duration::from_secs(2));

@@ -103,7 +103,8 @@ pub fn run(arguments: &Arguments) -> Outcome {
         }
         let ((), usage) = watch.measure(&settings, |tick| ended = Some(work(tick)))?;
         figures::faults(&usage.summary).for_each(output::note);
-        if figures::has_unread_gpus(&usage.summary, usage.time) {
+        let is_measured = |name: &String| usage.components.iter().any(|part| part.name == *name);
+        if figures::unread_gpus(&usage.summary).any(|name| !is_measured(name)) {
             output::note(
                 "the GPUs were not read, because no job runs on this node; run this in a job, or as root",
             );
