@@ -70,7 +70,6 @@ def main() -> int:
                 time.sleep(5)
                 node.load_gpu(0, -300)
 
-        time.sleep(3)  # so that the sampler has compared the meters on the idle node
         print(_ROW.format("Job", "Work", "True energy", "In sacct", "Error", "The BMC alone"))
         jobs = [
             _job(slurm, "2 s of work, as the node's first job", 500, wait(2)),
