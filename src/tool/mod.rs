@@ -28,6 +28,7 @@ mod run;
 mod samples;
 mod setup;
 mod slurm_command;
+mod status_line;
 mod top;
 mod watch;
 mod written;

@@ -1,11 +1,12 @@
 //! A bar on the terminal for work whose size is known.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use super::graph;
+use super::status_line::StatusLine;
 
 /// Quick work shows no bar.
 const DELAY: Duration = Duration::from_millis(300);
@@ -21,14 +22,15 @@ pub struct ProgressBar {
 
 struct Shown {
     next: Instant,
-    width: usize,
+    line: StatusLine,
 }
 
 impl ProgressBar {
     /// `noun` says what is counted.
     pub fn new(noun: &'static str) -> Self {
-        let shown =
-            io::stderr().is_terminal().then(|| Shown { next: Instant::now() + DELAY, width: 0 }.into());
+        let shown = io::stderr()
+            .is_terminal()
+            .then(|| Shown { next: Instant::now() + DELAY, line: StatusLine::default() }.into());
         Self { noun, shown }
     }
 
@@ -39,16 +41,7 @@ impl ProgressBar {
             return;
         };
         let line = format!("[{}] {done} of {all} {}", graph::bar(done as f64 / all as f64, WIDTH), self.noun);
-        let _ = write!(io::stderr(), "{line}\r");
-        *shown = Shown { next: Instant::now() + PERIOD, width: shown.width.max(line.chars().count()) };
-    }
-}
-
-impl Drop for ProgressBar {
-    fn drop(&mut self) {
-        if let Some(width) = self.shown.as_mut().map(|shown| shown.get_mut().width).filter(|&width| width > 0)
-        {
-            let _ = write!(io::stderr(), "{}\r", " ".repeat(width));
-        }
+        shown.line.show(&line);
+        shown.next = Instant::now() + PERIOD;
     }
 }

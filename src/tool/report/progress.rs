@@ -1,11 +1,13 @@
 //! A line on the terminal that shows that a long report is still at work.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
+
+use crate::tool::status_line::StatusLine;
 
 const PERIOD: Duration = Duration::from_millis(500);
 
@@ -34,13 +36,9 @@ impl Progress {
 
 fn show(jobs: &AtomicU64, stopped: &mpsc::Receiver<()>) {
     let began = Instant::now();
-    let mut line = String::new();
+    let mut line = StatusLine::default();
     while stopped.recv_timeout(PERIOD) == Err(RecvTimeoutError::Timeout) {
-        line = format!("{} jobs read in {} s", jobs.load(Ordering::Relaxed), began.elapsed().as_secs());
-        let _ = write!(io::stderr(), "{line}\r");
-    }
-    if !line.is_empty() {
-        let _ = write!(io::stderr(), "{}\r", " ".repeat(line.len()));
+        line.show(&format!("{} jobs read in {} s", jobs.load(Ordering::Relaxed), began.elapsed().as_secs()));
     }
 }
 
