@@ -19,7 +19,7 @@ impl Node {
         let node = Self(tempfile::tempdir().unwrap());
         fs::create_dir(node.path("n1")).unwrap();
         if is_mounted {
-            fs::create_dir(node.path("shared")).unwrap();
+            fs::create_dir(node.path("common")).unwrap();
         }
         node
     }
@@ -33,7 +33,7 @@ impl Node {
     }
 
     fn recorder(&self) -> Recorder {
-        Recorder::retrying_after(Duration::from_millis(10), self.path("shared"), self.state()).unwrap()
+        Recorder::retrying_after(Duration::from_millis(10), self.path("common"), self.state()).unwrap()
     }
 
     /// Runs a recorder that is given `quarters`, until its spool is empty.
@@ -49,7 +49,7 @@ impl Node {
     }
 
     fn text(&self, file: &str) -> String {
-        fs::read_to_string(self.path("shared").join(file)).unwrap_or_default()
+        fs::read_to_string(self.path("common").join(file)).unwrap_or_default()
     }
 
     fn lines(&self) -> Vec<Line> {
@@ -104,7 +104,7 @@ fn lines_wait_for_the_folder_across_a_restart_and_it_is_never_made() {
     let recorder = node.recorder();
     recorder.append(&quarter(1)).unwrap();
     eventually("it fails", || recorder.shared.is_failing.load(Ordering::SeqCst));
-    fs::create_dir(node.path("shared")).unwrap();
+    fs::create_dir(node.path("common")).unwrap();
     eventually("it works", || !recorder.shared.is_failing.load(Ordering::SeqCst));
     assert_eq!(node.recorded_quarters(), [0, 1]);
 }
@@ -119,7 +119,7 @@ fn a_crash_at_any_byte_of_a_write_neither_loses_nor_repeats_a_line() {
     let whole = node.text(DAYS[1]);
     let line_ends = whole.match_indices('\n').flat_map(|(at, _)| [at, at + 1]).filter(|&at| at >= before);
     for length in (before..whole.len()).step_by(37).chain(line_ends) {
-        fs::write(node.path("shared").join(DAYS[1]), &whole[..length]).unwrap();
+        fs::write(node.path("common").join(DAYS[1]), &whole[..length]).unwrap();
         fs::write(node.path("n1/records"), &spool).unwrap();
         node.record([]);
         assert_eq!(node.text(DAYS[1]), whole, "{length}");
@@ -141,8 +141,8 @@ fn a_crash_between_a_spooled_line_and_its_header_repeats_nothing() {
 #[test]
 fn a_torn_line_whose_rest_is_lost_is_closed() {
     let node = Node::new(true);
-    crate::testing::put(&node.path("shared"), DAYS[0], "");
-    fs::write(node.path("shared").join(DAYS[0]), r#"{"format":1,"node":"n1","start":17000"#).unwrap();
+    crate::testing::put(&node.path("common"), DAYS[0], "");
+    fs::write(node.path("common").join(DAYS[0]), r#"{"format":1,"node":"n1","start":17000"#).unwrap();
     node.record([0]);
     assert!(serde_json::from_str::<Line>(node.text(DAYS[0]).lines().nth(1).unwrap()).is_ok());
 }
@@ -204,7 +204,7 @@ fn the_records_are_open_to_all_who_may_enter_the_folder() {
     let node = Node::new(true);
     node.record([0]);
     let mode = |path: &Path| path.metadata().unwrap().mode() & 0o777;
-    let file = node.path("shared").join(DAYS[0]);
+    let file = node.path("common").join(DAYS[0]);
     assert_eq!((mode(&file), mode(file.parent().unwrap())), (0o644, 0o755));
 }
 
@@ -212,29 +212,29 @@ fn the_records_are_open_to_all_who_may_enter_the_folder() {
 fn no_link_in_the_folder_is_followed() {
     let node = Node::new(true);
     fs::write(node.path("other"), "").unwrap();
-    symlink(node.path("n1"), node.path("shared/2026-03-01")).unwrap();
-    assert!(node.open_error("shared").starts_with("2026-03-01: "));
-    fs::remove_file(node.path("shared/2026-03-01")).unwrap();
-    fs::create_dir(node.path("shared/2026-03-01")).unwrap();
-    let file = node.path("shared").join(DAYS[0]);
+    symlink(node.path("n1"), node.path("common/2026-03-01")).unwrap();
+    assert!(node.open_error("common").starts_with("2026-03-01: "));
+    fs::remove_file(node.path("common/2026-03-01")).unwrap();
+    fs::create_dir(node.path("common/2026-03-01")).unwrap();
+    let file = node.path("common").join(DAYS[0]);
     symlink(node.path("other"), &file).unwrap();
-    assert!(node.open_error("shared").contains("symbolic links"));
+    assert!(node.open_error("common").contains("symbolic links"));
     fs::remove_file(&file).unwrap();
     fs::hard_link(node.path("other"), &file).unwrap();
-    assert!(node.open_error("shared").contains("not a plain file with one name"));
+    assert!(node.open_error("common").contains("not a plain file with one name"));
 }
 
 #[test]
 fn a_link_to_the_folder_is_followed_unless_it_is_another_users() {
     let node = Node::new(true);
-    symlink("n1/../shared", node.path("link")).unwrap();
+    symlink("n1/../common", node.path("link")).unwrap();
     symlink("loop", node.path("loop")).unwrap();
     assert_eq!(node.open_error("link"), "");
     assert!(node.open_error("loop").contains("symbolic links"));
     // Only root can give a file away.
     if lchown(node.path("link"), Some(4321), None).is_ok() {
         assert_eq!(node.open_error("link"), "link is a link that belongs to user 4321");
-        lchown(node.path("shared/2026-03-01"), Some(4321), None).unwrap();
-        assert!(node.open_error("shared").starts_with("2026-03-01 belongs to user 4321"));
+        lchown(node.path("common/2026-03-01"), Some(4321), None).unwrap();
+        assert!(node.open_error("common").starts_with("2026-03-01 belongs to user 4321"));
     }
 }
