@@ -1,4 +1,4 @@
-//! Files that should be text.
+//! Files that should be text, and text that must stay text.
 
 use std::borrow::Cow;
 
@@ -44,4 +44,61 @@ pub fn foreign_format(start: &[u8]) -> Option<Unusable> {
 /// UTF-8, or else Latin-1, which keeps different names different where a replacement mark would not.
 pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
     std::str::from_utf8(bytes).map_or_else(|_| bytes.iter().copied().map(char::from).collect(), Cow::Borrowed)
+}
+
+/// Whether a terminal would obey `character` instead of showing it: a control character, a line
+/// break, or a change of the direction of writing.
+fn is_command(character: char) -> bool {
+    character.is_control()
+        || matches!(character, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Escapes the characters that a terminal would obey. Use it for text from a user, a file or a device.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    if !text.contains(is_command) {
+        return Cow::Borrowed(text);
+    }
+    let mut shown = String::with_capacity(text.len() + 8);
+    for character in text.chars() {
+        if is_command(character) {
+            shown.extend(character.escape_default());
+        } else {
+            shown.push(character);
+        }
+    }
+    Cow::Owned(shown)
+}
+
+/// The inside of a quoted cell, in which no spreadsheet finds a formula: an apostrophe goes before
+/// whatever starts one. Spreadsheets that cut at semicolons start a cell there too.
+pub fn spreadsheet_text(text: &str) -> Cow<'_, str> {
+    const FORMULA: [char; 8] = ['=', '+', '-', '@', '＝', '＋', '－', '＠'];
+    let text = printable(text);
+    if !text.contains(['"', ';']) && !text.trim_start().starts_with(FORMULA) {
+        return text;
+    }
+    let parts = text.split(';').map(|part| {
+        let is_formula =
+            part.trim_start_matches(|c: char| c == '"' || c.is_whitespace()).starts_with(FORMULA);
+        format!("{}{}", if is_formula { "'" } else { "" }, part.replace('"', "\"\""))
+    });
+    Cow::Owned(parts.collect::<Vec<_>>().join(";"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_spreadsheet_finds_no_formula_in_a_name() {
+        for (name, cell) in [
+            ("=1+1", "'=1+1"),
+            (" @SUM(A1)", "' @SUM(A1)"),
+            ("\t=1", r"\t=1"),
+            ("a;-2", "a;'-2"),
+            ("say \"a-b\"", "say \"\"a-b\"\""),
+        ] {
+            assert_eq!(spreadsheet_text(name), cell);
+        }
+    }
 }

@@ -2,6 +2,7 @@
 
 mod child;
 mod compare;
+mod delimiter;
 mod doctor;
 mod figures;
 #[cfg(feature = "internals")]
@@ -11,8 +12,10 @@ mod gpus;
 mod graph;
 mod hostlist;
 mod job;
+mod lines;
 mod metrics;
 mod nodes;
+mod numbers;
 mod output;
 mod period;
 mod power_restore;

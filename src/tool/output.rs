@@ -8,6 +8,8 @@ use anyhow::Context;
 use comfy_table::{Attribute, Cell, CellAlignment, Color, ContentArrangement, presets};
 use serde::Serialize;
 
+pub use crate::text::printable;
+
 /// Prints a whole result, in colour if stdout is a terminal and `NO_COLOR` is not set.
 ///
 /// A closed pipe is no error, so that a check keeps its own exit status.
@@ -33,29 +35,6 @@ pub fn note(message: impl Display) {
 /// Tells the user why the request failed.
 pub fn error(message: impl Display) {
     note(format_args!("error: {message}"));
-}
-
-/// Whether a terminal would obey `character` instead of showing it: a control character, a line
-/// break, or a change of the direction of writing.
-fn is_command(character: char) -> bool {
-    character.is_control()
-        || matches!(character, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
-
-/// Escapes the characters that a terminal would obey. Use it for text from a user, a file or a device.
-pub fn printable(text: &str) -> Cow<'_, str> {
-    if !text.contains(is_command) {
-        return Cow::Borrowed(text);
-    }
-    let mut shown = String::with_capacity(text.len() + 8);
-    for character in text.chars() {
-        if is_command(character) {
-            shown.extend(character.escape_default());
-        } else {
-            shown.push(character);
-        }
-    }
-    Cow::Owned(shown)
 }
 
 /// `text`, cut to at most `most` characters.

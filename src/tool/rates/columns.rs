@@ -3,8 +3,9 @@
 use anyhow::{bail, ensure};
 use jiff::tz::TimeZone;
 
+use super::Kind;
 use super::sheet::{Sheet, is_time};
-use super::{Kind, numbers};
+use crate::tool::numbers;
 use crate::tool::written::{TimeReader, time_of_day};
 
 /// The EU's rules since 1996, spelt out so that a host needs no database of zones.

@@ -8,10 +8,11 @@ use jiff::civil::{DateTime, Time};
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp, ToSpan};
 
+use super::Kind;
 use super::columns::{Columns, Publisher};
 use super::series::Interval;
 use super::sheet::{Row, Sheet, is_time, start_and_end};
-use super::{Kind, numbers};
+use crate::tool::numbers;
 use crate::tool::output::{counted, shortened};
 use crate::tool::written::{TimeReader, WrittenTime, shown};
 

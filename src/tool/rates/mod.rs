@@ -2,7 +2,6 @@
 
 mod columns;
 pub mod file;
-mod numbers;
 mod series;
 mod sheet;
 
@@ -18,6 +17,7 @@ use jiff::tz::TimeZone;
 use serde::Serialize;
 
 pub use self::series::Series;
+use super::numbers;
 use super::setup::BillingDefaults;
 use super::written::shown;
 use crate::config::node_file;

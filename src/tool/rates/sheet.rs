@@ -6,8 +6,8 @@ use anyhow::{anyhow, bail};
 use csv::StringRecord;
 use encoding_rs::{UTF_8, WINDOWS_1252};
 
-use super::numbers;
 use crate::text::foreign_format;
+use crate::tool::numbers;
 use crate::tool::output::shortened;
 use crate::tool::written::{BadTime, TimeReader};
 

@@ -1,6 +1,5 @@
 //! A report for programs and spreadsheets. Rows are written as they come, so none is kept.
 
-use std::borrow::Cow;
 use std::io::{self, BufWriter, StdoutLock, Write};
 
 use serde::Serialize;
@@ -9,7 +8,7 @@ use serde_json::{Value, json};
 use super::groups::{By, Label, Row};
 use super::sum::Sum;
 use super::summary::{Summary, Terms};
-use crate::tool::output::printable;
+use crate::text::spreadsheet_text;
 use crate::tool::rates::Rate;
 
 /// A release may add to the end, and changes nothing before it.
@@ -212,38 +211,4 @@ impl<'a> Export<'a> {
 /// Nine decimals keep a single joule, and drop the noise of binary fractions. Adding 0 turns -0 into 0.
 fn tidy(amount: f64) -> f64 {
     (amount * 1e9).round() / 1e9 + 0.0
-}
-
-/// The inside of a quoted cell, in which no spreadsheet finds a formula: an apostrophe goes before
-/// whatever starts one. Spreadsheets that cut at semicolons start a cell there too.
-fn spreadsheet_text(text: &str) -> Cow<'_, str> {
-    const FORMULA: [char; 8] = ['=', '+', '-', '@', '＝', '＋', '－', '＠'];
-    let text = printable(text);
-    if !text.contains(['"', ';']) && !text.trim_start().starts_with(FORMULA) {
-        return text;
-    }
-    let parts = text.split(';').map(|part| {
-        let is_formula =
-            part.trim_start_matches(|c: char| c == '"' || c.is_whitespace()).starts_with(FORMULA);
-        format!("{}{}", if is_formula { "'" } else { "" }, part.replace('"', "\"\""))
-    });
-    Cow::Owned(parts.collect::<Vec<_>>().join(";"))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_spreadsheet_finds_no_formula_in_a_name() {
-        for (name, cell) in [
-            ("=1+1", "'=1+1"),
-            (" @SUM(A1)", "' @SUM(A1)"),
-            ("\t=1", r"\t=1"),
-            ("a;-2", "a;'-2"),
-            ("say \"a-b\"", "say \"\"a-b\"\""),
-        ] {
-            assert_eq!(spreadsheet_text(name), cell);
-        }
-    }
 }

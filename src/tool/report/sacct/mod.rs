@@ -3,7 +3,6 @@
 
 mod jobs;
 mod layout;
-mod lines;
 mod record;
 mod values;
 
@@ -15,10 +14,10 @@ use anyhow::{Context, anyhow, bail, ensure};
 use self::jobs::Jobs;
 pub use self::layout::Column;
 use self::layout::{Cells, Layout};
-use self::lines::Lines;
 pub use self::record::Record;
 use self::record::Style;
 use crate::text::BYTE_ORDER_MARK;
+use crate::tool::lines::Lines;
 use crate::tool::output::counted;
 
 /// The fields that a report uses, as sacct's `--format` takes them. A saved file is safer without `JobName`.
@@ -44,7 +43,7 @@ pub fn read(
     needs: &Needs,
     take: impl FnMut(&Record) -> anyhow::Result<()>,
 ) -> anyhow::Result<Vec<String>> {
-    let (lines, sample) = Lines::of(input)?;
+    let (lines, sample) = Lines::of(input, "sacct's output")?;
     let mut reader =
         Reader { lines, sample, needs, style: Style::new(), jobs: Jobs::new(take), strays: None };
     let mut line = Vec::new();

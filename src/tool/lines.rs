@@ -7,7 +7,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use crate::text::foreign_format;
 
-/// Slurm allows a submit line of 1 MiB. Anything much longer is not sacct's, and is not to fill the memory.
+/// Slurm allows a submit line of 1 MiB. Anything much longer is damage, and is not to fill the memory.
 const LONGEST_RECORD: usize = 2 << 20;
 /// This much of the start shows how the file writes line ends, numbers and dates.
 const SAMPLE: u64 = 256 << 10;
@@ -16,13 +16,15 @@ const SAMPLE: u64 = 256 << 10;
 pub struct Lines<'a> {
     input: BufReader<Box<dyn Read + 'a>>,
     end: u8,
+    /// What the file should be, such as "a trace".
+    content: &'static str,
     /// Of the line last read, from 1.
     pub number: u64,
 }
 
 impl<'a> Lines<'a> {
     /// Also gives a copy of the start of `input`. A byte order mark may say that it is in UTF-16.
-    pub fn of(input: impl Read + 'a) -> anyhow::Result<(Self, Vec<u8>)> {
+    pub fn of(input: impl Read + 'a, content: &'static str) -> anyhow::Result<(Self, Vec<u8>)> {
         let mut input = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input);
         let mut sample = Vec::new();
         input.by_ref().take(SAMPLE).read_to_end(&mut sample)?;
@@ -35,7 +37,7 @@ impl<'a> Lines<'a> {
             sample.truncate(sample.iter().rposition(|byte| b"\r\n".contains(byte)).unwrap_or(0));
         }
         let end = if only_returns { b'\r' } else { b'\n' };
-        Ok((Self { end, input: BufReader::with_capacity(1 << 16, whole), number: 0 }, sample))
+        Ok((Self { end, content, input: BufReader::with_capacity(1 << 16, whole), number: 0 }, sample))
     }
 
     /// Puts the next line in `line`, or says that there is none.
@@ -54,7 +56,7 @@ impl<'a> Lines<'a> {
         let before = line.len();
         let length = self.input.by_ref().take(LONGEST_RECORD as u64).read_until(self.end, line)?;
         self.number += 1;
-        ensure!(length < LONGEST_RECORD, "line {} has no end; is this sacct's output?", self.number);
+        ensure!(length < LONGEST_RECORD, "line {} has no end; is this {}?", self.number, self.content);
         while line.len() > before && line.last().is_some_and(|byte| b"\r\n".contains(byte)) {
             line.pop();
         }
