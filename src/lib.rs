@@ -26,6 +26,7 @@ mod testing;
 mod text;
 #[cfg(feature = "cli")]
 mod tool;
+mod trace;
 
 #[cfg(feature = "cli")]
 pub use tool::main as tool_main;

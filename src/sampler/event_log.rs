@@ -17,7 +17,12 @@ pub struct EventLog {
 }
 
 impl EventLog {
-    pub fn write(&mut self, Event { meter, channel, kind }: Event, now: Moment) {
+    pub fn write(&mut self, event: Event, now: Moment) {
+        let (level, text) = self.line(event, now);
+        log::log!(level, "{text}");
+    }
+
+    pub fn line(&mut self, Event { meter, channel, kind }: Event, now: Moment) -> (Level, String) {
         let subject =
             channel.filter(|key| key != "node").map_or(meter.clone(), |key| format!("{meter} ({key})"));
         let (level, text) = describe(&kind);
@@ -32,7 +37,7 @@ impl EventLog {
             }
             other => Some(format!("{subject} {:?}", std::mem::discriminant(other))),
         };
-        log::log!(topic.map_or(level, |topic| self.throttled(level, topic, now)), "{subject}: {text}");
+        (topic.map_or(level, |topic| self.throttled(level, topic, now)), format!("{subject}: {text}"))
     }
 
     pub fn unreadable_job(&mut self, job: JobId, now: Moment) {

@@ -37,7 +37,11 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use parking_lot::{Condvar, Mutex};
 
 #[cfg(feature = "cli")]
-pub use self::schedule::{BACKGROUND, OVERDUE};
+pub use self::{
+    event_log::EventLog,
+    schedule::{BACKGROUND, OVERDUE},
+    selection_log::SelectionLog,
+};
 use crate::config::Settings;
 use crate::energy::Ledger;
 use crate::meter::Hardware;

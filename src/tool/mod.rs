@@ -25,6 +25,7 @@ mod progress_bar;
 mod quantity;
 mod rates;
 mod record_dir;
+mod replay;
 mod report;
 mod run;
 #[cfg(test)]
@@ -81,6 +82,7 @@ enum Command {
     Nodes(nodes::Arguments),
     Metrics(metrics::Arguments),
     Report(report::Arguments),
+    Replay(replay::Arguments),
     Gpus(gpus::Arguments),
     PowerRestore(power_restore::Arguments),
     #[command(hide = true)]
@@ -99,6 +101,7 @@ pub fn main() -> ! {
         Command::Nodes(arguments) => nodes::run(&arguments),
         Command::Metrics(arguments) => metrics::run(&arguments),
         Command::Report(arguments) => report::run(&arguments),
+        Command::Replay(arguments) => replay::run(&arguments),
         Command::Gpus(arguments) => gpus::run(&arguments),
         Command::PowerRestore(arguments) => power_restore::run(&arguments),
         Command::Generate(arguments) => generate::run(&arguments),

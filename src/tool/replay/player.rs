@@ -1,0 +1,304 @@
+//! Feeds a trace's entries to a ledger, as the sampler does.
+
+use std::time::Duration;
+
+use anyhow::{bail, ensure};
+use log::Level;
+
+use super::rows::seconds;
+use super::steps::Steps;
+use super::timeline::Timeline;
+use crate::config::Settings;
+use crate::energy::{Attribution, Coverage, FRESH, Ledger, Moment, Reading, Rules};
+use crate::meter;
+use crate::sampler::{EventLog, SelectionLog};
+use crate::trace::{Entry, Item, PROCESSORS, StepEvent};
+
+const MOST_METERS: usize = 128;
+const MOST_CHANNELS: usize = 64;
+/// Rows within this time of each other are one round of readings.
+const ROUND: Duration = Duration::from_millis(10);
+/// A trace that another program wrote may be out of order by less than this.
+const DISORDER: Duration = Duration::from_secs(1);
+/// The choice of meter is logged when each has had this long to give its first reading.
+const PROBING: Duration = Duration::from_secs(2);
+/// In a trace without cuts, the GPUs of an empty node count as released when they are unread for this long.
+const GPUS_UNREAD: Duration = Duration::from_secs(2);
+
+pub struct LogLine {
+    pub at: Moment,
+    pub level: Level,
+    pub message: String,
+}
+
+pub struct Player {
+    pub ledger: Ledger,
+    pub steps: Steps,
+    pub log: Vec<LogLine>,
+    /// Only if it is to be drawn.
+    pub timeline: Option<Timeline>,
+    /// The times of the first entry and of the latest.
+    pub first: Option<Moment>,
+    pub now: Moment,
+    pub has_readings: bool,
+    pub had_shares: bool,
+    /// How often the trace went on after a gap, and how many rows it says were dropped.
+    pub gaps: u64,
+    pub dropped: u64,
+    settings: Settings,
+    /// While the rows that open a trace are read: the time of the entry before them.
+    opening: Option<Moment>,
+    /// The readings of this round, to which later rows may add channels.
+    round: Vec<Pending>,
+    /// Whether the trace says when to cut. If not, each round is followed by a cut.
+    has_cuts: bool,
+    uncut: Option<Moment>,
+    last_cut: Moment,
+    gpus_read: Option<Moment>,
+    event_log: EventLog,
+    selection_log: SelectionLog,
+}
+
+struct Pending {
+    meter: String,
+    reading: Reading,
+    asked: Moment,
+    now: Moment,
+}
+
+impl Player {
+    pub fn new(timeline: Option<Timeline>) -> Self {
+        let settings = Settings::default();
+        Self {
+            ledger: Ledger::new(rules(&settings)),
+            steps: Steps::default(),
+            log: Vec::new(),
+            timeline,
+            first: None,
+            now: Moment::BOOT,
+            has_readings: false,
+            had_shares: false,
+            gaps: 0,
+            dropped: 0,
+            settings,
+            opening: None,
+            round: Vec::new(),
+            has_cuts: false,
+            uncut: None,
+            last_cut: Moment::BOOT,
+            gpus_read: None,
+            event_log: EventLog::default(),
+            selection_log: SelectionLog::default(),
+        }
+    }
+
+    pub fn take(&mut self, Entry { now, at, item }: Entry) -> anyhow::Result<()> {
+        ensure!(
+            self.now.since(now) < DISORDER,
+            "the time goes back from {:.3} s to {:.3} s; the rows must be in order of time",
+            seconds(self.now),
+            seconds(now)
+        );
+        let is_later = |then: Moment| now.since(then) > ROUND;
+        if !matches!(item, Item::Reading(..)) || self.round.first().is_some_and(|first| is_later(first.now)) {
+            self.record_round();
+        }
+        if self.round.is_empty() && self.uncut.is_some_and(is_later) {
+            self.cut_after_round();
+        }
+        let before = self.now;
+        self.now = self.now.max(now);
+        self.first.get_or_insert(now);
+        if !matches!(
+            item,
+            Item::Start(_) | Item::Setting(..) | Item::Step(_, StepEvent::Running(_) | StepEvent::Suspend)
+        ) {
+            self.end_opening();
+        }
+        self.apply(item, at, before)
+    }
+
+    /// `before` is the time of the entry before this one.
+    fn apply(&mut self, item: Item, at: Moment, before: Moment) -> anyhow::Result<()> {
+        let now = self.now;
+        match item {
+            Item::Start(_) => {
+                self.gaps += u64::from(before != Moment::BOOT);
+                self.opening.get_or_insert(before);
+                self.settings = Settings::default();
+                self.steps.doubt_all();
+            }
+            Item::Setting(key, value) => {
+                self.opening.get_or_insert(before);
+                let lookup = |name: &str| (name == key).then(|| value.clone());
+                if let Some(problem) = self.settings.apply(lookup).first() {
+                    bail!("{key}={value} is not valid: it must be {}", problem.allowed);
+                }
+            }
+            Item::Dropped(rows) => self.dropped = self.dropped.saturating_add(rows),
+            Item::Reading(meter, reading) => self.add_to_round(meter, reading, at)?,
+            Item::Failure(meter, fault) => {
+                self.check_room_for(&meter)?;
+                self.ledger.fail(&meter, fault, now);
+                self.want_cut(now);
+            }
+            Item::Deactivate(meter) => self.ledger.deactivate(&meter, now),
+            Item::Forget(meter) => self.ledger.forget(&meter, now),
+            Item::ReleaseGpus => self.ledger.release_gpus(),
+            Item::Cut => {
+                (self.has_cuts, self.uncut) = (true, None);
+                self.cut(at);
+            }
+            Item::Step(name, event) => {
+                self.draw();
+                self.steps.take(&mut self.ledger, name, event, at, now)?;
+                self.want_cut(at);
+            }
+        }
+        self.write_log();
+        Ok(())
+    }
+
+    /// Does what the last rows have left to do. Steps that still run get their figure of the trace's end.
+    pub fn finish(&mut self) {
+        self.record_round();
+        self.end_opening();
+        self.cut_after_round();
+        self.draw();
+        self.steps.doubt_all();
+        self.steps.close_doubted(&mut self.ledger, self.now);
+        self.write_log();
+        self.log_selection();
+    }
+
+    fn end_opening(&mut self) {
+        let Some(last_seen) = self.opening.take() else { return };
+        self.had_shares |= self.settings.attribution == Attribution::Share;
+        self.steps.close_doubted(&mut self.ledger, last_seen);
+        let mut rules = rules(&self.settings);
+        for meter in &self.ledger.meters {
+            meter
+                .coverage
+                .into_iter()
+                .for_each(|covers| admit(&mut rules, &self.settings, &meter.name, covers));
+        }
+        self.ledger = std::mem::take(&mut self.ledger).resume(rules, self.now);
+    }
+
+    fn check_room_for(&self, meter: &str) -> anyhow::Result<()> {
+        let is_new = |name: &str| self.ledger.meter(name).is_none();
+        let new = || self.round.iter().filter(|pending| is_new(&pending.meter)).count();
+        ensure!(
+            !is_new(meter) || self.ledger.meters.len() + new() < MOST_METERS,
+            "there are more than {MOST_METERS} meters"
+        );
+        Ok(())
+    }
+
+    /// `part` has one channel, or only a warning.
+    fn add_to_round(&mut self, meter: String, part: Reading, asked: Moment) -> anyhow::Result<()> {
+        if let Some(Pending { reading, .. }) = self.round.iter_mut().find(|pending| pending.meter == meter) {
+            let sample = part.samples.first();
+            if sample.is_none_or(|new| reading.samples.iter().all(|old| old.key != new.key)) {
+                ensure!(
+                    reading.samples.len() + part.samples.len() <= MOST_CHANNELS,
+                    "{meter} has more than {MOST_CHANNELS} channels"
+                );
+                if sample.is_some_and(|sample| sample.counted) {
+                    reading.coverage = part.coverage;
+                }
+                reading.samples.extend(part.samples);
+                reading.window = reading.window.or(part.window);
+                reading.busy = reading.busy.or(part.busy);
+                reading.warning = part.warning.or(reading.warning.take());
+                return Ok(());
+            }
+            self.record_round();
+        }
+        if !part.samples.is_empty() {
+            self.check_room_for(&meter)?;
+            self.round.push(Pending { meter, reading: part, asked, now: self.now });
+        }
+        Ok(())
+    }
+
+    fn record_round(&mut self) {
+        for Pending { meter, reading, asked, now } in std::mem::take(&mut self.round) {
+            if matches!(reading.coverage, Coverage::Gpu(_)) {
+                self.gpus_read = Some(now);
+            }
+            admit(&mut self.ledger.rules, &self.settings, &meter, reading.coverage);
+            self.ledger.record(&meter, &reading, asked, now);
+            self.has_readings = true;
+            self.want_cut(asked);
+        }
+        self.write_log();
+    }
+
+    fn want_cut(&mut self, at: Moment) {
+        self.uncut = self.uncut.max(Some(at)).filter(|_| !self.has_cuts);
+    }
+
+    /// The sampler reads no meter more than once in [`FRESH`], so it cuts no more often either.
+    fn cut_after_round(&mut self) {
+        let Some(at) = self.uncut.take_if(|at| at.since(self.last_cut) >= FRESH) else { return };
+        if !self.steps.any_runs() && self.gpus_read.take_if(|read| at.since(*read) > GPUS_UNREAD).is_some() {
+            self.ledger.release_gpus();
+        }
+        self.cut(at);
+    }
+
+    fn cut(&mut self, at: Moment) {
+        self.ledger.cut(at, Some(&[]));
+        self.last_cut = at;
+        self.draw();
+        if self.first.is_some_and(|first| self.now.since(first) >= PROBING) {
+            self.log_selection();
+        }
+    }
+
+    fn draw(&mut self) {
+        if let Some(timeline) = &mut self.timeline {
+            timeline.extend(&self.ledger, self.steps.any_runs(), self.now);
+        }
+    }
+
+    fn write_log(&mut self) {
+        for event in self.ledger.take_events() {
+            let line = self.event_log.line(event, self.now);
+            self.keep(line);
+        }
+    }
+
+    fn log_selection(&mut self) {
+        // A trace holds no probes, so that no meter has been read yet does not mean that there is none.
+        if self.ledger.source().is_some() && self.selection_log.is_behind(&self.ledger) {
+            let line = self.selection_log.next_line(&self.ledger, &self.settings);
+            self.keep(line);
+        }
+    }
+
+    fn keep(&mut self, (level, message): (Level, String)) {
+        if level <= Level::Info {
+            self.log.push(LogLine { at: self.now, level, message });
+        }
+    }
+}
+
+/// A trace does not say what each job used, so every step is charged the whole node.
+fn rules(settings: &Settings) -> Rules {
+    Rules { attribution: Attribution::Node, ..settings.rules() }
+}
+
+/// Gives a meter that `auto` does not try its place in the order: a node's after those of the BMC, and a
+/// processor's before RAPL. Redfish is such a meter, since a trace has no URL.
+fn admit(Rules { order, .. }: &mut Rules, settings: &Settings, meter: &str, coverage: Coverage) {
+    if !settings.names_meters() && order.iter().all(|name| name != meter) {
+        let place = match coverage {
+            Coverage::WholeNode => order.iter().rposition(|name| meter::is_on_bmc(name)).map(|last| last + 1),
+            Coverage::Processors => order.iter().position(|name| name == PROCESSORS),
+            Coverage::Gpu(_) => return,
+        };
+        order.insert(place.unwrap_or(0), meter.into());
+    }
+}

@@ -1,0 +1,210 @@
+//! What each row of a trace means.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+
+use super::table::{Column, Row};
+use crate::energy::{
+    Counter, Coverage, Energy, Fault, FaultKind, Moment, Odometer, Part, Power, Reading, Sample, Value, Wrap,
+};
+use crate::tool::output::shortened;
+use crate::trace::{Entry, FAULTS, Item, NODE_CHANNEL, PROCESSORS, SETTINGS, StepEvent};
+
+/// The largest time in a trace, and the most by which `at` may lie before its start. Seconds since 1970 fit.
+const MOST_SECONDS: f64 = 1e10;
+/// Second 0 of a trace, on the replay's clock.
+pub const ORIGIN: Moment = Moment(2 * MOST_SECONDS as u64 * 1_000_000);
+const LONGEST_NAME: usize = 256;
+/// A warning lists only a few of the things that were skipped.
+const MOST_UNKNOWN: usize = 6;
+
+/// What a trace has that this release does not know, such as "the kind `fan_rpm`".
+#[derive(Default)]
+pub struct Unknown(pub BTreeSet<String>);
+
+impl Unknown {
+    pub fn note(&mut self, what: &str, name: &str) {
+        if self.0.len() < MOST_UNKNOWN {
+            self.0.insert(format!("the {what} `{}`", shortened(name, 40)));
+        }
+    }
+}
+
+/// The column `details`.
+#[derive(Default)]
+struct Details {
+    wrap: Option<Energy>,
+    ceiling: Option<Power>,
+    odometer: Option<Energy>,
+    resolution: Energy,
+    window: Option<Duration>,
+    busy: Option<bool>,
+    fault: FaultKind,
+    /// The first word of the kind that a failed channel's rows have when it works.
+    of: Option<String>,
+}
+
+/// The seconds of the trace at `moment`.
+pub fn seconds(moment: Moment) -> f64 {
+    (i128::from(moment.0) - i128::from(ORIGIN.0)) as f64 / 1e6
+}
+
+/// `None` for a row of a later release. A row of a reading gives a `Reading` of that one channel.
+pub fn entry(row: &Row, unknown: &mut Unknown) -> anyhow::Result<Option<Entry>> {
+    let now = moment(row, Column::Seconds)?;
+    let at = if row.text(Column::At).is_empty() { now } else { moment(row, Column::At)?.min(now) };
+    Ok(item(row, unknown)?.map(|item| Entry { now, at, item }))
+}
+
+fn item(row: &Row, unknown: &mut Unknown) -> anyhow::Result<Option<Item>> {
+    let step = |event| anyhow::Ok(Item::Step(name(row)?, event));
+    let kind = row.text(Column::Kind).to_ascii_lowercase();
+    Ok(Some(match kind.as_str() {
+        "begin" => step(StepEvent::Begin)?,
+        "running" => step(StepEvent::Running(joules(row.number(Column::Value)?)?))?,
+        "suspend" => step(StepEvent::Suspend)?,
+        "resume" => step(StepEvent::Resume)?,
+        "ask" => step(StepEvent::Ask)?,
+        "end" => step(StepEvent::End)?,
+        "start" => Item::Start(row.text(Column::Value).into()),
+        "setting" => return setting(row, unknown),
+        "dropped" => Item::Dropped(row.number(Column::Value)? as u64),
+        "cut" => Item::Cut,
+        "release_gpus" => Item::ReleaseGpus,
+        "deactivate" => Item::Deactivate(name(row)?),
+        "forget" => Item::Forget(name(row)?),
+        "failure" => failure(row, unknown)?,
+        "warning" => {
+            let warning = Some(row.text(Column::Value).into());
+            Item::Reading(name(row)?, Reading { warning, ..Reading::new(Coverage::default(), Vec::new()) })
+        }
+        other => match other.split_once('_') {
+            Some((of, unit @ ("joules" | "watts"))) if is_channel(of) => sample(row, of, unit, unknown)?,
+            _ => {
+                let is_word = other.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_');
+                ensure!(row.has(Column::Name), "the row is cut short");
+                ensure!(
+                    is_word && other.starts_with(|first: char| first.is_ascii_alphabetic()),
+                    "the column `kind` has \"{}\"; it should be a word such as `node_watts`",
+                    shortened(other, 40)
+                );
+                unknown.note("kind", other);
+                return Ok(None);
+            }
+        },
+    }))
+}
+
+fn moment(row: &Row, column: Column) -> anyhow::Result<Moment> {
+    let seconds = row.number(column)?;
+    ensure!(
+        seconds.abs() <= MOST_SECONDS,
+        "the time {seconds:e} s is beyond the limit of {MOST_SECONDS:e} s"
+    );
+    Ok(Moment(ORIGIN.0.saturating_add_signed((seconds * 1e6).round() as i64)))
+}
+
+fn name(row: &Row) -> anyhow::Result<String> {
+    let name = short_text(row, Column::Name)?;
+    ensure!(!name.is_empty(), "the column `name` is empty; it should name a meter or a step");
+    Ok(name)
+}
+
+fn short_text(row: &Row, column: Column) -> anyhow::Result<String> {
+    let text = row.text(column);
+    ensure!(text.len() <= LONGEST_NAME, "a name is longer than {LONGEST_NAME} bytes");
+    Ok(text.into())
+}
+
+fn joules(number: f64) -> anyhow::Result<Energy> {
+    ensure!(number >= 0.0, "it has {number} J; joules are never negative");
+    Ok(Energy::from_micro((number * 1e6).round() as u64))
+}
+
+fn setting(row: &Row, unknown: &mut Unknown) -> anyhow::Result<Option<Item>> {
+    let name = name(row)?;
+    let Some(key) = SETTINGS.into_iter().find(|key| key.eq_ignore_ascii_case(&name)) else {
+        unknown.note("setting", &name);
+        return Ok(None);
+    };
+    // A spreadsheet may have given a number a decimal comma.
+    let value = row.number(Column::Value).map_or_else(|_| row.text(Column::Value).into(), |n| n.to_string());
+    Ok(Some(Item::Setting(key.into(), value)))
+}
+
+fn is_channel(of: &str) -> bool {
+    ["node", "cpu", "memory", "gpu", "part"].contains(&of)
+}
+
+fn sample(row: &Row, of: &str, unit: &str, unknown: &mut Unknown) -> anyhow::Result<Item> {
+    let (number, details) = (row.number(Column::Value)?, details(row, unknown)?);
+    let value = if unit == "joules" {
+        let wrap = details.wrap.map(|range| Wrap { range, ceiling: details.ceiling });
+        Value::Counter(Counter { energy: joules(number)?, wrap })
+    } else {
+        let odometer = details.odometer.map(|energy| Odometer { energy, resolution: details.resolution });
+        Value::Watts(Power::from_watts(number), odometer)
+    };
+    channel(row, of, Ok(value), &details)
+}
+
+fn failure(row: &Row, unknown: &mut Unknown) -> anyhow::Result<Item> {
+    let (name, details, cause) = (name(row)?, details(row, unknown)?, row.text(Column::Value));
+    let fault = Fault::new(details.fault, if cause.is_empty() { "it gave no reading" } else { &cause });
+    // A trace without details may name one of RAPL's zones.
+    let zone = name.starts_with("package-").then(|| if name.ends_with("dram") { "memory" } else { "cpu" });
+    match details.of.as_deref().or(zone) {
+        Some(of) => channel(row, of, Err(fault), &details),
+        None => Ok(Item::Failure(name, fault)),
+    }
+}
+
+fn channel(row: &Row, of: &str, value: Result<Value, Fault>, details: &Details) -> anyhow::Result<Item> {
+    let name = name(row)?;
+    let named = Some(short_text(row, Column::Meter)?).filter(|meter| !meter.is_empty());
+    let (meter, key) = match (named, of) {
+        (Some(meter), _) => (meter, name),
+        (None, "node") => (name, NODE_CHANNEL.into()),
+        (None, "gpu") => (name.clone(), name),
+        (None, "part") => bail!("the column `meter` is empty; it should name the meter that has this part"),
+        // A package and its memory may have the same name.
+        (None, "memory") if !name.ends_with("dram") => (PROCESSORS.into(), format!("{name}/dram")),
+        (None, _) => (PROCESSORS.into(), name),
+    };
+    let (coverage, part) = match of {
+        "node" => (Coverage::WholeNode, Part::Whole),
+        "cpu" => (Coverage::Processors, Part::Cpu),
+        "memory" => (Coverage::Processors, Part::Memory),
+        "gpu" => (Coverage::Gpu(None), Part::Gpu(key.clone())),
+        _ => (Coverage::default(), Part::Label(key.clone())),
+    };
+    let samples = vec![Sample { key, part, counted: of != "part", value }];
+    let reading = Reading { window: details.window, busy: details.busy, ..Reading::new(coverage, samples) };
+    Ok(Item::Reading(meter, reading))
+}
+
+fn details(row: &Row, unknown: &mut Unknown) -> anyhow::Result<Details> {
+    let mut details = Details::default();
+    for word in row.text(Column::Details).to_ascii_lowercase().split_whitespace() {
+        let (key, text) = word.split_once('=').unwrap_or((word, ""));
+        let bad = || format!("the detail \"{}\" has a value that is not allowed", shortened(word, 40));
+        let number = || text.parse().ok().filter(|number| (0.0..1e13).contains(number)).with_context(bad);
+        match key {
+            "wrap" => details.wrap = Some(joules(number()?)?),
+            "ceiling" => details.ceiling = Some(Power::from_watts(number()?)),
+            "odometer" => details.odometer = Some(joules(number()?)?),
+            "resolution" => details.resolution = joules(number()?)?,
+            "window" => details.window = Some(Duration::from_secs_f64(number()?)),
+            "busy" => {
+                details.busy =
+                    Some(["no", "yes"].iter().position(|&word| word == text).with_context(bad)? > 0)
+            }
+            "fault" => details.fault = FAULTS.iter().find(|(word, _)| *word == text).with_context(bad)?.1,
+            "of" => details.of = Some(is_channel(text).then(|| text.into()).with_context(bad)?),
+            _ => unknown.note("detail", key),
+        }
+    }
+    Ok(details)
+}

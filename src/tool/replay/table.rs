@@ -1,0 +1,171 @@
+//! Finds the table in a trace's file, also after a spreadsheet has saved it, and gives it row by row.
+
+use std::borrow::Cow;
+use std::io::Read;
+
+use anyhow::{Context, anyhow, bail, ensure};
+
+use crate::text;
+use crate::tool::delimiter::{Cells, Delimiter};
+use crate::tool::lines::Lines;
+use crate::tool::numbers::{self, BadNumber};
+use crate::tool::output::shortened;
+use crate::trace::COLUMNS;
+
+/// How many of the [`COLUMNS`] every trace has.
+const NEEDED: usize = 4;
+/// How many rows of titles and notes may stand above the header.
+const MOST_ROWS_ABOVE: u64 = 100;
+const LONGEST_LINE: usize = 16 << 10;
+
+#[derive(Clone, Copy)]
+pub enum Column {
+    Seconds,
+    Kind,
+    Name,
+    Value,
+    At,
+    Meter,
+    Details,
+}
+
+pub struct Table<'a> {
+    lines: Lines<'a>,
+    line: Vec<u8>,
+    header: Header,
+    decimal_mark: Option<char>,
+}
+
+struct Header {
+    delimiter: Delimiter,
+    /// A spreadsheet that expects semicolons keeps each line of a comma file in its first cell.
+    outer: Option<Delimiter>,
+    titles: Vec<String>,
+    places: [Option<usize>; COLUMNS.len()],
+}
+
+pub struct Row<'a> {
+    /// From 1.
+    pub line: u64,
+    cells: Cells<'a>,
+    header: &'a Header,
+    decimal_mark: Option<char>,
+}
+
+impl<'a> Table<'a> {
+    pub fn open(input: impl Read + 'a) -> anyhow::Result<Self> {
+        let (mut lines, sample) = Lines::of(input, "a trace")?;
+        let mut line = Vec::new();
+        let header = loop {
+            ensure!(
+                lines.number <= MOST_ROWS_ABOVE && lines.replace(&mut line)?,
+                "line 1: there is no header; a trace begins with `{}`",
+                COLUMNS[..NEEDED].join(",")
+            );
+            if let Some(header) = Header::of(&line) {
+                break header;
+            }
+        };
+        let decimal_mark = header.decimal_mark(&sample);
+        Ok(Self { lines, line, header, decimal_mark })
+    }
+
+    pub fn unknown_columns(&self) -> impl Iterator<Item = &String> {
+        self.header.titles.iter().filter(|title| !title.is_empty() && !COLUMNS.contains(&title.as_str()))
+    }
+
+    pub fn next_row(&mut self) -> anyhow::Result<Option<Row<'_>>> {
+        if !self.lines.replace(&mut self.line)? {
+            return Ok(None);
+        }
+        let (line, header) = (self.lines.number, &self.header);
+        ensure!(self.line.len() <= LONGEST_LINE, "line {line}: it is longer than {LONGEST_LINE} bytes");
+        let cells = header.cells(&self.line);
+        let mut untitled = (0..cells.len()).filter(|&at| header.titles.get(at).is_none_or(String::is_empty));
+        // A data frame's index is an untitled first column.
+        if let Some(at) = untitled.find(|&at| at > 0 && !cells[at].trim_ascii().is_empty()) {
+            let cell = text::decode(&cells[at]);
+            bail!("line {line}: \"{}\" is in column {}, which has no title", shortened(&cell, 40), at + 1);
+        }
+        Ok(Some(Row { line, cells, header, decimal_mark: self.decimal_mark }))
+    }
+}
+
+impl Header {
+    fn of(line: &[u8]) -> Option<Self> {
+        let plain = [b',', b';', b'\t', b'|'].map(|delimiter| (delimiter, None));
+        plain.into_iter().chain([(b',', Some(b';'))]).find_map(|(delimiter, outer)| {
+            let mut header = Self {
+                delimiter: Delimiter::new(vec![delimiter]),
+                outer: outer.map(|outer| Delimiter::new(vec![outer])),
+                titles: Vec::new(),
+                places: Default::default(),
+            };
+            let title = |cell: &Cow<[u8]>| trimmed(&text::decode(cell)).to_lowercase();
+            header.titles = header.cells(line).iter().map(title).collect();
+            header.places = COLUMNS.map(|column| header.titles.iter().position(|title| title == column));
+            header.places[..NEEDED].iter().all(Option::is_some).then_some(header)
+        })
+    }
+
+    fn cells<'a>(&self, line: &'a [u8]) -> Cells<'a> {
+        let Some(outer) = &self.outer else { return self.delimiter.split(line) };
+        let inner = outer.split(line).into_iter().next().unwrap_or_default();
+        self.delimiter.split(&inner).into_iter().map(|cell| Cow::Owned(cell.into_owned())).collect()
+    }
+
+    /// The mark of the first number in `sample` that has decimals beyond doubt. Groups of thousands prove nothing:
+    /// a spreadsheet that expects a decimal comma makes `3.000.125` of `3000.125`.
+    fn decimal_mark(&self, sample: &[u8]) -> Option<char> {
+        let proven = sample.split(|byte| b"\r\n".contains(byte)).find_map(|line| {
+            let row = Row { line: 0, cells: self.cells(line), header: self, decimal_mark: None };
+            [Column::Seconds, Column::Value].into_iter().find_map(|column| {
+                let cell = row.text(column);
+                numbers::decimal_mark(&cell).filter(|&mark| cell.contains(mark))
+            })
+        });
+        proven.or((self.delimiter.bytes == b",").then_some('.'))
+    }
+}
+
+impl Row<'_> {
+    pub fn is_blank(&self) -> bool {
+        self.cells.iter().all(|cell| trimmed(&text::decode(cell)).is_empty())
+    }
+
+    /// Whether the row reaches as far as `column`.
+    pub fn has(&self, column: Column) -> bool {
+        self.header.places[column as usize].is_some_and(|place| place < self.cells.len())
+    }
+
+    /// Empty if the row is too short, or the trace has no such column.
+    pub fn text(&self, column: Column) -> Cow<'_, str> {
+        let cell = self.header.places[column as usize].and_then(|place| self.cells.get(place));
+        match text::decode(cell.map_or(&[], |cell| cell)) {
+            Cow::Borrowed(cell) => trimmed(cell).into(),
+            Cow::Owned(cell) => trimmed(&cell).to_owned().into(),
+        }
+    }
+
+    pub fn number(&self, column: Column) -> anyhow::Result<f64> {
+        let (cell, title) = (self.text(column), COLUMNS[column as usize]);
+        ensure!(!cell.is_empty(), "the column `{title}` is empty; it should be a number");
+        let plain = cell.parse().ok().filter(|number: &f64| number.is_finite());
+        let number = match self.decimal_mark {
+            Some('.') => plain.map_or_else(|| numbers::read(&cell, Some('.')), Ok),
+            None if cell.matches('.').count() > 1 && numbers::is_number(&cell) => Err(BadNumber::Ambiguous),
+            mark => numbers::read(&cell, mark),
+        };
+        let number = number.map_err(|why| match why {
+            BadNumber::Ambiguous => {
+                anyhow!("its separator could mark decimals or thousands; use the file that sjoule wrote")
+            }
+            other => other.into(),
+        });
+        number.with_context(|| format!("the column `{title}` has \"{}\"", shortened(&cell, 40)))
+    }
+}
+
+fn trimmed(cell: &str) -> &str {
+    cell.trim_start_matches('\u{feff}').trim()
+}

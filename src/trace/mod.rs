@@ -1,0 +1,71 @@
+//! A trace: all that the sampler puts into its ledger, in order. `docs/traces.md` describes the format.
+//!
+//! The sampler and `sjoule compare` write traces, and `sjoule replay` reads them.
+#![forbid(unsafe_code)]
+
+use crate::energy::{Energy, Fault, FaultKind, Moment, Reading};
+
+/// The titles of the columns. A trace needs only the first four.
+pub const COLUMNS: [&str; 7] = ["seconds", "kind", "name", "value", "at", "meter", "details"];
+
+/// The keys that bear on a step's figure, or on what it means.
+pub const SETTINGS: [&str; 7] = [
+    "EnergySource",
+    "EnergyGPUs",
+    "EnergyAttribution",
+    "EnergyMaxWatts",
+    "EnergyCalibration",
+    "EnergyFusion",
+    "EnergyIPMICalcAdjustment",
+];
+
+/// The values of the detail `fault`.
+pub const FAULTS: [(&str, FaultKind); 5] = [
+    ("failing", FaultKind::Failing),
+    ("absent", FaultKind::Absent),
+    ("unsupported", FaultKind::Unsupported),
+    ("unreachable", FaultKind::Unreachable),
+    ("denied", FaultKind::Denied),
+];
+
+/// The meter of a processor's or a memory's row that names none.
+pub const PROCESSORS: &str = "rapl";
+/// The key of the channel of a node's row that names no meter.
+pub const NODE_CHANNEL: &str = "node";
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Entry {
+    /// When the sampler learned of it.
+    pub now: Moment,
+    /// The moment that it is about, such as when the meter was asked.
+    pub at: Moment,
+    pub item: Item,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Item {
+    /// A sampler of this release begins to tell, or goes on after a gap. Its settings and running steps follow.
+    Start(String),
+    Setting(String, String),
+    /// So many rows are missing before this one, because their reader was too slow.
+    Dropped(u64),
+    Reading(String, Reading),
+    Failure(String, Fault),
+    Deactivate(String),
+    Forget(String),
+    ReleaseGpus,
+    Cut,
+    Step(String, StepEvent),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum StepEvent {
+    Begin,
+    /// It began earlier, and has been charged this much.
+    Running(Energy),
+    Suspend,
+    Resume,
+    /// Slurm asked for its figure.
+    Ask,
+    End,
+}
