@@ -10,6 +10,7 @@ use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 
 use crate::energy::{Moment, StepId};
 use crate::state::protocol::{self, Format, Reply, Request};
+use crate::state::trace_messages::{self, TraceRequest};
 
 /// The poller's token for all listeners. Connections take those above it.
 pub const LISTENERS: u64 = 1;
@@ -40,10 +41,19 @@ pub struct Waiting {
     deadline: Moment,
 }
 
+impl Waiting {
+    /// Whether Slurm waits for it. A step that only tells of its start or a suspension waits for no reading.
+    pub fn is_for_slurm(&self) -> bool {
+        self.deadline > self.at
+    }
+}
+
 pub enum Received {
     Request(Request),
     /// The step has hung up.
     End(StepId),
+    /// It is no step but `sjoule trace`, and this is its socket, which is still polled.
+    Trace(TraceRequest, OwnedFd),
 }
 
 impl Connections {
@@ -103,7 +113,11 @@ impl Connections {
             let _ = epoll.delete(&connection.socket);
             return self.open.remove(&token)?.step.map(Received::End);
         };
-        let Some((mut request, format)) = Request::decode(&message?) else {
+        let message = message?;
+        let Some((mut request, format)) = Request::decode(&message) else {
+            if let Some(request) = trace_messages::decode(&message).filter(|_| connection.step.is_none()) {
+                return Some(Received::Trace(request, self.open.remove(&token)?.socket));
+            }
             let _ = protocol::send(&connection.socket, &protocol::unsupported());
             return None;
         };

@@ -98,6 +98,7 @@ impl Cuts {
 
     fn cut(&mut self, shared: &Shared, at: Moment, uses: Option<&[JobUse]>) {
         shared.ledger.lock().cut(at, uses);
+        shared.trace.note_cut(at);
         self.done = self.done.max(at);
     }
 }

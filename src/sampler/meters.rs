@@ -8,12 +8,14 @@ use super::Shared;
 use super::gpu_access::GpuAccess;
 use super::read_task::{Answer, Found, Kind, ReadTask};
 use super::schedule::{Demand, OVERDUE, Schedule};
+use super::trace_queue::TraceQueue;
 use super::worker_pool::{QUICK, WorkerPool};
 use crate::config::FAKE;
 use crate::energy::meters::MeterState;
 use crate::energy::{Coverage, Fault, GpuDevice, GpuPolicy, Ledger, Moment, RECENT, Status};
 use crate::meter::{self, GPU_FAMILIES, Gpus, Hardware, Link, Meter};
 use crate::os;
+use crate::trace::Item;
 
 /// A stand-in is probed this long before it is needed.
 const NOTICE: Duration = Duration::from_secs(5);
@@ -100,7 +102,8 @@ impl Meters {
         {
             slot.schedule.abandon(now, timeout);
             let cause = format!("it is stuck: no answer within EnergyIPMITimeout ({} s)", timeout.as_secs());
-            shared.ledger.lock().fail(&slot.name, Fault::failing(cause).with_remedy("look in `dmesg`"), now);
+            let fault = Fault::failing(cause).with_remedy("look in `dmesg`");
+            shared.trace.fail(&mut shared.ledger.lock(), &slot.name, fault, now);
             latest = Some(now);
         }
         latest
@@ -114,6 +117,7 @@ impl Meters {
                 log::trace!("{}: {reading}", slot.name);
                 if slot.schedule.answer(asked, answered, Some((&reading, requests))) {
                     shared.ledger.lock().record(&slot.name, &reading, asked, now);
+                    shared.trace.note(now, asked, || Item::Reading(slot.name.to_string(), reading.clone()));
                 }
                 if let Coverage::Gpu(Some(device)) = reading.coverage {
                     self.gpu_pids.insert(device, reading.pids);
@@ -123,6 +127,7 @@ impl Meters {
                 slot.schedule.answer(asked, answered, None);
                 slot.has_found = true;
                 shared.ledger.lock().forget(&slot.name, now);
+                shared.trace.note(now, now, || Item::Forget(slot.name.to_string()));
                 self.add_gpus(gpus);
             }
             // A slow probe that finds nothing has given its verdict, however late.
@@ -134,7 +139,7 @@ impl Meters {
                         slot.name
                     );
                 }
-                shared.ledger.lock().fail(&slot.name, fault, now)
+                shared.trace.fail(&mut shared.ledger.lock(), &slot.name, fault, now)
             }
             Err(_) => {}
         }
@@ -155,9 +160,9 @@ impl Meters {
         if steps_run || self.gpu_access == GpuAccess::InUse {
             self.busy_until = now + AFTER_STEPS;
         }
-        let unneeded = self.review_gpus(&mut ledger, steps_run, now);
-        self.review_node_meters(&mut ledger, now);
-        self.forget_strangers(&mut ledger, now);
+        let unneeded = self.review_gpus(&mut ledger, &shared.trace, steps_run, now);
+        self.review_node_meters(&mut ledger, &shared.trace, now);
+        self.forget_strangers(&mut ledger, &shared.trace, now);
         let (mut due_now, mut next) =
             (Vec::new(), self.forget_at.into_iter().chain(self.gpu_access.next_change()).min());
         for (index, slot) in self
@@ -221,7 +226,13 @@ impl Meters {
     }
 
     /// Lets go of the GPUs on an empty node, and finds them again for the next step. Returns the slots to drop.
-    fn review_gpus(&mut self, ledger: &mut Ledger, steps_run: bool, now: Moment) -> Vec<Slot> {
+    fn review_gpus(
+        &mut self,
+        ledger: &mut Ledger,
+        trace: &TraceQueue,
+        steps_run: bool,
+        now: Moment,
+    ) -> Vec<Slot> {
         let is_read = |since| self.slots.iter().all(|slot| slot.has_looked(ledger, since, now));
         let was_released = self.gpu_access.is_released();
         self.gpu_access = self.gpu_access.next(steps_run, is_read, now);
@@ -240,6 +251,7 @@ impl Meters {
             return Vec::new();
         }
         ledger.release_gpus();
+        trace.note(now, now, || Item::ReleaseGpus);
         self.gpu_pids.clear();
         let is_free_gpu =
             |slot: &Slot| matches!(slot.kind, Kind::Gpu) && slot.schedule.busy_since().is_none();
@@ -250,7 +262,7 @@ impl Meters {
 
     /// A node's meter is needed while no better one will do, or for its breakdown. Those behind IPMI are probed
     /// in turn, and not at all once one of them has found no BMC that answers.
-    fn review_node_meters(&mut self, ledger: &mut Ledger, now: Moment) {
+    fn review_node_meters(&mut self, ledger: &mut Ledger, trace: &TraceQueue, now: Moment) {
         let (mut is_covered, mut ipmi_must_wait) = (false, false);
         for slot in &mut self.slots {
             let Kind::Node(source) = slot.kind else { continue };
@@ -277,12 +289,13 @@ impl Meters {
                 } else {
                     (slot.needed, slot.meter) = (false, None);
                     ledger.deactivate(source.name, now);
+                    trace.note(now, now, || Item::Deactivate(source.name.into()));
                 }
             }
         }
     }
 
-    fn forget_strangers(&mut self, ledger: &mut Ledger, now: Moment) {
+    fn forget_strangers(&mut self, ledger: &mut Ledger, trace: &TraceQueue, now: Moment) {
         if let Some(due) = self.forget_at.take_if(|&mut at| at <= now) {
             // A GPU that was released has no slot, but it has answered since the GPUs were last looked for.
             let is_known =
@@ -291,11 +304,10 @@ impl Meters {
                 .meters
                 .iter()
                 .filter(|meter| !is_known(meter) && self.slots.iter().all(|slot| *slot.name != meter.name));
-            strangers
-                .map(|meter| meter.name.clone())
-                .collect::<Vec<_>>()
-                .iter()
-                .for_each(|name| ledger.forget(name, now));
+            for name in strangers.map(|meter| meter.name.clone()).collect::<Vec<_>>() {
+                ledger.forget(&name, now);
+                trace.note(now, now, || Item::Forget(name));
+            }
         }
     }
 

@@ -25,6 +25,8 @@ mod read_task;
 mod schedule;
 mod selection_log;
 mod state_files;
+mod trace_queue;
+mod tracers;
 mod worker_pool;
 
 use std::io;
@@ -36,6 +38,7 @@ use std::time::Duration;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use parking_lot::{Condvar, Mutex};
 
+use self::trace_queue::TraceQueue;
 #[cfg(feature = "cli")]
 pub use self::{
     event_log::EventLog,
@@ -65,6 +68,7 @@ pub struct Sampler {
 struct Shared {
     /// Never held across I/O, logging or a call into Slurm.
     ledger: Mutex<Ledger>,
+    trace: TraceQueue,
     /// Wakes the poller.
     waker: EventFd,
     inbox: Mutex<Vec<Message>>,
@@ -87,6 +91,7 @@ impl Shared {
     fn new(settings: &Settings) -> io::Result<Arc<Self>> {
         Ok(Arc::new(Shared {
             ledger: Mutex::new(Ledger::new(settings.rules())),
+            trace: TraceQueue::default(),
             waker: new_waker()?,
             inbox: Mutex::default(),
             probed: AtomicBool::new(false),

@@ -16,12 +16,14 @@ use super::meters::Meters;
 use super::period_timer::PeriodTimer;
 use super::publisher::Publisher;
 use super::selection_log::SelectionLog;
+use super::tracers::Tracers;
 use super::{Message, Shared};
 use crate::config::Settings;
 use crate::energy::{Moment, StepId};
 use crate::meter::Hardware;
 use crate::os;
 use crate::state::protocol::Reply;
+use crate::trace::StepEvent;
 
 const WAKER: u64 = 0;
 
@@ -35,6 +37,7 @@ pub struct Poller {
     settings: Settings,
     epoll: Epoll,
     connections: Connections,
+    tracers: Tracers,
     meters: Meters,
     cuts: Cuts,
     /// Only where records are kept.
@@ -61,6 +64,7 @@ impl Poller {
             settings,
             epoll,
             connections: Connections::default(),
+            tracers: Tracers::default(),
             selection_log: SelectionLog::default(),
             event_log: EventLog::default(),
             changed: None,
@@ -78,6 +82,7 @@ impl Poller {
             events[..count].iter().try_for_each(|event| self.handle(event.data(), os::now()))?;
         }
         self.shared.ledger.lock().close_period(os::now(), os::wall_clock());
+        self.tracers.send(&self.shared, &self.settings, &self.epoll);
         Ok(())
     }
 
@@ -108,6 +113,7 @@ impl Poller {
             self.publisher.iter().for_each(Publisher::publish);
         }
         self.log(now);
+        self.tracers.send(&self.shared, &self.settings, &self.epoll);
         // Another job may have ended while the period was closing.
         let next_period = closing.map(|_| now).or(self.periods.as_ref().and_then(PeriodTimer::next_quarter));
         let publish_at = self.changed.map(|changed| changed + ROUND);
@@ -142,6 +148,8 @@ impl Poller {
                 .accept(&self.epoll, now)
                 .into_iter()
                 .for_each(|token| self.receive(token, now)),
+            // The next round of work sends its rows, and sees whether it has hung up.
+            _ if self.tracers.has(token) => {}
             _ => self.receive(token, now),
         }
         Ok(())
@@ -150,13 +158,17 @@ impl Poller {
     fn receive(&mut self, token: u64, now: Moment) {
         match self.connections.receive(token, &self.epoll, now) {
             Some(Received::Request(request)) => {
-                if request.info.is_some_and(|info| self.shared.ledger.lock().open_account(&info, request.at))
+                let Shared { ledger, trace, .. } = &*self.shared;
+                if request.info.is_some_and(|info| trace.open_account(&mut ledger.lock(), &info, request.at))
                 {
                     self.changed.get_or_insert(now);
                 }
                 self.want_reading(request.at);
             }
             Some(Received::End(step)) => self.close_account(step, now),
+            Some(Received::Trace(request, socket)) => {
+                self.tracers.add(token, socket, request.origin, &self.epoll)
+            }
             None => {}
         }
     }
@@ -167,7 +179,7 @@ impl Poller {
     }
 
     fn close_account(&mut self, step: StepId, now: Moment) {
-        self.shared.ledger.lock().close_account(step, now);
+        self.shared.trace.close_account(&mut self.shared.ledger.lock(), step, now);
         self.publisher.iter().for_each(|publisher| publisher.note_end(step));
         self.changed.get_or_insert(now);
     }
@@ -182,6 +194,10 @@ impl Poller {
             statement: step.and_then(|step| ledger.statement(step, at)),
         };
         let replies: Vec<_> = ready.iter().map(|request| reply(request.at, request.step)).collect();
+        for request in ready.iter().filter(|request| request.is_for_slurm()) {
+            let note = |step| self.shared.trace.note_step(&ledger, step, StepEvent::Ask, request.at);
+            request.step.into_iter().for_each(note);
+        }
         drop(ledger);
         ready.iter().zip(&replies).for_each(|(request, reply)| self.connections.answer(request, reply));
     }

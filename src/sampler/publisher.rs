@@ -207,7 +207,7 @@ impl Worker {
             .filter(|id| !is_first && !self.unconnected.contains_key(id))
             .collect();
         for (info, is_format1) in running {
-            ledger.open_account(&info, info.known.1);
+            self.shared.trace.open_account(&mut ledger, &info, info.known.1);
             self.format1_steps.extend(is_format1.then_some(info.id));
         }
         let steps = ledger.accounts.steps.iter().filter(|(id, _)| !connected.contains(id));
@@ -230,7 +230,7 @@ impl Worker {
             ) {
                 // Its file has the time of its last figure. A step of the first release takes its file with it.
                 let ended = found.and_then(|found| found.info).map_or(now, |info| info.known.1.max(asked));
-                self.shared.ledger.lock().close_account(id, ended);
+                self.shared.trace.close_account(&mut self.shared.ledger.lock(), id, ended);
                 self.unconnected.remove(&id);
                 self.remove_step_file(id);
                 self.shared.send(Message::ReadingWanted);

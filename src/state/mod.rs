@@ -12,6 +12,7 @@ pub mod ledger_file;
 pub mod protocol;
 mod schema;
 pub mod step_file;
+pub mod trace_messages;
 
 pub use dir::StateDir;
 

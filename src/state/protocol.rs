@@ -5,8 +5,9 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::Duration;
 
 use nix::errno::Errno;
-use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockType, sockopt};
+use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockType, UnixAddr, sockopt};
 
+use super::dir::OpenDir;
 use super::envelope::{self, BootId, Stored};
 use super::format1;
 use crate::config::files::is_trusted_user;
@@ -91,6 +92,13 @@ impl Reply {
 
 pub fn socket() -> io::Result<OwnedFd> {
     Ok(socket::socket(AddressFamily::Unix, SockType::SeqPacket, FLAGS, None)?)
+}
+
+/// Connects to the socket `name` in `dir`, if root or this process's own user listens there.
+pub fn connect(dir: &OpenDir, name: &str) -> io::Result<OwnedFd> {
+    let socket = socket()?;
+    socket::connect(socket.as_raw_fd(), &UnixAddr::new(&dir.path_of(name))?)?;
+    has_trusted_peer(&socket).then_some(socket).ok_or_else(|| io::Error::other("another user listens there"))
 }
 
 pub fn socket_pair() -> io::Result<(OwnedFd, OwnedFd)> {

@@ -34,6 +34,7 @@ mod setup;
 mod slurm_command;
 mod status_line;
 mod top;
+mod trace;
 mod watch;
 mod written;
 
@@ -82,6 +83,7 @@ enum Command {
     Nodes(nodes::Arguments),
     Metrics(metrics::Arguments),
     Report(report::Arguments),
+    Trace(trace::Arguments),
     Replay(replay::Arguments),
     Gpus(gpus::Arguments),
     PowerRestore(power_restore::Arguments),
@@ -101,6 +103,7 @@ pub fn main() -> ! {
         Command::Nodes(arguments) => nodes::run(&arguments),
         Command::Metrics(arguments) => metrics::run(&arguments),
         Command::Report(arguments) => report::run(&arguments),
+        Command::Trace(arguments) => trace::run(&arguments),
         Command::Replay(arguments) => replay::run(&arguments),
         Command::Gpus(arguments) => gpus::run(&arguments),
         Command::PowerRestore(arguments) => power_restore::run(&arguments),

@@ -4,9 +4,13 @@ use std::time::Duration;
 
 /// Reads a number of seconds from the command line.
 pub fn seconds(text: &str) -> Result<Duration, String> {
+    seconds_up_to(text, 86_400.0)
+}
+
+pub fn seconds_up_to(text: &str, most: f64) -> Result<Duration, String> {
     match text.strip_suffix('s').unwrap_or(text).parse() {
-        Ok(seconds) if (0.1..=86_400.0).contains(&seconds) => Ok(Duration::from_secs_f64(seconds)),
-        _ => Err("give seconds from 0.1 to 86400".to_owned()),
+        Ok(seconds) if (0.1..=most).contains(&seconds) => Ok(Duration::from_secs_f64(seconds)),
+        _ => Err(format!("give seconds from 0.1 to {most}")),
     }
 }
 

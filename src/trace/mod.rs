@@ -3,9 +3,14 @@
 //! The sampler and `sjoule compare` write traces, and `sjoule replay` reads them.
 #![forbid(unsafe_code)]
 
+mod write;
+
+pub use self::write::to_csv;
+use crate::config::Settings;
 use crate::energy::{Energy, Fault, FaultKind, Moment, Reading};
 
 /// The titles of the columns. A trace needs only the first four.
+#[cfg(feature = "cli")]
 pub const COLUMNS: [&str; 7] = ["seconds", "kind", "name", "value", "at", "meter", "details"];
 
 /// The keys that bear on a step's figure, or on what it means.
@@ -50,6 +55,8 @@ pub enum Item {
     /// So many rows are missing before this one, because their reader was too slow.
     Dropped(u64),
     Reading(String, Reading),
+    /// The watts that a meter's channels showed before the trace, or its gap.
+    Recent(String, Reading),
     Failure(String, Fault),
     Deactivate(String),
     Forget(String),
@@ -68,4 +75,16 @@ pub enum StepEvent {
     /// Slurm asked for its figure.
     Ask,
     End,
+}
+
+#[cfg(feature = "cli")]
+pub fn header() -> String {
+    COLUMNS.join(",") + "\n"
+}
+
+/// What every trace begins with.
+pub fn start(settings: &Settings) -> Vec<Item> {
+    let shown = settings.shown().filter(|(key, _)| SETTINGS.contains(key));
+    let settings = shown.map(|(key, value)| Item::Setting(key.into(), value));
+    [Item::Start(env!("CARGO_PKG_VERSION").into())].into_iter().chain(settings).collect()
 }

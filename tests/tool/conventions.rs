@@ -23,6 +23,8 @@ fn wrong_usage_is_status_2_and_leaves_stdout_empty() {
         "gpus --check --pid 1",
         "report --carbon-intensity -1",
         "report --price NaN",
+        "replay",
+        "trace --seconds 0",
     ] {
         let wrong = ran(&node, arguments);
         assert_eq!((wrong.status, wrong.stdout.as_str()), (Some(2), ""), "{arguments}");
@@ -86,8 +88,8 @@ fn each_command_gets_a_man_page_and_completions() {
             );
         }
     }
-    let complete = "source out/completions/sjoule.bash; COMP_WORDS=(sjoule rep) COMP_CWORD=1; \
-                    _sjoule sjoule rep sjoule; echo ${COMPREPLY[@]}";
+    let complete = "source out/completions/sjoule.bash; COMP_WORDS=(sjoule repo) COMP_CWORD=1; \
+                    _sjoule sjoule repo sjoule; echo ${COMPREPLY[@]}";
     assert_eq!(
         Ran::of(Command::new("bash").args(["-c", complete]).current_dir(node.path(""))).stdout,
         "report\n"

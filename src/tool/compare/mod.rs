@@ -4,10 +4,14 @@ mod analysis;
 mod display;
 mod load;
 mod recorder;
+mod saved;
 mod trace;
 mod verdict;
 
 use std::ffi::OsString;
+use std::fs::File;
+use std::io::Write;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -15,6 +19,7 @@ use anyhow::{Context, ensure};
 use self::analysis::{Analysis, Recording};
 use self::load::Ending;
 use self::recorder::Recorder;
+use self::trace::{Attempt, Trace};
 use self::verdict::Verdict;
 use super::{FAILURE, Outcome, SUCCESS, child, output, process, quantity, setup};
 
@@ -23,6 +28,7 @@ Examples:
   sjoule compare                   a minute, with 30 s of work on all CPUs
   sjoule compare -- ./gpu-program  also shows whether the node's meter covers the GPUs
   sjoule compare --load 300        for a meter that averages over minutes
+  sjoule compare --trace t.csv     also save the readings, for `sjoule replay`
 
 The exit status is 1 if no meter can give the node's total, or if the command fails.";
 
@@ -39,6 +45,9 @@ pub struct Arguments {
     /// How long to keep all CPUs busy, if there is no command
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = quantity::seconds, conflicts_with = "command")]
     load: Duration,
+    /// Also save all readings in FILE, for `sjoule replay`
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -58,9 +67,16 @@ pub fn run(arguments: &Arguments) -> Outcome {
             program.to_string_lossy()
         );
     }
+    let cannot_write = |path: &PathBuf| format!("cannot write {}", path.display());
+    let create = |path| File::create(path).map(|file| (file, path)).with_context(|| cannot_write(path));
+    let trace_file = arguments.trace.as_ref().map(create).transpose()?;
     let settings = arguments.files.settings();
     let recorder = Recorder::start(&settings);
-    let (recording, ending) = record(recorder, arguments)?;
+    let (recording, attempts, ending) = record(recorder, arguments)?;
+    let saved = trace_file.map(|(mut file, path)| {
+        let csv = saved::to_csv(&attempts, &recording.load, &settings);
+        file.write_all(csv.as_bytes()).with_context(|| cannot_write(path))
+    });
     let analysis = Analysis::of(&recording);
     let verdict = Verdict::new(&analysis, &settings);
     if arguments.json {
@@ -68,6 +84,8 @@ pub fn run(arguments: &Arguments) -> Outcome {
     } else {
         output::print(display::text(&recording, &analysis, &verdict))?;
     }
+    // A full disk does not cost the comparison.
+    saved.transpose()?;
     match ending {
         Ending::Done if verdict.recommended.is_some() => return Ok(SUCCESS),
         Ending::Done => {}
@@ -79,7 +97,10 @@ pub fn run(arguments: &Arguments) -> Outcome {
     Ok(FAILURE)
 }
 
-fn record(recorder: Recorder, arguments: &Arguments) -> anyhow::Result<(Recording, Ending)> {
+/// Each meter's name, and its attempts.
+type Attempts = Vec<(String, Vec<Attempt>)>;
+
+fn record(recorder: Recorder, arguments: &Arguments) -> anyhow::Result<(Recording, Attempts, Ending)> {
     let idle_from = recorder.now();
     let (mut load, mut ending) = (idle_from..idle_from, Ending::Done);
     let working = recorder.working().join(", ");
@@ -105,7 +126,9 @@ fn record(recorder: Recorder, arguments: &Arguments) -> anyhow::Result<(Recordin
         }
     }
     let end = recorder.now();
-    Ok((Recording { traces: recorder.stop(), idle_from, load, end }, ending))
+    let attempts = recorder.stop();
+    let traces = attempts.iter().map(|(name, list)| (name.clone(), Trace::new(list))).collect();
+    Ok((Recording { traces, idle_from, load, end }, attempts, ending))
 }
 
 #[cfg(test)]

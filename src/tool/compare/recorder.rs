@@ -6,7 +6,7 @@ use std::sync::{Arc, mpsc};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use super::trace::{Attempt, Trace};
+use super::trace::Attempt;
 use crate::config::Settings;
 use crate::energy::{Fault, FaultKind};
 use crate::ipmi::{self, Bmc, Request, Transport};
@@ -96,17 +96,16 @@ impl Recorder {
         self.attempts.iter().filter(|(_, attempts)| works(attempts)).map(|(name, _)| name.as_str()).collect()
     }
 
-    /// The trace of each meter that is not absent: the node's in the order of `auto`, then the GPUs.
-    pub fn stop(mut self) -> Vec<(String, Trace)> {
+    /// The attempts of each meter that is not absent: the node's in the order of `auto`, then the GPUs.
+    pub fn stop(mut self) -> Vec<(String, Vec<Attempt>)> {
         self.stopping.store(true, Ordering::Relaxed);
         let deadline = Instant::now() + CLOSING;
         while self.receive(deadline).is_some() {}
-        let mut traces: Vec<_> =
-            self.attempts.into_iter().map(|(name, list)| (name, Trace::new(&list))).collect();
+        let mut meters: Vec<_> = self.attempts.into_iter().collect();
         let rank =
             |name: &str| meter::SOURCES.iter().position(|source| source.name == name).unwrap_or(usize::MAX);
-        traces.sort_by_key(|(name, _)| (rank(name), name.len()));
-        traces
+        meters.sort_by_key(|(name, _)| (rank(name), name.len()));
+        meters
     }
 
     /// Takes in one message, and says whether it was [`Message::Progress`].

@@ -63,12 +63,18 @@ fn level_name(level: Level) -> &'static str {
 
 pub fn text(player: &Player) -> String {
     let (first, summary) = (player.first.unwrap_or(player.now), player.ledger.summary(player.now));
-    let total = format!(
-        "The node used {} in {}; {} of that bridges gaps in the readings.",
+    let mut total = format!(
+        "The node used {} in {}.",
         quantity::joules(summary.energy.as_f64()),
         quantity::duration(player.now.since(first).as_secs_f64().round() as u64),
-        quantity::percent(summary.estimated.as_f64() / summary.energy.as_f64())
     );
+    if summary.estimated.whole() > 0 {
+        let part = quantity::percent(summary.estimated.as_f64() / summary.energy.as_f64());
+        total += &format!(" Of that, {part} is estimated.");
+    }
+    if summary.partial {
+        total += "\nThat is only the part of the node that its meters cover.";
+    }
     let span = [first, player.now].map(seconds);
     let graphs = player.timeline.as_ref().map(|timeline| graphs(timeline, span)).unwrap_or_default();
     let parts = [graphs, total, steps(&player.steps.all), learned(&summary), log(&player.log)];

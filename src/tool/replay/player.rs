@@ -1,5 +1,6 @@
 //! Feeds a trace's entries to a ledger, as the sampler does.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
@@ -55,6 +56,8 @@ pub struct Player {
     uncut: Option<Moment>,
     last_cut: Moment,
     gpus_read: Option<Moment>,
+    /// The meters of which only the power before the trace is known.
+    unread: BTreeSet<String>,
     event_log: EventLog,
     selection_log: SelectionLog,
 }
@@ -87,6 +90,7 @@ impl Player {
             uncut: None,
             last_cut: Moment::BOOT,
             gpus_read: None,
+            unread: BTreeSet::new(),
             event_log: EventLog::default(),
             selection_log: SelectionLog::default(),
         }
@@ -100,7 +104,9 @@ impl Player {
             seconds(now)
         );
         let is_later = |then: Moment| now.since(then) > ROUND;
-        if !matches!(item, Item::Reading(..)) || self.round.first().is_some_and(|first| is_later(first.now)) {
+        if !matches!(item, Item::Reading(..) | Item::Recent(..))
+            || self.round.first().is_some_and(|first| is_later(first.now))
+        {
             self.record_round();
         }
         if self.round.is_empty() && self.uncut.is_some_and(is_later) {
@@ -136,14 +142,27 @@ impl Player {
                 }
             }
             Item::Dropped(rows) => self.dropped = self.dropped.saturating_add(rows),
-            Item::Reading(meter, reading) => self.add_to_round(meter, reading, at)?,
+            Item::Reading(meter, reading) => {
+                self.has_readings = true;
+                self.unread.remove(&meter);
+                self.add_to_round(meter, reading, at)?;
+            }
+            // After a gap, the replay has its own readings of most meters.
+            Item::Recent(meter, _) if self.ledger.meter(&meter).is_some() => {}
+            Item::Recent(meter, reading) => {
+                self.unread.insert(meter.clone());
+                self.add_to_round(meter, reading, at)?;
+            }
             Item::Failure(meter, fault) => {
                 self.check_room_for(&meter)?;
                 self.ledger.fail(&meter, fault, now);
                 self.want_cut(now);
             }
             Item::Deactivate(meter) => self.ledger.deactivate(&meter, now),
-            Item::Forget(meter) => self.ledger.forget(&meter, now),
+            Item::Forget(meter) => {
+                self.unread.remove(&meter);
+                self.ledger.forget(&meter, now);
+            }
             Item::ReleaseGpus => self.ledger.release_gpus(),
             Item::Cut => {
                 (self.has_cuts, self.uncut) = (true, None);
@@ -229,7 +248,6 @@ impl Player {
             }
             admit(&mut self.ledger.rules, &self.settings, &meter, reading.coverage);
             self.ledger.record(&meter, &reading, asked, now);
-            self.has_readings = true;
             self.want_cut(asked);
         }
         self.write_log();
@@ -272,7 +290,8 @@ impl Player {
 
     fn log_selection(&mut self) {
         // A trace holds no probes, so that no meter has been read yet does not mean that there is none.
-        if self.ledger.source().is_some() && self.selection_log.is_behind(&self.ledger) {
+        let is_read = self.ledger.source().is_some_and(|source| !self.unread.contains(source));
+        if is_read && self.selection_log.is_behind(&self.ledger) {
             let line = self.selection_log.next_line(&self.ledger, &self.settings);
             self.keep(line);
         }

@@ -42,7 +42,7 @@ struct Details {
     window: Option<Duration>,
     busy: Option<bool>,
     fault: FaultKind,
-    /// The first word of the kind that a failed channel's rows have when it works.
+    /// The first word of the kind that this channel's readings have.
     of: Option<String>,
 }
 
@@ -75,6 +75,7 @@ fn item(row: &Row, unknown: &mut Unknown) -> anyhow::Result<Option<Item>> {
         "release_gpus" => Item::ReleaseGpus,
         "deactivate" => Item::Deactivate(name(row)?),
         "forget" => Item::Forget(name(row)?),
+        "recent" => recent(row, unknown)?,
         "failure" => failure(row, unknown)?,
         "warning" => {
             let warning = Some(row.text(Column::Value).into());
@@ -147,7 +148,13 @@ fn sample(row: &Row, of: &str, unit: &str, unknown: &mut Unknown) -> anyhow::Res
         let odometer = details.odometer.map(|energy| Odometer { energy, resolution: details.resolution });
         Value::Watts(Power::from_watts(number), odometer)
     };
-    channel(row, of, Ok(value), &details)
+    channel(row, of, Ok(value), &details).map(|(meter, reading)| Item::Reading(meter, reading))
+}
+
+fn recent(row: &Row, unknown: &mut Unknown) -> anyhow::Result<Item> {
+    let (power, details) = (Power::from_watts(row.number(Column::Value)?), details(row, unknown)?);
+    let of = details.of.as_deref().context("the detail `of` is missing")?;
+    channel(row, of, Ok(Value::watts(power)), &details).map(|(meter, reading)| Item::Recent(meter, reading))
 }
 
 fn failure(row: &Row, unknown: &mut Unknown) -> anyhow::Result<Item> {
@@ -156,12 +163,20 @@ fn failure(row: &Row, unknown: &mut Unknown) -> anyhow::Result<Item> {
     // A trace without details may name one of RAPL's zones.
     let zone = name.starts_with("package-").then(|| if name.ends_with("dram") { "memory" } else { "cpu" });
     match details.of.as_deref().or(zone) {
-        Some(of) => channel(row, of, Err(fault), &details),
+        Some(of) => {
+            channel(row, of, Err(fault), &details).map(|(meter, reading)| Item::Reading(meter, reading))
+        }
         None => Ok(Item::Failure(name, fault)),
     }
 }
 
-fn channel(row: &Row, of: &str, value: Result<Value, Fault>, details: &Details) -> anyhow::Result<Item> {
+/// The row's meter, and a reading of its one channel.
+fn channel(
+    row: &Row,
+    of: &str,
+    value: Result<Value, Fault>,
+    details: &Details,
+) -> anyhow::Result<(String, Reading)> {
     let name = name(row)?;
     let named = Some(short_text(row, Column::Meter)?).filter(|meter| !meter.is_empty());
     let (meter, key) = match (named, of) {
@@ -182,7 +197,7 @@ fn channel(row: &Row, of: &str, value: Result<Value, Fault>, details: &Details) 
     };
     let samples = vec![Sample { key, part, counted: of != "part", value }];
     let reading = Reading { window: details.window, busy: details.busy, ..Reading::new(coverage, samples) };
-    Ok(Item::Reading(meter, reading))
+    Ok((meter, reading))
 }
 
 fn details(row: &Row, unknown: &mut Unknown) -> anyhow::Result<Details> {

@@ -55,7 +55,8 @@ impl Steps {
         let latest = self.running.range_mut((name.clone(), 0)..=(name.clone(), usize::MAX)).next_back();
         match (event, latest.map(|(&(_, index), step)| (index, step))) {
             (StepEvent::Running(_), Some((_, step))) => {
-                step.may_have_ended = false;
+                // Slurm may have asked again in the gap.
+                (step.may_have_ended, step.was_asked) = (false, false);
                 step.set_suspended(ledger, false, at);
             }
             (StepEvent::Running(energy), None) => self.begin(ledger, name, Some(energy), at)?,

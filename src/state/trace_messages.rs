@@ -1,0 +1,46 @@
+//! The messages between `sjoule trace` and the sampler, on the steps' socket. A sampler of an earlier release
+//! answers "unsupported".
+//!
+//! The tool ends a trace by shutting down its side. The sampler then sends what it still has, and hangs up.
+
+use super::codec::{Codec, Error, Reader, Writer, structs};
+use super::envelope::{self, BootId, Stored};
+use crate::energy::Moment;
+
+/// The most traces that a sampler serves at once.
+pub const MOST_TRACES: usize = 4;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct TraceRequest {
+    /// Second 0 of the trace.
+    pub origin: Moment,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct TraceReply {
+    /// Whole rows of CSV.
+    pub rows: String,
+    /// Whether the request is refused, because of [`MOST_TRACES`].
+    pub is_refused: bool,
+}
+
+structs! {
+    TraceRequest { 0: origin }
+    TraceReply { 0: rows, 1: is_refused }
+}
+
+impl Stored for TraceRequest {
+    const KIND: u8 = b'T';
+}
+
+impl Stored for TraceReply {
+    const KIND: u8 = b'W';
+}
+
+pub fn encode(message: &impl Stored) -> Vec<u8> {
+    envelope::encode(message, BootId::default())
+}
+
+pub fn decode<T: Stored>(bytes: &[u8]) -> Option<T> {
+    envelope::decode(bytes).ok().map(|message| message.value)
+}
