@@ -28,6 +28,8 @@ Examples:
 const RECONNECT: Duration = Duration::from_millis(50);
 /// How long a silent sampler is waited for when the trace is over.
 const LAST_ROWS: Duration = Duration::from_secs(5);
+/// How long the sampler, or a blocked stdout, is waited for after Ctrl-C.
+const AFTER_SIGNAL: Duration = Duration::from_secs(2);
 /// A pipe that has any room takes this much without blocking, and in one piece.
 const PIECE: usize = nix::libc::PIPE_BUF;
 const TOO_OLD: &str = "the running slurmd has an earlier sjoule, which cannot trace; restart slurmd";
@@ -68,7 +70,8 @@ pub fn run(arguments: &Arguments) -> Outcome {
         socket => socket.with_context(|| format!("cannot reach slurmd in {}", folder.path().display()))?,
     };
     let until = arguments.seconds.map(|seconds| origin + seconds);
-    let mut tracing = Tracing { signals, socket: Some(socket), until, is_over: false, has_header: false };
+    let mut tracing =
+        Tracing { signals, socket: Some(socket), until, is_over: false, quit_at: None, has_header: false };
     tracing.copy(&folder, origin)?;
     ensure!(tracing.has_header, "slurmd did not answer, so there is no trace; is it stopped?");
     Ok(SUCCESS)
@@ -87,14 +90,9 @@ struct Tracing {
     until: Option<Moment>,
     /// Whether the sampler has been told to end the trace.
     is_over: bool,
+    /// Set by a signal.
+    quit_at: Option<Moment>,
     has_header: bool,
-}
-
-#[derive(PartialEq)]
-enum Woken {
-    Ready,
-    Signal,
-    Other,
 }
 
 impl Tracing {
@@ -107,11 +105,12 @@ impl Tracing {
                     give_up_at = None;
                 }
                 Some(Ok(None)) if self.is_over => {
-                    let limit = *give_up_at.get_or_insert(os::now() + LAST_ROWS);
-                    if os::now() >= limit || self.wait(false, Some(limit))? == Woken::Signal {
+                    let limit = self.quit_at.unwrap_or(*give_up_at.get_or_insert(os::now() + LAST_ROWS));
+                    if os::now() >= limit {
                         output::note("warning: slurmd does not answer, so the trace may lack its last rows");
                         return Ok(());
                     }
+                    self.wait(false, Some(limit))?;
                 }
                 Some(Ok(None)) => _ = self.wait(false, None)?,
                 _ if self.is_over => return Ok(()),
@@ -135,12 +134,12 @@ impl Tracing {
         }
         let mut rest = rows.as_bytes();
         while !rest.is_empty() {
-            match self.wait(true, None)? {
-                Woken::Ready => {}
-                Woken::Signal => {
-                    bail!("interrupted while stdout was blocked, so the trace lacks its last rows")
-                }
-                Woken::Other => continue,
+            if !self.wait(true, self.quit_at)? {
+                ensure!(
+                    self.quit_at.is_none_or(|limit| os::now() < limit),
+                    "interrupted while stdout was blocked, so the trace lacks its last rows"
+                );
+                continue;
             }
             let piece = &rest[..rest.len().min(PIECE)];
             let whole_rows =
@@ -153,8 +152,9 @@ impl Tracing {
         Ok(())
     }
 
-    /// Waits for room on stdout, or else for a message. A signal, or the end of the time, ends the trace.
-    fn wait(&mut self, for_stdout: bool, limit: Option<Moment>) -> io::Result<Woken> {
+    /// Waits for room on stdout, and says if there is any, or else for a message.
+    /// A signal, or the end of the time, ends the trace.
+    fn wait(&mut self, for_stdout: bool, limit: Option<Moment>) -> io::Result<bool> {
         let (stdout, until) = (io::stdout(), self.until.filter(|_| !self.is_over));
         let mut sources = vec![
             // Even with no flag, this shows when its reader has gone.
@@ -172,15 +172,13 @@ impl Tracing {
         if stdout_has_news && !for_stdout {
             return Err(io::ErrorKind::BrokenPipe.into());
         }
-        let is_signalled = self.signals.arrivals.read_signal()?.is_some();
-        if is_signalled || until.is_some_and(|until| until <= os::now()) {
+        if self.signals.arrivals.read_signal()?.is_some() {
+            self.quit_at.get_or_insert(os::now() + AFTER_SIGNAL);
+        }
+        if self.quit_at.is_some() || until.is_some_and(|until| until <= os::now()) {
             self.is_over = true;
             self.socket.iter().for_each(|socket| _ = socket::shutdown(socket.as_raw_fd(), Shutdown::Write));
         }
-        Ok(match (stdout_has_news, is_signalled) {
-            (true, _) => Woken::Ready,
-            (false, true) => Woken::Signal,
-            (false, false) => Woken::Other,
-        })
+        Ok(stdout_has_news)
     }
 }

@@ -7,7 +7,7 @@ use anyhow::ensure;
 use crate::energy::{Energy, Ledger, Moment, Pause, StepFigure, StepId, StepInfo};
 use crate::trace::StepEvent;
 
-const MOST_RUNNING: usize = 4096;
+const MOST_RUNNING: usize = 2048;
 
 pub struct Step {
     pub name: String,

@@ -59,7 +59,7 @@ impl<'a> Table<'a> {
         let header = loop {
             ensure!(
                 lines.number <= MOST_ROWS_ABOVE && lines.replace(&mut line)?,
-                "line 1: there is no header; a trace begins with `{}`",
+                "line 1: there is no header with all of the columns `{}`",
                 COLUMNS[..NEEDED].join(",")
             );
             if let Some(header) = Header::of(&line) {
@@ -152,8 +152,10 @@ impl Row<'_> {
         ensure!(!cell.is_empty(), "the column `{title}` is empty; it should be a number");
         let plain = cell.parse().ok().filter(|number: &f64| number.is_finite());
         let number = match self.decimal_mark {
+            None | Some('.') if cell.matches('.').count() > 1 && numbers::is_number(&cell) => {
+                Err(BadNumber::Ambiguous)
+            }
             Some('.') => plain.map_or_else(|| numbers::read(&cell, Some('.')), Ok),
-            None if cell.matches('.').count() > 1 && numbers::is_number(&cell) => Err(BadNumber::Ambiguous),
             mark => numbers::read(&cell, mark),
         };
         let number = number.map_err(|why| match why {
