@@ -14,7 +14,7 @@ pub use crate::redfish::fuzz::redfish_replies;
 use crate::state::protocol::{Reply, Request as StepRequest};
 use crate::state::{envelope, format1};
 #[cfg(feature = "cli")]
-pub use crate::tool::fuzz::{rate_files, sacct_output, slurm_conf, times_and_hosts};
+pub use crate::tool::fuzz::{rate_files, sacct_output, slurm_conf, times_and_hosts, traces};
 
 /// Each value of acct_gather.conf. What is shown must read back.
 pub fn settings(bytes: &[u8]) {

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use super::rates::{self, Kind};
+pub use super::replay::fuzz as traces;
 use super::report::sacct;
 use super::{hostlist, period};
 use crate::config::syntax::{Conf, Dialect};
@@ -69,6 +70,10 @@ mod tests {
         b"JobID,User,End,Elapsed,ConsumedEnergyRaw\n1.0,\"u1\",31.05.25 23:00,1-0:09,\n1.extern,,Unknown,0:09,\"7,200,000\"\n",
         b"JobID ConsumedEnergy NNodes\n----- -------------- ------\n1     18446744073709499209      2\n",
     ];
+    const TRACES: [&[u8]; 2] = [
+        include_bytes!("../../tests/tool/fixtures/traces/minimal.csv"),
+        include_bytes!("../../tests/tool/fixtures/traces/full.csv"),
+    ];
     const TIMES_AND_HOSTS: [&[u8]; 4] =
         [b"now-30days", b"05/01/25-08:00", b"2025-05-01T08:00", b"r[1-2]n[08-10,7],x"];
 
@@ -98,6 +103,11 @@ mod tests {
             rate_files(&rates);
             sacct_output(&jobs);
             times_and_hosts(&text);
+        }
+
+        #[test]
+        fn a_damaged_trace_is_replayed_or_refused_with_its_line(trace in damaged(&TRACES)) {
+            traces(&trace);
         }
     }
 }

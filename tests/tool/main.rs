@@ -14,6 +14,7 @@ mod monitoring;
 mod nodes;
 mod power_restore;
 mod probe;
+mod replay;
 mod report;
 mod run;
 #[allow(dead_code, reason = "the harness uses what these tests do not")]
@@ -22,6 +23,7 @@ mod slurm;
 #[path = "../support/mod.rs"]
 mod support;
 mod top;
+mod trace;
 mod units;
 
 use std::fmt;

@@ -91,7 +91,7 @@ fn warnings(player: &Player, Unknown(unknown): &Unknown) -> Vec<String> {
     let warnings = [
         (!unknown.is_empty())
             .then(|| format!("skipped what this release does not know: {}", output::first_few(unknown))),
-        (!player.has_readings).then(|| "the trace has no reading, so no energy is known".into()),
+        (!player.has_readings).then(|| "the trace has no reading".into()),
         player.had_shares.then(|| {
             "the node had EnergyAttribution=share, but a replay charges each step the whole node".into()
         }),
@@ -135,3 +135,19 @@ impl Read for WithProgress {
         self.file.read(buffer).inspect(|count| self.read += count)
     }
 }
+
+/// Replays `input` as a trace, and draws the result.
+#[cfg(feature = "internals")]
+pub fn fuzz(input: &[u8]) {
+    match replay(input, Some(Timeline::new())) {
+        Ok((player, _)) => {
+            assert!(player.steps.all.iter().all(|step| step.energy.0 >= 0));
+            assert!(player.log.is_sorted_by_key(|line| line.at));
+            assert!(!display::text(&player).contains(['\r', '\x07']));
+        }
+        Err(error) => assert!(error.is::<crate::text::Unusable>() || error.to_string().starts_with("line ")),
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,346 @@
+use std::fmt::Write;
+use std::time::Duration;
+
+use log::Level;
+use proptest::prelude::*;
+
+use super::rows::ORIGIN;
+use super::*;
+use crate::config::Settings;
+use crate::energy::{
+    Counter, Coverage, Energy, Fault, Ledger, Odometer, Part, Power, Reading, Sample, StepFigure, StepId,
+    StepInfo, Value, Wrap,
+};
+use crate::testing::{joules, watts};
+use crate::trace::{self, Entry, Item, StepEvent};
+
+const MINIMAL: &str = include_str!("../../../tests/tool/fixtures/traces/minimal.csv");
+const FULL: &str = include_str!("../../../tests/tool/fixtures/traces/full.csv");
+const HEADER: &str = "seconds,kind,name,value\n";
+
+fn played(trace: impl AsRef<[u8]>) -> (Player, Vec<String>) {
+    replay(trace.as_ref(), None).unwrap()
+}
+
+fn charges(trace: impl AsRef<[u8]>) -> Vec<(String, u64)> {
+    played(trace).0.steps.all.into_iter().map(|step| (step.name, step.energy.whole())).collect()
+}
+
+fn refusal(trace: &str) -> String {
+    format!("{:#}", replay(trace.as_bytes(), None).err().unwrap())
+}
+
+/// `seconds` of a node that draws 100 W by its counter. `rows` come after the reading of their second.
+fn steady(seconds: u32, rows: &[(u32, &str)]) -> String {
+    let mut trace = HEADER.to_owned();
+    for second in 0..=seconds {
+        writeln!(trace, "{second},node_joules,xcc,{}", 1000 + 100 * second).unwrap();
+        rows.iter().filter(|row| row.0 == second).for_each(|(_, row)| trace += &format!("{second},{row}\n"));
+    }
+    trace
+}
+
+#[test]
+fn rows_of_one_moment_are_one_reading() {
+    let (player, warnings) = played(MINIMAL);
+    assert_eq!((player.steps.all[0].energy, warnings), (joules(2000), vec![]));
+    assert!(player.log.iter().all(|line| line.level == Level::Info));
+
+    let without_node: String = MINIMAL.split_inclusive('\n').filter(|row| !row.contains("xcc")).collect();
+    assert_eq!(charges(&without_node), [("17.0".into(), 5 * (2 * 140 + 10 + 50))]);
+    // Another program reads one package after the other.
+    assert_eq!(
+        charges(without_node.replace("125,cpu_joules,package-0", "124,cpu_joules,package-0"))[0].1,
+        1700
+    );
+}
+
+#[test]
+fn a_full_trace_has_its_settings_its_suspensions_and_the_figure_that_slurm_last_asked_for() {
+    assert_eq!(charges(FULL), [("8.batch".into(), 1000 + 3 * 300), ("9.0".into(), 2 * 300)]);
+    let (player, warnings) = played(FULL);
+    let wraps =
+        player.log.iter().filter(|line| line.message.starts_with("rapl (package-0): the counter wrapped"));
+    assert_eq!((wraps.count(), warnings), (1, vec![]));
+}
+
+#[test]
+fn any_meter_of_the_node_comes_before_rapl() {
+    for meter in ["redfish", "fake", "pdu-7"] {
+        let (player, _) = played(MINIMAL.replace("xcc", meter));
+        assert_eq!((player.ledger.active(), player.steps.all[0].energy), (Some(meter), joules(2000)));
+    }
+}
+
+#[test]
+fn later_rows_never_change_a_steps_figure() {
+    // The counter is silent while the step ends, and then shows that the node drew more than was estimated.
+    let silent = steady(5, &[(2, "begin,1.0,")])
+        + &(6..9).map(|second| format!("{second},failure,xcc,it is busy\n")).collect::<String>()
+        + "9,end,1.0,\n";
+    let (player, _) = played(format!("{silent}10,node_joules,xcc,2300\n11,node_joules,xcc,2400\n"));
+    assert_eq!((player.steps.all[0].energy, charges(&silent)[0].1), (joules(700), 700));
+    assert!(player.ledger.total(player.now) > joules(1100));
+    let error = player.log.iter().find(|line| line.level == Level::Error).unwrap();
+    assert_eq!((rows::seconds(error.at), error.message.starts_with("xcc: it is busy")), (8.0, true));
+}
+
+#[test]
+fn steps_may_overlap_repeat_a_name_and_lack_an_edge() {
+    let trace = steady(
+        9,
+        &[
+            (1, "end,0.0,"),
+            (2, "begin,1.0,"),
+            (3, "begin,2.0,"),
+            (4, "end,1.0,"),
+            (5, "begin,1.0,"),
+            (6, "begin,2.0,"),
+            (7, "end,2.0,"),
+            (8, "end,1.0,"),
+        ],
+    );
+    let expected = [("1.0", 200), ("2.0", 600), ("1.0", 300), ("2.0", 100)];
+    assert_eq!(charges(&trace), expected.map(|(name, joules)| (name.into(), joules)));
+    let warnings = played(&trace).1.join("\n");
+    for part in ["no begin, such as 0.0", "two steps called 2.0", "as far as the trace shows them: 2.0"] {
+        assert!(warnings.contains(part), "{warnings}");
+    }
+}
+
+#[test]
+fn after_a_gap_only_the_steps_that_are_named_go_on() {
+    let rows = [
+        (1, "begin,1.0,"),
+        (1, "begin,2.0,"),
+        (4, "dropped,,12"),
+        (4, "start,sjoule,0.2.0"),
+        (4, "setting,EnergyAttribution,share"),
+        (4, "running,2.0,1"),
+        (4, "running,3.0,50"),
+        (8, "end,2.0,"),
+        (8, "end,3.0,"),
+    ];
+    assert_eq!(charges(steady(9, &rows)).iter().map(|step| step.1).collect::<Vec<_>>(), [300, 700, 450]);
+    let warnings = played(steady(9, &rows)).1.join("\n");
+    for part in ["12 rows", "1 gap", "each step the whole node"] {
+        assert!(warnings.contains(part), "{warnings}");
+    }
+}
+
+#[test]
+fn gpus_that_go_unread_on_an_empty_node_are_released() {
+    let is_released =
+        |rows: &[_]| played(steady(9, rows)).0.ledger.meter("gpu0").unwrap().channels[0].released;
+    assert!(is_released(&[(1, "gpu_watts,gpu0,50")]));
+    assert!(!is_released(&[(1, "gpu_watts,gpu0,50"), (2, "begin,1.0,")]));
+}
+
+#[test]
+fn the_power_from_before_the_trace_stands_in_until_a_meter_is_read() {
+    let trace = "seconds,kind,name,value,details\n\
+                 0,recent,xcc,100,of=node\n0,recent,gpu0,50,of=gpu\n0,release_gpus,,,\n0,cut,,,\n\
+                 10,cut,,,\n20,node_joules,xcc,7000,\n21,node_joules,xcc,7100,\n";
+    let (player, _) = played(trace);
+    assert_eq!(player.ledger.total(player.now), joules(2100));
+    assert_eq!(player.ledger.meter("gpu0").unwrap().power(player.now), Some(watts(50)));
+    let [line] = &player.log[..] else { panic!() };
+    assert!(line.message.starts_with("using xcc, an energy counter"), "{}", line.message);
+}
+
+#[test]
+fn what_a_later_release_adds_is_skipped_with_one_warning() {
+    let later = FULL
+        .replace("meter,details", "meter,details,rack")
+        .replace("busy=no", "busy=no clock=1410,r7")
+        .replace("0.000800,failure", "0.000800,fan_rpm,fan0,9000\n0.000800,failure")
+        .replace("0.000412,running", "0.000412,setting,EnergyNew,yes\n0.000412,running");
+    assert_eq!(charges(&later), charges(FULL));
+    let [warning] = &played(&later).1[..] else { panic!() };
+    assert!(["rack", "clock", "fan_rpm", "EnergyNew"].iter().all(|name| warning.contains(name)), "{warning}");
+}
+
+#[test]
+fn a_trace_that_a_spreadsheet_saved_gives_the_same_figures() {
+    let each_line =
+        |change: fn(&str) -> String| MINIMAL.lines().map(|line| change(line) + "\r\n").collect::<String>();
+    let forms: [Vec<u8>; 9] = [
+        format!("\u{feff}sep=,\r\n{}", MINIMAL.replace('\n', "\r\n")).into(),
+        MINIMAL.replace(',', ";").replace('.', ",").into(),
+        format!("\u{feff}{}", MINIMAL.replace(',', "\t")).encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        each_line(|line| format!("\"{}\"", line.replace(',', "\",\"").replace('.', ","))).into(),
+        each_line(|line| format!("\"{line}\";;")).into(),
+        (each_line(|line| format!("{line},,")) + ",,,,,\r\n\r\n").into(),
+        each_line(|line| line.split(',').rev().collect::<Vec<_>>().join(",").to_uppercase()).into(),
+        MINIMAL.replace("17.0,", "17,").replace(".000\n", "\n").into(),
+        MINIMAL.replace("90800.250", "9.080025E+04").replace("92800.250", "\"92,800.25\"").into(),
+    ];
+    for form in forms {
+        assert_eq!(charges(&form)[0].1, 2000, "{}", String::from_utf8_lossy(&form));
+    }
+    let german = FULL.replace(",EnergyCalibration,1.5,", ",EnergyCalibration,\"1,5\",");
+    assert_eq!(charges(german), charges(FULL));
+}
+
+#[test]
+fn damage_is_refused_with_its_line_and_cause() {
+    let long = "x".repeat(20_000);
+    for (row, cause) in [
+        ("6,node_watts,dcmi,many", "the column `value` has \"many\": it should be a number"),
+        ("6,node_watts,dcmi,NaN", "the column `value` has \"NaN\""),
+        ("6,node_watts,dcmi,", "the column `value` is empty"),
+        ("6,node_watts,dcmi,412,5", "\"5\" is in column 5, which has no title"),
+        ("6,node_joules,xcc,-3", "it has -3 J"),
+        ("6,node_wa", "the row is cut short"),
+        ("6,412,dcmi,", "the column `kind` has \"412\""),
+        ("6,begin,,", "the column `name` is empty"),
+        ("soon,begin,1.0,", "the column `seconds` has \"soon\""),
+        ("1e300,begin,1.0,", "the time 1e300 s is beyond the limit"),
+        ("2,begin,1.0,", "the time goes back from 5.000 s to 2.000 s"),
+        ("6,setting,EnergyCalibration,9", "EnergyCalibration=9 is not valid"),
+        (&format!("6,begin,{},", &long[..300]), "a name is longer than 256 bytes"),
+        (&long, "it is longer than 16384 bytes"),
+    ] {
+        let message = refusal(&format!("{HEADER}5,node_watts,dcmi,400\n\n{row}\n"));
+        assert!(message.starts_with(&format!("line 4: {cause}")), "{message}");
+    }
+    assert!(refusal("").starts_with("line 1: there is no header"));
+    assert!(refusal(HEADER).starts_with("line 1: the trace ends before"));
+    // What a spreadsheet that expects a decimal comma makes of a trace.
+    let mangled =
+        refusal("seconds;kind;name;value\n0.000;cpu_joules;package-0;3.000.125\n1.001;begin;17.0;\n");
+    assert!(mangled.starts_with("line 2: ") && mangled.contains("decimals or thousands"), "{mangled}");
+}
+
+#[test]
+fn a_trace_past_a_limit_is_refused() {
+    for (kind, limit, cause) in [
+        ("begin", 2048, "more than 2048 steps"),
+        ("gpu_watts", 128, "more than 128 meters"),
+        ("failure", 128, "more than 128 meters"),
+        ("cpu_joules", 64, "more than 64 channels"),
+    ] {
+        let rows: String = (0..5000).map(|index| format!("1,{kind},n{index},7\n")).collect();
+        let message = refusal(&format!("{HEADER}{rows}"));
+        assert!(
+            message.starts_with(&format!("line {}: ", limit + 2)) && message.contains(cause),
+            "{message}"
+        );
+    }
+}
+
+#[test]
+fn the_picture_fits_80_columns_and_names_stay_text() {
+    let name = format!("\x1b[2J{}", "長".repeat(60));
+    let trace = MINIMAL.replace("17.0,", &format!("{name},")).replace("xcc", &name);
+    let (player, _) = replay(trace.as_bytes(), Some(Timeline::new())).unwrap();
+    let text = display::text(&player);
+    let plain = anstream::adapter::strip_str(&text).to_string();
+    let width = |line: &str| line.chars().count() + line.matches('長').count();
+    let (picture, _) = plain.split_once("LEARNED").unwrap();
+    assert!(!text.contains("\x1b[2J") && picture.lines().all(|line| width(line) <= 80), "{plain}");
+}
+
+#[test]
+fn the_timeline_keeps_its_shape_however_long_the_trace_is() {
+    for step in [1, 1000] {
+        let rows =
+            (0..=600).map(|n| format!("{},node_watts,dcmi,{}\n", n * step, if n < 300 { 200 } else { 300 }));
+        let trace = format!("{HEADER}{}", rows.collect::<String>());
+        let timeline = replay(trace.as_bytes(), Some(Timeline::new())).unwrap().0.timeline.unwrap();
+        let (_, halves) = timeline.columns(2).last().unwrap();
+        assert_eq!(
+            halves.iter().map(|watts| (watts.unwrap() / 10.0).round()).collect::<Vec<_>>(),
+            [20.0, 30.0]
+        );
+    }
+}
+
+#[test]
+fn written_text_is_no_formula_and_no_uuid_is_written() {
+    let sample = Sample::counted("GPU-5105", Part::Gpu("gpu0".into()), Ok(Value::watts(watts(70))));
+    let items = [
+        Item::Reading("gpu0".into(), Reading::new(Coverage::Gpu(None), vec![sample])),
+        Item::Failure("xcc".into(), Fault::failing("=1,\"a\"\n\x1b")),
+    ];
+    let entries = items.map(|item| Entry { now: ORIGIN + Duration::from_millis(1500), at: ORIGIN, item });
+    assert_eq!(
+        trace::to_csv(&entries, ORIGIN),
+        "1.500000,gpu_watts,gpu0,70,0,,\n1.500000,failure,xcc,\"'=1,\"\"a\"\"\\n\\u{1b}\",0,,\n"
+    );
+}
+
+/// What `meter` answers when the node has used `total` at `power`.
+fn reading(meter: &str, total: Energy, power: Power, fails: bool) -> Reading {
+    let wrap = Wrap { range: joules(4000), ceiling: Some(watts(2500)) };
+    let zone = |part: i64| {
+        Ok(Value::Counter(Counter { energy: Energy(1 + total.0 / part % wrap.range.0), wrap: Some(wrap) }))
+    };
+    match meter {
+        "dell" => {
+            let value = Value::Watts(power, Some(Odometer { energy: total, resolution: joules(3600) }));
+            Reading { window: Some(Duration::from_millis(2500)), ..Reading::whole_node(value) }
+        }
+        "rapl" => {
+            let memory = if fails { Err(Fault::denied("it is locked")) } else { zone(20) };
+            let memory = Sample::counted("package-0/dram", Part::Memory, memory);
+            Reading::new(Coverage::Processors, vec![Sample::counted("package-0", Part::Cpu, zone(3)), memory])
+        }
+        _ => {
+            let sample =
+                Sample::counted(meter, Part::Gpu(meter.into()), Ok(Value::counter(total.scaled(1, 4))));
+            Reading { busy: Some(fails), ..Reading::new(Coverage::Gpu(None), vec![sample]) }
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(crate::testing::seeded())]
+
+    /// Each round has its length, the node's watts, whether a meter fails, and whether a step begins or ends.
+    #[test]
+    fn a_written_trace_gives_the_ledgers_own_figures_to_the_microjoule(
+        rounds in prop::collection::vec((50_000..2_000_000_u64, 150..900_u64, 0..12_usize, 0..5), 1..40),
+        calibration in 0.5..2.0,
+    ) {
+        let settings = Settings { calibration, ..Settings::default() };
+        let (mut ledger, mut at, mut total) = (Ledger::new(settings.rules()), ORIGIN, joules(9000));
+        let opening = trace::start(&settings).into_iter().chain([Item::Cut]);
+        let mut entries: Vec<_> = opening.map(|item| Entry { now: at, at, item }).collect();
+        let (mut running, mut charged) = (None::<StepInfo>, Vec::new());
+        for (micros, power, failing, edge) in rounds {
+            at = at + Duration::from_micros(micros);
+            total += watts(power) * Duration::from_micros(micros);
+            let mut now = at;
+            for (index, meter) in ["rapl", "gpu0", "dell"].into_iter().enumerate() {
+                now = now + Duration::from_micros(700 << (2 * index));
+                let item = if failing == index {
+                    ledger.fail(meter, Fault::unreachable("it is silent"), now);
+                    Item::Failure(meter.into(), Fault::unreachable("it is silent"))
+                } else {
+                    let reading = reading(meter, total, watts(power), failing == 3);
+                    ledger.record(meter, &reading, at, now);
+                    Item::Reading(meter.into(), reading)
+                };
+                entries.push(Entry { now, at, item });
+            }
+            let mut note = |item| entries.push(Entry { now, at, item });
+            if let Some(info) = running.take_if(|_| edge == 0) {
+                ledger.open_account(&info, at);
+                charged.push(StepFigure::new(info.id.began).at(at, ledger.statement(info.id, at), true).energy);
+                ledger.close_account(info.id, now);
+                [StepEvent::Ask, StepEvent::End].into_iter().for_each(|event| note(Item::Step(info.name.clone(), event)));
+            } else if edge == 0 {
+                let info = running.insert(StepInfo::new(StepId { pid: 1, began: at }, "5.0".into(), Some(5)));
+                ledger.open_account(info, at);
+                note(Item::Step(info.name.clone(), StepEvent::Begin));
+            }
+            ledger.cut(at, Some(&[]));
+            note(Item::Cut);
+        }
+        let (player, _) = played(trace::header() + &trace::to_csv(&entries, ORIGIN));
+        let ended = player.steps.all.iter().filter(|step| step.ended.is_some());
+        prop_assert_eq!(ended.map(|step| step.energy).collect::<Vec<_>>(), charged);
+        prop_assert_eq!(player.ledger.total(player.now), ledger.total(player.now));
+    }
+}

@@ -1,0 +1,67 @@
+use std::fs::{self, File};
+
+use insta::assert_snapshot;
+use serde_json::json;
+
+use crate::support::Node;
+use crate::{Ran, install_script, ran, sjoule, sjoule_unprivileged};
+
+const MINIMAL: &str = include_str!("fixtures/traces/minimal.csv");
+
+#[test]
+fn anyone_sees_the_meters_beside_the_result() {
+    let node = Node::new();
+    node.write("trace.csv", MINIMAL);
+    let ended = Ran::of(&mut sjoule_unprivileged(&node, "replay trace.csv"));
+    ended.ended(0, "using xcc");
+    assert_snapshot!("picture", ended.stdout.split_once("LEARNED").unwrap().0);
+}
+
+#[test]
+fn a_program_gets_json_from_a_trace_on_stdin_and_warnings_stay_out_of_it() {
+    let node = Node::new();
+    let trace =
+        node.write("trace.csv", format!("{MINIMAL}13,fan_rpm,fan0,9000\n13,failure,dcmi,it is busy\n"));
+    let ended = Ran::of(sjoule(&node, "replay --json -").stdin(File::open(trace).unwrap()));
+    ended.ended(0, "warning: skipped what this release does not know: the kind `fan_rpm`");
+    let found = ended.json();
+    assert_eq!(found["joules"], 3400);
+    assert_eq!(found["steps"], json!([{"name": "17.0", "joules": 2000, "began": 4.125, "ended": 9.125}]));
+    assert_eq!(found["events"][1], json!({"seconds": 13.0, "level": "error", "message": "dcmi: it is busy"}));
+}
+
+#[test]
+fn a_damaged_or_missing_trace_gives_no_result() {
+    let node = Node::new();
+    node.write("damaged.csv", MINIMAL.replace("90200.250", "9O200"));
+    node.write("packed.csv", [0x1f, 0x8b, 8, 0]);
+    for (file, message) in [
+        ("damaged.csv", "damaged.csv: line 11: the column `value` has \"9O200\""),
+        ("packed.csv", "packed.csv: it is compressed; unpack it"),
+        ("missing.csv", "cannot read missing.csv"),
+    ] {
+        let ended = ran(&node, &format!("replay --json {file}"));
+        ended.ended(1, message);
+        assert_eq!(ended.stdout, "");
+    }
+}
+
+#[test]
+fn a_comparison_is_saved_with_its_load_as_a_step() {
+    let node = Node::new();
+    node.add_bmc(400);
+    let gpu = node.add_gpu(50);
+    ran(&node, "compare --idle 80000 --trace missing/t.csv").ended(1, "cannot write missing/t.csv");
+    install_script(&node, "load", "sleep 3");
+    ran(&node, "compare --idle 2 --trace t.csv -- load");
+    let trace = fs::read_to_string(node.path("t.csv")).unwrap();
+    for row in [",node_joules,xcc,", ",node_watts,dcmi,400,", ",gpu_joules,gpu0,"] {
+        assert!(trace.contains(row), "no {row} in {trace}");
+    }
+    assert!(!trace.contains(&gpu.uuid()));
+
+    let step = &ran(&node, "replay --json t.csv").json()["steps"][0];
+    let [joules, began, ended] = ["joules", "began", "ended"].map(|field| step[field].as_f64().unwrap());
+    // A busy machine may part a reading from its time.
+    assert!(step["name"] == "load" && (joules / (ended - began) / 400.0 - 1.0).abs() < 0.3, "{step}");
+}
