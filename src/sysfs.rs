@@ -61,7 +61,11 @@ impl Attribute {
 
 /// The number at the start of a line. A line without its end was cut short, and so may the number be.
 pub fn parse_number(text: &[u8]) -> Option<u64> {
-    std::str::from_utf8(text.strip_suffix(b"\n")?).ok()?.split_ascii_whitespace().next()?.parse().ok()
+    first_number(std::str::from_utf8(text.strip_suffix(b"\n")?).ok()?)
+}
+
+fn first_number(text: &str) -> Option<u64> {
+    text.split_ascii_whitespace().next()?.parse().ok()
 }
 
 fn unreadable(path: &Path, error: &io::Error) -> Fault {
@@ -74,9 +78,9 @@ pub fn text(path: impl AsRef<Path>) -> Option<String> {
     Some(fs::read_to_string(path).ok()?.trim().into())
 }
 
-/// The number in a file that is read only once, if it can be read.
+/// The number in a file that is read only once, if it can be read. It needs no newline: KFD's `gpuid` has none.
 pub fn number(path: impl AsRef<Path>) -> Option<u64> {
-    parse_number(&fs::read(path).ok()?)
+    first_number(&text(path)?)
 }
 
 /// The names in `folder`, with `hwmon2` before `hwmon10`. None if it cannot be listed.

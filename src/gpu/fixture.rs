@@ -74,6 +74,13 @@ pub fn kfd_node(root: &Path, id: u32, bus: u32, partition: u32, render_node: u8)
     );
 }
 
+/// Adds a queue, such as `41/queues/0`, on the GPU with this id. The kernel ends that with no newline.
+pub fn kfd_queue(root: &Path, queue: &str, id: u32) {
+    let folder = root.join("sys/class/kfd/kfd/proc").join(queue);
+    fs::create_dir_all(&folder).unwrap();
+    fs::write(folder.join("gpuid"), id.to_string()).unwrap();
+}
+
 pub fn link(target: &Path, link: &Path) {
     fs::create_dir_all(link.parent().unwrap()).unwrap();
     let _ = fs::remove_file(link);

@@ -7,7 +7,7 @@ use tempfile::{TempDir, tempdir};
 
 use super::*;
 use crate::energy::{Attribution, Coverage, Energy, GpuDevice, Value};
-use crate::gpu::fixture::{Device, kfd_node, link, metrics_table};
+use crate::gpu::fixture::{Device, kfd_node, kfd_queue, link, metrics_table};
 use crate::testing::{eventually, joules, put, watts};
 
 const MI100: u32 = 0x738C;
@@ -197,7 +197,7 @@ fn an_amd_gpu_lists_the_processes_that_have_queues_on_it_or_its_partitions() {
     for (queue, gpu) in
         [("41/queues/0", 500), ("41/queues/1", 500), ("42/queues/0", 600), ("43/queues/3", 501)]
     {
-        put(&root.path().join("sys/class/kfd/kfd/proc").join(queue), "gpuid", gpu);
+        kfd_queue(root.path(), queue, gpu);
     }
     assert_eq!(pids(&mut amdgpu::find(&hardware).unwrap()), [&[41][..], &[42, 43], &[]]);
     hardware.settings.attribution = Attribution::default();

@@ -182,7 +182,7 @@ fn with_amd_gpus(model: u16, watts: &[u64]) -> Slurm {
 fn add_queues(slurm: &Slurm, pid: u32, gpus: &[u8]) {
     for gpu in gpus {
         let queue = format!("/sys/class/kfd/kfd/proc/{pid}/queues/{gpu}/gpuid");
-        slurm.node.write(&queue, format!("{}\n", 128 + gpu));
+        slurm.node.write(&queue, (128 + gpu).to_string());
     }
 }
 

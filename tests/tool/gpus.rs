@@ -151,7 +151,7 @@ fn amds_and_intels_gpus_are_listed_and_checked_as_nvidias_are() {
     node.add_card(0x43, MI210, "amdgpu", &amd);
     node.write("/sys/class/kfd/kfd/topology/nodes/2/gpu_id", "7\n");
     node.write("/sys/class/kfd/kfd/topology/nodes/2/properties", "drm_render_minor 128\n");
-    node.write("/sys/class/kfd/kfd/proc/4242/queues/0/gpuid", "7\n");
+    node.write("/sys/class/kfd/kfd/proc/4242/queues/0/gpuid", "7");
     let intel = [("drm/card1/gt_RP0_freq_mhz", "1550"), ("hwmon/energy1_input", "2800000000")];
     node.add_card(0x9A, (0x8086, 0x0BD5), "i915", &intel);
 
