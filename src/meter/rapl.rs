@@ -1,11 +1,15 @@
 //! RAPL: the energy counters of Intel's and AMD's processors, through the kernel's powercap class.
 
+mod unknown_range;
+
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use self::unknown_range::UnknownRange;
 use super::sysfs::{self, Attribute};
 use super::{Hardware, Meter, Opened};
 use crate::energy::{Counter, Coverage, Energy, Fault, FaultKind, Part, Power, Reading, Sample, Value, Wrap};
+use crate::os;
 
 /// No socket draws this much. A zone's range is so small that at a whole node's limit, every reset would
 /// pass for a wrap.
@@ -13,15 +17,21 @@ const ZONE_CEILING: Power = Power::from_whole(2500);
 
 struct Rapl {
     zones: Vec<Zone>,
-    skipped: Option<String>,
+    warning: Option<String>,
 }
 
 struct Zone {
     /// Such as `package-0-die-1` or `package-0/dram`. Folder numbers say nothing about a zone.
     key: String,
     part: Part,
-    range: Energy,
+    range: Range,
     counter: Attribute,
+}
+
+/// Where a zone's counter wraps.
+enum Range {
+    Stated(Energy),
+    Unknown(UnknownRange),
 }
 
 pub fn open(hardware: &Hardware) -> Opened {
@@ -31,7 +41,7 @@ pub fn open(hardware: &Hardware) -> Opened {
     let names: BTreeMap<_, _> =
         folders.iter().filter_map(|(id, folder)| Some((&**id, sysfs::text(folder.join("name"))?))).collect();
 
-    let mut rapl = Rapl { zones: Vec::new(), skipped: None };
+    let mut rapl = Rapl { zones: Vec::new(), warning: None };
     for (&id, name) in &names {
         let parent = id.rsplit_once(':').and_then(|(parent, _)| names.get(parent));
         // Cores and the uncore lie within their package, and psys covers more than it says.
@@ -55,6 +65,11 @@ pub fn open(hardware: &Hardware) -> Opened {
             "every package reads 0, so it measures nothing, as in a virtual machine",
         ));
     }
+    if rapl.zones.iter().any(|zone| matches!(zone.range, Range::Unknown(_))) {
+        let unknown =
+            "max_energy_range_uj cannot be read, so the reading in which a counter wraps is estimated";
+        rapl.warning = Some(rapl.warning.map_or(unknown.into(), |other| format!("{other}; {unknown}")));
+    }
     Ok(Box::new(rapl))
 }
 
@@ -72,27 +87,28 @@ fn collect(folder: &Path, depth: u8, found: &mut BTreeMap<String, PathBuf>) {
 
 impl Rapl {
     fn add(&mut self, key: String, part: Part, folder: &Path) -> Result<(), Fault> {
-        let range = Attribute::new(folder.join("max_energy_range_uj")).number().map(Energy::from_micro);
-        let opened = Attribute::open(folder.join("energy_uj")).and_then(|counter| Ok((counter, range?)));
-        let mut zone = match opened {
-            Ok((counter, range)) => Zone { key, part, range, counter },
+        let stated = sysfs::number(folder.join("max_energy_range_uj")).filter(|&micro| micro > 0);
+        let range =
+            stated.map(Energy::from_micro).map_or(Range::Unknown(UnknownRange::default()), Range::Stated);
+        let mut zone = match Attribute::open(folder.join("energy_uj")) {
+            Ok(counter) => Zone { key, part, range, counter },
             // Without one of the packages, the total would be plausible and wrong.
             Err(fault) if part == Part::Cpu && fault.is_absence() => {
                 return Err(fault.with_kind(FaultKind::Failing));
             }
             Err(fault) if part == Part::Cpu => return Err(fault),
             Err(fault) => {
-                self.skipped = Some(format!("{key} is left out: {fault}"));
+                self.warning = Some(format!("{key} is left out: {fault}"));
                 return Ok(());
             }
         };
         match self.zones.iter_mut().position(|other| other.is_mirrored_by(&mut zone)) {
             Some(index) => {
-                self.skipped =
+                self.warning =
                     Some(format!("{} mirrors {}, and is counted once", zone.key, self.zones[index].key))
             }
             None if zone.part == Part::Memory && zone.counter.number() == Ok(0) => {
-                self.skipped = Some(format!("{} reads 0, and is left out", zone.key));
+                self.warning = Some(format!("{} reads 0, and is left out", zone.key));
             }
             None => self.zones.push(zone),
         }
@@ -117,12 +133,16 @@ impl Zone {
     }
 
     fn sample(&mut self) -> Sample {
-        let wrap =
-            (self.range > Energy::ZERO).then_some(Wrap { range: self.range, ceiling: Some(ZONE_CEILING) });
-        let value = self
-            .counter
-            .number()
-            .map(|micro| Value::Counter(Counter { energy: Energy::from_micro(micro), wrap }));
+        let value = self.counter.number().map(Energy::from_micro).map(|energy| {
+            let range = match &mut self.range {
+                Range::Stated(range) => Some(*range),
+                Range::Unknown(range) => range.estimate(energy, os::now()),
+            };
+            Value::Counter(Counter {
+                energy,
+                wrap: range.map(|range| Wrap { range, ceiling: Some(ZONE_CEILING) }),
+            })
+        });
         Sample::counted(&self.key, self.part.clone(), value)
     }
 }
@@ -130,6 +150,6 @@ impl Zone {
 impl Meter for Rapl {
     fn read(&mut self) -> Result<Reading, Fault> {
         let reading = Reading::new(Coverage::Processors, self.zones.iter_mut().map(Zone::sample).collect());
-        Ok(Reading { warning: self.skipped.clone(), ..reading })
+        Ok(Reading { warning: self.warning.clone(), ..reading })
     }
 }

@@ -313,6 +313,17 @@ fn rapl_dies_that_mirror_one_counter_are_counted_once() {
 }
 
 #[test]
+fn rapl_is_read_across_a_wrap_without_its_range() {
+    let (root, hardware) = tree();
+    let zone = root.path().join("sys/class/powercap/intel-rapl:0");
+    put(&zone, "name", "package-0");
+    put(&zone, "energy_uj", u32::MAX);
+    let measured = measure(&hardware, || put(&zone, "energy_uj", 1_000_000_000));
+    assert_eq!((&*measured.active, measured.joules, measured.warnings.len()), ("rapl", 1000, 1));
+    assert!(measured.warnings[0].starts_with("max_energy_range_uj cannot be read"), "{measured:?}");
+}
+
+#[test]
 fn a_half_written_file_costs_only_its_own_zone() {
     let zones = [("intel-rapl:0", "package-0", 500, 100), ("intel-rapl:1", "package-1", 500, 100)];
     for content in ["", "15", "x\n"] {
