@@ -48,6 +48,8 @@ impl Client {
             .output_buffer_size(BUFFER)
             .user_agent(concat!("sjoule/", env!("CARGO_PKG_VERSION")))
             .accept("application/json")
+            // Without this header a server may choose any compression, and some BMCs do.
+            .accept_encoding("identity")
             .build();
         let connector = ().chain(TcpConnector::default()).chain(TlsConnector::new(settings)?);
         let agent = Agent::with_parts(config, connector, DefaultResolver::default());
@@ -71,7 +73,7 @@ impl Client {
     }
 
     /// It starts with a slash, so appending it to the URL cannot change the host.
-    fn path(&self, link: &str) -> Result<String, Error> {
+    pub fn path(&self, link: &str) -> Result<String, Error> {
         let path = link.strip_prefix(&self.url).map_or(link, |rest| rest.trim_start_matches(":443"));
         let path = path.split('#').next().unwrap_or_default().replace(' ', "%20");
         if path.starts_with("/redfish/")

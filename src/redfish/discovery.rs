@@ -6,13 +6,12 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
+use super::listing::Listing;
 use super::{Error, figure};
-use crate::energy::Value;
 
-const CHASSIS: &str = "/redfish/v1/Chassis";
+pub const CHASSIS: &str = "/redfish/v1/Chassis";
 const MOST_MEMBERS: usize = 1024;
 const MOST_PAGES: usize = 32;
-const MOST_LISTED: usize = 8;
 
 /// Values of `ChassisType`. Any other may be a node.
 const PART_TYPES: [&str; 8] =
@@ -57,6 +56,8 @@ pub trait Resources {
 pub struct Search {
     /// The chassis that have turned out to be parts of a node.
     parts: BTreeSet<String>,
+    /// Those of them that may be a node's mainboard.
+    boards: BTreeSet<String>,
 }
 
 /// What tells this node from the others that its BMC serves.
@@ -103,32 +104,48 @@ impl Chassis {
     fn systems(&self) -> Vec<&str> {
         links(&self.resource["Links"]["ComputerSystems"]).filter(|link| !is_named_like_a_part(link)).collect()
     }
+
+    /// Intel's servers call their mainboard a card, and keep the node's figure there.
+    fn may_be_mainboard(&self) -> bool {
+        self.is_any_of(&["Card"]) && self.systems().len() == 1 && !is_named_like_a_part(&self.link)
+    }
 }
 
-/// A figure that may be the node's.
-struct Candidate {
-    path: String,
-    pointer: String,
-    value: Value,
+/// What a chassis has to offer.
+enum Offer {
+    /// The path of a resource with one figure for the whole chassis.
+    One(String),
+    /// A resource that does not say which of its figures that is.
+    Several,
 }
 
 impl Search {
     /// The path of the node's resource. After an error, another call goes on where this one stopped.
     pub fn run(&mut self, service: &mut impl Resources, identity: &Identity) -> Result<String, Error> {
-        let all = self.whole_chassis(service)?;
-        let outcome = choose(service, &all, identity);
-        if matches!(outcome, Ok(_) | Err(Error::Unclear(_))) {
-            self.parts.clear();
-        }
-        outcome
+        let mut service = Listing::new(service);
+        let members = members(&mut service, CHASSIS)?;
+        let (whole, is_any_missing) = self.whole_chassis(&mut service, &members)?;
+        // A board's figure is used only if no chassis around it can have had a better one.
+        let boards = self.boards.iter().filter(|_| !is_any_missing);
+        let chosen = choose(&mut service, &whole, boards, identity)?;
+        *self = Self::default();
+        let Some(path) = chosen else {
+            let (first, rest): (Vec<_>, Vec<_>) =
+                members.iter().partition(|&link| whole.iter().any(|chassis| chassis.link == *link));
+            return Err(Error::Unclear(service.complaint(first.into_iter().chain(rest))));
+        };
+        service.forbidden.iter().for_each(|error| log::info!("redfish: {error}; that is skipped"));
+        Ok(path)
     }
 
-    /// The chassis that are not parts of a node.
-    fn whole_chassis(&mut self, service: &mut impl Resources) -> Result<Vec<Chassis>, Error> {
-        let members = members(service, CHASSIS)?;
-        let count = members.len();
+    /// The chassis that are not parts of a node, and whether one that may be the node cannot be read.
+    fn whole_chassis(
+        &mut self,
+        service: &mut impl Resources,
+        members: &[String],
+    ) -> Result<(Vec<Chassis>, bool), Error> {
         let (unlikely, likely): (Vec<_>, Vec<_>) =
-            members.into_iter().partition(|link| is_named_like_a_part(link));
+            members.iter().cloned().partition(|link| is_named_like_a_part(link));
         let (mut found, mut missing) = (Vec::<Chassis>::new(), None);
         for group in [likely, unlikely] {
             if found.iter().any(|chassis| !chassis.is_any_of(&ENCLOSURE_TYPES)) {
@@ -138,27 +155,37 @@ impl Search {
                 if self.parts.contains(&link) {
                     continue;
                 }
-                let Some(resource) = optional(service.get(&link))? else {
-                    missing = missing.or(Some(link).filter(|link| !is_named_like_a_part(link)));
-                    continue;
+                let chassis = match service.get(&link) {
+                    Ok(resource) => Chassis { link, resource },
+                    Err(error) if is_skipped(&error) => {
+                        missing = missing.or(Some(error).filter(|_| !is_named_like_a_part(&link)));
+                        continue;
+                    }
+                    Err(error) => return Err(error),
                 };
-                let chassis = Chassis { link, resource };
+                self.boards.extend(chassis.may_be_mainboard().then(|| chassis.link.clone()));
                 if !chassis.is_any_of(&PART_TYPES) {
                     found.push(chassis);
                 } else if self.parts.insert(chassis.link) && service.is_late() {
-                    return Err(Error::Searching(count));
+                    return Err(Error::Searching(members.len()));
                 }
             }
         }
         // Among blades, the one that is missing may be this node, and the one that is there its neighbour.
-        match missing.filter(|_| found.iter().any(|chassis| chassis.is_any_of(&["Blade", "Sled"]))) {
-            Some(path) => Err(Error::Status { path, status: 404 }),
-            None => Ok(found),
+        match missing {
+            Some(error) if found.iter().any(|chassis| chassis.is_any_of(&["Blade", "Sled"])) => Err(error),
+            missing => Ok((found, missing.is_some())),
         }
     }
 }
 
-fn choose(service: &mut impl Resources, all: &[Chassis], identity: &Identity) -> Result<String, Error> {
+/// The path of the node's resource, if it is clear which that is.
+fn choose<'a>(
+    service: &mut Listing<'_, impl Resources>,
+    all: &[Chassis],
+    boards: impl Iterator<Item = &'a String>,
+    identity: &Identity,
+) -> Result<Option<String>, Error> {
     let mut nodes: Vec<_> = all.iter().collect();
     narrow(&mut nodes, |chassis| !chassis.is_any_of(&ENCLOSURE_TYPES));
     narrow(&mut nodes, |chassis| !chassis.systems().is_empty());
@@ -176,17 +203,22 @@ fn choose(service: &mut impl Resources, all: &[Chassis], identity: &Identity) ->
         0 => nodes.iter().all(|chassis| !chassis.is_any_of(&ENCLOSURE_TYPES)),
         count => count == 1,
     };
-    let mut found = Vec::new();
-    for chassis in &nodes {
-        found.extend(candidates(service, chassis)?);
+    if !is_one_node || nodes.iter().any(|chassis| identity.excludes(chassis)) {
+        return Ok(None);
     }
-    if is_one_node && found.len() == 1 && !nodes.iter().any(|chassis| identity.excludes(chassis)) {
-        return Ok(found.remove(0).path);
+    let mut offers = offers_of(service, nodes.iter().copied())?;
+    if offers.is_empty() && service.forbidden.is_none() {
+        let mut cards = Vec::new();
+        for link in boards {
+            cards.push(Chassis { link: link.clone(), resource: service.get(link)? });
+        }
+        let all_systems: BTreeSet<_> = cards.iter().flat_map(Chassis::systems).chain(systems).collect();
+        offers = offers_of(service, cards.iter().filter(|_| all_systems.len() == 1))?;
     }
-    for chassis in all.iter().filter(|chassis| nodes.iter().all(|node| node.link != chassis.link)) {
-        found.extend(candidates(service, chassis)?);
-    }
-    Err(Error::Unclear(complaint(&found)))
+    Ok(match &offers[..] {
+        [Offer::One(path)] => Some(path.clone()),
+        _ => None,
+    })
 }
 
 /// Keeps those that are preferred, if there are any.
@@ -204,8 +236,15 @@ fn is_ours(service: &mut impl Resources, chassis: &Chassis, identity: &Identity)
     Ok(optional(service.get(system))?.is_some_and(|system| identity.has_uuid_of(&system)))
 }
 
-/// The figures in the best resource of `chassis` that has any.
-fn candidates(service: &mut impl Resources, chassis: &Chassis) -> Result<Vec<Candidate>, Error> {
+fn offers_of<'a>(
+    service: &mut impl Resources,
+    all: impl Iterator<Item = &'a Chassis>,
+) -> Result<Vec<Offer>, Error> {
+    all.filter_map(|chassis| offer(service, chassis).transpose()).collect()
+}
+
+/// What the best resource of `chassis` that has any figure offers.
+fn offer(service: &mut impl Resources, chassis: &Chassis) -> Result<Option<Offer>, Error> {
     // Cray's nodes have a counter, which is better than their watts.
     let order = match name(&chassis.link).starts_with("Node") {
         true => ["Sensors", "Power", "EnvironmentMetrics"],
@@ -221,41 +260,17 @@ fn candidates(service: &mut impl Resources, chassis: &Chassis) -> Result<Vec<Can
             path.clone_from(sensor);
         }
         let Some(resource) = optional(service.get(&path))? else { continue };
-        let candidate = |pointer: String| {
-            Some(Candidate {
-                value: figure::at(&resource, &pointer).ok()?.value,
-                path: path.clone(),
-                pointer,
-            })
-        };
         let pointers = figure::pointers(&resource);
-        let mut found: Vec<_> = pointers.iter().cloned().filter_map(candidate).collect();
-        if found.len() == 1 && pointers.len() > 1 {
-            // The entries that have no reading just now may be the node's, so this one is only listed.
-            return Err(Error::Unclear(complaint(&found)));
-        } else if !found.is_empty() {
-            found.truncate(MOST_LISTED + 1);
-            return Ok(found);
+        if pointers.iter().any(|pointer| figure::at(&resource, pointer).is_ok()) {
+            // An entry that has no reading just now may be the node's.
+            return Ok(Some(if pointers.len() == 1 { Offer::One(path) } else { Offer::Several }));
         }
     }
-    Ok(Vec::new())
-}
-
-fn complaint(candidates: &[Candidate]) -> String {
-    if candidates.is_empty() {
-        return format!("nothing under {CHASSIS} gives the power of the whole node");
-    }
-    let describe = |Candidate { path, pointer, value }: &Candidate| match value {
-        Value::Watts(power, _) => format!("{path}:{pointer} ({} W)", power.whole()),
-        Value::Counter(_) => format!("{path}:{pointer} (a counter)"),
-    };
-    let listed: Vec<_> = candidates.iter().take(MOST_LISTED).map(describe).collect();
-    let more = if candidates.len() > MOST_LISTED { ", and more" } else { "" };
-    format!("it is unclear which figure is this node's; there are {}{more}", listed.join(", "))
+    Ok(None)
 }
 
 /// The links in a collection, from all its pages.
-fn members(service: &mut impl Resources, collection: &str) -> Result<Vec<String>, Error> {
+pub fn members(service: &mut impl Resources, collection: &str) -> Result<Vec<String>, Error> {
     let (mut members, mut page) = (Vec::new(), collection.to_owned());
     for _ in 0..MOST_PAGES {
         let resource = service.get(&page)?;
@@ -276,15 +291,20 @@ fn members(service: &mut impl Resources, collection: &str) -> Result<Vec<String>
     Err(Error::reply(collection, "has too many members"))
 }
 
-/// BMCs link to resources that they do not have. Any other error could hide the node, and ends the search.
+/// BMCs link to resources that they do not have, or that the account may not read. Any other error could hide
+/// the node, and ends the search.
+fn is_skipped(error: &Error) -> bool {
+    error.is_missing() && !matches!(error, Error::Reply { .. })
+}
+
 fn optional<T>(outcome: Result<T, Error>) -> Result<Option<T>, Error> {
     match outcome {
-        Err(error @ Error::Status { .. }) if error.is_missing() => Ok(None),
+        Err(error) if is_skipped(&error) => Ok(None),
         outcome => outcome.map(Some),
     }
 }
 
-fn link(reference: &Json) -> Option<&str> {
+pub fn link(reference: &Json) -> Option<&str> {
     reference["@odata.id"].as_str()
 }
 
@@ -292,7 +312,7 @@ fn links(references: &Json) -> impl Iterator<Item = &str> {
     references.as_array().into_iter().flatten().filter_map(link)
 }
 
-fn name(link: &str) -> &str {
+pub fn name(link: &str) -> &str {
     link.trim_end_matches('/').rsplit('/').next().unwrap_or_default()
 }
 

@@ -31,6 +31,8 @@ pub enum Error {
         "the BMC twice gave no answer to the login, so it is held back for ten minutes in case it is wrong"
     )]
     LoginUnanswered,
+    #[error("the BMC takes the login, but forbids its account to read {0} (HTTP 403)")]
+    Forbidden(String),
     #[error("the BMC answers {path} with HTTP {status}")]
     Status { path: String, status: u16 },
     #[error("the BMC's reply to {path} {problem}")]
@@ -48,9 +50,12 @@ impl Error {
         Self::Reply { path: path.into(), problem: problem.into() }
     }
 
-    /// Whether the service works, and does not have what was asked for.
+    /// Whether the service works, and does not have what was asked for, or not for this account.
     pub(super) fn is_missing(&self) -> bool {
-        matches!(self, Self::Status { status: 404 | 405 | 410 | 501, .. } | Self::Reply { .. })
+        matches!(
+            self,
+            Self::Status { status: 404 | 405 | 410 | 501, .. } | Self::Reply { .. } | Self::Forbidden(_)
+        )
     }
 
     pub fn is_denied(&self) -> bool {
@@ -72,6 +77,7 @@ impl Error {
             Self::LoginRefused(_) | Self::LoginUnanswered => {
                 "correct the file, or `touch` it once the BMC's account is in order"
             }
+            Self::Forbidden(_) => "give the BMC's account a role that may read it",
             Self::Status { status: 429 | 500.., .. } => {
                 "it may be starting or busy; if this lasts, restart it"
             }

@@ -11,6 +11,7 @@ pub mod figure;
 mod files;
 #[cfg(feature = "internals")]
 pub mod fuzz;
+mod listing;
 mod lockout;
 mod memory;
 mod service;

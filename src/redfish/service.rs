@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde_json::Value as Json;
 
 use super::client::Client;
-use super::discovery::{Identity, Resources};
+use super::discovery::{CHASSIS, Identity, Resources};
 use super::figure::{self, Figure};
 use super::memory::{self, State};
 use super::{Error, Memory, files};
@@ -147,6 +147,13 @@ impl Resources for Requests<'_> {
             outcome = client.get(link, Some(&login));
         }
         lockout.record(&outcome, uptime());
+        // bmcweb gives 403 for a resource that the account's role may not read, and others give it for a wrong
+        // password. A resource that every role may read tells which it was.
+        if matches!(outcome, Err(Error::LoginRefused(403))) && link != CHASSIS {
+            let check = client.get(CHASSIS, Some(&login));
+            lockout.record(&check, uptime());
+            outcome = check.and_then(|_| Err(Error::Forbidden(client.path(link)?)));
+        }
         self.state.save(memory_file);
         outcome
     }

@@ -157,6 +157,44 @@ fn a_password_that_the_bmc_stops_taking_is_not_repeated_by_an_open_meter() {
 }
 
 #[test]
+fn a_resource_that_the_account_may_not_read_is_skipped_and_named_and_holds_no_login_back() {
+    let node = Node::new();
+    node.bmc.state.lock().tree = Tree::default().with("1", "RackMount", &["1"], &[power(600), metrics(620)]);
+    node.spoil(POWER, reply("403 Forbidden", ""));
+    assert_eq!([node.watts(), node.watts()], [Ok(620), Ok(620)]);
+
+    let node = Node::new();
+    node.spoil(POWER, reply("403 Forbidden", ""));
+    let cause = format!("forbids its account to read {POWER} (HTTP 403)");
+    assert_fails(node.watts(), &cause);
+    node.bmc.state.lock().replies.clear();
+    let mut meter = open(&node.hardware()).unwrap();
+    node.spoil(POWER, reply("403 Forbidden", ""));
+    (0..5).for_each(|_| assert_fails(watts(&mut *meter), &cause));
+    node.bmc.state.lock().replies.clear();
+    assert_eq!(watts(&mut *meter), Ok(600));
+}
+
+#[test]
+fn a_bmc_that_forbids_everything_has_refused_the_login() {
+    let node = Node::new();
+    let mut meter = open(&node.hardware()).unwrap();
+    let paths = [POWER, "/redfish/v1/Chassis"];
+    node.bmc.state.lock().replies = paths.map(|path| (path.into(), reply("403 Forbidden", ""))).into();
+    node.requests();
+    (0..5).for_each(|_| assert_fails(watts(&mut *meter), "refused the login"));
+    assert_eq!(node.requests(), paths);
+}
+
+#[test]
+fn a_bmc_that_would_compress_is_asked_not_to() {
+    let node = Node::new();
+    node.bmc.state.lock().tree = shapes::server(power(464));
+    node.bmc.state.lock().compresses = true;
+    assert_eq!(node.watts(), Ok(464));
+}
+
+#[test]
 fn a_login_file_that_is_unsafe_or_malformed_is_not_used() {
     let mut node = Node::new();
     for (mode, cause) in [(0o640, "can be read by other users"), (0o604, "can be read"), (0o602, "may write")]

@@ -181,7 +181,56 @@ fn a_figure_that_may_not_be_the_nodes_is_listed_and_not_used() {
         assert!(unclear.contains("/Power:/PowerControl/0/PowerConsumedWatts (600 W)"), "{unclear}");
     }
     let parts_alone = with_gpus(Tree::default(), "HGX_GPU_").figure(&Identity::default());
-    assert!(parts_alone.unwrap_err().starts_with("nothing under"));
+    let unclear = parts_alone.unwrap_err();
+    assert!(unclear.contains("HGX_GPU_0/EnvironmentMetrics:/PowerWatts/Reading (90 W)"), "{unclear}");
+    assert!(unclear.ends_with("and more"), "{unclear}");
+    assert!(server(power(Json::Null)).figure(&Identity::default()).unwrap_err().starts_with("nothing under"));
+}
+
+#[test]
+fn a_card_gives_the_nodes_figure_only_if_it_is_the_computers_and_no_other_has_one() {
+    let case = |below: &[_]| Tree::default().with("RackMount", "RackMount", &["1"], below);
+    let board = |tree: Tree, systems: &[_]| tree.with("RackMount/Baseboard", "Card", systems, &[power(148)]);
+    let figure = |mut tree: Tree| tree.figure(&Identity::default());
+    let intel = board(case(&[]), &["1"]).with("RackMount/Riser", "Card", &["1"], &[power(20)]);
+    assert_eq!(figure(intel.clone()), Ok(Value::watts(watts(148))));
+    assert_eq!(figure(board(Tree::default(), &["1"])), Ok(Value::watts(watts(148))));
+    assert_eq!(figure(board(case(&[power(600)]), &["1"])), Ok(Value::watts(watts(600))));
+    let mut without_case = intel.clone();
+    without_case.resources.remove("/redfish/v1/Chassis/RackMount");
+    for tree in [
+        board(case(&[]), &[]),
+        board(case(&[]), &["2"]),
+        intel.with("Slot1", "Card", &["1"], &[power(70)]),
+        without_case,
+    ] {
+        let unclear = figure(tree).unwrap_err();
+        assert!(unclear.contains("Baseboard/Power:/PowerControl/0/PowerConsumedWatts (148 W)"), "{unclear}");
+    }
+}
+
+#[test]
+fn figures_under_oem_and_unknown_sensors_are_listed_with_the_highest_first() {
+    let oem =
+        json!({ "Acme": { "InputPowerWatts": 464, "PowerCapWatts": 900, "FanSpeed": 7, "Power\nWatts": 5 } });
+    let below = [
+        ("Power", json!({ "PowerControl": [{ "Oem": oem }] })),
+        ("Sensors/board_pwr", json!({ "Reading": 470 })),
+        ("Sensors/inlet", json!({ "Reading": 21 })),
+    ];
+    assert_eq!(
+        Tree::default().with("1", "RackMount", &["1"], &below).figure(&Identity::default()).unwrap_err(),
+        "it is unclear which figure is this node's; there are \
+         /redfish/v1/Chassis/1/Sensors/board_pwr:/Reading (470 W), \
+         /redfish/v1/Chassis/1/Power:/PowerControl/0/Oem/Acme/InputPowerWatts (464 W)"
+    );
+}
+
+#[test]
+fn a_slow_bmc_is_not_searched_for_every_figure() {
+    let mut tree = Tree { is_late: true, ..with_gpus(server(power(Json::Null)), "HGX_GPU_") };
+    assert!(tree.figure(&Identity::default()).unwrap_err().contains("too slow"));
+    assert_eq!(tree.requests, 3);
 }
 
 #[test]
