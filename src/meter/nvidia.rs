@@ -10,10 +10,6 @@ use crate::gpu::nvml::{self, Figure, Measurement, Nvml, Options};
 /// More than any node holds: a count beyond it is a driver's mistake, and each GPU gets a thread.
 const MOST_GPUS: u32 = 64;
 
-/// Without persistence mode NVML takes seconds for each GPU to start. If it were ended after
-/// `EnergyIPMITimeout`, it might never finish.
-const START_TIMEOUT: Duration = Duration::from_secs(120);
-
 struct NvidiaGpu {
     nvml: Arc<Nvml>,
     /// That of the NVML process that last answered.
@@ -29,7 +25,7 @@ pub fn find(hardware: &Hardware) -> Result<Gpus, Fault> {
         return Err(Fault::absent("there is no /dev/nvidia*"));
     }
     let nvml = Arc::new(Nvml::default());
-    let count = nvml.driver(START_TIMEOUT)?.gpus;
+    let count = nvml.driver(nvml::START_TIMEOUT)?.gpus;
     if count == 0 {
         return Err(Fault::absent("the NVIDIA driver has no GPU"));
     }

@@ -59,7 +59,7 @@ pub fn die_of(signal: Signal) {
 pub fn exit(status: u8) -> ! {
     // Each writer has already flushed stdout and handled any error.
     let _ = io::stdout().flush();
-    crate::gpu::nvml::end_children();
+    crate::gpu::nvml::end_children(std::time::Duration::from_secs(1));
     // SAFETY: `_exit` has no preconditions, and no code of this process runs after it.
     unsafe { libc::_exit(status.into()) }
 }

@@ -218,6 +218,10 @@ static void run(char *line)
             _exit(0);
         }
         printf("%d", child);
+    } else if (IS("exec")) {
+        /* As `slurmd -D` does on a reconfigure: there is no `fini`. The new program answers. */
+        execl("/proc/self/exe", "slurmd", "--answer", NULL);
+        abort();
     } else if (IS("reap_children")) {
         signal(SIGCHLD, SIG_IGN);
     } else if (IS("open_sockets")) {
@@ -234,9 +238,13 @@ static void run(char *line)
     }
 }
 
-int main(void)
+int main(int count, char **arguments)
 {
     char line[4096];
+    if (count == 2 && strcmp(arguments[1], "--answer") == 0) {
+        putchar('\n');
+        fflush(stdout);
+    }
     while (fgets(line, sizeof line, stdin)) {
         line[strcspn(line, "\n")] = '\0';
         run(line);

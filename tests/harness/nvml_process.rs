@@ -89,7 +89,7 @@ fn the_child_dies_with_a_slurmd_that_is_killed() {
     let (mut slurmd, _step) = busy(&slurm, slurm.start(Role::Slurmd), 500);
     let child = only_child(&slurmd);
     gpu.stick();
-    wait_until("a call is stuck", || gpu.stuck_calls() == 1);
+    wait_until("a call is stuck", || gpu.stuck_calls() > 0);
     // A fork of slurmd holds its end of the socket open, so the child sees no end of file.
     let fork = Pid::from_raw(slurmd.call("fork_and_stay").parse().unwrap());
     slurmd.kill();
@@ -109,6 +109,48 @@ fn a_child_that_crashes_is_started_anew_also_if_the_host_reaps_it() {
         slurmd.await_watts(1000);
         assert_ne!(only_child(&slurmd), first);
         assert_eq!(slurmd.logged("error").iter().filter(|line| line.contains("internal")).count(), 0);
+        slurmd.stop();
+    }
+}
+
+#[test]
+fn a_child_that_is_stopped_is_replaced() {
+    let (slurm, gpu) = node_with_gpu();
+    slurm.node.add_gpu(500);
+    let (mut slurmd, _step) = busy(&slurm, slurm.start(Role::Slurmd), 1000);
+    let stopped = only_child(&slurmd);
+    kill(stopped, Signal::SIGSTOP).unwrap();
+    gpu.set_watts(1400);
+    slurmd.await_watts(2000);
+    assert_ne!(only_child(&slurmd), stopped);
+    slurmd.stop();
+}
+
+#[test]
+fn a_child_that_hangs_in_nvml_for_every_gpu_is_replaced() {
+    let (slurm, gpu) = node_with_gpu();
+    let (mut slurmd, _step) = busy(&slurm, slurm.start(Role::Slurmd), 500);
+    let hung = only_child(&slurmd);
+    gpu.stick();
+    wait_until("another child asks the GPU", || gpu.stuck_calls() > 1);
+    gpu.set_watts(900);
+    gpu.heal();
+    slurmd.await_watts(1000);
+    assert_ne!(only_child(&slurmd), hung);
+    slurmd.stop();
+}
+
+#[test]
+fn a_slurmd_that_has_executed_itself_again_reaps_its_earlier_child() {
+    for gpus in ["separate", "ignore"] {
+        let (mut slurm, _) = node_with_gpu();
+        let (mut slurmd, _step) = busy(&slurm, slurm.start(Role::Slurmd), 500);
+        let earlier = only_child(&slurmd);
+        slurmd.call("exec");
+        slurm.conf[0] = format!("EnergyGPUs={gpus}");
+        slurmd.load(&slurm.plugin);
+        slurmd.configure(&slurm.conf);
+        wait_until("the child is reaped", || !children(&slurmd).contains(&earlier));
         slurmd.stop();
     }
 }

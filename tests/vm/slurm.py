@@ -38,6 +38,8 @@ class VmCluster(Cluster):
     """Configured but not started, so that a test can first add to it. Then `boot`, and `start`."""
 
     guest: Guest
+    #: A unit of the test's own that runs slurmd.
+    service: str | None = None
 
     def __init__(
         self, sandbox: Sandbox, node: Node, acct_gather: str, cgroups: int, systemd: bool, slurm_conf: dict[str, str]
@@ -83,7 +85,9 @@ class VmCluster(Cluster):
 
     def start_slurmd(self, *nodes: Node) -> None:
         slurmd = f"slurmd -N {self.node.name}"
-        if self._systemd:
+        if self.service:
+            slurmd = f"systemctl start {self.service}"
+        elif self._systemd:
             slurmd = f"systemd-run --property=Delegate=yes {slurmd} -D"
         elif self._cgroups == 2:
             slurmd = f"echo $$ >/sys/fs/cgroup/system.slice/slurmd.service/cgroup.procs; {slurmd}"

@@ -1,9 +1,9 @@
 //! The NVML children of this process, from their start until they are reaped, and the calls that they owe.
 //!
 //! A child with a thread stuck in the driver cannot exit. It stays in this list with its call, so that no
-//! later child asks the same GPU and gets stuck too.
+//! later child asks the same GPU and gets stuck too. A child that answers nothing at all is killed and replaced.
 
-use std::io::BufReader;
+use std::io::{BufRead, BufReader, ErrorKind};
 use std::net::Shutdown;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
@@ -17,11 +17,14 @@ use nix::sys::socket::{MsgFlags, send};
 use parking_lot::{Condvar, Mutex};
 
 use super::protocol::{Answer, Failure, Request, SEE_DMESG, Subject};
-use super::spawn;
+use super::{START_TIMEOUT, spawn};
 use crate::os;
 
 /// A child can also hang while it closes the driver, with no call out. This bounds those.
 const MOST_CHILDREN: usize = 16;
+/// The sampler asks each GPU several times in this time, so one stuck GPU cannot pass for a silent child.
+const LONGEST_SILENCE: Duration = Duration::from_secs(5);
+const CHECK_SILENCE_EVERY: Duration = Duration::from_secs(1);
 
 static CHILDREN: Mutex<Vec<Child>> = Mutex::new(Vec::new());
 /// Notified when a call or a child leaves the list.
@@ -31,6 +34,11 @@ struct Child {
     id: u64,
     socket: Arc<UnixStream>,
     calls: Vec<Call>,
+    has_answered: bool,
+    /// When it counts as silent, unless it answers any call before.
+    silent_at: Option<Instant>,
+    /// It gets no more calls, though it may not be able to exit.
+    is_ended: bool,
 }
 
 struct Call {
@@ -67,13 +75,15 @@ impl Handle {
             }
             CHANGED.wait_until(&mut children, earlier.min(deadline));
         }
-        let child = match children.iter().position(|child| child.id == self.generation()) {
+        let child = match children.iter().position(|child| child.id == self.generation() && !child.is_ended) {
             Some(running) => &mut children[running],
             None => start(&mut children)?,
         };
         self.child.store(child.id, Ordering::Relaxed);
         let (caller, answers) = mpsc::channel();
         child.calls.push(Call { subject, deadline, caller });
+        let patience = if child.has_answered { LONGEST_SILENCE } else { START_TIMEOUT };
+        child.silent_at = child.silent_at.max(Some(deadline.max(Instant::now() + patience)));
         let flags = MsgFlags::MSG_NOSIGNAL | MsgFlags::MSG_DONTWAIT;
         if send(child.socket.as_raw_fd(), &message, flags) != Ok(message.len()) {
             child.end();
@@ -85,23 +95,23 @@ impl Handle {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        CHILDREN.lock().iter().filter(|child| child.id == self.generation()).for_each(Child::end);
+        CHILDREN.lock().iter_mut().filter(|child| child.id == self.generation()).for_each(Child::end);
     }
 }
 
 impl Child {
     /// Wakes its supervisor, which does the rest.
-    fn end(&self) {
+    fn end(&mut self) {
+        self.is_ended = true;
         let _ = self.socket.shutdown(Shutdown::Both);
     }
 }
 
-/// Ends every child, and gives them a moment to go. After that the driver is free, unless it is stuck.
-#[cfg(feature = "cli")]
-pub fn end_all() {
+/// Ends every child, and gives them `time` to go. After that the driver is free, unless it is stuck.
+pub fn end_all(time: Duration) {
     let mut children = CHILDREN.lock();
-    children.iter().for_each(Child::end);
-    CHANGED.wait_while_for(&mut children, |children| !children.is_empty(), Duration::from_secs(1));
+    children.iter_mut().for_each(Child::end);
+    CHANGED.wait_while_for(&mut children, |children| !children.is_empty(), time);
 }
 
 /// The deadline of the call that is out about `subject`, if there is one.
@@ -118,6 +128,7 @@ fn start(children: &mut Vec<Child>) -> Result<&mut Child, Failure> {
         return Err(Failure::new(cause, Some("look for Xid lines in `dmesg`, and reboot")));
     }
     let (ours, theirs) = UnixStream::pair().map_err(cannot_start)?;
+    ours.set_read_timeout(Some(CHECK_SILENCE_EVERY)).map_err(cannot_start)?;
     let (id, socket) = (NEXT_ID.fetch_add(1, Ordering::Relaxed), Arc::new(ours));
     let replies = socket.clone();
     os::spawn("nvml", move || {
@@ -130,7 +141,14 @@ fn start(children: &mut Vec<Child>) -> Result<&mut Child, Failure> {
         CHANGED.notify_all();
     })
     .map_err(cannot_start)?;
-    children.push(Child { id, socket, calls: Vec::new() });
+    children.push(Child {
+        id,
+        socket,
+        calls: Vec::new(),
+        has_answered: false,
+        silent_at: None,
+        is_ended: false,
+    });
     Ok(&mut children[count])
 }
 
@@ -143,20 +161,37 @@ fn supervise(id: u64, socket: &UnixStream, theirs: UnixStream) -> Failure {
         Err(error) => return cannot_start(error),
     };
     let mut replies = BufReader::new(socket);
-    while let Ok((subject, answer)) = <(Subject, Answer)>::deserialize_reader(&mut replies) {
+    while let Some((subject, answer)) = next_reply(id, &mut replies) {
         let mut children = CHILDREN.lock();
-        let Some(Child { calls, .. }) = children.iter_mut().find(|child| child.id == id) else { break };
-        if let Some(index) = calls.iter().position(|call| call.subject == subject) {
+        let Some(child) = children.iter_mut().find(|child| child.id == id) else { break };
+        if let Some(index) = child.calls.iter().position(|call| call.subject == subject) {
             // The caller has gone if the answer is late.
-            let _ = calls.swap_remove(index).caller.send(answer);
+            let _ = child.calls.swap_remove(index).caller.send(answer);
             CHANGED.notify_all();
         }
+        (child.has_answered, child.silent_at) = (true, None);
     }
+    CHILDREN.lock().iter_mut().filter(|child| child.id == id).for_each(Child::end);
     // If the host has reaped the child, its process id may be another's by now.
     if matches!(process.try_wait(), Ok(None)) {
         let _ = process.kill();
     }
     explain_end(process.wait().ok())
+}
+
+/// `None` if the child has gone, or is silent: it may be stopped, or deadlocked in NVML.
+fn next_reply(id: u64, replies: &mut BufReader<&UnixStream>) -> Option<(Subject, Answer)> {
+    while replies
+        .fill_buf()
+        .is_err_and(|error| matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted))
+    {
+        let mut children = CHILDREN.lock();
+        let child = children.iter_mut().find(|child| child.id == id)?;
+        if child.silent_at.is_some_and(|at| at <= Instant::now()) {
+            child.end();
+        }
+    }
+    BorshDeserialize::deserialize_reader(replies).ok()
 }
 
 fn explain_end(status: Option<ExitStatus>) -> Failure {

@@ -3,6 +3,7 @@
 //! A thread that is stuck in the driver cannot be killed, and keeps its whole process from exiting. And
 //! no GPU can be reset while any process has NVML open. A child can be left behind, or ended at once.
 
+mod cgroup;
 mod children;
 mod describe;
 mod measure;
@@ -16,12 +17,16 @@ use std::path::Path;
 use std::time::Duration;
 
 use borsh::BorshDeserialize;
-#[cfg(feature = "cli")]
 pub use children::end_all as end_children;
+pub use orphans::reap_inherited as reap_inherited_children;
 use protocol::{Driver, Request, Subject};
 pub use protocol::{Figure, Measurement, Options};
 
 use crate::energy::Fault;
+
+/// Without persistence mode NVML takes seconds for each GPU to start. If it were ended after
+/// `EnergyIPMITimeout`, it might never finish.
+pub const START_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Whether the folder `dev` holds any of the driver's device files. Without them, NVML is not to be loaded.
 pub fn has_device_files(dev: &Path) -> bool {

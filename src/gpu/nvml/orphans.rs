@@ -1,4 +1,4 @@
-//! The NVML children that earlier processes have left stuck in the driver.
+//! The NVML children that earlier processes have left behind: stuck in the driver, or still to be reaped.
 //!
 //! Without this, each restart of slurmd and each health check would leave one more. During a call, a
 //! child's thread is named for its subject, and /proc shows that name for as long as it is stuck.
@@ -9,12 +9,14 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use nix::unistd::getuid;
+use nix::errno::Errno;
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::{Pid, getuid};
 use parking_lot::Mutex;
 
 use super::protocol::Subject;
-use super::spawn;
-use crate::sysfs;
+use super::{has_device_files, spawn};
+use crate::{os, sysfs};
 
 /// A child that was killed in an ordinary call has gone after this many looks.
 const LOOKS: u32 = 20;
@@ -23,8 +25,31 @@ const BETWEEN_LOOKS: Duration = Duration::from_millis(50);
 /// The folders in /proc of the children that existed before our first. Searching again would be slow.
 static EARLIER: LazyLock<Mutex<Vec<PathBuf>>> = LazyLock::new(|| {
     let processes = Path::new("/proc").read_dir().into_iter().flatten().flatten();
-    Mutex::new(processes.map(|process| process.path()).filter(|process| is_child(process)).collect())
+    let found: Vec<_> = processes.map(|process| process.path()).filter(|process| is_child(process)).collect();
+    found
+        .iter()
+        .filter_map(|process| process.file_name()?.to_str()?.parse().ok())
+        .map(Pid::from_raw)
+        .for_each(reap);
+    Mutex::new(found)
 });
+
+/// Reaps, in the background, the children that this process had before it executed itself again. `slurmd -D`
+/// does that on a reconfigure, with no call of `fini`.
+pub fn reap_inherited() {
+    let _ = os::spawn("nvml", || {
+        if has_device_files(Path::new("/dev")) {
+            LazyLock::force(&EARLIER);
+        }
+    });
+}
+
+/// It does nothing to another process's child. One that is stuck in the driver gets a thread that waits for it.
+fn reap(pid: Pid) {
+    if waitpid(pid, Some(WaitPidFlag::WNOHANG)) == Ok(WaitStatus::StillAlive) {
+        let _ = os::spawn("nvml", move || while waitpid(pid, None) == Err(Errno::EINTR) {});
+    }
+}
 
 /// At most the 15 bytes that the kernel keeps. It includes which /dev this is, since a container numbers
 /// its GPUs in its own way.

@@ -23,7 +23,7 @@ use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::stat::Mode;
 
-use super::server;
+use super::{cgroup, server};
 use crate::os;
 
 /// What `ps` shows.
@@ -59,6 +59,8 @@ fn run_child() -> io::Result<()> {
     // SAFETY: the process has no other thread yet. The programs that NVML runs must not see the marker.
     unsafe { env::remove_var(MARKER) };
     prctl::set_name(NAME)?;
+    // Only root may leave, and not in every container. The GPUs are read either way.
+    let _ = cgroup::leave_service();
     SigSet::empty().thread_set_mask()?;
     server::serve(io::stdin().as_fd().try_clone_to_owned()?.into())
 }
