@@ -57,6 +57,7 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<Thr
 }
 
 /// What `work` gives, or `None` if it takes longer than `timeout`. Its thread is then left to end by itself.
+#[cfg(feature = "cli")]
 pub fn within<T: Send + 'static>(timeout: Duration, work: impl FnOnce() -> T + Send + 'static) -> Option<T> {
     let (sender, receiver) = mpsc::channel();
     spawn("timed", move || drop(sender.send(work()))).ok()?.wait(timeout);

@@ -7,14 +7,12 @@ mod settings;
 mod slurmd;
 mod slurmstepd;
 
-use self::identity::node_name;
-
+use self::settings::StepUpdate;
 use self::slurmd::Slurmd;
 use self::slurmstepd::Slurmstepd;
 use crate::config::{Settings, handover};
 use crate::energy::{Energy, Moment, Power};
 use crate::meter::Hardware;
-use crate::os;
 use crate::state::StateDir;
 pub use crate::step::SuspensionFlag;
 
@@ -66,6 +64,7 @@ pub struct Figures {
 
 #[derive(Default)]
 pub struct Plugin {
+    /// Not slurmd's, which can still change.
     settings: Settings,
     mode: Mode,
 }
@@ -80,24 +79,17 @@ enum Mode {
 
 impl Plugin {
     pub fn configure(&mut self, host: &impl Host, table: &impl Table) {
-        let own_folder = |settings: &Settings| {
-            settings.state_dir.join(node_name(&os::command_line()).unwrap_or_else(os::short_host_name))
-        };
         match host.daemon() {
             Daemon::Slurmd => {
-                self.settings = settings::of_slurmd(host, table);
-                let folder = own_folder(&self.settings);
-                handover::send(&self.settings, &folder).iter().for_each(|(key, value)| table.set(key, value));
                 // An earlier sampler must let go of the folder first.
                 self.mode = Mode::None;
-                self.mode =
-                    Slurmd::start(&self.settings, StateDir::new(folder)).map_or(Mode::None, Mode::Slurmd);
+                self.mode = Mode::Slurmd(Slurmd::start(host, table));
             }
             Daemon::Slurmstepd if matches!(&self.mode, Mode::Slurmstepd(step) if step.has_begun()) => {}
             // Its log is the user's terminal, so the problems are left to slurmd.
             Daemon::Slurmstepd => {
-                let (settings, folder) = handover::receive(|key| table.get(key));
-                let folder = folder.unwrap_or_else(|| own_folder(&settings));
+                let (settings, folder) = handover::receive(|key| table.get(key), StepUpdate::read);
+                let folder = folder.unwrap_or_else(|| settings::folder(&settings));
                 self.mode = Mode::Slurmstepd(Box::new(Slurmstepd::new(
                     Hardware::new(settings.clone()),
                     StateDir::new(folder),
@@ -109,8 +101,11 @@ impl Plugin {
         }
     }
 
-    pub fn settings(&self) -> &Settings {
-        &self.settings
+    pub fn settings(&self) -> Settings {
+        match &self.mode {
+            Mode::Slurmd(node) => node.settings(),
+            _ => self.settings.clone(),
+        }
     }
 
     /// The node's figures in slurmd, and the step's in slurmstepd, where they are always fresh.

@@ -1,39 +1,67 @@
 //! In slurmd, the plugin runs the node's only sampler.
 
-use super::Figures;
-use crate::config::Settings;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::settings::{self, Pending, StepUpdate};
+use super::{Figures, Host, Table};
+use crate::config::{Settings, handover, node_file};
 use crate::energy::Moment;
+use crate::gpu::nvml;
 use crate::meter::Hardware;
 use crate::os;
 use crate::sampler::Sampler;
 use crate::state::StateDir;
 
+/// What the sampler leaves of the second that `fini` may take.
+const TIME_FOR_NVML: Duration = Duration::from_millis(200);
+
 pub struct Slurmd {
-    sampler: Sampler,
+    /// `None` once this is dropped. The lock is never held while a sampler stops.
+    running: Arc<Mutex<Option<Running>>>,
     began: Moment,
 }
 
+struct Running {
+    settings: Settings,
+    sampler: Option<Sampler>,
+    update: Option<StepUpdate>,
+}
+
 impl Slurmd {
-    pub fn start(settings: &Settings, folder: StateDir) -> Option<Self> {
-        if !settings.needless.is_empty() {
-            log::info!(
-                "these keys have no effect, since the kernel's IPMI driver is used: {}",
-                settings.needless.join(", ")
-            );
+    /// Reads the settings, adds to `table` what the steps need, and starts the sampler.
+    pub fn start(host: &impl Host, table: &impl Table) -> Self {
+        let (settings, pending) = settings::of_slurmd(host, table);
+        let update = pending.as_ref().and_then(|_| StepUpdate::new().inspect_err(report_late_failure).ok());
+        let path = update.as_ref().map(StepUpdate::path);
+        for (key, value) in handover::send(&settings, &settings::folder(&settings), path.as_deref()) {
+            table.set(key, &value);
         }
-        let sampler = Sampler::start(Hardware::new(settings.clone()), Some(folder));
-        let sampler = sampler
-            .inspect_err(|error| log::error!("cannot start the sampler: {error}; restart slurmd"))
-            .ok()?;
-        Some(Self { sampler, began: os::now() })
+        nvml::reap_inherited_children();
+        let sampler = start_sampler(&settings);
+        let running = Arc::new(Mutex::new(Some(Running { settings, sampler, update })));
+        if let Some(pending) = pending {
+            let running = Arc::downgrade(&running);
+            let _ =
+                os::spawn("settings", move || apply_late(pending, &running)).inspect_err(report_late_failure);
+        }
+        Self { running, began: os::now() }
+    }
+
+    pub fn settings(&self) -> Settings {
+        self.running.lock().as_ref().map(|running| running.settings.clone()).unwrap_or_default()
     }
 
     pub fn figures(&mut self, fresh: bool) -> Figures {
+        let mut running = self.running.lock();
+        let Some(Running { sampler: Some(sampler), .. }) = &mut *running else { return Figures::default() };
         if fresh {
-            self.sampler.refresh();
+            sampler.refresh();
         }
         let now = os::now();
-        self.sampler.read(|ledger| Figures {
+        sampler.read(|ledger| Figures {
             energy: ledger.total(now),
             power: ledger.power(now),
             mean_power: ledger.mean_power(now),
@@ -41,4 +69,47 @@ impl Slurmd {
             began: Some(self.began),
         })
     }
+}
+
+impl Drop for Slurmd {
+    fn drop(&mut self) {
+        let running = self.running.lock().take();
+        drop(running);
+        // A child that could not leave the service's cgroup must be gone before systemd starts the next slurmd.
+        nvml::end_children(TIME_FOR_NVML);
+    }
+}
+
+fn start_sampler(settings: &Settings) -> Option<Sampler> {
+    if !settings.needless.is_empty() {
+        log::info!(
+            "these keys have no effect, since the kernel's IPMI driver is used: {}",
+            settings.needless.join(", ")
+        );
+    }
+    let sampler =
+        Sampler::start(Hardware::new(settings.clone()), Some(StateDir::new(settings::folder(settings))));
+    sampler.inspect_err(|error| log::error!("cannot start the sampler: {error}; restart slurmd")).ok()
+}
+
+/// Does what a reconfigure would: a new sampler takes over once the old one has let go of the folder.
+fn apply_late(pending: Pending, running: &Weak<Mutex<Option<Running>>>) {
+    let settings = pending.wait();
+    let Some(running) = running.upgrade() else { return };
+    let mut replaced = None;
+    if let Some(running) = running.lock().as_mut().filter(|running| running.settings != settings) {
+        let _ = running
+            .update
+            .iter_mut()
+            .try_for_each(|update| update.write(&settings))
+            .inspect_err(report_late_failure);
+        replaced = std::mem::replace(&mut running.sampler, start_sampler(&settings));
+        running.settings = settings;
+    }
+    drop(replaced);
+    log::info!("{} has been read", node_file::PATH);
+}
+
+fn report_late_failure(error: &std::io::Error) {
+    log::error!("cannot pass on the settings of {}: {error}; run `scontrol reconfigure`", node_file::PATH);
 }

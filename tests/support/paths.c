@@ -17,6 +17,7 @@ static const char *const HARDWARE[] = {
     "/sys/class/powercap", "/sys/cray", "/sys/devices/virtual/powercap", "/sys/module",
     "/sys/bus/acpi/devices", "/sys/firmware/dmi", "/etc/sjoule.conf",
     "/dev/dri", "/sys/bus/pci", "/sys/class/drm", "/sys/class/kfd", "/sys/kernel/debug",
+    "/sys/fs/cgroup/cgroup.procs",
 };
 
 static bool starts_with(const char *text, const char *start)
@@ -35,6 +36,9 @@ static const char *redirect(const char *path, char moved[PATH_MAX])
         hardware |= starts_with(path, HARDWARE[i]);
     if (!hardware)
         return path;
+    /* A file system that is slow to answer. */
+    if (strcmp(path, "/etc/sjoule.conf") == 0)
+        await_setting("etc", "fault", (char[SETTING_MAX]){0});
     snprintf(moved, PATH_MAX, "%s%s", node_root(), path);
     return moved;
 }
