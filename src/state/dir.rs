@@ -24,6 +24,8 @@ pub const LOCK: &str = "lock";
 /// The ledger as steps carry it on while no sampler runs, and the lock under which they take turns.
 pub const DIRECT_LEDGER: &str = "direct2";
 pub const DIRECT_LOCK: &str = "direct.lock";
+/// Locked by the one step that reads the meters periodically while no sampler runs.
+pub const PERIODIC_LOCK: &str = "periodic.lock";
 /// A folder with a file for each running step.
 pub const STEPS: &str = "steps";
 pub const STEPS_SOCKET: &str = "steps2.sock";

@@ -1,10 +1,12 @@
-//! A step's background thread. It does all that touches the state folder, and watches for suspension.
+//! A step's background thread. It does all that touches the state folder, and watches for suspension and for the
+//! loss of the sampler.
 
 use std::io;
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError, SyncSender};
 use std::time::Duration;
 
+use nix::unistd::{geteuid, getuid};
 use parking_lot::Mutex;
 
 use super::direct::DirectReader;
@@ -20,6 +22,8 @@ use crate::state::step_file::StepFile;
 /// does that more often: it disturbs no work of its own then, and its processes continue at once when it resumes.
 const POLL_WHILE_RUNNING: Duration = Duration::from_millis(200);
 const POLL_WHILE_SUSPENDED: Duration = Duration::from_millis(50);
+/// How often the step checks that it has a sampler. It acts at the second miss, so that it sits out a reconfigure.
+const CHECK_SAMPLER: Duration = Duration::from_secs(1);
 /// No more than this many tasks wait for a thread that is stuck.
 const LONGEST_QUEUE: usize = 4;
 const TIME_TO_STOP: Duration = Duration::from_millis(100);
@@ -50,8 +54,11 @@ struct Worker {
     file: Option<StepFile>,
     may_write: bool,
     direct: Option<Box<DirectReader>>,
-    /// Whether the sampler has yet to hear of the last suspension or resumption.
+    /// Whether the sampler has yet to hear of the step, or of its last suspension or resumption.
     has_news: bool,
+    check_at: Moment,
+    /// Whether the last check found no sampler.
+    is_alone: bool,
 }
 
 impl Background {
@@ -62,18 +69,28 @@ impl Background {
         is_suspended: Option<SuspensionFlag>,
     ) -> io::Result<Self> {
         let (tasks, queue) = mpsc::sync_channel(LONGEST_QUEUE);
-        let mut worker =
-            Worker { shared, hardware, dir, file: None, may_write: false, direct: None, has_news: false };
+        let mut worker = Worker {
+            shared,
+            hardware,
+            dir,
+            file: None,
+            may_write: false,
+            direct: None,
+            has_news: false,
+            check_at: os::now() + CHECK_SAMPLER,
+            is_alone: false,
+        };
         let thread = os::spawn("step", move || {
             let mut period = POLL_WHILE_RUNNING;
             loop {
-                match queue.recv_timeout(is_suspended.map_or(Duration::MAX, |_| period)) {
+                match queue.recv_timeout(is_suspended.map_or(CHECK_SAMPLER, |_| period)) {
                     Ok((task, _done)) => worker.run(task),
                     Err(RecvTimeoutError::Timeout) => {}
                     Err(RecvTimeoutError::Disconnected) => break,
                 }
                 let suspended = is_suspended.is_some_and(|flag| flag());
                 worker.note_suspension(suspended, os::now() - period / 2);
+                worker.check_sampler(os::now());
                 period = if suspended { POLL_WHILE_SUSPENDED } else { POLL_WHILE_RUNNING };
             }
         })?;
@@ -130,6 +147,34 @@ impl Worker {
             std::thread::sleep(WAIT_FOR_TURN);
         }
         self.direct = None;
+    }
+
+    /// Slurm calls the plugin too seldom to follow a meter of watts, so a step without a sampler does that itself.
+    fn check_sampler(&mut self, now: Moment) {
+        // slurmstepd drops root's rights for moments, and neither the folder nor a meter can be opened then.
+        if now < self.check_at || geteuid() != getuid() {
+            return;
+        }
+        self.check_at = now + CHECK_SAMPLER;
+        let mut shared = self.shared.lock();
+        if let Some(closed) = shared.client.take_if(SamplerClient::is_closed) {
+            shared.news = closed.statement.or(shared.news.take());
+        }
+        if shared.client.is_some() {
+            drop(shared);
+            (self.is_alone, self.direct) = (false, None);
+            return;
+        }
+        let info = shared.info.clone();
+        drop(shared);
+        let dir = self.dir.open().ok();
+        if self.connect(dir.as_ref()) {
+            // A sampler that has no ledger from the last one learns of the step in this way.
+            self.has_news = true;
+        } else if std::mem::replace(&mut self.is_alone, true) {
+            let reader = self.direct.get_or_insert_with(|| Box::new(DirectReader::new(&self.hardware)));
+            reader.keep_up(dir, &info, now);
+        }
     }
 
     fn connect(&self, dir: Option<&OpenDir>) -> bool {

@@ -78,6 +78,11 @@ impl SamplerClient {
         Ok(true)
     }
 
+    /// Whether the sampler has hung up.
+    pub fn is_closed(&mut self) -> bool {
+        self.collect().is_err()
+    }
+
     /// Takes the answers that have come, and returns the latest time that one is for.
     fn collect(&mut self) -> io::Result<Option<Moment>> {
         while let Some(message) = protocol::receive(&self.socket)? {

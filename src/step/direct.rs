@@ -1,6 +1,7 @@
 //! What a step does while no sampler runs: it reads the node's meter itself, in turn with the other steps, and
-//! leaves the result for them and for the next slurmd.
+//! leaves the result for them and for the next slurmd. Between Slurm's calls, one of the steps reads for all.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
@@ -10,16 +11,24 @@ use nix::fcntl::Flock;
 use parking_lot::Mutex;
 
 use crate::config::Settings;
-use crate::energy::{FRESH, Ledger, Moment, Statement, StepInfo};
-use crate::meter::{self, Hardware, Link, Source};
+use crate::energy::{FRESH, Ledger, Moment, Pause, Statement, StepInfo};
+use crate::meter::{self, Hardware, Link, Meter, Source};
 use crate::os;
-use crate::state::dir::{DIRECT_LEDGER, DIRECT_LOCK, OpenDir};
-use crate::state::{StateDir, envelope, ledger_file};
+use crate::state::dir::{DIRECT_LEDGER, DIRECT_LOCK, OpenDir, PERIODIC_LOCK, STEPS};
+use crate::state::{StateDir, envelope, ledger_file, step_file};
 
 /// A mute BMC must not keep the other steps from their turn for long.
 const LONGEST_READ: Duration = Duration::from_secs(1);
 /// A restarted counter or a surprising value is believed at its second reading.
 const TRIES: usize = 3;
+/// The time between periodic readings where watts are integrated, and where only a counter's wraps must be seen.
+const PERIOD_OF_WATTS: Duration = Duration::from_secs(1);
+const PERIOD_OF_COUNTERS: Duration = Duration::from_secs(30);
+/// Steps that cannot share a ledger each read for themselves. At this period, 200 of them make 20 requests a second.
+const PERIOD_UNSHARED: Duration = Duration::from_secs(10);
+
+/// The meters that are open, by name. Opening one can take many requests.
+type OpenMeters = BTreeMap<&'static str, Box<dyn Meter>>;
 
 pub struct DirectReader {
     hardware: Hardware,
@@ -27,9 +36,15 @@ pub struct DirectReader {
     ledger: Arc<Mutex<Ledger>>,
     /// Whether the copy holds all that its source did. A later release's ledger is used, but never written back.
     is_complete: bool,
-    /// Whether a sampler has kept the copy up during this step.
+    /// Whether a sampler or another step has kept the copy up during this step.
     was_sampled: bool,
     reading: Option<os::Thread>,
+    meters: Arc<Mutex<OpenMeters>>,
+    /// Held for as long as this step reads periodically for all, and when it last began to read.
+    periodic_lock: Option<Flock<File>>,
+    periodic_at: Moment,
+    /// The step's last suspension as the shared ledger has it, once the step has made itself known there.
+    told: Option<Option<Pause>>,
 }
 
 impl DirectReader {
@@ -37,7 +52,17 @@ impl DirectReader {
         let settings = Settings { timeout: LONGEST_READ, ..hardware.settings.clone() };
         let ledger = Arc::new(Mutex::new(Ledger::new(settings.rules())));
         let hardware = Hardware { root: hardware.root.clone(), ..Hardware::new(settings) };
-        Self { hardware, ledger, is_complete: true, was_sampled: false, reading: None }
+        Self {
+            hardware,
+            ledger,
+            is_complete: true,
+            was_sampled: false,
+            reading: None,
+            meters: Arc::default(),
+            periodic_lock: None,
+            periodic_at: Moment::BOOT,
+            told: None,
+        }
     }
 
     /// Brings the ledger up to `at`, waiting at most `until`. False if it is another step's turn, and worth waiting for.
@@ -50,16 +75,64 @@ impl DirectReader {
         self.load(dir.as_ref(), info, at);
         let ledger = self.ledger.lock();
         let (sources, is_healthy) = (self.sources(&ledger, at), is_healthy(&ledger));
-        let known_counter =
-            ledger.active().and_then(|name| ledger.meter(name)).is_some_and(|meter| meter.is_counter());
         drop(ledger);
         if sources.is_empty() || matches!(lock, Some(None)) {
             return sources.is_empty() || !is_healthy;
         }
-        let turn = dir.zip(lock.flatten()).map(|(dir, lock)| (self.is_complete.then_some(dir), lock));
-        self.read_in_background(Hardware { known_counter, ..self.hardware.clone() }, sources, turn);
+        self.read_in_background(sources, dir.zip(lock.flatten()));
         self.wait(at, until);
         true
+    }
+
+    /// Starts the periodic reading if that is due and this step's to make. It does not wait for it.
+    pub fn keep_up(&mut self, dir: Option<OpenDir>, info: &StepInfo, now: Moment) {
+        if !self.wait(now, now) {
+            return;
+        }
+        let usable = dir.as_ref().filter(|_| self.is_complete);
+        self.periodic_lock = self.periodic_lock.take().filter(|_| usable.is_some());
+        let is_shared = self.periodic_lock.is_some()
+            || usable
+                .is_some_and(|dir| dir.try_lock(PERIODIC_LOCK).map(|lock| self.periodic_lock = lock).is_ok());
+        let is_reader = self.periodic_lock.is_some() || !is_shared;
+        let is_due = is_reader && now >= self.periodic_at + self.period(is_shared);
+        if !is_due && self.told == Some(info.pause) {
+            return;
+        }
+        let lock = dir.as_ref().and_then(|dir| dir.try_lock(DIRECT_LOCK).ok());
+        if matches!(lock, Some(None)) {
+            return;
+        }
+        self.load(dir.as_ref(), info, now);
+        self.told = Some(info.pause);
+        let mut sources = Vec::new();
+        if is_due {
+            self.periodic_at = now;
+            dir.iter().flat_map(|dir| dir.child(STEPS)).for_each(|steps| self.close_ended_steps(&steps));
+            sources.extend(local_sources(self.ledger.lock().node.basis.all()));
+        }
+        self.read_in_background(sources, dir.zip(lock.flatten()));
+    }
+
+    /// Otherwise the periodic readings would go on charging their jobs.
+    fn close_ended_steps(&self, steps: &OpenDir) {
+        let ids: Vec<_> = self.ledger.lock().steps().map(|(id, _)| id).collect();
+        let files = ids.into_iter().filter_map(|id| step_file::read(steps, &step_file::name(id)));
+        for ended in files.filter(|file| !file.is_running).filter_map(|file| file.info) {
+            self.ledger.lock().close_account(ended.id, ended.known.1);
+        }
+    }
+
+    fn period(&self, is_shared: bool) -> Duration {
+        let ledger = self.ledger.lock();
+        let periods = local_sources(ledger.node.basis.all()).map(|source| {
+            let is_watts = ledger.meter(source.name).is_some_and(|meter| !meter.is_counter());
+            let set = self.hardware.settings.bmc_period.filter(|_| source.is_on_bmc());
+            let period = set.unwrap_or(if is_watts { PERIOD_OF_WATTS } else { PERIOD_OF_COUNTERS });
+            period.max(ledger.health(source.name).retry_after().unwrap_or_default())
+        });
+        let period = periods.min().unwrap_or(PERIOD_OF_COUNTERS);
+        if is_shared { period } else { period.max(PERIOD_UNSHARED) }
     }
 
     /// Takes over the ledger in `dir`, unless this copy is further on.
@@ -94,21 +167,18 @@ impl DirectReader {
         } else {
             ledger.rules.order.iter().collect()
         };
-        let sources = names.into_iter().filter(is_worth_it).filter_map(|name| meter::source(name));
-        sources.filter(|source| source.link != Link::Network).collect()
+        local_sources(names.into_iter().filter(is_worth_it)).collect()
     }
 
-    fn read_in_background(
-        &mut self,
-        hardware: Hardware,
-        sources: Vec<&'static Source>,
-        turn: Option<(Option<OpenDir>, Flock<File>)>,
-    ) {
-        let ledger = self.ledger.clone();
+    /// With the `turn` in a folder, it leaves the ledger there afterwards.
+    fn read_in_background(&mut self, sources: Vec<&'static Source>, turn: Option<(OpenDir, Flock<File>)>) {
+        let (ledger, meters, is_complete) = (self.ledger.clone(), self.meters.clone(), self.is_complete);
+        let mut hardware = self.hardware.clone();
         let work = move || {
-            read(&hardware, &sources, &ledger);
+            hardware.known_counter = has_active_counter(&ledger.lock());
+            read(&hardware, &sources, &mut meters.lock(), &ledger);
             hardware.bmc.close();
-            if let Some((Some(dir), _lock)) = turn {
+            if let Some((dir, _lock)) = turn.as_ref().filter(|_| is_complete) {
                 let bytes = envelope::encode(&*ledger.lock(), envelope::boot_id());
                 let _ = dir.writable(DIRECT_LEDGER, 0o600).and_then(|file| file.write_all_at(&bytes, 0));
             }
@@ -123,6 +193,15 @@ impl DirectReader {
     }
 }
 
+/// Those of these meters that a step may read.
+fn local_sources<'a>(names: impl Iterator<Item = &'a String>) -> impl Iterator<Item = &'static Source> {
+    names.filter_map(|name| meter::source(name)).filter(|source| source.link != Link::Network)
+}
+
+fn has_active_counter(ledger: &Ledger) -> bool {
+    ledger.active().and_then(|name| ledger.meter(name)).is_some_and(|meter| meter.is_counter())
+}
+
 /// Whether no meter on which the total depends failed its last attempt.
 fn is_healthy(ledger: &Ledger) -> bool {
     let is_broken =
@@ -134,25 +213,27 @@ fn is_healthy(ledger: &Ledger) -> bool {
 }
 
 /// Reads `sources`, or only up to the first that works if the ledger has no active meter yet.
-fn read(hardware: &Hardware, sources: &[&Source], ledger: &Mutex<Ledger>) {
+fn read(hardware: &Hardware, sources: &[&Source], meters: &mut OpenMeters, ledger: &Mutex<Ledger>) {
     let (is_probing, mut no_bmc) = (ledger.lock().active().is_none(), false);
     for source in sources {
         if source.link == Link::Ipmi && no_bmc {
             continue;
         }
-        let worked = (source.open)(hardware).and_then(|mut meter| {
-            for _ in 0..TRIES {
-                let (asked, reading) = (os::now(), meter.read()?);
-                let mut ledger = ledger.lock();
-                let is_used = ledger.record(source.name, &reading, asked, os::now());
-                if is_used && ledger.meter(source.name).is_none_or(|meter| !meter.awaits_confirmation()) {
-                    break;
+        let worked =
+            meters.remove(source.name).map_or_else(|| (source.open)(hardware), Ok).and_then(|mut meter| {
+                for _ in 0..TRIES {
+                    let (asked, reading) = (os::now(), meter.read()?);
+                    let mut ledger = ledger.lock();
+                    let is_used = ledger.record(source.name, &reading, asked, os::now());
+                    if is_used && ledger.meter(source.name).is_none_or(|meter| !meter.awaits_confirmation()) {
+                        break;
+                    }
+                    drop(ledger);
+                    std::thread::sleep(FRESH);
                 }
-                drop(ledger);
-                std::thread::sleep(FRESH);
-            }
-            Ok(())
-        });
+                meters.insert(source.name, meter);
+                Ok(())
+            });
         match worked {
             Ok(()) if is_probing => break,
             Ok(()) => {}

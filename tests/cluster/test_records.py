@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from .bmc import Kind
 from .jobs import Job, charges, span_bounds
 from .node import Node
 from .slurm import Cluster, cluster, wait_for
@@ -125,3 +126,31 @@ def test_records_of_a_suspended_job_leave_out_the_pause() -> None:
         _assert_agrees(receipt, _in_sacct(slurm, job.id))
         assert receipt["joules"] <= node.power.between(began, time.monotonic()) - pause
         assert any(point["watts"] == 0 for point in receipt["timeline"]), receipt
+
+
+def test_the_record_of_a_job_that_ends_without_slurmd_stops_there_while_another_reads_on() -> None:
+    with cluster(node := Node(kind=Kind.DCMI), acct_gather=f"EnergyRecordDir={_FOLDER}") as slurm:
+        slurm.run(f"mkdir -p {_FOLDER}")
+        ending, running = (Job(slurm, options="--ntasks=1 --mem=100").start(watts=0) for _ in range(2))
+
+        def await_requests(count: int) -> None:
+            enough = len(node.bmc.requests) + count
+            wait_for("readings", lambda: len(node.bmc.requests) >= enough)
+
+        await_requests(3)
+        slurm.stop_slurmd(node, "KILL")
+        ending.release()
+        wait_for("the task to end", lambda: len(node.marks[ending.label]) == 2)
+        await_requests(15)
+        slurm.start_slurmd(node)
+        running.finish()
+
+        def recorded() -> int | None:
+            found = json.loads(slurm.run(f"sjoule job --json {ending.job.id} 2>/dev/null || echo null"))
+            return found["nodes"][0]["joules"] if found and found["nodes"] else None
+
+        ending.finish()
+        slurm.run(f"scancel {ending.job.id}")
+        marks = node.marks[ending.label]
+        bounds = span_bounds(node, (ending.launched, marks[-1]), marks, resolution=2)
+        assert bounds.admit(joules := wait_for("its record", recorded)), f"the record has {joules} J, not {bounds}"

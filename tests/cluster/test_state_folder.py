@@ -2,6 +2,7 @@
 
 import time
 
+from .bmc import Kind
 from .jobs import Job
 from .node import Node
 from .slurm import Cluster, cluster, wait_for
@@ -108,3 +109,29 @@ def test_on_a_disk_a_step_writes_nothing_while_slurmd_runs_and_is_right_across_i
         time.sleep(2)
         assert slurm.run("ls /var/lib/sjoule/n1/steps") == ""
         spanning.check()
+
+
+def test_steps_that_slurmd_has_left_in_an_old_state_folder_share_readings_and_follow_the_watts() -> None:
+    with cluster(node := Node(kind=Kind.DCMI)) as slurm:
+        job = Job(slurm)
+        first, *others = (job.start(watts=0) for _ in range(6))
+        # The period keeps the new slurmd's requests out of the count.
+        slurm.sandbox.write("/etc/slurm/acct_gather.conf", "EnergyStateDir=/run/moved\nEnergyIPMIFrequency=3600\n")
+        slurm.reconfigure()
+        for made in ("/run/moved/n1/summary2", "/run/sjoule/n1/direct2"):
+            wait_for(made, slurm.sandbox.path(made).exists)
+
+        def draw_more(watts: float) -> None:
+            """For 16 requests. A few of them open the meter, or confirm the change."""
+            began = node.power.add(watts)
+            wait_for("the steps' readings", lambda: sum(at > began for at in node.bmc.requests) >= 16)
+            assert time.monotonic() - began >= 5, "the steps do not share their readings"
+
+        draw_more(750)
+        # If one of these has been reading for all, the first step must take over.
+        for step in others:
+            step.finish()
+        draw_more(1500)
+        for step in (first, *others):
+            step.check(resolution=1)
+        assert not slurm.errors(node)
