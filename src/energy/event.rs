@@ -35,8 +35,6 @@ pub enum EventKind {
         meter: Power,
         parts: Power,
     },
-    /// The node's meter follows the load, but moves by less than the fast meters do.
-    FastMetersReadHigh {
-        gain: f64,
-    },
+    /// The node's meter follows the processors' load, but only with this gain. `None` withdraws that.
+    RaplReadsHigh(Option<f64>),
 }

@@ -4,15 +4,19 @@
 //! Reading ─▶ meters ─────────▶ node ──────────────▶ accounts ─▶ Statement, Summary, Period
 //!            each channel's    the node's energy    each step's
 //!            recent totals     in any recent span   and job's part
+//!                 │                ▲                    ▲
+//!                 └──▶ estimator ──┴─the model          │
+//!                          └─────────corrections────────┘
 //! ```
 //!
-//! The [`Ledger`] holds all three. It keeps the last few seconds open, and any gap in the readings, because
+//! The [`Ledger`] holds them all. It keeps the last few seconds open, and any gap in the readings, because
 //! a later reading can change what is known about them. Older time is settled into the accounts.
 //!
 //! Fields are public so that `state::schema` can store them.
 #![forbid(unsafe_code)]
 
 pub mod accounts;
+pub mod estimator;
 mod event;
 mod fault;
 pub mod ledger;
@@ -20,8 +24,8 @@ pub mod meters;
 pub mod node;
 mod reading;
 mod rules;
-#[cfg(test)]
-mod simulation;
+#[cfg(any(test, feature = "internals"))]
+pub mod simulation;
 mod step_figure;
 mod summary;
 mod units;
@@ -30,6 +34,7 @@ mod usage;
 use std::time::Duration;
 
 pub use accounts::{JobId, JobUse, Pause, StepId, StepInfo};
+pub use estimator::learned::{Fit, Gain, Response};
 pub use event::{Event, EventKind};
 pub use fault::{Fault, FaultKind};
 pub use ledger::Ledger;
@@ -37,7 +42,7 @@ pub use meters::health::{Health, Status};
 pub use reading::{Counter, Coverage, GpuDevice, Odometer, Part, Reading, Sample, Value, Wrap};
 pub use rules::{Attribution, GPUS_ALONE, GpuPolicy, Rules};
 pub use step_figure::{Statement, StepFigure};
-pub use summary::{Component, JobSummary, MeterSummary, StepSummary, Summary};
+pub use summary::{Component, JobSummary, MeterSummary, ModelSummary, StepSummary, Summary};
 pub use units::{Energy, Fraction, Moment, Power};
 pub use usage::{GpuUsage, JobPeriod, JobUsage, Period, PowerSpan};
 

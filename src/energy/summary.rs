@@ -1,6 +1,10 @@
 //! The ledger's figures as people and tools see them.
 
-use super::{Attribution, Coverage, Energy, Fault, JobId, JobUsage, Moment, Power, Status};
+use std::time::Duration;
+
+use super::{
+    Attribution, Coverage, Energy, Fault, Fit, Gain, JobId, JobUsage, Moment, Power, Response, Status,
+};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Summary {
@@ -34,8 +38,17 @@ pub struct Summary {
     pub partial: bool,
     /// Whether the node's meter was seen to follow the GPUs' load. `None` until there has been one.
     pub follows_gpus: Option<bool>,
-    /// The watts that the node draws for each watt of its fast meters, once that is learned.
-    pub gain: Option<f64>,
+    /// What was learned of the node, once its meter has been compared with the fast ones.
+    pub model: Option<ModelSummary>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct ModelSummary {
+    /// If not, the node's meter is a quick counter, and the model only fills its gaps.
+    pub gives_total: bool,
+    /// It has a gain only for the fast meters that the node has, and its rest includes the fans.
+    pub fit: Fit,
+    pub response: Response,
 }
 
 /// One entry of the breakdown: `cpu`, `memory`, a GPU or a sensor label.
@@ -79,6 +92,29 @@ pub struct JobSummary {
     pub usage: JobUsage,
 }
 
+impl ModelSummary {
+    fn coarse(mut self) -> Self {
+        let round = |factor: f64| (factor * 1000.0).round() / 1000.0;
+        let (fit, response) = (&mut self.fit, &mut self.response);
+        for gain in [&mut fit.cpu, &mut fit.gpus, &mut fit.fans].into_iter().flatten() {
+            *gain = Gain {
+                value: round(gain.value),
+                doubt: round(gain.doubt),
+                seen: Duration::from_secs(gain.seen.as_secs()),
+            };
+        }
+        for time in [&mut response.window, &mut response.delay, &mut response.refresh].into_iter().flatten() {
+            *time = Duration::from_millis(100) * (time.as_secs_f64() * 10.0).round() as u32;
+        }
+        (fit.rest, response.resolution) = (
+            fit.rest.map(|rest| Power::from_watts(rest.as_f64().round())),
+            response.resolution.map(Power::rounded),
+        );
+        response.noise = response.noise.map(round);
+        self
+    }
+}
+
 impl Summary {
     /// In whole joules and watts, which is all that users other than root may see: finer readings
     /// of power leak what the processor is computing.
@@ -91,7 +127,7 @@ impl Summary {
             (*energy, *power) = (energy.rounded(), power.map(Power::rounded));
         }
         self.jobs.iter_mut().for_each(|job| job.usage = job.usage.rounded());
-        self.gain = self.gain.map(|gain| (gain * 1000.0).round() / 1000.0);
+        self.model = self.model.map(ModelSummary::coarse);
         self.unattributed = self.unattributed.map(Energy::rounded);
         self.idle_power = self.idle_power.map(Power::rounded);
         self

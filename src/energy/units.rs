@@ -205,6 +205,16 @@ pub struct Moment(pub u64);
 impl Moment {
     pub const BOOT: Self = Self(0);
 
+    /// A time before the boot gives the boot.
+    pub fn from_seconds(seconds: f64) -> Self {
+        Self((seconds * MICRO as f64) as u64)
+    }
+
+    /// The seconds since the boot.
+    pub fn seconds(self) -> f64 {
+        self.0 as f64 / MICRO as f64
+    }
+
     /// The time that has passed since `earlier`; zero if that is in fact later.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_micros(self.0.saturating_sub(earlier.0))

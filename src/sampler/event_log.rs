@@ -30,7 +30,9 @@ impl EventLog {
             EventKind::Absent(_)
             | EventKind::Failing(..)
             | EventKind::AttemptFailed(_)
-            | EventKind::Recovered => None,
+            | EventKind::Recovered
+            | EventKind::FollowsGpus(_)
+            | EventKind::RaplReadsHigh(_) => None,
             EventKind::Warning(text) => Some(format!("{subject} {text}")),
             EventKind::Counter(event) => {
                 Some(format!("{subject} counter {:?}", std::mem::discriminant(event)))
@@ -80,10 +82,11 @@ fn describe(kind: &EventKind) -> (Level, String) {
             Level::Warn,
             format!("it reads {meter}, but the processors and GPUs alone read {parts}; using those until it is seen to follow the load; run `sjoule compare`"),
         ),
-        EventKind::FastMetersReadHigh { gain } => (
+        EventKind::RaplReadsHigh(Some(gain)) => (
             Level::Warn,
-            format!("it follows the load, but moves by only {:.0}% of what RAPL and the GPUs read; trusting it over them; run `sjoule compare`", gain * 100.0),
+            format!("it follows the load, but moves by only {:.0}% of what RAPL reads; trusting it over RAPL; run `sjoule compare`", gain * 100.0),
         ),
+        EventKind::RaplReadsHigh(None) => (Level::Info, "it agrees with RAPL again".into()),
     }
 }
 

@@ -42,15 +42,20 @@ impl Reader<'_> {
     }
 }
 
-/// Gives each listed field of each struct its tag. Fields after `..` are not stored.
+/// Gives each listed field of each struct its tag. Fields after `..` are not stored. The tags under `retired` are
+/// those of earlier releases: they are skipped when read, and written if a function gives their value.
 macro_rules! structs {
-    ($($name:ident { $($tag:literal: $field:ident),* $(, ..$transient:ident)* $(,)? })*) => {$(
+    ($(
+        $name:ident { $($tag:literal: $field:ident),* $(, ..$transient:ident)* $(,)? }
+        $([retired $($old:literal $(=> $derive:path)?),*])?
+    )*) => {$(
         impl Codec for $name {
             fn write(&self, out: &mut Writer) {
                 // This fails to compile if the struct has a field that is not listed.
                 let Self { $($field,)* $($transient: _,)* } = self;
-                let _ = out.map([$($tag),*].len() as u64);
+                let _ = out.map([$(stringify!($tag),)* $($($(stringify!($derive),)?)*)?].len() as u64);
                 $(u32::write(&$tag, out); $field.write(out);)*
+                $($(let _tag: u32 = $old; $(_tag.write(out); $derive(self).write(out);)?)*)?
             }
 
             fn read(input: &mut Reader<'_>) -> Result<Self, Error> {
@@ -58,6 +63,7 @@ macro_rules! structs {
                 for _ in 0..input.map_length()? {
                     match input.cbor.u32()? {
                         $($tag => value.$field = Codec::read(input)?,)*
+                        $($($old => input.cbor.skip()?,)*)?
                         _ => input.skip_unknown()?,
                     }
                 }

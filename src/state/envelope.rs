@@ -12,7 +12,8 @@
 
 use std::sync::OnceLock;
 
-use super::codec::{Codec, Reader, Writer};
+use super::codec::{Codec, Error, Reader, Writer};
+use super::release02;
 use crate::energy::{Ledger, StepInfo, Summary};
 
 const MAGIC: &[u8; 6] = b"sjoule";
@@ -24,10 +25,19 @@ pub type BootId = [u8; 16];
 /// A value that is a whole file or message.
 pub trait Stored: Codec {
     const KIND: u8;
+
+    /// Takes over what an earlier release stored under retired tags. `input` is at the value's start.
+    fn migrate(&mut self, _input: &mut Reader<'_>) -> Result<(), Error> {
+        Ok(())
+    }
 }
 
 impl Stored for Ledger {
     const KIND: u8 = b'L';
+
+    fn migrate(&mut self, input: &mut Reader<'_>) -> Result<(), Error> {
+        release02::migrate(self, input)
+    }
 }
 
 impl Stored for Summary {
@@ -102,7 +112,9 @@ pub fn encode<T: Stored>(value: &T, boot: BootId) -> Vec<u8> {
 
 pub fn decode<T: Stored>(bytes: &[u8]) -> Result<Decoded<T>, Damage> {
     let (boot, value) = unseal(bytes, T::KIND, VERSION)?;
-    let mut input = Reader { cbor: minicbor::Decoder::new(value), is_complete: true };
-    let value = T::read(&mut input).map_err(|_| Damage::Malformed)?;
+    let reader = || Reader { cbor: minicbor::Decoder::new(value), is_complete: true };
+    let mut input = reader();
+    let mut value = T::read(&mut input).map_err(|_| Damage::Malformed)?;
+    value.migrate(&mut reader()).map_err(|_| Damage::Malformed)?;
     Ok(Decoded { value, boot, is_complete: input.is_complete })
 }

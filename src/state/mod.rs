@@ -10,6 +10,7 @@ pub mod envelope;
 pub mod format1;
 pub mod ledger_file;
 pub mod protocol;
+mod release02;
 mod schema;
 pub mod step_file;
 pub mod trace_messages;

@@ -1,8 +1,8 @@
 //! Format 2: the tag of every field and variant that is stored or sent.
 //!
 //! The tags are the format, and the names are not, so a field or a type can be renamed freely. To add a field or a
-//! variant, give it a new tag. To change a field's type or meaning, give it a new tag too, and never use the old one
-//! again. Energy is in microjoules, power in microwatts, and time in microseconds.
+//! variant, give it a new tag. To change a field's type or meaning, give it a new tag too, and retire the old
+//! one. Energy is in microjoules, power in microwatts, and time in microseconds.
 #![allow(
     unused_parens,
     clippy::double_parens,
@@ -11,22 +11,21 @@
 
 use super::codec::{Codec, Error, Reader, Writer, enums, numbers, structs};
 use super::protocol::{Reply, Request};
+use super::release02;
 use crate::energy::accounts::job::JobAccount;
 use crate::energy::accounts::shares::{ShareState, Tenancy};
 use crate::energy::accounts::split::Tenant;
 use crate::energy::accounts::{Accounts, IdlePower, NodeTotals, StepAccount};
-use crate::energy::ledger::corrections::Outage;
+use crate::energy::estimator::learned::Learned;
 use crate::energy::ledger::periods::Recorded;
 use crate::energy::ledger::settling::Interval;
 use crate::energy::meters::MeterState;
-use crate::energy::meters::channel::Channel;
+use crate::energy::meters::channel::{Booked, Channel};
 use crate::energy::meters::counter::CounterTracker;
 use crate::energy::meters::history::{History, OpenEdge, Point};
 use crate::energy::node::Node;
 use crate::energy::node::basis::Basis;
-use crate::energy::node::comparison::{Comparison, FastPower, FastTrend, SteadyPoint};
-use crate::energy::node::model::{Learned, Model};
-use crate::energy::node::plateau::Plateau;
+use crate::energy::node::model::{Model, Parts};
 use crate::energy::*;
 
 numbers!(Energy, Power, Moment, Fraction, GpuDevice);
@@ -56,8 +55,9 @@ structs! {
     Summary {
         0: at, 1: active, 2: read_at, 3: gpus_added, 4: energy, 5: estimated, 6: power, 7: mean_power,
         8: components, 9: meters, 10: attribution, 11: steps, 12: jobs, 13: unattributed, 14: idle_power,
-        15: began, 16: partial, 17: follows_gpus, 18: gain,
-    }
+        15: began, 16: partial, 17: follows_gpus, 19: model,
+    } [retired 18]
+    ModelSummary { 0: gives_total, 1: fit, 2: response }
     MeterSummary { 0: name, 1: status, 2: fault, 3: coverage, 4: watts_only, 5: read_at }
     StepSummary { 0: name, 1: job, 2: began, 3: energy, 4: power }
     JobSummary { 0: id, 1: energy, 2: power, 3: began, 4: usage }
@@ -70,13 +70,11 @@ structs! {
 // The ledger.
 structs! {
     Ledger {
-        0: rules, 1: next_rules, 2: meters, 3: node, 4: began, 5: accounts, 6: settled, 7: open, 8: edges,
-        9: unsurveyed, 10: booked, 11: revocable, 12: outage, 13: withheld, 14: shown, 15: shown_unallocated,
-        16: recorded, 17: periods, ..events,
-    }
+        0: rules, 1: next_rules, 2: meters, 4: began, 5: accounts, 6: settled, 7: open, 8: edges, 9: unsurveyed,
+        13: withheld, 14: shown, 15: shown_unallocated, 16: recorded, 17: periods, 18: node, ..events, ..past_shares,
+    } [retired 3 => release02::node, 10 => release02::booked, 11, 12]
     Rules { 0: order, 1: gpus, 2: attribution, 3: idle, 4: limit, 5: extrapolate, 6: calibration, 7: fusion }
-    Interval { 0: to, 1: level, 2: busy_gpus, 3: tenancies }
-    Outage { 0: meter, 1: since, 2: total, 3: gpus_added }
+    Interval { 0: to, 2: busy_gpus, 3: tenancies, 4: model } [retired 1 => release02::level]
     Recorded { 0: to, 1: totals }
     Period {
         0: from, 1: to, 2: wall_to, 3: meter, 4: status, 5: partial, 6: attribution, 7: calibration,
@@ -91,8 +89,9 @@ structs! {
     Health { 0: last_good, 1: fault, 2: failures }
     Channel {
         0: key, 1: part, 2: counted, 3: history, 4: power, 5: lowest, 6: highest, 7: counter, 8: held_counter,
-        9: held_watts, 10: odometer, 11: missing_since, 12: lost_at, 13: released, 14: shown,
+        9: held_watts, 10: odometer, 11: missing_since, 12: lost_at, 13: released, 14: shown, 15: booked,
     }
+    Booked { 0: total, 1: since, 2: estimated, 3: without_gpus }
     CounterTracker {
         0: raw, 1: changed_at, 2: first_seen, 3: last_seen, 4: timed, 5: tick, 6: ticks, 7: suspect,
     }
@@ -103,18 +102,14 @@ structs! {
 
 // Its model of the node.
 structs! {
-    Node { 0: basis, 1: model }
-    Basis { 0: active, 1: meter, 2: modelled, 3: fast, 4: covered, 5: added, 6: gpus_added }
-    Model { 0: learned, 1: rest, 2: level, 3: fast, 4: comparison }
-    Learned { 0: gains, 1: delay, 2: follows_gpus }
-    FastTrend { 0: latest, 1: smooth, 2: plateau, 3: low, 4: high }
-    FastPower { 0: cpu, 1: gpus }
-    Comparison {
-        0: meter, 1: steady, 2: base, 3: fast_when_moved, 4: departed_at, 5: is_timed, 6: ignored_since,
-        7: debt, 8: debt_origin,
-    }
-    SteadyPoint { 0: at, 1: fast, 2: meter }
-    Plateau { 0: since, 1: until, 2: low, 3: high, 4: mean, 5: last }
+    Node { 0: basis, 1: model, 2: learned, ..estimator, ..verdicts }
+    Basis { 0: active, 1: meter, 2: modelled, 3: fast, 5: added, 6: gpus_added } [retired 4 => release02::covered]
+    Model { 0: gains, 1: rest, 2: least }
+    Parts { 0: cpu, 1: gpus }
+    Learned { 0: fit, 1: responses, 2: follows_gpus }
+    Fit { 0: cpu, 1: gpus, 2: fans, 3: rest }
+    Gain { 0: value, 1: doubt, 2: seen }
+    Response { 0: window, 1: delay, 2: refresh, 3: resolution, 4: noise }
 }
 
 // Its accounts.

@@ -139,7 +139,7 @@ fn full_ledger() -> (Ledger, StepInfo) {
         ledger.cut(now, Some(&[usage(1), usage(2)]));
     }
     ledger.meters[0].channels[0].history.open_edge = Some(Default::default());
-    ledger.take_events();
+    (ledger.events, ledger.past_shares, ledger.node.estimator, ledger.node.verdicts) = Default::default();
     (ledger, suspended)
 }
 
@@ -186,7 +186,8 @@ fn check_reads_back<T: Stored + PartialEq + std::fmt::Debug>(value: &T) {
 #[test]
 fn every_struct_at_every_level_can_gain_a_field() {
     let (ledger, info) = full_ledger();
-    assert!(ledger.outage.is_some() && ledger.node.model.comparison.is_some() && !ledger.periods.is_empty());
+    let replaced = ledger.meter("xcc").unwrap().channels[0].booked;
+    assert!(replaced.is_some() && !ledger.node.learned.responses.is_empty() && !ledger.periods.is_empty());
     check_reads_back(&ledger);
     check_reads_back(&ledger.summary(at(70.0)));
     check_reads_back(&Reply { at: at(70.0), statement: ledger.statement(info.id, at(70.0)) });
@@ -225,7 +226,7 @@ fn format_2_opens_whole_and_its_step_goes_on() {
             .iter()
             .map(|job| (job.id, job.energy, job.usage.cpu, job.usage.timeline.len()))
             .collect();
-        (jobs, Summary { jobs: Vec::new(), ..summary })
+        (jobs, Summary { jobs: Vec::new(), model: None, ..summary })
     };
     assert_eq!(figures(ledger.summary(at(70.0)).coarse()), figures(summary.value.clone()));
     assert_eq!(

@@ -49,6 +49,6 @@ pub fn busy_node(second: u64) -> Summary {
         began: Some(at(-900.0)),
         partial: false,
         follows_gpus: None,
-        gain: None,
+        model: None,
     }
 }

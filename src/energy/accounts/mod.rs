@@ -75,6 +75,22 @@ pub struct IdlePower {
     pub evidence: Duration,
 }
 
+/// What the time from `since` on was charged too little. It goes only to the accounts that have run since then, so
+/// none pays for a time before it began. What they do not take is unallocated.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Correction {
+    pub since: Moment,
+    pub energy: Energy,
+    /// How much of that time's charge is no longer an estimate.
+    pub estimated: Energy,
+}
+
+impl Correction {
+    pub fn new(since: Moment, energy: Energy) -> Self {
+        Self { since, energy, estimated: Energy::ZERO }
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Accounts {
     pub node: NodeTotals,
@@ -101,16 +117,18 @@ impl Accounts {
         }
     }
 
-    /// Applies what a meter has shown of a gap that began at `since` and was settled on an estimate. `estimate` is
-    /// how much of that no longer is one. Only accounts that ran through all of the gap change: nothing tells when
-    /// in it the energy was used.
-    pub fn correct(&mut self, change: Energy, estimate: Energy, since: Moment, is_shared: bool) {
-        let parts = self.parts_since(since, is_shared, change < Energy::ZERO);
-        let charged = if is_shared { parts.values().map(|&part| change * part).sum() } else { change };
-        self.node.energy += change;
-        self.node.estimated = (self.node.estimated - estimate).max(Energy::ZERO);
-        self.node.unallocated += if parts.is_empty() { change } else { change - charged };
-        self.charge_parts(&parts, Fraction::ONE, (change, estimate), since);
+    /// `parts` has the part of each job that takes one.
+    pub fn correct(&mut self, correction: Correction, parts: &BTreeMap<JobId, Fraction>, is_shared: bool) {
+        let energy = correction.energy;
+        let charged = if is_shared || parts.is_empty() {
+            parts.values().map(|&part| energy * part).sum()
+        } else {
+            energy
+        };
+        self.node.energy += energy;
+        self.node.estimated = (self.node.estimated - correction.estimated).max(Energy::ZERO);
+        self.node.unallocated = (self.node.unallocated + energy - charged).max(Energy::ZERO);
+        self.charge_parts(correction, parts, Fraction::ONE);
     }
 
     /// Removes a job that has ended. If Slurm was told more for it than a later reading bears out, the jobs that
@@ -121,11 +139,11 @@ impl Accounts {
         let parts =
             if excess > Energy::ZERO { self.parts_since(job.began, true, true) } else { BTreeMap::new() };
         self.node.unallocated -= excess - parts.values().map(|&part| excess * part).sum();
-        self.charge_parts(&parts, Fraction::default(), (Energy::ZERO - excess, Energy::ZERO), job.began);
+        self.charge_parts(Correction::new(job.began, Energy::ZERO - excess), &parts, Fraction::default());
     }
 
     /// Each job that has run since `since`, with its recent part of the node. With `fill`, they add up to one.
-    fn parts_since(&self, since: Moment, is_shared: bool, fill: bool) -> BTreeMap<JobId, Fraction> {
+    pub fn parts_since(&self, since: Moment, is_shared: bool, fill: bool) -> BTreeMap<JobId, Fraction> {
         let jobs = self.jobs.iter().filter(|(_, job)| job.is_running() && job.running_since <= since + FRESH);
         let equal = Fraction::new(1, self.jobs.len() as u64);
         let weight = |job: &JobAccount| job.share.recent.unwrap_or(equal).billionths();
@@ -136,13 +154,8 @@ impl Accounts {
     }
 
     /// `outside` is the part of a command outside Slurm.
-    fn charge_parts(
-        &mut self,
-        parts: &BTreeMap<JobId, Fraction>,
-        outside: Fraction,
-        (change, estimate): (Energy, Energy),
-        since: Moment,
-    ) {
+    fn charge_parts(&mut self, correction: Correction, parts: &BTreeMap<JobId, Fraction>, outside: Fraction) {
+        let Correction { since, energy: change, estimated: estimate } = correction;
         for step in self.steps.values_mut().filter(|step| step.since <= since + FRESH) {
             step.energy +=
                 change * step.job.map_or(outside, |id| parts.get(&id).copied().unwrap_or_default());

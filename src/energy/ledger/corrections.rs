@@ -1,96 +1,173 @@
-//! Keeps the settled time right when a long gap ends, and when other meters take over.
+//! Keeps the settled time right: when a long gap ends, when the estimator finds a wrong charge, and when other
+//! meters take over.
+
+use std::collections::BTreeMap;
 
 use super::Ledger;
-use crate::energy::meters::channel::Channel;
-use crate::energy::node::{self, basis::Basis};
-use crate::energy::{Energy, Moment};
+use crate::energy::accounts::Correction;
+use crate::energy::meters::channel::{Booked, Channel};
+use crate::energy::meters::counter::STANDSTILL;
+use crate::energy::node::basis::Basis;
+use crate::energy::{Coverage, Energy, Fraction, JobId, Moment};
 
-/// A counter that has failed, and for which another meter stands in.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Outage {
-    pub meter: String,
-    /// Its last reading.
-    pub since: Moment,
-    /// Where its total would stand at `Ledger::settled`, by what the accounts were charged.
-    pub total: Energy,
-    /// Whether the GPUs were added to it.
-    pub gpus_added: bool,
+/// What a channel has to do with the node's total.
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    /// It is added to it.
+    Added,
+    /// It belongs to the node's meter, and gives the total.
+    Own,
+    /// It is the node's counter, but coarse. The model gives the total, and keeps to it.
+    Coarse,
+    /// It is a counter of the node that has failed. If it returns, its figure replaces what stood in for it.
+    Replaced,
+    None,
+}
+
+/// What the accounts were charged for the node, before calibration.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Charged {
+    pub energy: Energy,
+    pub gpus: Energy,
+    /// This one is after calibration, as the accounts have it.
+    pub estimated: Energy,
 }
 
 impl Ledger {
-    /// The channel of the node's own counter, where that gives the total.
-    pub(super) fn counter(&self) -> Option<&Channel> {
-        let own = node::channels(&self.meters, &self.node.basis.meter).next();
-        own.filter(|channel| channel.counter.is_some() && !self.node.basis.modelled)
-    }
-
-    /// Corrects the accounts if a reading has changed what is known of the settled time.
-    pub(super) fn correct(&mut self) {
-        let total = self.node.measured_total(&self.meters, self.settled);
-        let change = total - std::mem::replace(&mut self.booked, total);
-        let ended_gap = self.counter().and_then(|counter| counter.history.around(self.settled).1);
-        let revoked =
-            ended_gap.map(|end| (std::mem::take(&mut self.revocable), end)).filter(|(_, end)| !end.estimated);
-        let revoked = revoked.map_or(Energy::ZERO, |(estimate, _)| estimate);
-        if change == Energy::ZERO && revoked == Energy::ZERO {
-            return;
+    /// Calls `update` with each counted channel, its role, and what is booked for it, and stores the result.
+    fn update_booked(&mut self, mut update: impl FnMut(&Self, &Channel, Role) -> Option<Booked>) {
+        for meter in 0..self.meters.len() {
+            for index in 0..self.meters[meter].channels.len() {
+                let (state, basis) = (&self.meters[meter], &self.node.basis);
+                let channel = &state.channels[index];
+                let is_counter = channel.counter.is_some() && state.coverage == Some(Coverage::WholeNode);
+                let role = match basis.meter.as_ref() == Some(&state.name) {
+                    _ if !channel.counted || channel.read_at().is_none() => Role::None,
+                    true if !basis.modelled => Role::Own,
+                    true if is_counter => Role::Coarse,
+                    false if is_counter => Role::Replaced,
+                    false if basis.added.contains(&state.name) => Role::Added,
+                    _ => Role::None,
+                };
+                self.meters[meter].channels[index].booked = update(self, channel, role);
+            }
         }
-        let gaps = node::channels(&self.meters, self.node.basis.immediate()).filter_map(|channel| {
-            let (start, end) = channel.history.around(self.settled);
-            Some(end.and(start)?.at)
-        });
-        let (since, change) = (gaps.min().unwrap_or(self.settled), change.times(self.rules.calibration));
-        self.accounts.correct(change, revoked, since, self.is_shared());
-        self.withheld += change;
     }
 
-    /// Takes the meters' totals at `settled` as they now stand, with no correction.
-    pub(super) fn rebase(&mut self) {
-        self.booked = self.node.measured_total(&self.meters, self.settled);
+    fn total_at(&self, channel: &Channel, role: Role, at: Moment) -> Energy {
+        if role == Role::Added {
+            channel.total_at(at)
+        } else {
+            self.node.own_total(&self.meters, channel, at)
+        }
+    }
+
+    /// Notes that the accounts were charged for the time from `from` to `settled`.
+    pub(super) fn book_channels(&mut self, from: Moment, charged: Charged) {
+        self.update_booked(|ledger, channel, role| {
+            let mut booked = channel.booked?;
+            booked.total += match role {
+                Role::Coarse | Role::Replaced if booked.without_gpus => charged.energy - charged.gpus,
+                Role::Coarse | Role::Replaced => charged.energy,
+                _ => ledger.total_at(channel, role, ledger.settled) - ledger.total_at(channel, role, from),
+            };
+            if role != Role::Replaced {
+                booked.since = channel.history.around(ledger.settled).0.map_or(from, |last| last.at);
+            }
+            let is_gap = role == Role::Replaced || channel.read_at() < Some(ledger.settled);
+            if is_gap && role != Role::Added && channel.counter.is_some() {
+                booked.estimated += charged.estimated;
+            }
+            Some(booked)
+        });
+    }
+
+    /// Holds what was booked for each channel against what its readings now show of the settled time.
+    pub fn reconcile(&mut self) {
+        let mut corrections = Vec::new();
+        self.update_booked(|ledger, channel, role| {
+            let (settled, without_gpus) = (ledger.settled, ledger.node.basis.gpus_added);
+            match role {
+                Role::None => return None,
+                Role::Replaced => return channel.booked,
+                _ if channel.booked.is_some() && channel.read_at() < Some(settled) => return channel.booked,
+                _ => {}
+            }
+            let total = ledger.total_at(channel, role, settled);
+            if let Some(Booked { since, estimated, total: booked, .. }) = channel.booked {
+                let next = channel.history.around(since).1;
+                // Between two ticks, the model knows better than a coarse counter when its energy was used.
+                let is_tick =
+                    role == Role::Coarse && next.is_none_or(|next| next.at.since(since) <= STANDSTILL);
+                // A counter that restarted knows its gap no better than the accounts do.
+                let has_restarted = next.is_some_and(|next| next.estimated)
+                    && channel.counter.is_some()
+                    && role != Role::Added;
+                let since = if is_tick { Moment::BOOT } else { since };
+                corrections.extend((!has_restarted).then_some(Correction {
+                    since,
+                    energy: total - booked,
+                    estimated,
+                }));
+            }
+            let since = channel.history.around(settled).0.map_or(settled, |last| last.at);
+            Some(Booked { total, since, estimated: Energy::ZERO, without_gpus })
+        });
+        for correction in
+            corrections.into_iter().filter(|found| *found != Correction::new(found.since, Energy::ZERO))
+        {
+            let parts = self.accounts.parts_since(
+                correction.since,
+                self.is_shared(),
+                correction.energy < Energy::ZERO,
+            );
+            self.apply(correction, &parts);
+        }
+    }
+
+    /// Takes in what the estimator found. The jobs of a shared node divide it as they divided that time.
+    pub(super) fn correct_model(&mut self, correction: Correction) {
+        let mut parts = self.accounts.parts_since(correction.since, self.is_shared(), false);
+        if let Some((_, past)) = self.past_shares.iter().find(|(to, _)| *to > correction.since) {
+            parts.iter_mut().for_each(|(id, part)| *part = past.get(id).copied().unwrap_or_default());
+        }
+        self.apply(correction, &parts);
+        self.update_booked(|_, channel, role| {
+            let is_modelled = matches!(role, Role::Coarse | Role::Replaced);
+            let change = if is_modelled { correction.energy } else { Energy::ZERO };
+            channel.booked.map(|booked| Booked { total: booked.total + change, ..booked })
+        });
+    }
+
+    fn apply(&mut self, correction: Correction, parts: &BTreeMap<JobId, Fraction>) {
+        let energy = correction.energy.times(self.rules.calibration);
+        self.accounts.correct(Correction { energy, ..correction }, parts, self.is_shared());
+        self.withheld += energy;
     }
 
     pub(super) fn change_basis(&mut self, new: Basis, now: Moment) {
         let old = self.node.basis.clone();
         // The new basis takes over the open time if it only has more meters, or if the old one knew no power.
-        // So does the model when it first has a level: it knows that time better than late watts do.
-        let is_model_ready =
-            new.modelled && Basis { modelled: false, ..new.clone() } == old && self.counter().is_none();
-        if is_model_ready {
-            let level = self.node.model.level.unwrap_or_default();
-            self.open.iter_mut().for_each(|interval| interval.level = level);
-        } else if !new.extends(&old) && self.node.power(&self.meters, now).is_some() {
+        // So does the model when it is first there: it knows that time better than late watts do.
+        let is_counted = self.node.meter(&self.meters).is_some_and(|meter| meter.is_counter());
+        let is_model_ready = new.modelled && Basis { modelled: false, ..new.clone() } == old && !is_counted;
+        if !is_model_ready && !new.extends(&old) && self.node.power(&self.meters, now).is_some() {
             self.settle_all(now);
         }
-        let failed = self
-            .node
-            .meter(&self.meters)
-            .filter(|meter| meter.health.fault.is_some() && self.counter().is_some());
-        if let Some(meter) = failed.filter(|_| new.meter != old.meter && self.outage.is_none()) {
-            let since = self.counter().and_then(Channel::read_at).unwrap_or(now);
-            let total = self.node.meter_total(&self.meters, meter, self.settled);
-            self.outage =
-                Some(Outage { meter: meter.name.clone(), since, total, gpus_added: old.gpus_added });
+        if new.fast != old.fast {
+            (self.node.estimator, self.node.learned.fit.rest) = (None, None);
         }
-        if (&new.meter, &new.fast, &new.covered) != (&old.meter, &old.fast, &old.covered) {
-            self.node.model.restart();
+        if new.meter.is_some() && new.meter != old.meter {
+            (self.node.estimator, self.node.verdicts) = Default::default();
+        }
+        // Only a counter that has failed is held against what stands in for it.
+        let is_dropped = |name: &String| old.meter.as_ref() == Some(name) && new.meter != old.meter;
+        for meter in
+            self.meters.iter_mut().filter(|meter| is_dropped(&meter.name) && meter.health.fault.is_none())
+        {
+            meter.channels.iter_mut().for_each(|channel| channel.booked = None);
         }
         self.node.basis = new;
-        self.rebase();
-        if let Some(outage) =
-            self.outage.take_if(|outage| self.node.basis.meter.as_ref() == Some(&outage.meter))
-        {
-            self.fail_back(&outage);
-        }
-    }
-
-    /// If the counter kept running, its figure replaces what the stand-in gave.
-    fn fail_back(&mut self, outage: &Outage) {
-        let revoked = std::mem::take(&mut self.revocable);
-        let Some(counter) = self.counter() else { return };
-        if counter.estimated_time(outage.since, self.settled).is_zero() {
-            let change = (counter.total_at(self.settled) - outage.total).times(self.rules.calibration);
-            self.accounts.correct(change, revoked, outage.since, self.is_shared());
-            self.withheld += change;
-        }
+        self.reconcile();
     }
 }

@@ -6,8 +6,8 @@ use crate::energy::meters::MeterState;
 use crate::energy::meters::channel::Channel;
 use crate::energy::node;
 use crate::energy::{
-    Component, Energy, JobSummary, JobUsage, MeterSummary, Moment, POWER_WINDOW, Part, Power, RECENT,
-    StepSummary, Summary,
+    Component, Energy, Fit, Gain, JobSummary, JobUsage, MeterSummary, ModelSummary, Moment, POWER_WINDOW,
+    Part, Power, RECENT, StepSummary, Summary,
 };
 
 impl Ledger {
@@ -50,14 +50,17 @@ impl Ledger {
     }
 
     fn energy_until(&self, until: Moment) -> Energy {
-        let (mut rest, mut from) = (Energy::ZERO, self.settled);
-        for interval in &self.open {
-            rest += interval.level * interval.to.min(until).since(from);
-            from = interval.to;
+        let open = if self.node.basis.modelled { &self.open[..] } else { &[] };
+        let ends = open
+            .iter()
+            .take_while(|interval| interval.to < until)
+            .map(|interval| (interval.to, interval.model));
+        let last = open.iter().find(|interval| interval.to >= until).and_then(|interval| interval.model);
+        let (mut energy, mut from) = (Energy::ZERO, self.settled);
+        for (to, model) in ends.chain([(until, last)]) {
+            energy += self.node.energy(&self.meters, std::mem::replace(&mut from, to), to, model);
         }
-        rest += self.node.model.level.unwrap_or_default() * until.since(from);
-        self.accounts.node.energy
-            + self.node.energy(&self.meters, self.settled, until, rest).times(self.rules.calibration)
+        self.accounts.node.energy + energy.times(self.rules.calibration)
     }
 
     /// The node's recent power. It is unknown if nothing has measured the node for a while.
@@ -65,7 +68,7 @@ impl Ledger {
         let is_current =
             self.active().is_none_or(|name| self.meter(name).is_some_and(|meter| meter.is_current(now)));
         let power =
-            self.node.power(&self.meters, now).filter(|_| is_current || !self.node.basis.covered.is_empty());
+            self.node.power(&self.meters, now).filter(|_| is_current || !self.node.basis.fast.is_empty());
         power.map(|power| power.times(self.rules.calibration))
     }
 
@@ -126,7 +129,7 @@ impl Ledger {
             let usage = JobUsage::fitted(job.usage.clone());
             JobSummary { id, energy: usage.energy, power: power_of(Some(id)), began: job.began, usage }
         });
-        let (basis, learned) = (&self.node.basis, &self.node.model.learned);
+        let (basis, learned) = (&self.node.basis, &self.node.learned);
         Summary {
             at: now,
             active: self.source().map(String::from),
@@ -146,8 +149,20 @@ impl Ledger {
             began: self.began,
             partial: basis.is_partial(),
             follows_gpus: learned.follows_gpus,
-            gain: learned.gain(),
+            model: self.model_summary(),
         }
+    }
+
+    fn model_summary(&self) -> Option<ModelSummary> {
+        let (node, fit) = (&self.node, self.node.learned.fit);
+        let watts = node.meter(&self.meters).filter(|meter| !meter.is_counter());
+        let response = watts.and_then(|meter| node.learned.responses.get(&meter.name));
+        let gain = |gain: Option<Gain>, of_gpus| gain.filter(|_| node.has_fast(&self.meters, of_gpus));
+        node.usable_model().map(|model| ModelSummary {
+            gives_total: node.basis.modelled,
+            fit: Fit { cpu: gain(fit.cpu, false), gpus: gain(fit.gpus, true), rest: Some(model.rest), ..fit },
+            response: response.copied().unwrap_or_default(),
+        })
     }
 }
 

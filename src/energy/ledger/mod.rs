@@ -1,15 +1,16 @@
 //! All that is known of a node's energy. This file takes in what the meters say.
 
-pub mod corrections;
+mod corrections;
 mod figures;
+mod learning;
 pub mod periods;
 pub mod settling;
 mod spans;
 mod steps;
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use self::corrections::Outage;
 use self::periods::Recorded;
 use self::settling::Interval;
 use super::accounts::Accounts;
@@ -17,8 +18,7 @@ use super::meters::channel::{Channel, Context};
 use super::meters::{self, MeterState};
 use super::node::Node;
 use super::node::basis::{self, Basis};
-use super::node::model::Finding;
-use super::{Coverage, Energy, Event, Fault, Health, Moment, Period, Reading, Rules};
+use super::{Coverage, Energy, Event, Fault, Fraction, Health, JobId, Moment, Period, Reading, Rules};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ledger {
@@ -37,11 +37,6 @@ pub struct Ledger {
     pub edges: Vec<Moment>,
     /// Whether the jobs' use since the last interval is unknown, because no sampler ran.
     pub unsurveyed: bool,
-    /// `Node::measured_total` at `settled`, as the accounts have it.
-    pub booked: Energy,
-    /// The settled estimate that the node's counter would replace if it came back.
-    pub revocable: Energy,
-    pub outage: Option<Outage>,
     /// The part of a correction that the node's total does not show yet, to avoid a jump.
     pub withheld: Energy,
     /// The node's total, and the energy charged to no job, as last shown. Neither ever falls.
@@ -53,6 +48,8 @@ pub struct Ledger {
     pub periods: Vec<Period>,
     /// Not stored. The ledger only collects these, since its lock is never held while logging.
     pub events: Vec<Event>,
+    /// Not stored. With shares, each job's part of the intervals that the estimator has yet to revise, by their ends.
+    pub past_shares: Vec<(Moment, BTreeMap<JobId, Fraction>)>,
 }
 
 impl Ledger {
@@ -71,16 +68,16 @@ impl Ledger {
 
     /// Completes a ledger that was put together from another format, in which `active` gave the total.
     pub fn with_active(mut self, active: Option<String>) -> Self {
-        let current = Basis { active, ..Basis::default() };
-        self.node.basis = Basis::choose(&self.rules, &self.meters, &self.node.model, &current, self.settled);
-        self.rebase();
+        self.node.basis.active = active;
+        self.node.basis = Basis::choose(&self.rules, &self.meters, &self.node, self.settled);
+        self.reconcile();
         self
     }
 
     /// Starts afresh after a reboot, keeping what was learned of the hardware and what waits to be recorded.
     pub fn after_reboot(self, rules: Rules) -> Self {
         let mut ledger = Self { periods: self.periods, ..Self::new(rules) };
-        (ledger.accounts.idle, ledger.node.model.learned) = (self.accounts.idle, self.node.model.learned);
+        (ledger.accounts.idle, ledger.node.learned) = (self.accounts.idle, self.node.learned);
         ledger
     }
 
@@ -91,13 +88,11 @@ impl Ledger {
         let index = self.index_of(meter);
         self.follow_moved_gpu(index, reading);
         let (state, basis) = (&self.meters[index], &self.node.basis);
-        let is_shaped = basis.meter.as_deref() == Some(meter)
-            && self.node.model.level.is_some()
-            && !basis.covered.is_empty();
-        let last =
-            state.counted().filter_map(Channel::read_at).min().filter(|_| is_shaped && state.is_counter());
-        let expected =
-            last.map(|last| self.node.meter_total(&self.meters, state, asked) - state.total_at(last));
+        let is_shaped = basis.meter.as_deref() == Some(meter) && self.node.usable_model().is_some();
+        let counter = state.counted().next().filter(|_| is_shaped && state.is_counter());
+        let expected = counter.map(|counter| {
+            self.node.own_total(&self.meters, counter, asked) - counter.history.total_at(asked)
+        });
         // The processors' meter shows where in a gap the load changed, and does so better than a step's edge.
         let has_cpu_shape = is_shaped && basis::processors(&self.rules, &self.meters).is_some();
         let context = Context {
@@ -105,6 +100,7 @@ impl Ledger {
             edges: if has_cpu_shape { &[] } else { &self.edges },
             needed_since: self.accounts.steps.values().map(|step| step.since.max(self.settled)).min(),
             expected,
+            is_checked: is_shaped,
         };
         let recorded = self.meters[index].record(reading, asked, context, &mut self.events);
         match &recorded {
@@ -143,8 +139,6 @@ impl Ledger {
             self.settle_all(now);
         }
         self.meters.iter_mut().filter(|state| state.name == meter).for_each(MeterState::deactivate);
-        self.outage.take_if(|outage| outage.meter == meter);
-        self.rebase();
         self.review(now);
     }
 
@@ -185,7 +179,7 @@ impl Ledger {
     /// has nothing to say about them.
     pub fn needs_at_edges(&self, meter: &str) -> bool {
         let basis = &self.node.basis;
-        basis.immediate().chain(&basis.covered).any(|name| name == meter)
+        basis.immediate().chain(&basis.fast).any(|name| name == meter)
             || self.meter(meter).is_some_and(MeterState::is_gpu)
     }
 
@@ -213,30 +207,19 @@ impl Ledger {
             self.meters[to].channels.push(channel);
             self.meters[to].coverage = Some(reading.coverage);
             // The same channels count as before, under other names.
-            self.node.basis =
-                Basis::choose(&self.rules, &self.meters, &self.node.model, &self.node.basis, self.settled);
+            self.node.basis = Basis::choose(&self.rules, &self.meters, &self.node, self.settled);
         }
     }
 
     /// Draws the consequences of a change in what the meters have said.
     fn review(&mut self, now: Moment) {
-        self.correct();
-        match (self.node.observe(&self.meters), self.node.basis.meter.clone()) {
-            (Some(Finding::Event(kind)), Some(meter)) => {
-                self.events.push(Event { meter, channel: None, kind })
-            }
-            (Some(Finding::Frozen), Some(meter)) => {
-                let index = self.index_of(&meter);
-                let state = &mut self.meters[index];
-                state.frozen_at = state.power(now).filter(|_| !state.is_counter());
-            }
-            _ => {}
-        }
+        self.reconcile();
         self.apply_next_rules(now);
-        let basis = Basis::choose(&self.rules, &self.meters, &self.node.model, &self.node.basis, now);
+        let basis = Basis::choose(&self.rules, &self.meters, &self.node, now);
         if basis != self.node.basis {
             self.change_basis(basis, now);
         }
+        self.show_reading_to_estimator();
         self.shown = self.total(now);
     }
 

@@ -4,22 +4,28 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Ledger;
+use super::corrections::Charged;
 use crate::energy::accounts::shares::{self, Tenancy};
 use crate::energy::accounts::span::Span;
 use crate::energy::meters::channel::Channel;
-use crate::energy::{Attribution, Energy, Fraction, JobId, JobUse, Moment, POWER_WINDOW, Power, node};
+use crate::energy::node::model::Model;
+use crate::energy::{Attribution, Energy, Fraction, JobId, JobUse, Moment, POWER_WINDOW, node};
 
 /// A reading can be taken back by one that comes this much later.
 const SETTLE_AFTER: Duration = Duration::from_secs(2);
 /// In a long gap, the oldest intervals are settled on the estimate, so that no more than these stay open.
 const MOST_OPEN: usize = 128;
+/// The node's total takes up a correction at this part of its power, so that it does not jump.
+const CATCH_UP: f64 = 0.1;
+/// A node's first meter may account for this much of the time before it was found.
+const BEFORE_FIRST_METER: Duration = Duration::from_secs(10);
 
 /// The time from the end of the interval before up to `to`, with what the meters' histories do not tell of it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Interval {
     pub to: Moment,
-    /// The model's level.
-    pub level: Power,
+    /// The model as it stood at `to`, if there was one.
+    pub model: Option<Model>,
     pub busy_gpus: Vec<String>,
     /// Only with shares.
     pub tenancies: BTreeMap<JobId, Tenancy>,
@@ -40,6 +46,12 @@ impl Ledger {
                 BTreeMap::new()
             };
             self.open.push(Interval { tenancies, ..self.plain_interval(at) });
+            self.learn(at);
+            for interval in
+                self.open.iter_mut().filter(|interval| interval.to == at || interval.model.is_none())
+            {
+                interval.model = self.node.model;
+            }
             self.note_recent_parts(from, at);
         }
         let is_final = |channel: &&Channel| channel.released || channel.is_lost(at);
@@ -49,7 +61,7 @@ impl Ledger {
             .filter_map(|channel| Some(channel.history.open_edge.map_or(channel.read_at()?, |edge| edge.at)))
             .min();
         // While there is no meter, the first one may yet account for the time before it.
-        let until = read.map_or(at - 5 * SETTLE_AFTER, |read| read.min(at) - SETTLE_AFTER);
+        let until = read.map_or(at - BEFORE_FIRST_METER, |read| read.min(at) - SETTLE_AFTER);
         let ripe = self.open.partition_point(|interval| interval.to <= until);
         self.settle(ripe.max(self.open.len().saturating_sub(MOST_OPEN)));
         if self.is_shared() {
@@ -66,12 +78,7 @@ impl Ledger {
     fn plain_interval(&self, to: Moment) -> Interval {
         let busy = self.meters.iter().filter(|meter| meter.is_gpu() && meter.is_busy());
         let busy_gpus = busy.map(|gpu| gpu.name.clone()).collect();
-        Interval {
-            to,
-            level: self.node.model.level.unwrap_or_default(),
-            busy_gpus,
-            tenancies: BTreeMap::new(),
-        }
+        Interval { to, model: self.node.model, busy_gpus, tenancies: BTreeMap::new() }
     }
 
     /// The time from the last cut to `to`, in which the jobs keep their recent parts.
@@ -91,6 +98,10 @@ impl Ledger {
                     span.jobs.iter().map(|&id| (id, span.charge(Some(id)).of(span.energy), span.duration())),
                 );
             }
+        }
+        if self.is_shared() && self.node.basis.modelled && self.node.estimator.is_some() {
+            // Only the jobs that ran through all of the interval take a part of its correction.
+            self.past_shares.push((to, parts.iter().map(|&(id, part, _)| (id, part)).collect()));
         }
         for (id, part, time) in parts {
             self.accounts.jobs.entry(id).and_modify(|job| {
@@ -114,26 +125,19 @@ impl Ledger {
     /// Settles the oldest `count` intervals.
     fn settle(&mut self, count: usize) {
         let Some(until) = self.open[..count].last().map(|interval| interval.to) else { return };
-        let mut accounts = self.accounts.clone();
-        let (mut energy, mut estimated, mut gpus) = (Energy::ZERO, Energy::ZERO, Energy::ZERO);
+        self.extend_load_history(until);
+        let (from, mut accounts, mut charged) = (self.settled, self.accounts.clone(), Charged::default());
         for span in self.spans(until, self.accounts.steps.values().map(|step| step.since)) {
             accounts.book(&span);
-            (energy, estimated) = (energy + span.energy, estimated + span.estimated);
-            gpus += span.gpus.iter().map(|gpu| gpu.energy).sum();
+            charged.energy += span.energy.times(1.0 / self.rules.calibration);
+            charged.gpus += span.gpus.iter().map(|gpu| gpu.energy).sum();
+            charged.estimated += span.estimated;
         }
         (self.accounts, self.settled) = (accounts, until);
         self.open.drain(..count);
-        self.rebase();
-
-        let step = energy.max(Energy::ZERO).scaled(1, 10);
+        self.book_channels(from, charged);
+        let step = charged.energy.max(Energy::ZERO).times(CATCH_UP);
         self.withheld -= self.withheld.clamp(Energy::ZERO - step, step);
-        if let Some(outage) = &mut self.outage {
-            outage.total += energy.times(1.0 / self.rules.calibration)
-                - if outage.gpus_added { gpus } else { Energy::ZERO };
-        }
-        if self.outage.is_some() || self.counter().is_some_and(|counter| counter.read_at() < Some(until)) {
-            self.revocable += estimated;
-        }
         self.drop_what_is_settled();
     }
 

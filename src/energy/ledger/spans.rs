@@ -45,7 +45,7 @@ impl Ledger {
 
     fn span(&self, from: Moment, to: Moment, interval_start: Moment, interval: &Interval) -> Span<'_> {
         let gain = |channel: &Channel| channel.total_at(to) - channel.total_at(from);
-        let energy = self.node.energy(&self.meters, from, to, interval.level * to.since(from));
+        let energy = self.node.energy(&self.meters, from, to, interval.model);
         let gpus = self.meters.iter().flat_map(|meter| {
             meter.counted().filter_map(move |channel| {
                 let Coverage::Gpu(device) = meter.coverage? else { return None };

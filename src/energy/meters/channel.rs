@@ -36,6 +36,20 @@ pub struct Channel {
     pub released: bool,
     /// The highest total that it has had.
     pub shown: Energy,
+    /// Set while the node's total rests on it.
+    pub booked: Option<Booked>,
+}
+
+/// What the accounts were charged for a channel. A later reading is held against it.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Booked {
+    /// Where the channel's total would stand, by those charges, at the end of the settled time.
+    pub total: Energy,
+    /// The last reading that they rest on, and the part of them that was estimated since.
+    pub since: Moment,
+    pub estimated: Energy,
+    /// For the node's counter: whether the GPUs were added to it.
+    pub without_gpus: bool,
 }
 
 /// What a channel needs to know of the ledger to take in a sample.
@@ -48,6 +62,8 @@ pub struct Context<'a> {
     pub needed_since: Option<Moment>,
     /// The model's estimate of this channel's energy since its last point, where it has one.
     pub expected: Option<Energy>,
+    /// Whether the estimator checks this channel's watts, so that those which it has shown before are no surprise.
+    pub is_checked: bool,
 }
 
 impl Channel {
@@ -184,7 +200,9 @@ impl Channel {
             }
         }
         // The first reading after a release has only a guess to be held against.
-        if self.power.is_some_and(|before| differ(before, power)) && !self.released {
+        let is_known =
+            context.is_checked && self.lowest.is_some_and(|lowest| (lowest..=self.highest).contains(&power));
+        if self.power.is_some_and(|before| differ(before, power)) && !self.released && !is_known {
             self.held_watts = Some((power, at));
         } else {
             self.integrate(power, odometer, at, context);

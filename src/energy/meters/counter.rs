@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use crate::energy::{Counter, Energy, Moment, Power};
+use crate::energy::{Counter, Energy, FRESH, Moment, Power};
 
 /// Two readings can differ by this much more time than passed between them, unless the counter is known to be coarse.
 const USUAL_TICK: Duration = Duration::from_secs(1);
 /// A counter that is seen to stand still for the shorter time is coarse. After the longer one, it is broken.
 const COARSE: Duration = Duration::from_millis(400);
-const STANDSTILL: Duration = Duration::from_secs(16);
+pub const STANDSTILL: Duration = Duration::from_secs(16);
 /// A coarse counter's tick is the mean of at most this many.
 const MOST_TICKS: u32 = 64;
 
@@ -81,6 +81,15 @@ impl CounterTracker {
 
     pub fn is_coarse(&self) -> bool {
         self.ticks >= 2
+    }
+
+    /// By how much the time between two of its changes can be off.
+    pub fn time_doubt(&self) -> Duration {
+        match self.ticks {
+            0 => 2 * FRESH,
+            _ if self.timed => USUAL_TICK / 2,
+            _ => self.tick,
+        }
     }
 
     /// What `counter` gained since it was `raw`, if that is possible in `elapsed`.

@@ -46,6 +46,11 @@ impl History {
         self.points.last().copied()
     }
 
+    /// The points that stand for readings.
+    pub fn readings(&self) -> impl Iterator<Item = &Point> {
+        self.points.iter().filter(|point| !point.inserted)
+    }
+
     /// The last point that is not after `moment`, and the first that is.
     pub fn around(&self, moment: Moment) -> (Option<Point>, Option<Point>) {
         let (before, after) = self.points.split_at(self.points.partition_point(|point| point.at <= moment));

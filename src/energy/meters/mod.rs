@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use self::channel::{Channel, Context};
 use self::counter::{CounterEvent, CounterTracker, Rejection};
+use super::estimator::standstill::is_still;
 use super::{
     Coverage, Energy, Event, EventKind, Fault, FaultKind, Health, Moment, Power, RECENT, Reading, Sample,
     Status, Value,
@@ -115,7 +116,7 @@ impl MeterState {
             Ok(Value::Watts(power, _)) => power,
             _ => Power::ZERO,
         });
-        if watts.sum::<Power>().distance(frozen) <= frozen.scaled(1, 10) {
+        if is_still(frozen, watts.sum()) {
             let remedy = "restart the BMC, or leave this meter out of EnergySource";
             return Err(Fault::failing(Rejection::Frozen(frozen)).with_remedy(remedy));
         }

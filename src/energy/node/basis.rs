@@ -1,6 +1,6 @@
 //! Which meters make up the node's total, and how. It is a function of the rules and of the meters' health.
 
-use super::model::Model;
+use super::Node;
 use crate::energy::meters::{self, MeterState};
 use crate::energy::{Coverage, GPUS_ALONE, GpuPolicy, Moment, Rules, Status};
 
@@ -14,16 +14,14 @@ pub struct Basis {
     pub modelled: bool,
     /// The fast meters that are compared with `meter`: the processors' and the GPUs'.
     pub fast: Vec<String>,
-    /// Those of them that `meter` covers.
-    pub covered: Vec<String>,
     /// The meters that are added as they are.
     pub added: Vec<String>,
     pub gpus_added: bool,
 }
 
 impl Basis {
-    pub fn choose(rules: &Rules, meters: &[MeterState], model: &Model, current: &Self, now: Moment) -> Self {
-        let active = meters::choose_active(&rules.order, meters, current.active.as_deref(), now);
+    pub fn choose(rules: &Rules, meters: &[MeterState], node: &Node, now: Moment) -> Self {
+        let active = meters::choose_active(&rules.order, meters, node.basis.active.as_deref(), now);
         let active = active.and_then(|name| meters::find(meters, name));
         let meter = active.filter(|meter| meter.coverage == Some(Coverage::WholeNode));
         let works = |meter: &&MeterState| meter.is_in_use() && meter.health.status() == Status::Present;
@@ -36,11 +34,11 @@ impl Basis {
             meter.coverage == Some(Coverage::WholeNode) && meter.health.status() == Status::Failing
         };
         let stands_in =
-            rules.fusion && model.level.is_some() && active.is_some() && meters.iter().any(has_failed);
+            rules.fusion && node.model.is_some() && active.is_some() && meters.iter().any(has_failed);
         let covers_node = meter.is_some() || stands_in;
         let gpus_added = match rules.gpus {
             _ if active.is_none() => rules.order.iter().any(|name| name == GPUS_ALONE),
-            GpuPolicy::Auto => !covers_node || model.learned.follows_gpus == Some(false),
+            GpuPolicy::Auto => !covers_node || node.learned.follows_gpus == Some(false),
             GpuPolicy::Separate => true,
             GpuPolicy::Included | GpuPolicy::Ignore => false,
         };
@@ -51,17 +49,14 @@ impl Basis {
             .chain(gpus.clone().filter(works))
             .filter(|_| compares)
             .collect();
-        let covers_gpus = !gpus_added && model.learned.follows_gpus != Some(false);
-        let covered = names(fast.iter().copied().filter(|meter| covers_gpus || !meter.is_gpu()));
         let is_late = meter.is_none_or(|meter| !meter.is_quick_counter());
-        let modelled = is_late && model.level.is_some() && !covered.is_empty();
+        let modelled = is_late && node.model.is_some() && !fast.is_empty();
         let alone = active.filter(|_| meter.is_none() && !modelled);
         Self {
             active: active.map(|meter| meter.name.clone()),
             meter: meter.map(|meter| meter.name.clone()),
             modelled,
             fast: names(fast.into_iter()),
-            covered,
             added: names(alone.into_iter().chain(gpus.filter(|_| gpus_added))),
             gpus_added,
         }
@@ -76,7 +71,7 @@ impl Basis {
     pub fn extends(&self, old: &Self) -> bool {
         let has_all = |old: &[String], new: &[String]| old.iter().all(|name| new.contains(name));
         let is_shaped_alike =
-            if self.modelled { self.covered == old.covered } else { has_all(&old.covered, &self.covered) };
+            if self.modelled { self.fast == old.fast } else { has_all(&old.fast, &self.fast) };
         (&self.active, self.modelled, self.gpus_added) == (&old.active, old.modelled, old.gpus_added)
             && is_shaped_alike
             && has_all(&old.added, &self.added)
@@ -89,12 +84,12 @@ impl Basis {
 
     /// The meters on whose readings the total of the last moments depends.
     pub fn immediate(&self) -> impl Iterator<Item = &String> + Clone {
-        let shaping = self.covered.iter().filter(|_| self.modelled);
+        let shaping = self.fast.iter().filter(|_| self.modelled);
         self.meter.iter().filter(|_| !self.modelled).chain(shaping).chain(&self.added)
     }
 
     pub fn all(&self) -> impl Iterator<Item = &String> + Clone {
-        self.meter.iter().chain(&self.covered).chain(&self.added)
+        self.meter.iter().chain(&self.fast).chain(&self.added)
     }
 }
 

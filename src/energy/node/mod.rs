@@ -3,28 +3,27 @@
 //! Figures here are not yet calibrated.
 
 pub mod basis;
-pub mod comparison;
 pub mod model;
-pub mod plateau;
-
-use std::time::Duration;
+pub mod verdicts;
 
 use self::basis::Basis;
-use self::comparison::FastPower;
-use self::model::{Finding, Model, Observation};
+use self::model::{Model, Parts};
+use self::verdicts::Verdicts;
+use super::estimator::Estimator;
+use super::estimator::learned::Learned;
 use super::meters::channel::Channel;
 use super::meters::{self, MeterState};
-use super::{Energy, FRESH, Fraction, Moment, Power, Status};
-
-/// The model takes an observation of each side at most this often, so that ticks do not show as noise.
-const OBSERVE_EVERY: Duration = Duration::from_millis(900);
-/// The first comes sooner, so that a step right after slurmd's start has a model.
-const FIRST_OBSERVATION: Duration = Duration::from_millis(150);
+use super::{Energy, Fraction, Moment, Power};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Node {
     pub basis: Basis,
-    pub model: Model,
+    /// The model as of now. `None` until the node's meter has been compared with the fast ones.
+    pub model: Option<Model>,
+    pub learned: Learned,
+    /// Neither of these is stored.
+    pub estimator: Option<Box<Estimator>>,
+    pub verdicts: Verdicts,
 }
 
 fn named<'a>(
@@ -42,61 +41,71 @@ pub fn channels<'a>(
     named(meters, names).flat_map(MeterState::counted)
 }
 
-fn total_of(meters: &[MeterState], names: &[String], at: Moment) -> Energy {
-    named(meters, names).map(|meter| meter.total_at(at)).sum()
-}
-
 impl Node {
     pub fn meter<'a>(&self, meters: &'a [MeterState]) -> Option<&'a MeterState> {
         meters::find(meters, self.basis.meter.as_ref()?)
     }
 
-    /// The node's energy from `from` to `to`. `rest` is the energy of the model's level in that time.
-    pub fn energy(&self, meters: &[MeterState], from: Moment, to: Moment, rest: Energy) -> Energy {
+    /// The model, if there are fast meters to apply it to.
+    pub fn usable_model(&self) -> Option<Model> {
+        self.model.filter(|_| !self.basis.fast.is_empty())
+    }
+
+    /// The fast meters' watts, as `power` gives them for each.
+    fn sum_fast(&self, meters: &[MeterState], power: impl Fn(&MeterState) -> Power) -> Parts {
+        named(meters, &self.basis.fast).fold(Parts::default(), |sum, meter| match meter.is_gpu() {
+            true => Parts { gpus: sum.gpus + power(meter).as_f64(), ..sum },
+            false => Parts { cpu: sum.cpu + power(meter).as_f64(), ..sum },
+        })
+    }
+
+    /// The fast meters' mean watts from `from` to `to`.
+    pub fn load(&self, meters: &[MeterState], from: Moment, to: Moment) -> Parts {
+        self.sum_fast(meters, |meter| (meter.total_at(to) - meter.total_at(from)).per(to.since(from)))
+    }
+
+    /// The gains that give the least that the node can draw.
+    pub fn least(&self, meters: &[MeterState]) -> Parts {
+        verdicts::least(&self.learned, !self.basis.gpus_added && self.has_fast(meters, true))
+    }
+
+    /// Whether there is a fast meter of the GPUs, or else of the processors.
+    pub fn has_fast(&self, meters: &[MeterState], of_gpus: bool) -> bool {
+        named(meters, &self.basis.fast).any(|meter| meter.is_gpu() == of_gpus)
+    }
+
+    /// The node's energy from `from` to `to`. `model` is that of the time, if there was one.
+    pub fn energy(&self, meters: &[MeterState], from: Moment, to: Moment, model: Option<Model>) -> Energy {
         let measured = self.measured_total(meters, to) - self.measured_total(meters, from);
-        if self.basis.modelled {
-            measured + (self.shape(meters, from, to) + rest).max(Energy::ZERO)
-        } else {
-            measured
+        match model.or(self.model).filter(|_| self.basis.modelled) {
+            Some(model) => measured + model.power(self.load(meters, from, to)) * to.since(from),
+            None => measured,
         }
     }
 
     /// The part of the node's total that follows from the meters alone. A reading that ends a gap changes it
     /// for all of that gap.
     pub fn measured_total(&self, meters: &[MeterState], at: Moment) -> Energy {
-        let own = self
-            .meter(meters)
-            .filter(|_| !self.basis.modelled)
-            .map(|meter| self.meter_total(meters, meter, at));
-        own.unwrap_or_default() + total_of(meters, &self.basis.added, at)
+        let own = channels(meters, &self.basis.meter).filter(|_| !self.basis.modelled);
+        let added = channels(meters, &self.basis.added).map(|channel| channel.total_at(at));
+        own.map(|channel| self.own_total(meters, channel, at)).chain(added).sum()
     }
 
-    /// A counter fixes the total at each of its readings. The model gives the course between and after them.
-    pub fn meter_total(&self, meters: &[MeterState], meter: &MeterState, at: Moment) -> Energy {
-        let is_shaped = meter.is_counter() && !self.basis.covered.is_empty();
-        let shaped = meter.counted().next().filter(|_| is_shaped).zip(self.model.level);
-        match shaped.map(|(channel, _)| channel.history.around(at)) {
-            Some((Some(from), Some(to))) => {
-                let steady = self.shape(meters, from.at, to.at).part(from.at..to.at, at);
-                meter.total_at(at) + self.shape(meters, from.at, at) - steady
+    /// The total of a channel of the node's meter. A counter fixes it at each of its readings, and the model gives
+    /// the course between and after them.
+    pub fn own_total(&self, meters: &[MeterState], channel: &Channel, at: Moment) -> Energy {
+        let is_whole = channel.counter.is_some() && channels(meters, &self.basis.meter).count() == 1;
+        let Some(model) = self.usable_model().filter(|_| is_whole) else { return channel.total_at(at) };
+        let modelled = |from, to: Moment| model.power(self.load(meters, from, to)) * to.since(from);
+        match channel.history.around(at) {
+            (Some(from), _) if from.at == at => from.total,
+            (Some(from), Some(to)) => {
+                channel.total_at(at) + modelled(from.at, at)
+                    - modelled(from.at, to.at).part(from.at..to.at, at)
             }
-            Some((Some(last), None)) => {
-                let estimate = self.shape(meters, last.at, at)
-                    + self.model.rest.max(self.least_rest()) * at.since(last.at);
-                meter.total_at(last.at) + estimate.max(Energy::ZERO)
-            }
-            _ => meter.total_at(at),
+            (Some(last), None) => last.total + modelled(last.at, at),
+            _ => channel.total_at(at),
         }
-    }
-
-    /// The model's level may be below zero only once it trusts the meter that far.
-    fn least_rest(&self) -> Power {
-        self.model.level.unwrap_or_default().min(Power::ZERO)
-    }
-
-    fn shape(&self, meters: &[MeterState], from: Moment, to: Moment) -> Energy {
-        (total_of(meters, &self.basis.covered, to) - total_of(meters, &self.basis.covered, from))
-            .times(self.model.gain())
     }
 
     /// The part of `energy`, which the node used from `from` to `to`, that bridges a gap.
@@ -118,9 +127,9 @@ impl Node {
         };
         let (meter, added) = (self.meter(meters), sum(&self.basis.added));
         let is_silent = meter.is_some_and(|meter| meter.is_counter() && meter.health.fault.is_some());
-        let own = match sum(&self.basis.covered).zip(self.model.level) {
-            Some((fast, level)) if self.basis.modelled || is_silent => {
-                (fast.times(self.model.gain()) + level).max(Power::ZERO)
+        let own = match sum(&self.basis.fast).and(self.model) {
+            Some(model) if self.basis.modelled || is_silent => {
+                model.power(self.sum_fast(meters, |meter| meter.power(now).unwrap_or_default()))
             }
             _ if meter.is_none() => {
                 return named(meters, &self.basis.active)
@@ -132,59 +141,9 @@ impl Node {
         Some(own + added.unwrap_or_default())
     }
 
-    /// Lets the model see the readings that have come since it last looked.
-    pub fn observe(&mut self, meters: &[MeterState]) -> Option<Finding> {
-        let (meter, fast) = (self.meter(meters), || channels(meters, &self.basis.fast));
-        let with_gpus = self.basis.fast == self.basis.covered;
-        let being_read = || fast().filter(|channel| !channel.released && channel.lost_at.is_none());
-        let to = being_read().filter_map(Channel::read_at).min().or_else(|| meter?.health.last_good)?;
-        let from = match &self.model.fast {
-            Some(trend) => trend.plateau.until,
-            None => (to - OBSERVE_EVERY)
-                .max(fast().filter_map(|channel| Some(channel.history.points.first()?.at)).max()?),
-        };
-        if to.since(from) >= if self.model.fast.is_some() { OBSERVE_EVERY } else { FIRST_OBSERVATION } {
-            let power = |of_gpus: bool| {
-                let kind = named(meters, &self.basis.fast).filter(|meter| meter.is_gpu() == of_gpus);
-                kind.map(|meter| meter.total_at(to) - meter.total_at(from))
-                    .sum::<Energy>()
-                    .per(to.since(from))
-            };
-            self.model.observe_fast(to, FastPower { cpu: power(false), gpus: power(true) }, with_gpus);
-        }
-
-        let meter = meter.filter(|meter| meter.health.status() == Status::Present)?;
-        let at = meter.counted().filter_map(Channel::read_at).min()?;
-        let previous = self.compared_at();
-        if at > self.model.fast.as_ref()?.plateau.until + 2 * FRESH
-            || previous.is_some_and(|then| at < then + OBSERVE_EVERY)
-        {
-            return None;
-        }
-        let is_whole =
-            |&then: &Moment| meter.counted().all(|channel| channel.estimated_time(then, at) < OBSERVE_EVERY);
-        let energies = previous.filter(is_whole).map(|then| {
-            let covered = |at| total_of(meters, &self.basis.covered, at);
-            (meter.total_at(at) - meter.total_at(then), covered(at) - covered(then))
-        });
-        let tick = meter.counted().filter_map(|channel| Some(2 * channel.counter.as_ref()?.tick)).max();
-        let (window, complete) =
-            (meter.window.or(tick).unwrap_or_default(), fast().all(|channel| !channel.released));
-        self.model
-            .observe_meter(Observation { at, power: meter.power(at)?, energies, window, complete }, with_gpus)
-    }
-
-    fn compared_at(&self) -> Option<Moment> {
-        self.model.comparison.as_ref().map(|comparison| comparison.meter.until)
-    }
-
-    /// The times before `settled` for which the meters' totals are still needed.
+    /// The times before `settled` for which the fast meters' totals are still needed.
     pub fn times_to_keep(&self, meters: &[MeterState], settled: Moment) -> Vec<Moment> {
-        let readings = channels(meters, &self.basis.meter)
-            .filter_map(|channel| Some(channel.history.around(settled).0?.at));
-        readings
-            .chain(self.compared_at())
-            .chain(self.model.fast.as_ref().map(|trend| trend.plateau.until))
-            .collect()
+        let own = channels(meters, &self.basis.meter);
+        own.filter_map(|channel| Some(channel.history.around(settled).0?.at)).collect()
     }
 }

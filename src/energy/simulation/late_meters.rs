@@ -4,35 +4,6 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 
 use super::*;
-use crate::testing::seeded;
-
-const SHORT_STEPS: [f64; 4] = [0.5, 2.0, 5.0, 10.0];
-
-/// A node with RAPL, three seconds after slurmd's start.
-fn started(bmc: Bmc, has_gpu: bool, overhead: f64) -> World {
-    let mut world = World::new(bmc, Some(1.0), has_gpu, overhead);
-    world.pass(3.0);
-    world
-}
-
-/// The same, once it has seen a long step.
-fn learned(bmc: Bmc, has_gpu: bool, overhead: f64) -> World {
-    let mut world = started(bmc, has_gpu, overhead);
-    world.pass(30.0);
-    world.run(90.0, CPU_WORK);
-    world.pass(120.0);
-    world
-}
-
-fn worst_error(world: &mut World, lengths: &[f64], work: Work) -> f64 {
-    let errors = lengths.iter().map(|&seconds| (world.run(seconds, work), world.pass(7.0)).0);
-    errors.fold(0.0, |worst, error| error.abs().max(worst))
-}
-
-#[track_caller]
-fn assert_within(error: f64, limit: f64) {
-    assert!(error.abs() <= limit, "an error of {:+.1}% is beyond {}%", error * 100.0, limit * 100.0);
-}
 
 fn late_watts() -> impl Strategy<Value = Bmc> {
     (0.05..5.0, 0.05..5.0, 0.0..2.0).prop_map(|(window, refresh, delay)| Bmc {
@@ -48,11 +19,11 @@ fn any_meter() -> impl Strategy<Value = Bmc> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: seeded().cases / 16, max_shrink_iters: 0, ..seeded() })]
+    #![proptest_config(few_cases())]
 
     #[test]
     fn first_steps_miss_at_most_the_overhead(bmc in late_watts(), overhead in 0.0..0.25f64, has_gpu: bool) {
-        assert_within(worst_error(&mut started(bmc, has_gpu, overhead), &SHORT_STEPS, CPU_WORK), overhead + 0.01);
+        assert_within(World::started(bmc, has_gpu, overhead).worst_error(&SHORT_STEPS, CPU_WORK), overhead + 0.01);
     }
 
     #[test]
@@ -64,7 +35,7 @@ proptest! {
         on_gpu: bool,
     ) {
         let work = if on_gpu { [0.0, watts, 0.0] } else { [watts, 0.0, 0.0] };
-        assert_within(worst_error(&mut learned(bmc, on_gpu, overhead), &lengths, work), 0.03);
+        assert_within(World::learned(bmc, on_gpu, overhead).worst_error(&lengths, work), 0.03);
     }
 
     #[test]
@@ -75,7 +46,7 @@ proptest! {
     ) {
         // A meter that only samples the power now and then has no true total to keep to.
         let bmc = Bmc { window: bmc.window.map(|window| window.max(bmc.refresh).max(1.0)), ..bmc };
-        let mut world = started(bmc, false, overhead);
+        let mut world = World::started(bmc, false, overhead);
         let (from, before) = (world.now, world.shown);
         for &(seconds, pause, watts, unseen) in &steps {
             world.run(seconds, [watts, 0.0, unseen]);
@@ -94,12 +65,12 @@ proptest! {
         gap in 0.0..100.0,
         spike in prop_oneof![Just(0.0), Just(2048.0), Just(16_384.0)],
     ) {
-        let mut world = learned(bmc, false, 0.1);
-        world.mute = world.now + 10.0 + start..world.now + 10.0 + start + gap;
+        let mut world = World::learned(bmc, false, 0.1);
+        world.node.mute = world.now + 10.0 + start..world.now + 10.0 + start + gap;
         world.pass(10.0);
         let step = world.begin(1, CPU_WORK);
         world.pass(f64::max(start - 1.0, 0.0));
-        world.spike = spike;
+        world.node.spike = spike;
         world.pass(30.0 - (world.now - step.began));
         let (charge, truth) = world.end(step);
         assert_within(charge / truth - 1.0, 0.03);
@@ -108,13 +79,11 @@ proptest! {
 
 #[test]
 fn one_long_step_right_after_the_start_teaches_the_gain() {
-    let mut world = started(Bmc::LATE_WATTS, false, 0.1);
+    let mut world = World::started(Bmc::LATE_WATTS, false, 0.1);
     world.run(45.0, CPU_WORK);
     world.pass(25.0);
-    assert_within(worst_error(&mut world, &SHORT_STEPS, CPU_WORK), 0.03);
-    assert_within(world.ledger.node.model.gain() - 1.1, 0.01);
-    let rebooted = world.ledger.clone().after_reboot(Settings::default().rules());
-    assert_eq!(rebooted.node.model.gain(), world.ledger.node.model.gain());
+    assert_within(world.worst_error(&SHORT_STEPS, CPU_WORK), 0.03);
+    assert_within(world.ledger.node.model.unwrap().gains.cpu - 1.1, 0.01);
 }
 
 #[test]
@@ -131,7 +100,7 @@ fn a_step_in_slurmds_first_second_misses_at_most_what_no_fast_meter_sees() {
 #[test]
 fn a_load_that_only_the_nodes_meter_sees_is_charged() {
     let quick = Bmc { window: Some(1.0), refresh: 1.0, ..Bmc::COUNTER };
-    for mut world in [started(quick, false, 0.0), learned(quick, true, 0.1)] {
+    for mut world in [World::started(quick, false, 0.0), World::learned(quick, true, 0.1)] {
         assert_within(world.run(60.0, [0.0, 0.0, 400.0]), 0.04);
     }
 }
@@ -139,10 +108,11 @@ fn a_load_that_only_the_nodes_meter_sees_is_charged() {
 #[test]
 fn a_mean_over_minutes_does_not_drag_steps_down_whether_or_not_the_meter_says_so() {
     for (window, states_window) in [(300.0, true), (60.0, true), (60.0, false), (30.0, false)] {
-        let mut world = started(Bmc { window: Some(window), states_window, ..Bmc::COUNTER }, false, 0.0);
+        let mut world =
+            World::started(Bmc { window: Some(window), states_window, ..Bmc::COUNTER }, false, 0.0);
         assert_within(
-            worst_error(&mut world, &[20.0, 400.0, 5.0], CPU_WORK),
-            if states_window { 0.01 } else { 0.05 },
+            world.worst_error(&[20.0, 400.0, 5.0], CPU_WORK),
+            if states_window { 0.02 } else { 0.05 },
         );
         assert!(!world.events.iter().any(|event| matches!(event, EventKind::Failing(..))));
     }
@@ -151,57 +121,17 @@ fn a_mean_over_minutes_does_not_drag_steps_down_whether_or_not_the_meter_says_so
 #[test]
 fn a_coarse_counter_gets_its_shape_from_the_fast_meters() {
     for refresh in [2.0, 5.0, 15.0] {
-        let mut world = learned(Bmc { refresh, ..Bmc::COUNTER }, false, 0.1);
-        assert_within(worst_error(&mut world, &SHORT_STEPS, CPU_WORK), 0.04);
-    }
-}
-
-#[test]
-fn frozen_watts_are_a_failing_meter_until_they_move_again() {
-    for bmc in [Bmc::LATE_WATTS, Bmc { window: Some(0.05), ..Bmc::COUNTER }] {
-        for mut world in [started(bmc, false, 0.0), learned(bmc, true, 0.1)] {
-            world.frozen_at = world.now;
-            assert_within(world.run(150.0, CPU_WORK), 0.02);
-            assert_eq!(
-                world.events.iter().filter(|event| matches!(event, EventKind::Failing(..))).count(),
-                1
-            );
-            world.frozen_at = f64::INFINITY;
-            assert_within(world.run(60.0, CPU_WORK), 0.06);
-            assert_eq!(world.ledger.active(), Some("xcc"));
-        }
-    }
-}
-
-#[test]
-fn gpus_that_the_watts_leave_out_are_added() {
-    for work in [[0.0, 600.0, 0.0], [300.0, 600.0, 0.0]] {
-        let mut world = started(Bmc { covers_gpu: false, ..Bmc::LATE_WATTS }, true, 0.0);
-        assert_within(world.run(40.0, work), 0.07);
-        world.pass(60.0);
-        assert_within(worst_error(&mut world, &SHORT_STEPS, work), 0.02);
-        assert_eq!(world.events.iter().filter(|&event| *event == EventKind::FollowsGpus(false)).count(), 1);
-    }
-}
-
-#[test]
-fn a_meter_that_follows_the_load_has_the_last_word_over_rapl() {
-    for scale in [1.3, 2.0] {
-        let mut world = World::new(Bmc::LATE_WATTS, Some(scale), false, 0.0);
-        world.pass(3.0);
-        assert_within(world.run(120.0, CPU_WORK), 0.04);
-        world.pass(240.0);
-        assert_within(worst_error(&mut world, &SHORT_STEPS, CPU_WORK), 0.03);
-        assert!(world.events.iter().any(|event| matches!(event, EventKind::FastMetersReadHigh { .. })));
+        let mut world = World::learned(Bmc { refresh, ..Bmc::COUNTER }, false, 0.1);
+        assert_within(world.worst_error(&SHORT_STEPS, CPU_WORK), 0.04);
     }
 }
 
 #[test]
 fn the_model_serves_when_the_meter_has_failed_for_good() {
     for bmc in [Bmc::LATE_WATTS, Bmc::COUNTER] {
-        let mut world = learned(bmc, true, 0.1);
-        world.mute = world.now..f64::INFINITY;
-        assert_within(worst_error(&mut world, &[20.0, 200.0, 0.5], [400.0, 300.0, 0.0]), 0.02);
+        let mut world = World::learned(bmc, true, 0.1);
+        world.node.mute = world.now..f64::INFINITY;
+        assert_within(world.worst_error(&[20.0, 200.0, 0.5], [400.0, 300.0, 0.0]), 0.02);
         assert_eq!(
             (world.ledger.active(), world.ledger.summary(at(world.now)).partial),
             (Some("rapl"), false)

@@ -4,7 +4,6 @@ use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
 use super::*;
-use crate::state::envelope;
 
 const HOURS: f64 = 2.0;
 
@@ -12,25 +11,20 @@ const HOURS: f64 = 2.0;
 fn live(world: &mut World) -> Vec<(f64, f64, bool)> {
     let mut random = TestRng::from_seed(RngAlgorithm::ChaCha, &[7; 32]);
     let (mut running, mut ended, mut resets) = (Vec::new(), Vec::new(), 0);
-    world.offset = 2f64.powi(32) - world.truth(0.0) - 100_000.0;
+    world.node.offset = 2f64.powi(32) - world.truth(0.0) - 100_000.0;
     world.ledger.keep_periods(true, at(0.0));
     for job in 1.. {
         world.pass(random.random_range(0.1..12.0));
-        let is_in_doubt = (world.mute.start..world.mute.end + 31.0).contains(&world.now);
+        let is_in_doubt = (world.node.mute.start..world.node.mute.end + 31.0).contains(&world.now);
         match random.random_range(0..100) {
             _ if world.now > HOURS * 3600.0 && running.is_empty() => break,
-            0 if !is_in_doubt => world.mute = world.now..world.now + random.random_range(1.0..200.0),
+            0 if !is_in_doubt => world.node.mute = world.now..world.now + random.random_range(1.0..200.0),
             1 if !is_in_doubt && job % 3 == 0 && world.now > 600.0 => {
-                (world.offset, world.mute, resets) =
+                (world.node.offset, world.node.mute, resets) =
                     (-world.truth(world.now), world.now..world.now + 3.0, resets + 1);
             }
-            2 => world.spike = 2f64.powi(random.random_range(12..32)),
-            3 => {
-                world.now += random.random_range(0.0..20.0);
-                let stored =
-                    envelope::decode::<Ledger>(&envelope::encode(&world.ledger, [0; 16])).unwrap().value;
-                world.ledger = stored.resume(world.ledger.rules.clone(), at(world.now));
-            }
+            2 => world.node.spike = 2f64.powi(random.random_range(12..32)),
+            3 => world.restart(random.random_range(0.0..20.0)),
             10..35 if running.len() < 4 && world.now < HOURS * 3600.0 => {
                 running.push((
                     world.begin(job, [random.random_range(0.0..500.0), 0.0, 0.0]),

@@ -1,73 +1,49 @@
 //! A node whose true energy is known, with meters as bad as real ones, read as the sampler would read them.
+//!
+//! The tests and the benchmark use it.
+#![cfg_attr(not(test), allow(dead_code, reason = "the benchmark needs no faults"))]
 
+pub mod day;
+mod hardware;
+#[cfg(test)]
 mod late_meters;
+#[cfg(test)]
 mod long_run;
+#[cfg(test)]
+mod restless;
+#[cfg(test)]
+mod verdicts;
+mod work;
 
-use std::ops::Range;
 use std::time::Duration;
 
+pub use self::hardware::Bmc;
+use self::hardware::{Hardware, Losses};
+use self::work::Shape;
 use super::*;
 use crate::config::Settings;
-use crate::testing::at;
-
-/// A part's power as a step function of time. Each entry has the second, the watts from then on, and the joules so far.
-struct Load(Vec<(f64, f64, f64)>);
-
-impl Load {
-    fn new(watts: f64) -> Self {
-        Self(vec![(-3600.0, watts, 0.0)])
-    }
-
-    fn joules(&self, second: f64) -> f64 {
-        let (since, watts, joules) = self.0[self.0.partition_point(|entry| entry.0 <= second) - 1];
-        joules + watts * (second - since)
-    }
-
-    fn add(&mut self, second: f64, watts: f64) {
-        self.0.push((second, self.0[self.0.len() - 1].1 + watts, self.joules(second)));
-    }
-}
-
-/// The node's own meter. It renews its figure every `refresh` seconds, and shows it `delay` seconds late.
-#[derive(Clone, Copy, Debug)]
-struct Bmc {
-    /// The time over which its watts are a mean. `None` makes it a counter.
-    window: Option<f64>,
-    refresh: f64,
-    delay: f64,
-    states_window: bool,
-    covers_gpu: bool,
-}
-
-impl Bmc {
-    const COUNTER: Self =
-        Self { window: None, refresh: 0.05, delay: 0.0, states_window: false, covers_gpu: true };
-    const LATE_WATTS: Self = Self { window: Some(5.0), refresh: 5.0, ..Self::COUNTER };
-}
 
 /// The watts that a step adds: to the processors, to the GPU, and to what no fast meter sees.
 type Work = [f64; 3];
 const CPU_WORK: Work = [750.0, 0.0, 0.0];
 
-/// It idles at 150 W, and at 60 W more with a GPU.
+/// The seconds for which a restless load stands still.
+const TICK: f64 = 0.07;
+
+/// The simulation's clock starts an hour after the boot.
+fn at(second: f64) -> Moment {
+    Moment::BOOT + Duration::from_micros(((3600.0 + second) * 1e6).round() as u64)
+}
+
 struct World {
     ledger: Ledger,
     now: f64,
-    loads: [Load; 3],
-    /// What supplies and fans add for each watt of work.
-    overhead: f64,
-    bmc: Bmc,
-    /// How high RAPL reads, if there is RAPL.
-    rapl: Option<f64>,
-    has_gpu: bool,
-    mute: Range<f64>,
-    frozen_at: f64,
-    /// What the BMC's counter is ahead of the truth, and what its next reading is too high by.
-    offset: f64,
-    spike: f64,
+    node: Hardware,
     /// When the fast meters and the BMC were last asked.
     asked: [f64; 2],
-    busy_until: f64,
+    /// When the last step ended, and from when the GPU can be read again after it was released.
+    emptied: f64,
+    gpu_found: f64,
     shown: Energy,
     events: Vec<EventKind>,
 }
@@ -79,82 +55,46 @@ struct Step {
 }
 
 impl World {
+    /// `rapl` is how high RAPL reads, if there is RAPL. The node draws `overhead` more for each watt of work.
     fn new(bmc: Bmc, rapl: Option<f64>, has_gpu: bool, overhead: f64) -> Self {
         Self {
             ledger: Ledger::new(Settings::default().rules()),
             now: 0.0,
-            loads: [100.0, if has_gpu { 60.0 } else { 0.0 }, 50.0].map(Load::new),
-            overhead,
-            bmc,
-            rapl,
-            has_gpu,
-            mute: 0.0..0.0,
-            frozen_at: f64::INFINITY,
-            offset: 0.0,
-            spike: 0.0,
+            node: Hardware::new(bmc, rapl, has_gpu, Losses { gains: [overhead; 2], ..Losses::default() }),
             asked: [-100.0; 2],
-            busy_until: 15.0,
+            emptied: 2.0,
+            gpu_found: 0.0,
             shown: Energy::ZERO,
             events: Vec::new(),
         }
     }
 
     fn truth(&self, second: f64) -> f64 {
-        self.loads.iter().map(|load| load.joules(second)).sum()
+        self.node.joules(second)
     }
 
-    fn bmc_joules(&self, second: f64) -> f64 {
-        self.truth(second) - if self.bmc.covers_gpu { 0.0 } else { self.loads[1].joules(second) }
-    }
-
-    fn bmc_reading(&mut self) -> Reading {
-        let Bmc { window, refresh, delay, states_window, .. } = self.bmc;
-        let (second, spike) = (
-            ((self.now.min(self.frozen_at) - delay) / refresh).floor() * refresh,
-            std::mem::take(&mut self.spike),
-        );
-        let value = match window {
-            Some(window) => Value::watts(Power::from_watts(
-                ((self.bmc_joules(second) - self.bmc_joules(second - window)) / window + spike).round(),
-            )),
-            None => counter((self.bmc_joules(second) + self.offset + spike).max(0.001), Some(2f64.powi(32))),
-        };
-        Reading {
-            window: window.filter(|_| states_window).map(Duration::from_secs_f64),
-            ..Reading::whole_node(value)
-        }
+    fn is_empty_for(&self, seconds: f64) -> bool {
+        self.ledger.steps().len() == 0 && self.now > self.emptied + seconds
     }
 
     /// Reads the fast meters, the BMC, or both. A surprising reading is followed by another.
     fn read(&mut self, [fast, bmc]: [bool; 2]) {
         for _ in 0..3 {
             let now = at(self.now);
-            if let Some(scale) = self.rapl.filter(|_| fast) {
-                let sample = Sample::counted(
-                    "package-0",
-                    Part::Cpu,
-                    Ok(counter(self.loads[0].joules(self.now) * scale, None)),
-                );
-                self.ledger.record("rapl", &Reading::new(Coverage::Processors, vec![sample]), now, now);
+            if let Some(reading) = self.node.rapl(self.now).filter(|_| fast) {
+                self.ledger.record("rapl", &reading, now, now);
             }
-            if self.has_gpu && fast {
-                let sample = Sample::counted(
-                    "GPU-0",
-                    Part::Gpu("gpu0".into()),
-                    Ok(counter(self.loads[1].joules(self.now), None)),
-                );
-                self.ledger.record(
-                    "gpu0",
-                    &Reading::new(Coverage::Gpu(Some(GpuDevice(0))), vec![sample]),
-                    now,
-                    now,
-                );
+            if self.is_empty_for(0.4) {
+                self.ledger.release_gpus();
+            } else if let Some(reading) =
+                self.node.gpu(self.now).filter(|_| fast && self.now >= self.gpu_found)
+            {
+                self.ledger.record("gpu0", &reading, now, now);
             }
-            if bmc && self.mute.contains(&self.now) {
-                self.ledger.fail("xcc", Fault::failing("it is mute"), now);
-            } else if bmc {
-                let reading = self.bmc_reading();
-                self.ledger.record("xcc", &reading, now, now);
+            match bmc.then(|| self.node.bmc(self.now)) {
+                Some(Ok(reading)) => _ = self.ledger.record("xcc", &reading, now, now),
+                Some(Err(fault)) => self.ledger.fail("xcc", fault, now),
+                None => {}
             }
             self.asked = [(fast, self.asked[0]), (bmc, self.asked[1])]
                 .map(|(read, last)| if read { self.now } else { last });
@@ -181,59 +121,135 @@ impl World {
 
     fn pass(&mut self, seconds: f64) {
         let until = self.now + seconds;
-        loop {
-            let is_busy = self.ledger.steps().len() > 0 || self.now < self.busy_until;
-            let due = self.asked.map(|asked| asked + if is_busy { 1.001 } else { 30.0 });
-            let next = due[0].min(due[1]).max(self.now);
-            if next > until {
-                self.now = self.now.max(until);
-                return;
+        while self.now < until {
+            let mut due = self.asked.map(|asked| asked + if self.is_empty_for(15.0) { 30.0 } else { 1.001 });
+            if self.asked[0] < self.gpu_found {
+                due[0] = due[0].min(self.gpu_found);
             }
-            self.now = next;
-            self.read(due.map(|due| due <= next + 0.05));
+            let next = due[0].min(due[1]).max(self.now);
+            self.now = next.min(until).min(self.now + 1.0);
+            self.node.draw(self.now, [0.0; 3]);
+            if self.now == next {
+                self.read(due.map(|due| due <= next + 0.05));
+            }
         }
     }
 
-    fn read_for_edge(&mut self) {
-        self.read([true, self.ledger.needs_at_edges("xcc") || self.now >= self.asked[1] + 1.0]);
-    }
-
-    fn draw(&mut self, work: Work, sign: f64) {
-        self.loads.iter_mut().zip(work).for_each(|(load, watts)| load.add(self.now, sign * watts));
-        self.loads[2].add(self.now, sign * (work[0] + work[1]) * self.overhead);
+    fn read_for_edge(&mut self, is_waking: bool) {
+        self.read([true, is_waking || self.ledger.needs_at_edges("xcc") || self.now >= self.asked[1] + 1.0]);
     }
 
     /// Starts a step of a job of its own.
     fn begin(&mut self, job: JobId, work: Work) -> Step {
-        let (began, id) = (self.now, StepId { pid: job, began: at(self.now) });
+        let (began, id, is_waking) =
+            (self.now, StepId { pid: job, began: at(self.now) }, self.is_empty_for(15.0));
+        if self.is_empty_for(0.4) && self.node.gpu(began).is_some() {
+            self.ledger.release_gpus();
+            self.gpu_found = began + self.node.gpu_start;
+        }
         self.ledger.open_account(&StepInfo::new(id, format!("{job}.0"), Some(job)), id.began);
-        self.read_for_edge();
-        self.draw(work, 1.0);
+        self.read_for_edge(is_waking);
+        self.node.draw(self.now, work);
         Step { id, began, work }
+    }
+
+    /// Lets the step draw `work` times its shape for `seconds`.
+    fn vary(&mut self, step: &mut Step, seconds: f64, work: Work, mut shape: Shape) {
+        let until = self.now + seconds;
+        while self.now < until {
+            let (level, before) = (shape.level(self.now - step.began), step.work);
+            step.work = work.map(|watts| watts * level);
+            self.node.draw(self.now, std::array::from_fn(|part| step.work[part] - before[part]));
+            self.pass(TICK.min(until - self.now).max(1e-6));
+        }
     }
 
     /// Ends the step, and returns what it was charged and what the node truly used meanwhile.
     fn end(&mut self, step: Step) -> (f64, f64) {
         let ended = self.now;
-        self.draw(step.work, -1.0);
-        self.read_for_edge();
-        let charge = self.ledger.statement(step.id, at(ended)).unwrap().energy.as_f64();
+        self.node.draw(ended, step.work.map(|watts| -watts));
+        self.read_for_edge(false);
+        let charge =
+            self.ledger.statement(step.id, at(ended)).map_or(0.0, |statement| statement.energy.as_f64());
         self.ledger.close_account(step.id, at(ended));
-        self.busy_until = self.now + 15.0;
+        self.emptied = self.now;
         (charge, self.truth(ended) - self.truth(step.began))
     }
 
-    /// Runs a step, and returns its relative error.
+    /// Runs a step, and returns its charge and its true energy.
+    fn run_shaped(&mut self, seconds: f64, work: Work, shape: Shape) -> (f64, f64) {
+        let mut step = self.begin(1 + self.now as u32, [0.0; 3]);
+        self.vary(&mut step, seconds, work, shape);
+        self.end(step)
+    }
+
+    /// Runs a steady step, and returns its relative error.
     fn run(&mut self, seconds: f64, work: Work) -> f64 {
         let step = self.begin(1 + self.now as u32, work);
         self.pass(seconds);
-        let (charge, truth) = self.end(step);
-        charge / truth - 1.0
+        error(self.end(step))
+    }
+
+    /// The events that tell an administrator of a fault.
+    fn alarms(&self) -> Vec<&EventKind> {
+        let is_harmless = |event: &&EventKind| {
+            matches!(event, EventKind::Counter(_) | EventKind::AttemptFailed(_) | EventKind::SpikeDropped)
+        };
+        self.events.iter().filter(|event| !is_harmless(event)).collect()
     }
 }
 
-fn counter(joules: f64, range: Option<f64>) -> Value {
-    let energy = |joules: f64| Energy::from_micro((joules * 1e6) as u64);
-    let wrap = range.map(|range| Wrap { range: energy(range), ceiling: None });
-    Value::Counter(Counter { energy: energy(range.map_or(joules, |range| joules % range)), wrap })
+fn error((charge, truth): (f64, f64)) -> f64 {
+    charge / truth - 1.0
+}
+
+#[cfg(test)]
+impl World {
+    /// A node with RAPL, three seconds after slurmd's start.
+    fn started(bmc: Bmc, has_gpu: bool, overhead: f64) -> Self {
+        let mut world = Self::new(bmc, Some(1.0), has_gpu, overhead);
+        world.pass(3.0);
+        world
+    }
+
+    /// The same, once it has seen a long step on each kind of processor.
+    fn learned(bmc: Bmc, has_gpu: bool, overhead: f64) -> Self {
+        let mut world = Self::started(bmc, has_gpu, overhead);
+        for work in [CPU_WORK, [0.0, 750.0, 0.0]].into_iter().take(1 + usize::from(has_gpu)) {
+            world.pass(30.0);
+            world.run(90.0, work);
+        }
+        world.pass(120.0);
+        world
+    }
+
+    /// Stops slurmd for `seconds`, and starts it again from the ledger that it stored.
+    fn restart(&mut self, seconds: f64) {
+        use crate::state::envelope;
+        self.now += seconds;
+        let stored = envelope::decode::<Ledger>(&envelope::encode(&self.ledger, [0; 16])).unwrap().value;
+        self.ledger = stored.resume(self.ledger.rules.clone(), at(self.now));
+    }
+
+    /// The largest error of steady steps of these lengths, with 7 s after each.
+    fn worst_error(&mut self, lengths: &[f64], work: Work) -> f64 {
+        let errors = lengths.iter().map(|&seconds| (self.run(seconds, work), self.pass(7.0)).0);
+        errors.fold(0.0, |worst, error| error.abs().max(worst))
+    }
+}
+
+#[cfg(test)]
+const SHORT_STEPS: [f64; 4] = [0.5, 2.0, 5.0, 10.0];
+
+#[cfg(test)]
+#[track_caller]
+fn assert_within(error: f64, limit: f64) {
+    assert!(error.abs() <= limit, "an error of {:+.1}% is beyond {}%", error * 100.0, limit * 100.0);
+}
+
+/// Each case runs a node for minutes, so there are few.
+#[cfg(test)]
+fn few_cases() -> proptest::test_runner::Config {
+    let seeded = crate::testing::seeded();
+    proptest::test_runner::Config { cases: seeded.cases / 16, max_shrink_iters: 0, ..seeded }
 }

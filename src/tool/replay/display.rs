@@ -133,7 +133,7 @@ fn steps(steps: &[Step]) -> String {
 }
 
 fn learned(summary: &Summary) -> String {
-    let gain = summary.gain.map(|gain| format!("{gain:.2} W for each watt of the processors and GPUs"));
+    let gain = summary.model.map(|model| format!("{model:?}"));
     let gpus = summary.follows_gpus.map(|follows| {
         if follows { "the node's meter covers them" } else { "the node's meter leaves them out" }.into()
     });

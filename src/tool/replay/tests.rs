@@ -142,7 +142,7 @@ fn the_power_from_before_the_trace_stands_in_until_a_meter_is_read() {
                  0,recent,xcc,100,of=node\n0,recent,gpu0,50,of=gpu\n0,release_gpus,,,\n0,cut,,,\n\
                  10,cut,,,\n20,node_joules,xcc,7000,\n21,node_joules,xcc,7100,\n";
     let (player, _) = played(trace);
-    assert_eq!(player.ledger.total(player.now), joules(2100));
+    assert_eq!(player.ledger.total(player.now).rounded(), joules(2100));
     assert_eq!(player.ledger.meter("gpu0").unwrap().power(player.now), Some(watts(50)));
     let [line] = &player.log[..] else { panic!() };
     assert!(line.message.starts_with("using xcc, an energy counter"), "{}", line.message);

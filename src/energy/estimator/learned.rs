@@ -1,0 +1,76 @@
+//! What was learned of the hardware. It is all that is stored of the estimator, and it outlives a reboot.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::energy::Power;
+
+/// A gain is new until the figures have shown its work for the longer time. From the shorter on, it is trusted more.
+pub const NEW: [Duration; 2] = [Duration::from_secs(20), Duration::from_secs(50)];
+/// A gain counts as learned when work has narrowed its doubt down to this, a quarter of that with which it began.
+const LEARNED: f64 = 0.07;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Learned {
+    pub fit: Fit,
+    /// By the name of the node's meter.
+    pub responses: BTreeMap<String, Response>,
+    /// The verdict on whether the node's meter covers the GPUs, if there is one.
+    pub follows_gpus: Option<bool>,
+}
+
+/// How the node's meter depends on the fast meters.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Fit {
+    pub cpu: Option<Gain>,
+    pub gpus: Option<Gain>,
+    /// The gain on the fast meters' power of the last half minute, which the fans follow.
+    pub fans: Option<Gain>,
+    /// What no gain explains. It is unknown again when other fast meters are read.
+    pub rest: Option<Power>,
+}
+
+/// Watts for each watt of a fast meter.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Gain {
+    pub value: f64,
+    /// The standard deviation of its error.
+    pub doubt: f64,
+    /// For how long the meter's figures have shown work of this kind, up to the end of [`NEW`].
+    pub seen: Duration,
+}
+
+/// How a meter's watts show the node's power.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Response {
+    /// They are a mean over `window`, shown `delay` late, and renewed every `refresh`.
+    pub window: Option<Duration>,
+    pub delay: Option<Duration>,
+    pub refresh: Option<Duration>,
+    /// The smallest change that they have shown.
+    pub resolution: Option<Power>,
+    /// The standard deviation of their noise, as a part of their value.
+    pub noise: Option<f64>,
+}
+
+impl Gain {
+    pub fn is_new(self) -> bool {
+        self.seen < NEW[1]
+    }
+
+    pub fn is_learned(self) -> bool {
+        self.doubt < LEARNED
+    }
+
+    /// The least and the most that it can be, at three standard deviations.
+    pub fn bounds(self) -> (f64, f64) {
+        (self.value - 3.0 * self.doubt, self.value + 3.0 * self.doubt)
+    }
+}
+
+impl Fit {
+    /// Whether both gains are new.
+    pub fn is_new(&self) -> bool {
+        [self.cpu, self.gpus].iter().flatten().all(|gain| gain.is_new())
+    }
+}

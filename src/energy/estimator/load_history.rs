@@ -1,0 +1,120 @@
+//! The fast meters' last few minutes, and what the node was charged in them.
+
+use std::time::Duration;
+
+use crate::energy::node::model::Parts;
+use crate::energy::{Energy, Moment};
+
+/// The longest window that is guessed, with the longest delay and refresh.
+const KEPT: Duration = Duration::from_secs(400);
+/// Beyond this many points, as under a flood of steps, every second one is dropped.
+const MOST_POINTS: usize = 2048;
+/// The time constant with which fans follow the load. Those of a real node took 25 s to slow down.
+const FAN_LAG: Duration = Duration::from_secs(25);
+
+/// The watts of the processors, of the GPUs, and of the heat, which is their sum as the fans follow it.
+pub type Terms = [f64; 3];
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+struct Point {
+    at: Moment,
+    /// The terms' joules, and what was charged, since the first point.
+    totals: Terms,
+    charged: Energy,
+    heat: f64,
+}
+
+/// The time between two points.
+pub struct Stretch {
+    pub from: Moment,
+    pub to: Moment,
+    pub terms: Terms,
+    pub charged: Energy,
+}
+
+/// It always has a point, and no two have the same time.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LoadHistory {
+    points: Vec<Point>,
+    /// The window that the meter states. The history reaches back that much further.
+    pub window: Duration,
+}
+
+pub fn load_of([cpu, gpus, _]: Terms) -> Parts {
+    Parts { cpu, gpus }
+}
+
+impl LoadHistory {
+    pub fn new(at: Moment) -> Self {
+        Self { points: vec![Point { at, ..Point::default() }], window: Duration::ZERO }
+    }
+
+    pub fn start(&self) -> Moment {
+        self.points[0].at
+    }
+
+    pub fn end(&self) -> Moment {
+        self.last().at
+    }
+
+    /// The heat at the end, unless the history is empty.
+    pub fn heat(&self) -> Option<f64> {
+        (self.points.len() > 1).then(|| self.last().heat)
+    }
+
+    fn last(&self) -> Point {
+        self.points[self.points.len() - 1]
+    }
+
+    /// Drops the points that are too old, and those after `settled`, which later readings may have changed.
+    pub fn keep_settled(&mut self, settled: Moment) {
+        self.points.truncate(self.points.partition_point(|point| point.at <= settled).max(1));
+        let old = self.points.partition_point(|point| point.at + KEPT + self.window < settled);
+        self.points.drain(..old.saturating_sub(1));
+        if self.points.len() > MOST_POINTS {
+            self.points = self.points.iter().copied().rev().step_by(2).rev().collect();
+        }
+    }
+
+    /// Adds the time up to `to`, which must be after the end.
+    pub fn push(&mut self, to: Moment, load: Parts, charged: Energy) {
+        let (last, power) = (self.last(), load.sum());
+        let (seconds, lag) = (to.since(last.at).as_secs_f64(), FAN_LAG.as_secs_f64());
+        let before = self.heat().unwrap_or(power);
+        let heat = power + (before - power) * (-seconds / lag).exp();
+        let terms = [load.cpu, load.gpus, power + (before - heat) * lag / seconds];
+        let totals = std::array::from_fn(|term| last.totals[term] + terms[term] * seconds);
+        self.points.push(Point { at: to, totals, charged: last.charged + charged, heat });
+    }
+
+    /// The terms' joules at `second`. Outside the history, which must not be empty, the load is as at its nearer end.
+    pub fn totals_at(&self, second: f64) -> Terms {
+        let moment = Moment::from_seconds(second);
+        let next = self.points.partition_point(|point| point.at < moment).clamp(1, self.points.len() - 1);
+        let (from, to) = (&self.points[next - 1], &self.points[next]);
+        let part = (second - from.at.seconds()) / (to.at.seconds() - from.at.seconds());
+        std::array::from_fn(|term| from.totals[term] + part * (to.totals[term] - from.totals[term]))
+    }
+
+    /// The mean load in the `seconds` before `at`.
+    pub fn mean_load(&self, at: Moment, seconds: f64) -> Parts {
+        let [start, end] = [at.seconds() - seconds, at.seconds()].map(|second| self.totals_at(second));
+        load_of(std::array::from_fn(|term| (end[term] - start[term]) / seconds))
+    }
+
+    /// Calls `revise` with each stretch that ends after `after`, until it gives `None`. What it gives is added to that
+    /// stretch's charge.
+    pub fn revise(&mut self, after: Moment, mut revise: impl FnMut(Stretch) -> Option<Energy>) {
+        let first = self.points.partition_point(|point| point.at <= after).max(1);
+        let (mut from, mut added, mut goes_on) = (self.points[first - 1], Energy::ZERO, true);
+        for point in &mut self.points[first..] {
+            let seconds = point.at.since(from.at).as_secs_f64();
+            let terms = std::array::from_fn(|term| (point.totals[term] - from.totals[term]) / seconds);
+            let stretch =
+                Stretch { from: from.at, to: point.at, terms, charged: point.charged - from.charged };
+            let change = if goes_on { revise(stretch) } else { None };
+            (from, added, goes_on) = (*point, added + change.unwrap_or_default(), change.is_some());
+            point.charged += added;
+        }
+    }
+}

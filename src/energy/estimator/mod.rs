@@ -1,0 +1,245 @@
+//! Learns from any work how the node's meter depends on the fast meters, and finds what was charged wrongly.
+//!
+//! Each figure of the meter is held against the load in that figure's own window, so the load need not be steady.
+//!
+//! ```text
+//! readings ─▶ figures ─▶ standstill ─▶ bank of filters ─▶ Fit, Response
+//!                            ▲              ▲                  │
+//! fast meters ─────────▶ load history ──────┘                  ▼
+//!                            └───────────────────────────▶ revision ─▶ Correction
+//! ```
+
+mod bank;
+mod belief;
+mod figures;
+mod filter;
+pub mod learned;
+pub mod load_history;
+mod revision;
+pub mod standstill;
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use self::bank::Bank;
+use self::belief::Belief;
+use self::figures::{Figure, Figures, Kind, USUAL_REFRESH};
+use self::filter::{DELAY, SHORTEST_WINDOW, WINDOW};
+use self::learned::{Fit, NEW, Response};
+use self::load_history::{LoadHistory, load_of};
+use self::revision::{Knowledge, Revision};
+use self::standstill::Standstill;
+use super::accounts::Correction;
+use super::node::model::{Model, Parts};
+use super::{Energy, FRESH, Moment, Power};
+
+/// No meter is taken to renew its watts more seldom.
+pub const SLOWEST_REFRESH: Duration = Duration::from_secs(60);
+/// The first figure waits for this much of the load's history, so that a counter's tick does not pass for the load.
+const SHORTEST_HISTORY: Duration = Duration::from_millis(150);
+/// After the figures have had a gap of this long, they say nothing about the time before it.
+const LONGEST_GAP: Duration = Duration::from_secs(30);
+/// A load counts as work if it is this part of the node's power above idle.
+const WORK: f64 = 0.1;
+/// A meter whose window may be this part of its refresh sees all of the node's energy, so the total keeps to it.
+const COVERS: f64 = 0.8;
+/// While a fast meter is silent, at most this many figures wait for it.
+const MOST_WAITING: usize = 128;
+
+/// How a figure compared with what the meter should have shown.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Miss {
+    pub at: Moment,
+    pub watts: f64,
+    /// The fast meters' watts in its window.
+    pub load: Parts,
+    /// When the meter last moved, and the load then.
+    pub moved_at: Moment,
+    pub load_when_moved: Parts,
+    /// The watts by which it should have moved since, if they are too many to miss.
+    pub unshown: Option<Parts>,
+}
+
+/// Its state is not stored. A new one starts from the `Fit` and the `Response` of the last.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Estimator {
+    pub history: LoadHistory,
+    pub fit: Fit,
+    pub response: Response,
+    read_at: Moment,
+    figures: Figures,
+    /// The figures that the history has not reached yet.
+    waiting: VecDeque<Figure>,
+    standstill: Option<Standstill>,
+    bank: Bank,
+    belief: Belief,
+    pub covers_gpus: bool,
+    /// The lowest load that a figure has shown.
+    idle: Option<Parts>,
+    /// The last figure that was learned from.
+    learned: Option<Figure>,
+    pub revision: Revision,
+}
+
+fn above(load: Parts, idle: Parts) -> Parts {
+    Parts { cpu: load.cpu - idle.cpu, gpus: load.gpus - idle.gpus }
+}
+
+impl Estimator {
+    /// `has_window` says that the meter is a counter, or states its window.
+    pub fn new(at: Moment, mut fit: Fit, response: Response, covers_gpus: bool, has_window: bool) -> Self {
+        if fit.gpus.is_some_and(|gain| (gain.value > 0.5) != covers_gpus) {
+            (fit.gpus, fit.rest) = (None, None);
+        }
+        let bank = Bank::new(&fit, &response, covers_gpus, has_window);
+        Self {
+            belief: bank.belief(),
+            history: LoadHistory::new(at),
+            bank,
+            covers_gpus,
+            idle: None,
+            fit,
+            response,
+            read_at: Moment::BOOT,
+            figures: Figures::new(&response),
+            waiting: VecDeque::new(),
+            standstill: None,
+            learned: None,
+            revision: Revision { revised: at, shown: at, ..Revision::default() },
+        }
+    }
+
+    /// Learns anew, because the GPUs were taken to be covered and are not, or the reverse. The figures until now were
+    /// explained in other ways, which have bent the fit.
+    pub fn restart(&mut self, covers_gpus: bool, has_window: bool) {
+        let fit = Fit { cpu: self.fit.cpu.filter(|gain| gain.is_learned()), ..Fit::default() };
+        let new = Self::new(self.history.end(), fit, self.response, covers_gpus, has_window);
+        let old = std::mem::replace(self, new);
+        (self.history, self.idle) = (old.history, old.idle);
+    }
+
+    /// Returns the time of the reading before, unless the one of `at` is no news.
+    pub fn note_reading(&mut self, at: Moment) -> Option<Moment> {
+        (at > self.read_at).then(|| std::mem::replace(&mut self.read_at, at))
+    }
+
+    pub fn read_watts(&mut self, at: Moment, power: Power, window: Option<Duration>) {
+        let figure = self.figures.of_watts(at, power, self.bank.best().state[WINDOW], &mut self.response);
+        self.history.window = window.unwrap_or_default();
+        self.wait(Some(Figure { window, ..figure }));
+    }
+
+    /// `time_doubt` is by how much `at` can be off. It is `None` if the counter did not measure all of the time
+    /// since its last reading.
+    pub fn read_counter(&mut self, at: Moment, total: Energy, time_doubt: Option<Duration>) {
+        let figure = self.figures.of_counter(at, total, time_doubt, self.fit.rest.is_none());
+        self.wait(figure);
+    }
+
+    fn wait(&mut self, figure: Option<Figure>) {
+        self.waiting.extend(figure);
+        self.waiting.drain(..self.waiting.len().saturating_sub(MOST_WAITING));
+    }
+
+    /// Learns from the next figure that the history has reached, if there is one.
+    pub fn learn(&mut self) -> Option<Miss> {
+        let (start, end) = (self.history.start(), self.history.end());
+        if end.since(start) < SHORTEST_HISTORY || self.waiting.front()?.at > end + FRESH {
+            return None;
+        }
+        let (figure, best) = (self.waiting.pop_front()?, *self.bank.best());
+        let (at, watts, load) = (figure.at, figure.watts, load_of(best.see(&figure, &self.history).terms));
+        // The first figures take the load before the history to have been steady, unless the rest is known already.
+        let reaches_back = at.since(start).as_secs_f64() < best.window(&figure) + best.state[DELAY];
+        if reaches_back && self.fit.rest.is_some() && (self.learned.is_none() || figure.is_counted()) {
+            return Some(Miss { at, watts, load, moved_at: at, load_when_moved: load, unshown: None });
+        }
+        if let Some(since) =
+            self.standstill.take_if(|still| still.has_ended(&figure)).and_then(|still| still.missed_at)
+        {
+            // Until the meter has changed twice, only a long wait for its first change tells of its refresh.
+            let waited = Some(at.since(since).min(SLOWEST_REFRESH)).filter(|&time| time > USUAL_REFRESH);
+            self.response.refresh = self.response.refresh.or(waited);
+        }
+        let is_timed = self.response.window.is_some() && !self.fit.is_new();
+        let new = || Standstill::new(&figure, load, best.window(&figure), is_timed, &self.history);
+        let standstill = self.standstill.get_or_insert_with(new);
+        let unshown = standstill.follow(&figure, &best, &self.history);
+        let miss = Miss {
+            at,
+            watts,
+            load,
+            moved_at: standstill.since,
+            load_when_moved: standstill.loads[0],
+            unshown,
+        };
+        let is_fresh = match figure.kind {
+            Kind::Stale => false,
+            Kind::Repeated => standstill.is_steady(),
+            _ => unshown.is_none(),
+        };
+        // A meter that is renewed seldom, or whose refresh is not known, confirms a surprise by keeping to it.
+        let is_kept = |last: &Figure| {
+            let stood = at.since(last.at);
+            (last.kind, last.watts) == (Kind::Changed, watts)
+                && stood > USUAL_REFRESH
+                && stood.as_secs_f64() > best.window(last)
+        };
+        let confirmed = self.learned.filter(|last| best.is_surprised() && is_kept(last));
+        is_fresh.then_some(figure).or(confirmed).into_iter().for_each(|figure| self.update(figure));
+        Some(miss)
+    }
+
+    fn update(&mut self, figure: Figure) {
+        let passed = self.learned.replace(figure).map_or(Duration::ZERO, |last| figure.at.since(last.at));
+        let refresh =
+            figure.window.filter(|_| figure.is_counted()).or(self.response.refresh).unwrap_or(USUAL_REFRESH);
+        let load = load_of(self.bank.best().see(&figure, &self.history).terms);
+        let idle = self.idle.unwrap_or(load);
+        let work = above(
+            load,
+            *self.idle.insert(Parts { cpu: idle.cpu.min(load.cpu), gpus: idle.gpus.min(load.gpus) }),
+        );
+        // If the node has changed, what is learned now does not hold for the time that was shown before.
+        if self.bank.best().is_surprised() {
+            self.revision.skip_to(self.revision.shown);
+        }
+        let (watts, trust) =
+            self.bank.learn(&figure, passed.as_secs_f64(), work.sum(), &self.history, &mut self.response);
+        let seen = [(self.fit.cpu, work.cpu), (self.fit.gpus, work.gpus)].map(|(gain, work)| {
+            let more = passed.min(refresh.max(USUAL_REFRESH)) * u32::from(work > WORK * figure.watts);
+            gain.unwrap_or_default().seen.saturating_add(more).min(NEW[1])
+        });
+        self.belief = self.bank.belief();
+        self.fit = self.belief.fit(seen);
+
+        // A surprising figure is billed only when another has confirmed it.
+        let (best, revision) = (self.bank.best(), &mut self.revision);
+        if best.is_surprised() {
+            return;
+        }
+        let window = best.window(&figure);
+        let middle = (window + figure.age.as_secs_f64()) / 2.0 + best.state[DELAY];
+        revision.shown = Moment::from_seconds(figure.at.seconds() - middle);
+        if passed > 2 * refresh + LONGEST_GAP {
+            revision.skip_to(revision.shown - refresh);
+        }
+        let covers_all_time =
+            window + SHORTEST_WINDOW > COVERS * refresh.as_secs_f64() && !figure.is_counted();
+        revision.unexplained = watts.times(trust);
+        revision.untimed = if covers_all_time { watts - revision.unexplained } else { Power::ZERO };
+    }
+
+    /// The model as of the end of the history, once there is one.
+    pub fn model(&self, least: Parts) -> Option<Model> {
+        let heat = self.fit.rest.and(self.history.heat())?;
+        Some(self.belief.cautious(&self.fit, self.covers_gpus).model(heat, least))
+    }
+
+    /// What was charged wrongly up to `settled`, as far as the figures have shown that time.
+    pub fn revise(&mut self, settled: Moment, least: Parts) -> Vec<Correction> {
+        let (belief, fit, idle) = (&self.belief, &self.fit, self.idle.unwrap_or_default());
+        let known = Knowledge { belief, cautious: belief.cautious(fit, self.covers_gpus), fit, idle, least };
+        self.revision.revise(&mut self.history, settled, &known)
+    }
+}

@@ -1,0 +1,85 @@
+//! Notices watts that stand still while the load changes.
+//!
+//! They are old, frozen or blind to the GPUs, so nothing is learned from them. Which it is, is left to the verdicts.
+
+use std::time::Duration;
+
+use super::figures::{Figure, Kind, USUAL_REFRESH};
+use super::filter::{CPU, Filter, GPUS, SHORTEST_WINDOW};
+use super::load_history::{LoadHistory, load_of};
+use crate::energy::node::model::Parts;
+use crate::energy::{Moment, Power};
+
+/// Watts stand still within this part of themselves and this many watts, since even a dead sensor's last digit flickers.
+const STILL: (f64, f64) = (0.01, 2.0);
+/// A meter shows a change of this part of its watts and this many watts, however the rest of the node drifts.
+const LARGE: (f64, f64) = (0.1, 20.0);
+/// The fast meters blur a change over a second, so the load in this time after new watts may be older than they.
+const BLUR: Duration = Duration::from_secs(2);
+/// The load is averaged over at least this long, and at most `USUAL_REFRESH`, to tell whether it has stayed the same.
+const SHORTEST_MEAN: Duration = Duration::from_secs(5);
+/// It has if those means differ by no more than this part, as a loop's do.
+const STEADY: f64 = 0.25;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Standstill {
+    /// When the meter first showed these watts.
+    pub since: Moment,
+    watts: f64,
+    /// The loads that they may stand for. The first is that in the meter's window.
+    pub loads: Vec<Parts>,
+    /// The lowest and the highest mean load since, in watts.
+    range: Option<(f64, f64)>,
+    /// Since when the meter has been failing to show a change.
+    pub missed_at: Option<Moment>,
+}
+
+/// Whether a meter that showed `before` has not moved.
+pub fn is_still(before: Power, now: Power) -> bool {
+    before.distance(now).as_f64() <= STILL.0 * before.as_f64() + STILL.1
+}
+
+impl Standstill {
+    /// `load` is that in the figure's `window`. Unless that `is_learned`, the watts may stand for shorter ones too.
+    pub fn new(figure: &Figure, load: Parts, window: f64, is_learned: bool, history: &LoadHistory) -> Self {
+        let parts: &[f64] = if is_learned { &[] } else { &[0.5, 0.25, 0.0] };
+        let windows = parts.iter().map(|part| (part * window).max(SHORTEST_WINDOW));
+        let loads =
+            [load].into_iter().chain(windows.map(|window| history.mean_load(figure.at, window))).collect();
+        Self { since: figure.at, watts: figure.watts, loads, range: None, missed_at: None }
+    }
+
+    pub fn has_ended(&self, figure: &Figure) -> bool {
+        figure.is_counted() || !is_still(Power::from_watts(self.watts), Power::from_watts(figure.watts))
+    }
+
+    /// Whether the load has stayed the same, so that a repeat of the watts is right whenever it was taken.
+    pub fn is_steady(&self) -> bool {
+        self.missed_at.is_none() && self.range.is_none_or(|(low, high)| high - low <= STEADY * high + LARGE.1)
+    }
+
+    /// Takes in a figure with the same watts. Returns by how many they should have moved, for each part of the
+    /// load, if that is too many to miss.
+    pub fn follow(&mut self, figure: &Figure, best: &Filter, history: &LoadHistory) -> Option<Parts> {
+        let stood = figure.at.since(self.since + BLUR).min(USUAL_REFRESH);
+        if stood >= SHORTEST_MEAN {
+            let mean = history.mean_load(figure.at, stood.as_secs_f64()).sum();
+            self.range = Some(self.range.map_or((mean, mean), |(low, high)| (low.min(mean), high.max(mean))));
+        }
+        let terms = best.see(figure, history).terms;
+        let (load, miss, large) =
+            (load_of(terms), best.expects(terms) - figure.watts, LARGE.0 * self.watts + LARGE.1);
+        // A meter that moves at all may still be sound and leave the GPUs out, which their gain will show.
+        if figure.kind == Kind::Changed {
+            self.loads.iter_mut().for_each(|then| then.gpus = load.gpus);
+        }
+        let changes = self.loads.iter().map(|then| Parts {
+            cpu: best.state[CPU] * (load.cpu - then.cpu),
+            gpus: best.state[GPUS] * (load.gpus - then.gpus),
+        });
+        let is_large =
+            miss.abs() > large && changes.clone().all(|change| change.sum() * miss.signum() > large);
+        self.missed_at = is_large.then(|| self.missed_at.unwrap_or(figure.at));
+        changes.min_by(|one, other| one.sum().abs().total_cmp(&other.sum().abs())).filter(|_| is_large)
+    }
+}

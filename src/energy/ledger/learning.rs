@@ -1,0 +1,109 @@
+//! Feeds the estimator, and puts what it finds to use: the model, its corrections, and the verdicts on the meter.
+
+use super::Ledger;
+use crate::energy::estimator::Estimator;
+use crate::energy::meters::channel::Channel;
+use crate::energy::node::verdicts::Verdict;
+use crate::energy::{Event, FRESH, Moment, Status, node};
+
+impl Ledger {
+    /// Gives the estimator the last reading of the node's meter, if it has not had it.
+    pub(super) fn show_reading_to_estimator(&mut self) {
+        let Some(meter) =
+            self.node.meter(&self.meters).filter(|meter| meter.health.status() == Status::Present)
+        else {
+            return;
+        };
+        let Some(at) = meter.counted().filter_map(Channel::read_at).min() else { return };
+        let covers_gpus = !self.node.basis.gpus_added && self.node.learned.follows_gpus != Some(false);
+        let has_window = meter.is_counter() || meter.window.is_some();
+        if self.node.estimator.is_none() {
+            let (fit, response) =
+                (self.node.learned.fit, self.node.learned.responses.get(&meter.name).copied());
+            let fast = node::channels(&self.meters, &self.node.basis.fast);
+            let start = fast
+                .filter_map(|channel| Some(channel.history.readings().next()?.at.max(self.settled)))
+                .max();
+            self.node.estimator = start.map(|start| {
+                Box::new(Estimator::new(start, fit, response.unwrap_or_default(), covers_gpus, has_window))
+            });
+        }
+        let Some(estimator) = &mut self.node.estimator else { return };
+        if estimator.covers_gpus != covers_gpus {
+            estimator.restart(covers_gpus, has_window);
+        }
+        let Some(before) = estimator.note_reading(at) else { return };
+        if let Some(counter) = meter.counted().find_map(|channel| channel.counter.as_ref()) {
+            // Nothing tells when a counter took the value with which it was found.
+            let has_moved = meter.counted().all(|channel| channel.history.readings().nth(1).is_some());
+            let is_measured =
+                has_moved && meter.counted().all(|channel| channel.estimated_time(before, at).is_zero());
+            estimator.read_counter(at, meter.total_at(at), is_measured.then(|| counter.time_doubt()));
+        } else if let Some(power) = meter.power(at) {
+            estimator.read_watts(at, power, meter.window);
+        }
+    }
+
+    /// Brings the estimator's history of the load up to the last cut that is not after `until`.
+    pub(super) fn extend_load_history(&mut self, until: Moment) {
+        let Some(mut estimator) = self.node.estimator.take() else { return };
+        let history = &mut estimator.history;
+        history.keep_settled(self.settled);
+        for interval in self.open.iter().take_while(|interval| interval.to <= until) {
+            if interval.to > history.end() {
+                let load = self.node.load(&self.meters, history.end(), interval.to);
+                let power = interval.model.or(self.node.model).unwrap_or_default().power(load);
+                history.push(interval.to, load, power * interval.to.since(history.end()));
+            }
+        }
+        self.node.estimator = Some(estimator);
+    }
+
+    /// Learns from the figures up to the cut at `now`.
+    pub(super) fn learn(&mut self, now: Moment) {
+        // The GPUs of an empty node are taken to be idle. Under a step, they are about to be read again.
+        let is_awaited = |channel: &&Channel| {
+            !channel.is_lost(now) && !(channel.released && self.accounts.steps.is_empty())
+        };
+        let fast = node::channels(&self.meters, &self.node.basis.fast);
+        self.extend_load_history(
+            fast.filter(is_awaited).filter_map(Channel::read_at).min().unwrap_or(now) + FRESH,
+        );
+        let Some(mut estimator) = self.node.estimator.take() else { return };
+        let mut has_compared = false;
+        while let Some((miss, meter)) = estimator.learn().zip(self.node.basis.meter.clone()) {
+            (self.node.learned.fit, has_compared) = (estimator.fit, true);
+            let least = self.node.least(&self.meters);
+            match self.node.verdicts.judge(&miss, &estimator.response, least, &mut self.node.learned) {
+                Some(Verdict::Event(kind)) => {
+                    self.events.push(Event { meter: meter.clone(), channel: None, kind })
+                }
+                Some(Verdict::Frozen) => {
+                    let index = self.index_of(&meter);
+                    self.meters[index].frozen_at = self.meters[index].power(now);
+                }
+                None => {}
+            }
+            self.node.learned.responses.insert(meter, estimator.response);
+        }
+
+        let least = self.node.least(&self.meters);
+        if self.node.basis.modelled {
+            estimator
+                .revise(self.settled, least)
+                .into_iter()
+                .for_each(|correction| self.correct_model(correction));
+        } else {
+            estimator.revision.skip_to(self.settled);
+        }
+        self.past_shares.retain(|(to, _)| *to > estimator.revision.revised.max(estimator.history.start()));
+        // The estimate of a quick counter's gap stays as it began, until the counter replaces it.
+        if self.node.basis.modelled || has_compared {
+            self.node.model = estimator.model(least).or(self.node.model);
+        }
+        self.node.estimator = Some(estimator);
+        if has_compared {
+            self.review(now);
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! Judges the node's meter by the estimator's misses. A wrong verdict costs more than a late one, so each needs
+//! lasting evidence, and each can be withdrawn.
+
+use std::time::Duration;
+
+use super::model::Parts;
+use crate::energy::estimator::learned::{Gain, Learned, Response};
+use crate::energy::estimator::{Miss, SLOWEST_REFRESH};
+use crate::energy::{EventKind, Moment, Power};
+
+/// The longest that a sound meter is known to show a figure late.
+const LONGEST_DELAY: Duration = Duration::from_secs(8);
+/// A sound meter has shown any change within this time.
+const PATIENCE: Duration = SLOWEST_REFRESH.saturating_add(LONGEST_DELAY);
+/// The coarsest meter that is known, a DGX's, moves in steps of 78 W.
+const COARSEST: Power = Power::from_whole(80);
+/// A meter must show a change of this many of its steps, wherever between two of them it stood.
+const STEPS: f64 = 1.5;
+/// A meter does not follow a load whose gain is below the lower value. The supplies' losses alone give up to that
+/// much. It does follow one whose gain is above the higher value.
+const FOLLOWS: [f64; 2] = [0.4, 0.6];
+/// The GPUs' gain must stay that low for the shorter time, or for the longer if the meter was seen to follow them.
+const GPU_PATIENCE: [Duration; 2] = [Duration::from_secs(20), Duration::from_secs(600)];
+/// A meter that shows less than this part of the fast meters' watts, or of their changes, disagrees with them.
+const AGREES: f64 = 0.9;
+
+#[derive(Debug, PartialEq)]
+pub enum Verdict {
+    /// It is withdrawn by the first reading that differs.
+    Frozen,
+    Event(EventKind),
+}
+
+/// The evidence so far.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Verdicts {
+    /// Since when the meter has been missing a change, and for how long it missed earlier ones without moving.
+    missing_since: Option<Moment>,
+    missed: Duration,
+    moved_at: Moment,
+    without_gpus_since: Option<Moment>,
+    below_since: Option<Moment>,
+    rapl_reads_high: bool,
+}
+
+/// For how long `holds` has been true, by the start that `since` keeps.
+fn lasted(since: &mut Option<Moment>, holds: bool, now: Moment) -> Duration {
+    *since = holds.then(|| since.unwrap_or(now));
+    since.map_or(Duration::ZERO, |since| now.since(since))
+}
+
+/// The gains that give the least that the node can draw. It draws at least what the fast meters read, until its own
+/// meter is seen to follow them. `covers_gpus` says that there are GPUs, and that they are not added.
+pub fn least(learned: &Learned, covers_gpus: bool) -> Parts {
+    let cpu_gain = learned.fit.cpu.filter(|gain| gain.is_learned() && gain.value > FOLLOWS[0]);
+    let doubts_gpus = covers_gpus && learned.follows_gpus.is_none();
+    let cpu = cpu_gain.map_or(1.0, |gain| if doubts_gpus { gain.value.min(1.0) } else { 0.0 });
+    Parts { cpu, gpus: doubts_gpus.into() }
+}
+
+impl Verdicts {
+    /// `least` is the model's. A verdict on the GPUs is noted in `learned`.
+    pub fn judge(
+        &mut self,
+        miss: &Miss,
+        response: &Response,
+        least: Parts,
+        learned: &mut Learned,
+    ) -> Option<Verdict> {
+        if self.stands_still(miss, response) {
+            *self = Self::default();
+            // Only a meter that never had room for the GPUs' watts can be sound.
+            let is_too_low = miss.watts < miss.load_when_moved.sum() && learned.follows_gpus.is_none();
+            if is_too_low && miss.unshown.is_some_and(|change| change.cpu.abs() < COARSEST.as_f64()) {
+                learned.follows_gpus = Some(false);
+                return Some(Verdict::Event(EventKind::FollowsGpus(false)));
+            }
+            return Some(Verdict::Frozen);
+        }
+        let gpus =
+            learned.fit.gpus.and_then(|gain| self.judge_gpus(gain, miss.at, &mut learned.follows_gpus));
+        let event =
+            gpus.or_else(|| self.judge_rapl(learned.fit.cpu?)).or_else(|| self.judge_level(miss, least));
+        event.map(Verdict::Event)
+    }
+
+    /// A meter that only samples the load can miss a change that is over before its next refresh. Longer ones add up.
+    fn stands_still(&mut self, miss: &Miss, response: &Response) -> bool {
+        if std::mem::replace(&mut self.moved_at, miss.moved_at) != miss.moved_at {
+            (self.missing_since, self.missed) = (None, Duration::ZERO);
+        }
+        let step = response.resolution.unwrap_or(COARSEST).min(COARSEST).as_f64();
+        let is_missing = miss.unshown.is_some_and(|change| change.sum().abs() > STEPS * step);
+        let time = self.missing_since.map_or(Duration::ZERO, |since| miss.at.since(since));
+        let excuse = response.refresh.map_or(PATIENCE, |refresh| (2 * refresh).min(PATIENCE));
+        let counted = self.missed + if time >= excuse { time } else { Duration::ZERO };
+        if lasted(&mut self.missing_since, is_missing, miss.at).is_zero() {
+            self.missed = counted;
+        }
+        is_missing && counted >= PATIENCE
+    }
+
+    fn judge_gpus(&mut self, gain: Gain, now: Moment, follows: &mut Option<bool>) -> Option<EventKind> {
+        let (before, (lowest, highest)) = (*follows, gain.bounds());
+        let patience = GPU_PATIENCE[usize::from(before == Some(true))];
+        if lasted(&mut self.without_gpus_since, highest < FOLLOWS[0], now) >= patience {
+            *follows = Some(false);
+        } else if gain.is_learned() && lowest > FOLLOWS[1] {
+            *follows = Some(true);
+        } else if before == Some(false) && lowest > FOLLOWS[0] {
+            *follows = None;
+        }
+        // Log this only if it differs from what was assumed.
+        let covers = *follows != Some(false);
+        (covers != (before != Some(false))).then_some(EventKind::FollowsGpus(covers))
+    }
+
+    fn judge_rapl(&mut self, gain: Gain) -> Option<EventKind> {
+        let (lowest, highest) = gain.bounds();
+        let changes =
+            if self.rapl_reads_high { lowest > AGREES } else { highest < AGREES && lowest > FOLLOWS[0] };
+        self.rapl_reads_high ^= changes;
+        changes.then_some(EventKind::RaplReadsHigh(self.rapl_reads_high.then_some(gain.value)))
+    }
+
+    fn judge_level(&mut self, miss: &Miss, least: Parts) -> Option<EventKind> {
+        let parts = least.times(miss.load);
+        let is_below = miss.unshown.is_none() && miss.watts < AGREES * parts;
+        let [meter, parts] = [miss.watts, parts].map(Power::from_watts);
+        (lasted(&mut self.below_since, is_below, miss.at) >= PATIENCE).then(|| {
+            self.below_since = None;
+            EventKind::BelowItsParts { meter, parts }
+        })
+    }
+}

@@ -1,0 +1,184 @@
+//! Steps must be right under work that never stands still, and none may pay for another.
+
+use proptest::prelude::*;
+
+use super::work::Dice;
+use super::*;
+
+const GPU_WORK: Work = [0.0, 2400.0, 0.0];
+const LIGHT_WORK: Work = [30.0, 0.0, 0.0];
+
+/// A BMC that renews its watts at least every 10 s.
+pub fn usual_bmc() -> impl Strategy<Value = Bmc> {
+    let window = prop_oneof![0.5..10.0, 10.0..60.0];
+    (window, 1.0..10.0, 0.0..4.0, prop_oneof![Just(1.0), Just(8.0)], 0.0..0.01).prop_map(
+        |(window, refresh, delay, step, noise)| Bmc { step, noise, ..Bmc::watts(window, refresh, delay) },
+    )
+}
+
+/// The BMC's refresh is tried at each of five phases.
+fn each_phase(bmc: Bmc, has_gpu: bool, overhead: f64) -> impl Iterator<Item = World> {
+    (0..5).map(move |phase| {
+        let mut world = World::started(bmc, has_gpu, overhead);
+        world.pass(bmc.refresh * f64::from(phase) / 5.0 + 0.2);
+        world
+    })
+}
+
+proptest! {
+    #![proptest_config(few_cases())]
+
+    #[test]
+    fn after_ten_minutes_steps_are_right_and_no_sound_meter_is_blamed(bmc in usual_bmc(), has_gpu: bool, seed: u64) {
+        let errors = day::errors(bmc, has_gpu, 35.0, seed);
+        prop_assert!(errors.median < 0.015 && errors.sum.abs() < 0.01 && errors.alarms == 0, "{errors:?}");
+    }
+
+    #[test]
+    fn a_nodes_first_step_is_within_four_percent_if_it_lasts_100_s(bmc in usual_bmc(), has_gpu: bool, seed: u64) {
+        let (dice, work) = (&mut Dice(seed), if has_gpu { GPU_WORK } else { [500.0, 0.0, 0.0] });
+        assert_within(error(day::node(bmc, has_gpu, dice).run_shaped(100.0, work, Shape::any(dice))), 0.04);
+    }
+
+    #[test]
+    fn over_ten_minutes_of_restless_work_the_total_keeps_to_the_meter(bmc in usual_bmc(), has_gpu: bool, seed: u64) {
+        let (dice, bmc) = (&mut Dice(seed), Bmc { window: bmc.window.map(|window| window.max(bmc.refresh)), ..bmc });
+        let mut world = day::node(bmc, has_gpu, dice);
+        day::work(&mut world, 500.0, dice);
+        world.pass(100.0);
+        world.read([true; 2]);
+        assert_within(world.shown.as_f64() / (world.truth(world.now) - world.truth(0.0)) - 1.0, 0.01);
+    }
+
+    #[test]
+    fn no_step_pays_for_what_was_charged_wrongly_before_it_began(bmc in usual_bmc(), overhead in 0.0..0.3, seed: u64) {
+        // A node's first step is charged too little, and has ended before the meter shows by how much.
+        let mut world = World::started(bmc, false, overhead);
+        let (charge, truth) = world.run_shaped(bmc.refresh.min(3.0), [1500.0, 0.0, 0.0], Shape::any(&mut Dice(seed)));
+        let (later_charge, later_truth) = world.run_shaped(90.0, [0.0; 3], Shape::TRAINING);
+        prop_assert!((later_charge - later_truth).abs() < 0.02 * later_truth + 0.1 * (truth - charge).abs(), "{later_charge} J for {later_truth}");
+    }
+}
+
+#[test]
+fn nineteen_steps_in_twenty_are_within_three_percent_behind_a_usual_bmc() {
+    for has_gpu in [false, true] {
+        let errors = day::errors(Bmc::LATE_WATTS, has_gpu, 90.0, 1);
+        assert!(errors.steps > 60 && errors.most < 0.03 && errors.worst < 0.12, "{errors:?}");
+    }
+}
+
+#[test]
+fn a_training_loop_is_right_as_a_nodes_first_job_and_so_are_the_steps_after_it() {
+    for mut world in each_phase(Bmc::LATE_WATTS, true, 0.1) {
+        for (seconds, work) in [(100.0, GPU_WORK), (15.0, [0.0; 3]), (40.0, GPU_WORK)] {
+            assert_within(error(world.run_shaped(seconds, work, Shape::TRAINING)), 0.03);
+        }
+        assert!(world.alarms().is_empty(), "{:?}", world.alarms());
+    }
+}
+
+#[test]
+fn light_steps_do_not_pay_for_a_heavy_one() {
+    for mut world in each_phase(Bmc::LATE_WATTS, false, 0.15) {
+        assert_within(error(world.run_shaped(110.0, CPU_WORK, Shape::Noise(Dice(1)))), 0.02);
+        (0..4).for_each(|_| assert_within(world.run(10.0, LIGHT_WORK), 0.03));
+    }
+}
+
+#[test]
+fn the_processors_and_the_gpus_have_a_gain_each() {
+    let mut world = World::started(Bmc::watts(2.0, 1.0, 0.0), true, 0.0);
+    world.node.losses.gains = [0.25, 0.08];
+    world.run(30.0, [400.0, 0.0, 0.0]);
+    assert_within(error(world.run_shaped(110.0, GPU_WORK, Shape::Noise(Dice(1)))), 0.01);
+    let gains = world.ledger.node.model.unwrap().gains;
+    assert!((gains.cpu - 1.25).abs() < 0.03 && (gains.gpus - 1.08).abs() < 0.02, "{gains:?}");
+}
+
+#[test]
+fn fans_are_charged_to_the_steps_in_which_they_run() {
+    for mut world in each_phase(Bmc::LATE_WATTS, true, 0.1) {
+        world.run(35.0, [0.0, 1600.0, 0.0]);
+        world.pass(25.0);
+        (world.node.losses.fans, world.node.losses.fan_ramps) = (80.0, [10.0, 5.0]);
+        assert_within(error(world.run_shaped(120.0, GPU_WORK, Shape::TRAINING)), 0.03);
+        assert_within(world.run(60.0, LIGHT_WORK), 0.05);
+    }
+}
+
+#[test]
+fn steps_are_within_twelve_percent_behind_a_bmc_that_is_renewed_once_a_minute() {
+    for mut world in each_phase(Bmc::watts(60.0, 60.0, 0.0), false, 0.12) {
+        for (seconds, watts) in
+            [(45.0, 300.0), (25.0, 0.0), (25.0, 0.0), (25.0, 0.0), (100.0, 500.0), (5.0, 0.0)]
+        {
+            assert_within(world.run(seconds, [watts, 0.0, 0.0]), 0.12);
+        }
+        assert!(world.alarms().is_empty(), "{:?}", world.alarms());
+    }
+}
+
+#[test]
+fn one_step_of_45_s_teaches_a_steep_gain() {
+    for mut world in each_phase(Bmc::LATE_WATTS, false, 0.8) {
+        world.run(45.0, [130.0, 0.0, 0.0]);
+        world.pass(25.0);
+        assert_within(world.worst_error(&SHORT_STEPS, [130.0, 0.0, 0.0]), 0.03);
+    }
+}
+
+#[test]
+fn the_meters_window_delay_and_refresh_are_learned_and_survive_a_restart_and_a_reboot() {
+    let dice = &mut Dice(3);
+    let mut world = day::node(Bmc::watts(14.0, 4.0, 3.0), false, dice);
+    day::work(&mut world, 900.0, dice);
+    let learned = world.ledger.node.learned.clone();
+    let Response { window, delay, refresh, .. } = learned.responses["xcc"];
+    let times = [window, delay, refresh].map(|time| time.unwrap().as_secs_f64().round());
+    assert_eq!(times, [14.0, 3.0, 4.0]);
+    assert_eq!(world.ledger.clone().after_reboot(Settings::default().rules()).node.learned, learned);
+
+    world.pass(100.0);
+    world.restart(2.0);
+    assert_within(world.worst_error(&SHORT_STEPS, [400.0, 0.0, 0.0]), 0.04);
+}
+
+#[test]
+fn a_restart_under_a_loop_does_not_spoil_what_was_learned() {
+    let mut world = World::learned(Bmc::watts(60.0, 10.0, 0.0), true, 0.1);
+    let mut step = world.begin(1, [0.0; 3]);
+    world.vary(&mut step, 10.0, GPU_WORK, Shape::TRAINING);
+    world.restart(1.0);
+    world.vary(&mut step, 30.0, GPU_WORK, Shape::TRAINING);
+    assert_within(error(world.end(step)), 0.02);
+    assert_within(world.run(10.0, LIGHT_WORK), 0.03);
+}
+
+#[test]
+fn on_a_shared_node_a_wrong_charge_is_divided_as_its_time_was() {
+    // The simulated jobs use as much CPU time as their numbers say.
+    let mut world = World::started(Bmc::watts(30.0, 30.0, 0.0), false, 0.5);
+    (world.ledger.rules.attribution, world.ledger.rules.idle) =
+        (Attribution::Share, Some(Power::from_whole(150)));
+    let (sleeper, worker) = (world.begin(1, [0.0; 3]), world.begin(1_000_000, CPU_WORK));
+    world.pass(25.0);
+    let (charge, truth) = world.end(worker);
+    assert!(charge < 0.75 * truth, "the meter had shown the work already");
+    world.pass(60.0);
+    // It has half of the idle power beside the worker, and a part of the worker's error that is as large as its share was.
+    let fair = 75.0 * 25.0 + 150.0 * 60.0;
+    assert_within(world.end(sleeper).0 / fair - 1.0, 0.1);
+}
+
+#[test]
+fn what_an_ended_step_was_charged_too_little_is_unallocated() {
+    let mut world = World::started(Bmc::LATE_WATTS, false, 0.5);
+    let (charge, _) = world.run_shaped(4.0, CPU_WORK, Shape::Noise(Dice(1)));
+    world.pass(600.0);
+    world.read([true; 2]);
+    let node = world.ledger.accounts.node;
+    let truth = world.truth(world.ledger.settled.since(at(0.0)).as_secs_f64()) - world.truth(0.0);
+    assert_within(node.energy.as_f64() / truth - 1.0, 0.01);
+    assert_within((node.energy - node.unallocated).as_f64() / charge - 1.0, 0.01);
+}

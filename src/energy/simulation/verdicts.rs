@@ -1,0 +1,129 @@
+//! Any work leads to a verdict on a faulty meter, any work withdraws it, and none is passed on a sound one.
+
+use proptest::prelude::*;
+
+use super::restless::usual_bmc;
+use super::work::Dice;
+use super::*;
+
+const GPU_WORK: Work = [40.0, 1200.0, 0.0];
+
+fn count(world: &World, kind: fn(&EventKind) -> bool) -> usize {
+    world.events.iter().filter(|event| kind(event)).count()
+}
+
+fn failures(world: &World) -> usize {
+    count(world, |event| matches!(event, EventKind::Failing(..)))
+}
+
+proptest! {
+    #![proptest_config(few_cases())]
+
+    #[test]
+    fn a_bmc_that_freezes_under_restless_work_is_failing_until_it_moves(bmc in usual_bmc(), has_gpu: bool, seed: u64) {
+        let dice = &mut Dice(seed);
+        let mut world = day::node(bmc, has_gpu, dice);
+        day::work(&mut world, 600.0, dice);
+        world.node.frozen_at = world.now - dice.between(0.0, 1.0);
+        let until = world.now + 900.0;
+        let (charge, truth) = day::work(&mut world, until, dice).iter().fold((0.0, 0.0), |sum, (_, step)| (sum.0 + step.0, sum.1 + step.1));
+        assert_within(charge / truth - 1.0, 0.06);
+        prop_assert_eq!((failures(&world), world.alarms().len()), (1, 1), "{:?}", world.alarms());
+
+        world.node.frozen_at = f64::INFINITY;
+        world.run_shaped(90.0, [500.0, 0.0, 0.0], Shape::any(dice));
+        prop_assert_eq!((world.ledger.active(), world.alarms()[1..].to_vec()), (Some("xcc"), vec![&EventKind::Recovered]));
+    }
+
+    #[test]
+    fn gpus_that_a_bmc_leaves_out_are_added_under_restless_work_until_it_covers_them(bmc in usual_bmc(), seed: u64) {
+        let dice = &mut Dice(seed);
+        let mut world = day::node(Bmc { covers_gpu: false, ..bmc }, true, dice);
+        for covers in [false, true] {
+            world.node.bmc.covers_gpu = covers;
+            for _ in 0..3 {
+                world.run_shaped(100.0, GPU_WORK, Shape::any(dice));
+                world.pass(70.0);
+            }
+            let verdicts: Vec<_> = world.events.drain(..).filter(|event| matches!(event, EventKind::FollowsGpus(_) | EventKind::Failing(..))).collect();
+            prop_assert_eq!(verdicts, [EventKind::FollowsGpus(covers)]);
+            assert_within(error(world.run_shaped(60.0, GPU_WORK, Shape::any(dice))), 0.04);
+        }
+    }
+
+    #[test]
+    fn a_slow_bmc_is_not_blamed(window in 1.0..120.0, refresh in 10.0..60.0, delay in 0.0..7.0, has_gpu: bool, seed: u64) {
+        let errors = day::errors(Bmc::watts(window, refresh, delay), has_gpu, 20.0, seed);
+        prop_assert_eq!(errors.alarms, 0);
+    }
+}
+
+#[test]
+fn a_bmc_that_freezes_right_after_the_start_gets_one_error_within_75_s() {
+    for bmc in [Bmc::LATE_WATTS, Bmc::watts(0.05, 0.05, 0.0)] {
+        for (has_gpu, work) in [(false, CPU_WORK), (true, CPU_WORK), (true, [0.0, 2400.0, 0.0])] {
+            for shape in [Shape::TRAINING, Shape::Noise(Dice(1))] {
+                let mut world = World::started(bmc, has_gpu, 0.0);
+                world.node.frozen_at = world.now;
+                assert_within(error(world.run_shaped(75.0, work, shape)), 0.02);
+                assert_eq!(
+                    (failures(&world), world.alarms().len()),
+                    (1, 1),
+                    "{work:?}: {:?}",
+                    world.alarms()
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_bmc_that_samples_a_loop_at_the_same_phase_each_time_is_not_frozen() {
+    for phase in [0.3, 1.0, 1.7, 2.4] {
+        let mut world = World::learned(Bmc::watts(0.1, 10.0, 0.0), true, 0.1);
+        world.pass(phase);
+        world.run_shaped(300.0, GPU_WORK, Shape::TRAINING);
+        assert!(world.alarms().is_empty(), "{phase}: {:?}", world.alarms());
+    }
+}
+
+#[test]
+fn one_steady_step_shows_that_the_watts_leave_the_gpus_out() {
+    for (overhead, noise, cpu) in [(0.0, 0.0, 0.0), (0.0, 0.0, 50.0), (0.0, 0.02, 0.0), (0.1, 0.0, 0.0)] {
+        let mut world = World::started(Bmc { covers_gpu: false, noise, ..Bmc::LATE_WATTS }, true, overhead);
+        // Until the verdict, a step misses what no fast meter sees.
+        assert_within(world.run(120.0, [cpu, 600.0, 0.0]), 0.06 + overhead);
+        assert_eq!(world.alarms(), [&EventKind::FollowsGpus(false)], "{overhead} {noise} {cpu}");
+        world.pass(60.0);
+        assert_within(world.worst_error(&SHORT_STEPS, [cpu, 600.0, 0.0]), 0.06);
+    }
+}
+
+#[test]
+fn a_meter_that_follows_the_load_has_the_last_word_over_rapl() {
+    for scale in [1.3, 2.0] {
+        let mut world = World::new(Bmc::LATE_WATTS, Some(scale), false, 0.0);
+        world.pass(3.0);
+        assert_within(error(world.run_shaped(120.0, CPU_WORK, Shape::TRAINING)), 0.04);
+        world.pass(240.0);
+        assert_within(world.worst_error(&SHORT_STEPS, CPU_WORK), 0.03);
+        assert!(
+            matches!(world.alarms()[..], [&EventKind::RaplReadsHigh(Some(gain))] if (gain * scale - 1.0).abs() < 0.1),
+            "{:?}",
+            world.alarms()
+        );
+
+        // The BMC is calibrated anew.
+        world.node.losses.gains[0] = scale - 1.0;
+        (0..4).for_each(|_| _ = (world.run_shaped(60.0, CPU_WORK, Shape::TRAINING), world.pass(20.0)));
+        assert_eq!(world.alarms()[1..], [&EventKind::RaplReadsHigh(None)]);
+    }
+}
+
+#[test]
+fn a_node_draws_at_least_its_parts_until_its_meter_is_seen_to_follow_them() {
+    let mut world = World::new(Bmc::LATE_WATTS, Some(2.0), false, 0.0);
+    world.pass(3.0);
+    assert_within(world.run(100.0, [0.0; 3]) - (200.0 / 150.0 - 1.0), 0.01);
+    assert!(matches!(world.alarms()[..], [EventKind::BelowItsParts { .. }]), "{:?}", world.alarms());
+}
