@@ -4,12 +4,16 @@ use std::time::Duration;
 
 use super::shares::ShareState;
 use super::span::Span;
-use crate::energy::{Energy, Fraction, GpuUsage, JobId, JobPeriod, JobUsage, Moment, Power, PowerSpan};
+use crate::energy::{
+    Energy, FRESH, Fraction, GpuUsage, JobId, JobPeriod, JobUsage, Moment, POWER_WINDOW, Power, PowerSpan,
+};
 
 /// A span of the timeline is about a sixteenth of the job's age long, within these limits.
 const TIMELINE_SPANS: [Duration; 2] = [Duration::from_millis(900), Duration::from_secs(50)];
 /// A period is at most a quarter of an hour long, so only a node that writes no records reaches this.
 const LONGEST_TIMELINE: usize = 128;
+/// Over this time, one tick of a counter changes a mean by 1%.
+const EXACT_MEAN: Duration = Duration::from_secs(5);
 
 /// A time in which a job is charged nothing: it is suspended, or has no step on this node.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -143,10 +147,16 @@ impl JobAccount {
         let to = self.ended.unwrap_or(now).min(now);
         let from = std::mem::replace(&mut self.recorded_to, to).min(to);
         let mut usage = usage.rounded().take_new(&mut self.recorded);
-        let mean = (to > from).then(|| usage.energy.per(to.since(from)).rounded());
-        usage.peak = self.peak_in_period.take().map(Power::rounded).max(mean);
-        self.usage.timeline.clear();
         let ended = self.ended.is_some_and(|ended| ended <= now);
+        // However short a whole job is, its peak is not below its mean.
+        let has_mean = to.since(from) >= EXACT_MEAN || (ended && from <= self.began && to > from);
+        let mean = has_mean.then(|| usage.energy.per(to.since(from)));
+        let peak = peak(mean, self.peak_in_period.take(), &usage.timeline);
+        let peak = peak.unwrap_or(usage.energy.per(to.since(from) + FRESH)).rounded();
+        // This takes at most a tick's energy from a span.
+        usage.timeline.iter_mut().for_each(|span| span.power = span.power.min(peak));
+        usage.peak = Some(peak);
+        self.usage.timeline.clear();
         (to > from || usage.energy > Energy::ZERO).then(|| JobPeriod {
             id,
             from,
@@ -155,4 +165,16 @@ impl JobAccount {
             usage: usage.fitted(),
         })
     }
+}
+
+/// The highest of a period's `mean`, its highest `recent` power and its `timeline`. A counter can put one tick too
+/// many into any span, so a figure counts only as far as that cannot explain it.
+fn peak(mean: Option<Power>, recent: Option<Power>, timeline: &[PowerSpan]) -> Option<Power> {
+    let least = |power: Power, time: Duration| power * Fraction::of_time(time, time + FRESH);
+    let recent = recent.map(|power| {
+        let least = least(power, POWER_WINDOW - FRESH);
+        // Where the power has truly been above the mean, the figure is as likely too low as too high.
+        if mean.is_some_and(|mean| least > mean + (power - least).scaled(1, 2)) { power } else { least }
+    });
+    timeline.iter().map(|span| least(span.power, span.to.since(span.from))).chain(recent).chain(mean).max()
 }

@@ -559,6 +559,50 @@ fn a_period_has_each_jobs_components_and_idle_gpus_and_the_next_begins_where_it_
     assert!(node.0.accounts.jobs.is_empty());
 }
 
+/// The highest figure in the records of a job that draws 890 W for `length` ms, on a counter that ticks every 50 ms.
+/// Another job's end closes a period `closing` ms into it.
+fn highest_power(start: u64, length: u64, closing: u64) -> u64 {
+    let mut node = Node::with(Settings::default());
+    node.0.keep_periods(true, at(0.0));
+    let (end, closing, mut step) = (start + length, start + closing, None);
+    let mut times: Vec<_> = (0..end).step_by(1007).chain([start, closing, end]).collect();
+    times.sort();
+    times.dedup();
+    for time in times {
+        let seconds = time as f64 / 1000.0;
+        step = step.or_else(|| (time == start).then(|| node.begin(1, seconds)));
+        let energy = joules(ORIGIN) + Energy::from_milli(890 * (time / 50 * 50));
+        node.record("xcc", seconds, &Reading::whole_node(Value::counter(energy)));
+        step.iter().filter(|_| time == end).for_each(|&step| node.0.close_account(step, at(seconds)));
+        if time == closing || time == end {
+            node.0.close_period(at(seconds), Duration::ZERO);
+        }
+    }
+    let usages = node.0.periods.iter().flat_map(|period| &period.jobs).map(|job| &job.usage);
+    let powers = usages.flat_map(|usage| usage.timeline.iter().map(|span| span.power).chain(usage.peak));
+    powers.max().unwrap().whole()
+}
+
+#[test]
+fn a_counters_ticks_do_not_raise_the_peak_of_a_steady_job() {
+    for start in (5000..5050).step_by(7) {
+        for (length, closing) in [(20_000, 20_000), (20_210, 20_000), (20_003, 20_000), (20_000, 210)] {
+            let peak = highest_power(start, length, closing);
+            assert!(peak.abs_diff(890) <= 3, "{peak} W for {start}, {length}, {closing}");
+        }
+    }
+}
+
+#[test]
+fn a_short_burst_is_the_peak_of_a_job() {
+    let mut node = Node::warm(Settings::default());
+    node.0.keep_periods(true, at(10.0));
+    node.begin(1, 10.0);
+    (11..=30u64).for_each(|second| node.xcc(second as f64, 100 * second + 790 * (second.clamp(20, 22) - 20)));
+    node.0.close_period(at(30.0), Duration::ZERO);
+    assert_eq!(node.0.periods[0].jobs[0].usage.peak, Some(watts(890)));
+}
+
 #[test]
 fn a_silent_bmc_does_not_turn_a_meter_that_it_lacks_into_a_failing_one() {
     let mut node = Node::with(Settings::default());
