@@ -9,6 +9,9 @@ use crate::energy::{Counter, Energy, EventKind, FRESH, Moment, Odometer, POWER_W
 /// A counter may gain this much more than expected, and watts may change by this much, without a second reading.
 const COUNTER_SLACK: Energy = Energy::from_whole(300);
 const WATTS_SLACK: Power = Power::from_whole(100);
+/// A restarted counter may show this many times the energy that is expected of one interval between readings. One
+/// that returns from a confirmed spike shows that of three intervals at least.
+const RESTART_MARGIN: i64 = 2;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Channel {
@@ -150,8 +153,11 @@ impl Channel {
                 self.history.add(at, gain, estimated, edges, before);
                 events.extend(event.map(EventKind::Counter));
             }
-            Change::Jumped { from, to, since, .. }
-                if to < from && !self.released && self.history.take_back(at, from - to - since) =>
+            Change::Jumped { from, to, seen, since }
+                if to < from
+                    && !self.released
+                    && !self.may_have_restarted(to, seen, since.per(at.since(seen)))
+                    && self.history.take_back(at, from - to - since) =>
             {
                 events.push(EventKind::Counter(CounterEvent::Retreated));
             }
@@ -175,6 +181,13 @@ impl Channel {
         }
         self.power = self.history.power().map(|power| power.min(context.limit)).or(self.power);
         Ok(())
+    }
+
+    /// Whether the counter can have counted from zero to `raw` between its last reading and `seen`, given the power
+    /// that followed. Recent power is no guide, since it includes the spike if there was one.
+    fn may_have_restarted(&self, raw: Energy, seen: Moment, after: Power) -> bool {
+        let power = after.max(self.lowest.unwrap_or_default()).scaled(RESTART_MARGIN, 1);
+        raw <= power * seen.since(self.read_at().unwrap_or(seen))
     }
 
     fn sample(

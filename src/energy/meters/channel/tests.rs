@@ -136,6 +136,17 @@ fn a_spike_that_the_next_reading_repeats_is_taken_back() {
 }
 
 #[test]
+fn a_young_counter_that_restarts_keeps_its_energy_and_one_that_spiked_does_not() {
+    let gpu =
+        |period, raw: [u64; 6]| total(&after(period, raw.map(|raw| Value::counter(joules(raw))))).whole();
+    // The gap is estimated at the 300 W from before it, whatever the load does afterwards.
+    assert_eq!(gpu(1.0, [100, 400, 700, 1000, 250, 550]), 900 + 300 + 300);
+    assert_eq!(gpu(1.0, [100, 400, 700, 1000, 250, 310]), 900 + 300 + 60);
+    assert_eq!(gpu(30.0, [100, 9100, 18_100, 27_100, 8000, 17_000]), 27_000 + 9000 + 9000);
+    assert_eq!(gpu(1.0, [100, 400, 17_000, 17_300, 1300, 1600]), 1500);
+}
+
+#[test]
 fn a_surprising_reading_is_not_billed_and_is_no_recent_power_until_it_is_confirmed() {
     let counter = [1000, 1150, 2050, 2950].map(xcc);
     let power = [150, 150, 900, 900].map(|power| Value::watts(watts(power)));
