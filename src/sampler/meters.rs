@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::Shared;
 use super::gpu_access::GpuAccess;
 use super::read_task::{Answer, Found, Kind, ReadTask};
-use super::schedule::{Demand, OVERDUE, Schedule};
+use super::schedule::{Activity, Demand, OVERDUE, Schedule};
 use super::trace_queue::TraceQueue;
 use super::worker_pool::{QUICK, WorkerPool};
 use crate::config::FAKE;
@@ -21,8 +21,6 @@ use crate::trace::Item;
 const NOTICE: Duration = Duration::from_secs(5);
 /// A device's own timeout names the cause better than ours, so it gets this long to come first.
 const GRACE: Duration = Duration::from_millis(200);
-/// The node counts as busy for this long after its last step, so that a late meter is seen to come down.
-const AFTER_STEPS: Duration = Duration::from_secs(15);
 /// The meter that is read for its breakdown even where it may not give the total.
 const BREAKDOWN: &str = "rapl";
 
@@ -33,7 +31,7 @@ pub struct Meters {
     /// The node's meters, best first, then the families of GPUs, then the GPUs.
     slots: Vec<Slot>,
     is_always_busy: bool,
-    busy_until: Moment,
+    activity: Activity,
     /// The latest moment of which a fresh reading was asked for.
     edge: Option<Moment>,
     gpu_access: GpuAccess,
@@ -77,7 +75,7 @@ impl Meters {
             hardware: Arc::new(hardware),
             slots,
             is_always_busy,
-            busy_until: now + AFTER_STEPS,
+            activity: Activity::new(now),
             edge: None,
             gpu_access: GpuAccess::Looking(now),
             forget_at: Some(now + RECENT),
@@ -158,7 +156,7 @@ impl Meters {
         let mut ledger = shared.ledger.lock();
         let steps_run = self.is_always_busy || ledger.steps().len() > 0;
         if steps_run || self.gpu_access == GpuAccess::InUse {
-            self.busy_until = now + AFTER_STEPS;
+            self.activity.note_steps(now);
         }
         let unneeded = self.review_gpus(&mut ledger, &shared.trace, steps_run, now);
         self.review_node_meters(&mut ledger, &shared.trace, now);
@@ -196,8 +194,9 @@ impl Meters {
             && ledger.active() == Some(&slot.name)
             && !ledger.needs_at_edges(&slot.name);
         Demand {
-            edge: self.edge.filter(|_| !is_late),
-            is_busy: now < self.busy_until || state.is_some_and(|state| state.power(now).is_none()),
+            // A late meter says nothing about a step's edges, but the model needs its figure from before the load.
+            edge: if is_late { self.activity.first_step } else { self.edge },
+            is_busy: self.activity.is_busy(now) || state.is_some_and(|state| state.power(now).is_none()),
             confirm: state.is_some_and(MeterState::awaits_confirmation),
         }
     }

@@ -15,6 +15,32 @@ const SLOW: Duration = Duration::from_millis(210);
 /// A step's edge brings a retry forward, but to no sooner than this after the last.
 const RETRY_FAILING_AT_EDGE: Duration = Duration::from_secs(1);
 const RETRY_ABSENT_AT_EDGE: Duration = Duration::from_secs(5);
+/// The node counts as busy for this long after its last step, so that a late meter is seen to come down.
+const AFTER_STEPS: Duration = Duration::from_secs(15);
+
+/// When steps have run on the node.
+#[derive(Clone, Copy, Debug)]
+pub struct Activity {
+    busy_until: Moment,
+    /// The start of the first step since the sampler began, or since the node last stopped being busy.
+    pub first_step: Option<Moment>,
+}
+
+impl Activity {
+    pub fn new(now: Moment) -> Self {
+        Self { busy_until: now + AFTER_STEPS, first_step: None }
+    }
+
+    /// Notes that a step runs.
+    pub fn note_steps(&mut self, now: Moment) {
+        self.first_step = self.first_step.filter(|_| self.is_busy(now)).or(Some(now));
+        self.busy_until = now + AFTER_STEPS;
+    }
+
+    pub fn is_busy(&self, now: Moment) -> bool {
+        now < self.busy_until
+    }
+}
 
 /// What the node needs of one meter.
 #[derive(Clone, Copy, Debug, Default)]

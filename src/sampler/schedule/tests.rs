@@ -103,3 +103,13 @@ fn a_late_answer_is_discarded_and_the_meter_is_read_again() {
         assert!(meter.0.answer(at(9.0), at(if abandoned { 9.0 } else { 13.0 }), Some((&counter(), 1))));
     }
 }
+
+#[test]
+fn a_step_is_the_first_after_the_samplers_start_or_after_the_node_was_empty_for_15_s() {
+    let mut activity = Activity::new(at(0.0));
+    let first_steps = [3.0, 4.0, 18.0, 33.0, 34.0].map(|seconds| {
+        activity.note_steps(at(seconds));
+        activity.first_step
+    });
+    assert_eq!(first_steps, [3.0, 3.0, 3.0, 33.0, 33.0].map(|seconds| Some(at(seconds))));
+}
