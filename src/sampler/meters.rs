@@ -197,7 +197,8 @@ impl Meters {
             // A late meter says nothing about a step's edges, but the model needs its figure from before the load.
             edge: if is_late { self.activity.first_step } else { self.edge },
             is_busy: self.activity.is_busy(now) || state.is_some_and(|state| state.power(now).is_none()),
-            confirm: state.is_some_and(MeterState::awaits_confirmation),
+            confirm: state.is_some_and(MeterState::awaits_confirmation)
+                || self.edge.is_some_and(|edge| now < edge + OVERDUE && ledger.awaits_tick(&slot.name, edge)),
         }
     }
 
@@ -323,7 +324,9 @@ impl Meters {
             _ => {
                 let mut demand = self.demand(slot, ledger, now);
                 // Surprising watts say nothing about the time before them.
-                demand.confirm &= ledger.meter(&slot.name).is_some_and(MeterState::is_counter);
+                let is_held = |meter: &MeterState| meter.is_counter() && meter.awaits_confirmation();
+                demand.confirm &=
+                    ledger.meter(&slot.name).is_some_and(is_held) || ledger.awaits_tick(&slot.name, at);
                 ledger.needs_at_edges(&slot.name)
                     && slot.schedule.is_awaited(ledger.health(&slot.name), demand, at, now)
             }

@@ -49,7 +49,7 @@ pub struct Demand {
     pub edge: Option<Moment>,
     /// Whether a step runs or has just ended, or the meter's power is not known yet.
     pub is_busy: bool,
-    /// Whether its last reading was surprising, and waits for another.
+    /// Whether its last reading needs another: it was surprising, or a step waits for a new counter to move.
     pub confirm: bool,
 }
 

@@ -40,6 +40,8 @@ pub struct StepSession {
     /// When the figure was last made as fresh as it could be, and how long that took.
     refreshed: Moment,
     waited: Duration,
+    /// Whether the sampler's last statement had no power, without which it cannot be carried forward.
+    lacks_power: bool,
 }
 
 /// What Slurm's thread and the background thread have in common. It is never held across access to a file.
@@ -104,6 +106,7 @@ impl StepSession {
             figure: StepFigure::new(began),
             refreshed: began,
             waited: Duration::ZERO,
+            lacks_power: false,
         }
     }
 
@@ -131,16 +134,20 @@ impl StepSession {
     pub fn charge(&mut self) -> &StepFigure {
         let now = os::now();
         let until = self.budget.begin(now);
-        if now.since(self.refreshed) >= FRESH {
-            if self.ask(now, Request::fresh(None, now).deadline, until) == Some(false)
+        let is_stale = now.since(self.refreshed) >= FRESH;
+        if !is_stale && self.refreshed == self.began {
+            self.await_start(until.min(self.began + FRESH).min(now + WAIT_FOR_START));
+        }
+        if is_stale || self.lacks_power {
+            let at = if is_stale { now } else { now - self.waited };
+            if self.ask(at, Request::fresh(None, now).deadline, until) == Some(false)
+                && is_stale
                 && now.since(self.figure.statement.at) > Duration::from_secs(1)
             {
                 self.run(Task::ReadPublished(now), os::now() + WAIT_FOR_PUBLISHED);
             }
             self.refreshed = os::now();
-            self.waited = self.refreshed.since(now);
-        } else if self.refreshed == self.began {
-            self.await_start(until.min(self.began + FRESH).min(now + WAIT_FOR_START));
+            self.waited = self.refreshed.since(at);
         }
         let answered = os::now();
         self.budget.end(now, answered);
@@ -150,13 +157,24 @@ impl StepSession {
 
     /// Takes the sampler's answer to the start, waiting at most `until`.
     pub fn await_start(&mut self, until: Moment) -> &StepFigure {
-        let shared = &mut *self.shared.lock();
-        if let Some(client) = &mut shared.client {
-            let _ = client.wait(self.began, until);
-            shared.news = client.statement.take().or(shared.news.take());
+        {
+            let shared = &mut *self.shared.lock();
+            if let Some(client) = &mut shared.client {
+                let _ = client.wait(self.began, until);
+                shared.news = client.statement.take().or(shared.news.take());
+            }
         }
-        self.figure = std::mem::take(&mut self.figure).at(self.began, shared.news.take(), self.extrapolate);
+        self.take_news(self.began);
         &self.figure
+    }
+
+    /// Brings the figure to `now`, with the statement that has come, if one has.
+    fn take_news(&mut self, now: Moment) {
+        let mut shared = self.shared.lock();
+        let news = shared.news.take();
+        self.lacks_power =
+            shared.client.is_some() && news.as_ref().map_or(self.lacks_power, |news| news.power.is_none());
+        self.figure = std::mem::take(&mut self.figure).at(now, news, self.extrapolate);
     }
 
     /// Asks for a statement of `at`, which is to come by `deadline`. `None` if no sampler could be asked.
@@ -175,8 +193,8 @@ impl StepSession {
     }
 
     fn update_figure(&mut self, now: Moment) -> &StepFigure {
+        self.take_news(now);
         let mut shared = self.shared.lock();
-        self.figure = std::mem::take(&mut self.figure).at(now, shared.news.take(), self.extrapolate);
         let Statement { at, energy, .. } = self.figure.statement;
         // Until something is charged, a new account should begin where the step did.
         if energy > Energy::ZERO && at.since(self.began) > FRESH && shared.info.known != (energy, at) {
@@ -184,5 +202,27 @@ impl StepSession {
             self.run(Task::Save, Moment::BOOT);
         }
         &self.figure
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::state::protocol;
+    use crate::testing::watts;
+
+    #[test]
+    fn a_fresh_figure_is_asked_for_again_only_if_the_sampler_has_stated_no_power() {
+        for (stated, asks) in [(None, false), (Some(Some(watts(100))), false), (Some(None), true)] {
+            let (client, sampler) = SamplerClient::pair().unwrap();
+            let mut step = StepSession::new("1.0".into(), Some(1), true);
+            // So the figure stays fresh, however slowly this test runs.
+            step.began = step.began + Duration::from_secs(3600);
+            step.refreshed = step.began;
+            step.shared.lock().client = Some(client);
+            step.shared.lock().news = stated.map(|power| Statement { power, ..Statement::default() });
+            step.charge();
+            assert_eq!(protocol::receive(&sampler).unwrap().is_some(), asks, "{stated:?}");
+        }
     }
 }

@@ -69,7 +69,6 @@ def test_an_empty_node_s_gpus_are_released() -> None:
         for _ in range(2):
             step = job.start()
             wait_for("NVML to be loaded for the step", is_held, 10)
-            time.sleep(0.5)  # a step within one tick of a new counter may be charged nothing
             step.check()
             # The promise is one second.
             wait_for("NVML to be released", lambda: not is_held(), 5)

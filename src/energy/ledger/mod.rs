@@ -183,6 +183,12 @@ impl Ledger {
             || self.meter(meter).is_some_and(MeterState::is_gpu)
     }
 
+    /// Whether a step's figure for `at` would lack energy, because `meter` is a new counter that has yet to move.
+    pub fn awaits_tick(&self, meter: &str, at: Moment) -> bool {
+        let name = self.node.basis.immediate().filter(|&name| name == meter);
+        super::node::channels(&self.meters, name).any(|channel| channel.awaits_tick(at))
+    }
+
     fn begin(&mut self, at: Moment) {
         if self.began.is_none() {
             (self.began, self.settled) = (Some(at), at);

@@ -121,6 +121,36 @@ fn a_fresh_reading_is_carried_forward_to_the_start() {
 }
 
 #[test]
+fn a_step_within_the_first_tick_of_a_new_counter_waits_for_it_to_move() {
+    let mut node = Node::with(Settings::default());
+    node.xcc(0.0, 0);
+    let step = node.begin(1, 0.01);
+    node.xcc(0.05, 0);
+    assert!(node.0.awaits_tick("xcc", at(0.04)));
+    node.xcc(0.1, 100);
+    assert_eq!((node.0.awaits_tick("xcc", at(0.04)), node.charge(step, 0.04)), (false, 30));
+}
+
+#[test]
+fn a_step_that_ended_before_a_counters_first_reading_waits_for_the_power_that_follows() {
+    let mut node = Node::with(Settings::default());
+    let step = node.begin(1, 0.0);
+    node.xcc(0.05, 0);
+    assert!(node.0.awaits_tick("xcc", at(0.04)));
+    node.xcc(0.3, 250);
+    assert_eq!((node.0.awaits_tick("xcc", at(0.04)), node.charge(step, 0.04)), (false, 40));
+}
+
+#[test]
+fn no_step_waits_for_a_counter_that_has_a_power_or_that_stands_still() {
+    let mut still = Node::with(Settings::default());
+    [0.0, 1.0].into_iter().for_each(|seconds| still.xcc(seconds, 0));
+    for node in [still, Node::warm(Settings::default())] {
+        assert!(!node.0.awaits_tick("xcc", at(20.0)));
+    }
+}
+
+#[test]
 fn a_claim_that_comes_after_a_reading_loses_nothing() {
     let mut node = Node::warm(Settings::default());
     let step = node.begin(1, 9.97);

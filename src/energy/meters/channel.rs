@@ -298,6 +298,13 @@ impl Channel {
         self.power.filter(|_| !self.is_lost(now))
     }
 
+    /// Whether this is a counter too new to have a power, whose total at `moment` takes another reading to tell.
+    pub fn awaits_tick(&self, moment: Moment) -> bool {
+        self.power.is_none()
+            && self.counter.as_ref().is_some_and(|counter| !counter.stands_still())
+            && !self.history.reaches(moment)
+    }
+
     pub fn awaits_confirmation(&self) -> bool {
         self.held_counter.is_some() || self.held_watts.is_some()
     }

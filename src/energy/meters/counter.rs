@@ -83,6 +83,11 @@ impl CounterTracker {
         self.ticks >= 2
     }
 
+    /// Whether it has kept its value for longer than a quick counter does.
+    pub fn stands_still(&self) -> bool {
+        self.last_seen.since(self.first_seen) >= COARSE
+    }
+
     /// By how much the time between two of its changes can be off.
     pub fn time_doubt(&self) -> Duration {
         match self.ticks {

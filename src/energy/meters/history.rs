@@ -65,6 +65,12 @@ impl History {
         }
     }
 
+    /// Whether the points give the energy up to `moment`, with a first estimate for an open edge.
+    pub fn reaches(&self, moment: Moment) -> bool {
+        let needed = self.open_edge.map_or(moment, |edge| moment.max(edge.until + AFTER_GAP[0]));
+        self.last().is_some_and(|last| last.at >= needed)
+    }
+
     /// How much of `from..to` lies in gaps that were estimated. `open` says that one follows the last point.
     pub fn estimated_time(&self, from: Moment, to: Moment, open: bool) -> Duration {
         let first = self.points.partition_point(|point| point.at <= from).saturating_sub(1);
