@@ -95,7 +95,6 @@ pub fn socket() -> io::Result<OwnedFd> {
 }
 
 /// Connects to the socket `name` in `dir`, if root or this process's own user listens there.
-#[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "only the tool calls it"))]
 pub fn connect(dir: &OpenDir, name: &str) -> io::Result<OwnedFd> {
     let socket = socket()?;
     socket::connect(socket.as_raw_fd(), &UnixAddr::new(&dir.path_of(name))?)?;

@@ -1,11 +1,10 @@
 //! A connection to the sampler, and how long its owner may keep Slurm waiting.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags};
-use nix::sys::socket::{self, UnixAddr};
 
 use crate::energy::{Moment, Statement};
 use crate::os;
@@ -34,14 +33,7 @@ impl SamplerClient {
 
     /// Connects to the sampler in `dir`, also if that is still the first release's.
     pub fn connect(dir: &OpenDir) -> io::Result<Self> {
-        let connect = |name, format| {
-            let socket = protocol::socket()?;
-            socket::connect(socket.as_raw_fd(), &UnixAddr::new(&dir.path_of(name))?)?;
-            let is_trusted = protocol::has_trusted_peer(&socket);
-            is_trusted
-                .then(|| Self::over(socket, format))
-                .ok_or_else(|| io::Error::other("another user listens there"))
-        };
+        let connect = |name, format| protocol::connect(dir, name).map(|socket| Self::over(socket, format));
         connect(STEPS_SOCKET, Format::Two).or_else(|_| connect(format1::STEPS_SOCKET, Format::One))
     }
 
