@@ -12,6 +12,7 @@ mod gpus;
 mod graph;
 mod hostlist;
 mod job;
+mod learned;
 mod lines;
 mod metrics;
 mod nodes;

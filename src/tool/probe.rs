@@ -4,6 +4,7 @@ use std::path::Path;
 
 use serde::Serialize;
 
+use super::learned::Learned;
 use super::output::{self, cell};
 use super::{FAILURE, Outcome, SUCCESS, quantity, setup};
 use crate::config::Settings;
@@ -21,7 +22,7 @@ The exit status is 1 if no meter can give the node's total.";
 /// List every meter, and why it is or is not usable
 ///
 /// It reads the hardware itself, changes nothing, and gives up on a meter after EnergyIPMITimeout.
-/// The BMC and RAPL need root.
+/// The BMC and RAPL need root. Where slurmd has run, it also shows what was learned of the node.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
@@ -30,6 +31,8 @@ pub struct Arguments {
     json: bool,
     #[command(flatten)]
     files: setup::Files,
+    #[command(flatten)]
+    state: setup::State,
 }
 
 #[derive(Serialize)]
@@ -39,6 +42,7 @@ struct Listing<'a> {
     gpus: Vec<Entry<'a>>,
     /// The accelerators that no meter reads, each under its PCI address.
     unmetered: Vec<Entry<'a>>,
+    learned: Option<Learned>,
 }
 
 #[derive(Serialize)]
@@ -69,11 +73,13 @@ pub fn run(arguments: &Arguments) -> Outcome {
         sources: entries(false),
         gpus: entries(true),
         unmetered: unmetered.collect(),
+        learned: learned(&arguments.state, &settings),
     };
     if arguments.json {
         output::json(&listing)?;
     } else {
-        output::print(table(&listing))?;
+        let learned = listing.learned.as_ref().map(|learned| format!("\n\n{}", learned.table()));
+        output::print(table(&listing) + &learned.unwrap_or_default())?;
     }
     if listing.selected == Some(GPUS_ALONE) {
         output::note("only the GPUs have meters, so the rest of the node is not counted");
@@ -87,6 +93,14 @@ pub fn run(arguments: &Arguments) -> Outcome {
         "no meter can give this node's total".to_owned()
     });
     Ok(FAILURE)
+}
+
+/// What the running or the last slurmd has learned. The meters are listed even if its folder is not found.
+fn learned(state: &setup::State, settings: &Settings) -> Option<Learned> {
+    let folder = state
+        .folder(settings)
+        .map_err(|error| output::note(format_args!("cannot show what was learned: {error}")));
+    Learned::of(&folder.ok()??.summary().ok()?)
 }
 
 /// The meter that the plugin would take for the node's total.

@@ -1,6 +1,11 @@
-//! Figures for the unit tests of `top` and `metrics`.
+//! Figures for the unit tests of the subcommands.
 
-use crate::energy::{Attribution, Component, JobSummary, MeterSummary, Status, StepSummary, Summary};
+use std::time::Duration;
+
+use crate::energy::{
+    Attribution, Component, Fit, Gain, JobSummary, MeterSummary, ModelSummary, Response, Status, StepSummary,
+    Summary,
+};
 use crate::testing::{at, joules, watts};
 
 /// A shared node with eight GPUs. A job takes four of them, ever harder, from the 20th `second`.
@@ -50,5 +55,27 @@ pub fn busy_node(second: u64) -> Summary {
         partial: false,
         follows_gpus: None,
         model: None,
+    }
+}
+
+/// The same node with a model. The gain of its GPUs and its meter's refresh are not yet learned.
+pub fn learned_node() -> Summary {
+    let gain = |value, doubt| Some(Gain { value, doubt, seen: Duration::from_secs(50) });
+    let fit = Fit {
+        cpu: gain(1.1234, 0.012),
+        gpus: gain(1.0, 0.2),
+        fans: gain(0.04, 0.01),
+        rest: Some(watts(143)),
+    };
+    let response = Response {
+        window: Some(Duration::from_secs(5)),
+        delay: Some(Duration::from_millis(1234)),
+        noise: Some(0.004),
+        ..Response::default()
+    };
+    Summary {
+        follows_gpus: Some(true),
+        model: Some(ModelSummary { gives_total: true, fit, response }),
+        ..busy_node(0)
     }
 }

@@ -3,7 +3,8 @@ use std::os::unix::fs::PermissionsExt;
 
 use insta::assert_snapshot;
 
-use crate::support::{BmcFault, Node};
+use crate::slurm::{Get, Set, Slurm};
+use crate::support::{BmcFault, Node, wait_until};
 use crate::{Ran, configure, ran, sjoule_unprivileged};
 
 #[test]
@@ -58,4 +59,28 @@ fn what_needs_root_says_so() {
     for arguments in ["probe", "compare", "power-restore always-off", "metrics"] {
         Ran::of(&mut sjoule_unprivileged(&node, arguments)).ended(1, "root");
     }
+}
+
+#[test]
+fn probe_doctor_and_the_metrics_show_what_the_last_slurmd_learned() {
+    let slurm = Slurm::new(&[]);
+    let node = &slurm.node;
+    node.add_bmc(400);
+    node.add_gpu(250);
+    assert!(ran(node, "probe --json").json()["learned"].is_null());
+    let slurmd = slurm.slurmd_at(400);
+    let mut step = slurm.slurmstepd(&slurmd);
+    step.set(Set::StepPtr);
+    wait_until("slurmd has a model", || {
+        step.get(Get::NodeEnergyUp);
+        ran(node, "metrics").stdout.contains("\nsjoule_model_active ")
+    });
+    drop((step, slurmd));
+
+    let learned = &ran(node, "probe --json").json()["learned"];
+    assert!(learned["rest_watts"].is_number() && learned["cpu_gain"].is_null(), "{learned}");
+    assert_eq!(learned, &ran(node, "doctor --json").json()["learned"]);
+    ran(node, "probe").ended(0, "\n\nLEARNED\n");
+    ran(node, "doctor").ended(1, "\n\nLEARNED\n");
+    ran(node, "probe --node other").ended(0, "cannot show what was learned: no slurmd called other");
 }

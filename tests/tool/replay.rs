@@ -26,6 +26,7 @@ fn a_program_gets_json_from_a_trace_on_stdin_and_warnings_stay_out_of_it() {
     ended.ended(0, "warning: skipped what this release does not know: the kind `fan_rpm`");
     let found = ended.json();
     assert_eq!(found["joules"], 3400);
+    assert_eq!(found["learned"]["gives_total"], false);
     assert_eq!(found["steps"], json!([{"name": "17.0", "joules": 2000, "began": 4.125, "ended": 9.125}]));
     assert_eq!(found["events"][1], json!({"seconds": 13.0, "level": "error", "message": "dcmi: it is busy"}));
 }

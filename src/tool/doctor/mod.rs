@@ -6,6 +6,7 @@ mod finding;
 mod folders;
 mod keys;
 mod meters;
+mod model;
 mod plugin;
 mod release;
 mod settings;
@@ -19,6 +20,7 @@ use serde_json::json;
 use self::finding::{Finding, Findings, Severity};
 use self::meters::ActiveMeter;
 pub use self::settings::{Observed, check as check_settings};
+use super::learned::Learned;
 use super::output::{self, cell, counted};
 use super::setup;
 use super::{FAILURE, Outcome, SUCCESS, probe};
@@ -62,23 +64,26 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Outcome {
     let mut findings = Findings::default();
-    let meter = examine(arguments, &mut findings)?;
+    let (meter, learned) = examine(arguments, &mut findings)?;
     let Findings(mut findings) = findings;
     findings.sort_by_key(|finding| finding.severity);
     let passed = findings.iter().all(|finding| finding.severity == Severity::Warning && !arguments.strict);
     let path = arguments.files.slurm_conf();
     if arguments.json {
         output::json(
-            &json!({ "passed": passed, "slurm_conf": path.to_string_lossy(), "meter": meter, "findings": findings }),
+            &json!({ "passed": passed, "slurm_conf": path.to_string_lossy(), "meter": meter, "learned": learned, "findings": findings }),
         )?;
     } else {
-        output::print(describe(&findings, meter.as_ref(), &path))?;
+        output::print(describe(&findings, meter.as_ref(), learned.as_ref(), &path))?;
     }
     Ok(if passed { SUCCESS } else { FAILURE })
 }
 
-/// Returns the meter that gives the node's total, if that is known.
-fn examine(arguments: &Arguments, findings: &mut Findings) -> anyhow::Result<Option<ActiveMeter>> {
+/// Returns the meter that gives the node's total, and what was learned of the node, if they are known.
+fn examine(
+    arguments: &Arguments,
+    findings: &mut Findings,
+) -> anyhow::Result<(Option<ActiveMeter>, Option<Learned>)> {
     let Arguments { files, state, .. } = arguments;
     let path = files.slurm_conf();
     let slurm = match files.read_slurm_conf() {
@@ -136,7 +141,13 @@ fn examine(arguments: &Arguments, findings: &mut Findings) -> anyhow::Result<Opt
     }
     accelerators::check(&settings, findings);
     let slurmd_runs = slurm.as_ref().is_some_and(slurmd_runs);
-    Ok(meters::check(&settings, state.folder(&settings)?.as_ref(), slurmd_runs, findings))
+    let folder = state.folder(&settings)?;
+    let meter = meters::check(&settings, folder.as_ref(), slurmd_runs, findings);
+    let learned = folder.and_then(|folder| Learned::of(&folder.summary().ok()?));
+    if let Some(learned) = &learned {
+        model::check(learned, findings);
+    }
+    Ok((meter, learned))
 }
 
 /// Returns the name of the energy plugin that Slurm would load, if that is not sjoule.
@@ -164,7 +175,12 @@ fn slurmd_runs(slurm: &Conf) -> bool {
         .is_some_and(|name| name == b"slurmd\n")
 }
 
-fn describe(findings: &[Finding], meter: Option<&ActiveMeter>, path: &Path) -> String {
+fn describe(
+    findings: &[Finding],
+    meter: Option<&ActiveMeter>,
+    learned: Option<&Learned>,
+    path: &Path,
+) -> String {
     let rows = findings.iter().flat_map(|finding| {
         let severity = match finding.severity {
             Severity::Error => output::bad("error"),
@@ -174,8 +190,9 @@ fn describe(findings: &[Finding], meter: Option<&ActiveMeter>, path: &Path) -> S
     });
     let errors = findings.iter().filter(|finding| finding.severity == Severity::Error).count();
     let meter = meter.map(|meter| format!("{}\n", output::printable(&meter.to_string()))).unwrap_or_default();
+    let learned = learned.map(|learned| learned.table() + "\n\n").unwrap_or_default();
     let verdict = format!(
-        "{meter}Checked {} and this node: {}, {}.",
+        "{learned}{meter}Checked {} and this node: {}, {}.",
         output::printable(&path.to_string_lossy()),
         counted(errors, "error"),
         counted(findings.len() - errors, "warning")

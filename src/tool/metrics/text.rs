@@ -3,9 +3,12 @@
 //! What is unknown is left out. The names are an interface: docs/monitoring.md lists them.
 
 use crate::energy::{Energy, Moment, Power, Status, Summary};
+use crate::tool::learned::Learned;
 
 /// A value, with the names and values of its labels.
 type Sample = (Vec<(&'static str, String)>, Option<f64>);
+/// A metric's name, its help and its samples.
+type Family = (&'static str, &'static str, Vec<Sample>);
 
 /// If no sampler runs, the totals stand, and what was recent power no longer is. `bridged` is the sum of all
 /// estimates, which only a server can know.
@@ -40,7 +43,7 @@ pub fn render(summary: &Summary, is_sampling: bool, bridged: Option<Energy>, now
         (vec![("meter", meter.name.clone())], is_up.filter(|_| is_sampling))
     });
 
-    let families: Vec<(&str, &str, Vec<Sample>)> = vec![
+    let mut families: Vec<Family> = vec![
         ("sampler_up", "Whether the meters are being read.", alone(Some(u8::from(is_sampling).into()))),
         ("node_energy_joules_total", "Energy that the node has used.", alone(metered(summary.energy))),
         ("node_power_watts", "Recent power of the node.", alone(watts(summary.power))),
@@ -103,11 +106,56 @@ pub fn render(summary: &Summary, is_sampling: bool, bridged: Option<Energy>, now
             alone(summary.unattributed.and_then(metered)),
         ),
     ];
+    families.extend(Learned::of(summary).iter().flat_map(learned_families));
     families
         .iter()
         .flat_map(|(name, help, samples)| family(name, help, samples))
         .collect::<Vec<_>>()
         .join("\n")
+}
+
+fn learned_families(learned: &Learned) -> Vec<Family> {
+    let alone = |value| vec![(Vec::new(), value)];
+    let flag = |flag: Option<bool>| alone(flag.map(f64::from));
+    let of = |component: &str, value| (vec![("component", component.to_owned())], value);
+    let gains = [("cpu", learned.cpu_gain), ("gpu", learned.gpu_gain)];
+    let values = gains.map(|(component, gain)| of(component, gain.map(|gain| gain.value)));
+    let doubts = gains.map(|(component, gain)| of(component, gain.map(|gain| gain.doubt)));
+    vec![
+        (
+            "model_active",
+            "Whether the model gives the node's total. If not, it only fills gaps.",
+            flag(learned.gives_total),
+        ),
+        (
+            "model_gain_ratio",
+            "Watts of the node for each watt that the processors or GPUs read.",
+            values.into_iter().chain([of("fans", learned.fan_gain)]).collect(),
+        ),
+        ("model_gain_doubt_ratio", "Standard deviation of a gain's error.", doubts.into()),
+        (
+            "model_rest_watts",
+            "Power of the node beside that of the processors and GPUs.",
+            alone(learned.rest_watts),
+        ),
+        (
+            "node_meter_window_seconds",
+            "Time over which the node's meter averages.",
+            alone(learned.window_seconds),
+        ),
+        ("node_meter_delay_seconds", "Time by which the node's meter is late.", alone(learned.delay_seconds)),
+        (
+            "node_meter_refresh_seconds",
+            "Time between two values of the node's meter.",
+            alone(learned.refresh_seconds),
+        ),
+        (
+            "node_meter_noise_ratio",
+            "Noise of the node's meter, as a part of its value.",
+            alone(learned.noise_ratio),
+        ),
+        ("node_meter_follows_gpus", "Whether the node's meter covers the GPUs.", flag(learned.follows_gpus)),
+    ]
 }
 
 fn family(name: &str, help: &str, samples: &[Sample]) -> Vec<String> {
@@ -134,11 +182,12 @@ mod tests {
     use super::*;
     use crate::energy::GpuUsage;
     use crate::testing::{at, joules};
-    use crate::tool::samples::busy_node;
+    use crate::tool::samples::{busy_node, learned_node};
 
     #[test]
     fn the_names_of_the_metrics_are_a_promise() {
-        let mut summary = busy_node(0);
+        let mut summary = learned_node();
+        summary.model.as_mut().unwrap().response.refresh = Some(Duration::from_secs(1));
         summary.components.truncate(3);
         summary.components[2].name = "a\"b\\c\n".into();
         summary.jobs[0].usage.cpu = Some(joules(5000));
@@ -157,6 +206,12 @@ mod tests {
         let stale = render(&busy_node(0), false, None, at(900.0));
         assert!(
             !stale.contains("power_watts") && stale.contains("\nsjoule_node_energy_joules_total 1234567\n")
+        );
+        assert!(!stale.contains("sjoule_model") && !stale.contains("follows_gpus"));
+        let learning = render(&learned_node(), true, None, at(0.0));
+        assert!(
+            !learning.contains("ratio{component=\"gpu\"}") && !learning.contains("refresh"),
+            "{learning}"
         );
         let unmetered = Summary { active: None, energy: Energy::ZERO, power: None, ..busy_node(0) };
         assert!(!render(&unmetered, true, None, at(0.0)).contains("sjoule_node_energy"));

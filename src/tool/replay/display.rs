@@ -8,7 +8,7 @@ use super::player::{LogLine, Player};
 use super::rows::seconds;
 use super::steps::Step;
 use super::timeline::{Subject, Timeline};
-use crate::energy::Summary;
+use crate::tool::learned::Learned;
 use crate::tool::output::{self, cell, known, printable, shortened};
 use crate::tool::{graph, quantity};
 
@@ -21,6 +21,7 @@ pub struct Json<'a> {
     joules: u64,
     steps: Vec<JsonStep<'a>>,
     events: Vec<JsonEvent<'a>>,
+    learned: Option<Learned>,
 }
 
 #[derive(Serialize)]
@@ -50,7 +51,12 @@ pub fn json(player: &Player) -> Json<'_> {
         level: level_name(line.level),
         message: &line.message,
     });
-    Json { joules: player.ledger.total(player.now).whole(), steps: steps.collect(), events: events.collect() }
+    Json {
+        joules: player.ledger.total(player.now).whole(),
+        steps: steps.collect(),
+        events: events.collect(),
+        learned: Learned::of(&player.ledger.summary(player.now)),
+    }
 }
 
 fn level_name(level: Level) -> &'static str {
@@ -77,7 +83,9 @@ pub fn text(player: &Player) -> String {
     }
     let span = [first, player.now].map(seconds);
     let graphs = player.timeline.as_ref().map(|timeline| graphs(timeline, span)).unwrap_or_default();
-    let parts = [graphs, total, steps(&player.steps.all), learned(&summary), log(&player.log)];
+    let learned =
+        Learned::of(&summary).map_or("Nothing was learned of the node.".into(), |learned| learned.table());
+    let parts = [graphs, total, steps(&player.steps.all), learned, log(&player.log)];
     parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n\n")
 }
 
@@ -130,16 +138,6 @@ fn steps(steps: &[Step]) -> String {
         [] => "No step ran.".into(),
         _ => output::table(&["STEP", ">BEGAN", ">ENDED", ">ENERGY", ">POWER"], steps.iter().map(row)),
     }
-}
-
-fn learned(summary: &Summary) -> String {
-    let gain = summary.model.map(|model| format!("{model:?}"));
-    let gpus = summary.follows_gpus.map(|follows| {
-        if follows { "the node's meter covers them" } else { "the node's meter leaves them out" }.into()
-    });
-    let facts: [(_, Option<String>); 3] = [("meter", summary.active.clone()), ("gain", gain), ("GPUs", gpus)];
-    let rows = facts.map(|(name, fact)| [cell(name), cell(fact.as_deref().unwrap_or("not known"))]);
-    output::table(&["LEARNED", ""], rows)
 }
 
 fn log(lines: &[LogLine]) -> String {
