@@ -14,8 +14,8 @@ from .measure import COUNTER, NO_PLUGIN, STEP_WATTS, STOCK_IPMI, STOCK_XCC, USUA
 
 _PLOT = Path(__file__).parents[2] / "docs/bench.svg"
 _PARTS = {
-    "usual": "the error of steps on a node with late DCMI watts and RAPL, and the plot",
-    "counter": "the error of steps on an XCC counter",
+    "usual": "the error of training loops and light steps on a node with late DCMI watts and RAPL, and the plot",
+    "counter": "the error of steady steps on an XCC counter",
     "sampler": "slurmd's CPU time while a step runs",
     "overhead": "the time and memory added to a step",
     "crowds": "many steps at once",
@@ -31,7 +31,7 @@ def _label(setup: Setup) -> list[str]:
     return ["XCC counter" if setup in (COUNTER, STOCK_XCC) else "Late watts and RAPL", setup.name]
 
 
-def _error_table(meter: str, results: Mapping[str, Future[Errors]]) -> dict[str, dict[float, float]]:
+def _error_table(subject: str, results: Mapping[str, Future[Errors]]) -> dict[str, dict[float, float]]:
     """Returns the medians."""
     sizes = {
         name: {length: [abs(error) for error in errors] for length, errors in result.result().items()}
@@ -42,7 +42,7 @@ def _error_table(meter: str, results: Mapping[str, Future[Errors]]) -> dict[str,
         return f"{statistics.median(errors):.1%}" + (f", {max(errors):.1%}" if len(errors) > 1 else "")
 
     _table(
-        f"Error of a {STEP_WATTS} W step in `sacct`, on {meter}: the median, and the worst.",
+        f"Error in `sacct` of {subject}: the median, and the worst.",
         ["Step", "Runs", *sizes],
         (
             [f"{length:g} s", len(errors), *(cell(size[length]) for size in sizes.values())]
@@ -55,26 +55,28 @@ def _error_table(meter: str, results: Mapping[str, Future[Errors]]) -> dict[str,
 def _waiting_parts(parts: Sequence[str], quick: bool, picture: Path | None) -> None:
     """These mostly wait, so they run side by side."""
     lengths, budget = ((0.5, 2, 5), 10) if quick else ((0.1, 0.5, 1, 2, 5, 10, 30, 100), 100)
+    # Seconds of work before the measured steps. sjoule is cautious until it has seen about 50 s.
+    earlier = 15 if quick else 60
     usual, counter, shares = {}, {}, {}
     with ThreadPoolExecutor(max_workers=16) as pool:
         if "usual" in parts:
-            usual["sjoule"] = pool.submit(measure.step_errors, USUAL, lengths, budget, after_a_job=True)
+            usual["sjoule"] = pool.submit(measure.restless_step_errors, USUAL, lengths, budget, earlier)
             usual["sjoule, first step"] = pool.submit(measure.first_step_errors, USUAL, lengths)
             for setup in (STOCK_IPMI, measure.STOCK_IPMI_TUNED):
-                usual[setup.name] = pool.submit(measure.step_errors, setup, lengths, budget)
+                usual[setup.name] = pool.submit(measure.restless_step_errors, setup, lengths, budget, earlier)
         if "counter" in parts:
             for setup in (COUNTER, STOCK_XCC, measure.STOCK_XCC_TUNED):
-                counter[setup.name] = pool.submit(measure.step_errors, setup, lengths, budget)
+                counter[setup.name] = pool.submit(measure.steady_step_errors, setup, lengths, budget)
         if "sampler" in parts:
             for setup in (NO_PLUGIN, USUAL, measure.USUAL_GPUS, COUNTER):
                 shares[setup] = pool.submit(measure.slurmd_cpu_share, setup, budget)
     if usual:
-        medians = _error_table("late DCMI watts and RAPL", usual)
+        medians = _error_table("training loops and light steps, on late DCMI watts and RAPL", usual)
         if picture:
-            title = "Median error of a step's energy in sacct, on a simulated node with late DCMI watts and RAPL"
+            title = "Median error in sacct: training loops and light steps, on simulated late DCMI watts and RAPL"
             picture.write_text(plot.svg(title, medians))
     if counter:
-        _error_table("an XCC counter", counter)
+        _error_table(f"a steady {STEP_WATTS} W step, on an XCC counter", counter)
     if shares:
         bare = shares.pop(NO_PLUGIN).result()
         _table(

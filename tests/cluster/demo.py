@@ -3,17 +3,19 @@
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 
 from .bmc import WINDOW
-from .jobs import Job, Step, charges
-from .measure import STEADY
-from .node import OVERHEAD, Node
+from .jobs import HOLD, Job, Step, charges
+from .node import FANS, OVERHEAD, Node
 from .slurm import Cluster, cluster, wait_for
+from .work import LIGHT, TRAINING, Work
 
 _ROW = "{:<4} {:<40} {:>11}  {:>9} {:>7}  {:>13}"
 _RECORDS = "/var/spool/energy"
 _RATES = "--carbon-intensity 250 --price 0.30"
+_GPU_TRAINING = Work(350, gpu=0)
 
 
 def _error_of_the_bmc_alone(node: Node, step: Step) -> float:
@@ -23,18 +25,33 @@ def _error_of_the_bmc_alone(node: Node, step: Step) -> float:
     return mean * (ended - began) / step.truth() - 1
 
 
-def _job(slurm: Cluster, what: str, watts: int, work: Callable[[], None]) -> tuple[str, bool]:
-    """Runs a job with one step that lasts while `work` runs, and prints its row. Returns its id, and if it is right."""
+def _job(slurm: Cluster, works: Mapping[str, Callable[[Job], Step]]) -> tuple[str, bool]:
+    """Runs a job with one step right after the other, and prints their rows. Returns its id, and if all are right."""
     (node,) = slurm.nodes
     job = Job(slurm, options="--exclusive --job-name=demo")
-    step = job.start(watts=watts)
-    work()
-    charged, truth = step.finish().charge() or 0, step.truth()
+    steps = {what: work(job) for what, work in works.items()}
+    charged = job.charges(steps.values())
     slurm.run(f"scancel {job.id}")
     charges(slurm, job.id, "extern", "demo")  # waits for the job's total, which the report needs
-    errors = f"{charged / truth - 1:+.1%}", f"{_error_of_the_bmc_alone(node, step):+.0%}"
-    print(_ROW.format(job.id, what, f"{truth:.0f} J", f"{charged} J", *errors), flush=True)
-    return job.id, step.bounds(unseen=OVERHEAD).admit(charged)
+    for what, step in steps.items():
+        joules, truth = charged[step.label] or 0, step.truth()
+        errors = f"{joules / truth - 1:+.1%}", f"{_error_of_the_bmc_alone(node, step):+.0%}"
+        print(_ROW.format(job.id, what, f"{truth:.0f} J", f"{joules} J", *errors), flush=True)
+    return job.id, all(step.bounds(unseen=OVERHEAD + FANS).admit(charged[step.label]) for step in steps.values())
+
+
+def _do(work: Work, seconds: float) -> Callable[[Job], Step]:
+    return partial(Job.do, work=work, seconds=seconds)
+
+
+def _train_while_slurmd_is_killed(job: Job) -> Step:
+    step = Step(job, HOLD, 0, work=TRAINING)
+    step.await_tasks()
+    time.sleep(3)
+    job.cluster.stop_slurmd(job.nodes[0], "KILL")
+    job.cluster.start_slurmd(job.nodes[0])
+    time.sleep(3)
+    return step.finish()
 
 
 def _show(slurm: Cluster, command: str) -> None:
@@ -45,42 +62,26 @@ def main() -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the cluster ends with this process
     node = Node.usual(gpus=2)
     print("Starting munge, MariaDB and Slurm in private namespaces", flush=True)
-    with cluster(node, acct_gather=f"EnergyRecordDir={_RECORDS}", PrologFlags="Contain") as slurm:
+    with cluster(node, acct_gather=f"EnergyRecordDir={_RECORDS}", PrologFlags="Contain") as slurm, node.lagging_fans():
         slurm.run(f"mkdir -p {_RECORDS}")
         print(
             f"Slurm {slurm.release} runs sjoule on a simulated node with two GPUs. Its BMC gives only a {WINDOW:.0f} s"
             f" mean of the\nwatts, every {WINDOW:.0f} s. RAPL and the GPUs are quick, but the node draws"
-            f" {OVERHEAD:.0%} more than they show.\nsjoule learns that from the first long jobs."
+            f" {OVERHEAD:.0%} more than they show,\nand its fans lag behind. sjoule learns that from any work."
+            f" A training loop works for\n{TRAINING.duty:.0%} of each {TRAINING.period} s, with noise."
             " This takes about two minutes.\n"
         )
-
-        def wait(seconds: float) -> Callable[[], None]:
-            return lambda: time.sleep(seconds)
-
-        def restart_slurmd() -> None:
-            time.sleep(3)
-            slurm.stop_slurmd(node, "KILL")
-            slurm.start_slurmd(node)
-            time.sleep(3)
-
-        def use_one_gpu() -> None:
-            for _ in range(3):
-                time.sleep(2)
-                node.load_gpu(0, 300)
-                time.sleep(5)
-                node.load_gpu(0, -300)
-
-        print(_ROW.format("Job", "Work", "True energy", "In sacct", "Error", "The BMC alone"))
+        print(_ROW.format("Job", "Step", "True energy", "In sacct", "Error", "The BMC alone"), flush=True)
+        on_gpu = {"60 s of training on one of two GPUs": _do(_GPU_TRAINING, 60)}
+        on_cpus = {"20 s of training on the processors": _do(TRAINING, 20)}
+        light = {"3 s of light work, right after that": _do(LIGHT, 3)}
         jobs = [
-            _job(slurm, "2 s of work, as the node's first job", 500, wait(2)),
-            _job(slurm, f"{STEADY} s of sleep", 0, wait(STEADY)),
-            _job(slurm, f"{STEADY} s of work", 700, wait(STEADY)),
-            _job(slurm, "2 s of sleep, right after that", 0, wait(2)),
-            _job(slurm, "2 s of work again", 500, wait(2)),
-            _job(slurm, "6 s of work, while slurmd is killed", 500, restart_slurmd),
-            _job(slurm, "21 s on one of its two GPUs", 100, use_one_gpu),
+            _job(slurm, {"2 s of training, as the node's first job": _do(TRAINING, 2)}),
+            _job(slurm, on_gpu | light),
+            _job(slurm, on_cpus | light),
+            _job(slurm, {"6 s of training, while slurmd is killed": _train_while_slurmd_is_killed}),
         ]
-        gpu_job = jobs[-1][0]
+        gpu_job = jobs[1][0]
         _show(slurm, "sjoule probe")
         _show(slurm, f"sjoule report --by job {_RATES}")
         wait_for("the job's record", lambda: '"uuid"' in slurm.run(f"sjoule job --json {gpu_job}", check=False))

@@ -13,6 +13,7 @@ from .bmc import TICK
 from .node import IDLE_WATTS, Node
 from .sandbox import Failure
 from .slurm import Cluster, wait_for
+from .work import Work
 
 #: A step's command that lasts until `Step.finish`.
 HOLD = "cat"
@@ -77,17 +78,23 @@ class Job:
     def run(self, seconds: float, watts: float = 800, options: str = "") -> Step:
         return Step(self, f"sleep {seconds}", watts, options).finish()
 
+    def do(self, work: Work, seconds: float) -> Step:
+        return Step(self, f"sleep {seconds}", 0, work=work).finish()
+
     def charges(self, steps: Iterable[Step]) -> dict[str, int | None]:
         return charges(self.cluster, self.id, *(step.label for step in steps))
 
 
 class Step:
-    """One srun, whose task on each node draws `watts` while `command` runs."""
+    """One srun, whose task on each node draws `watts`, and does `work`, while `command` runs."""
 
-    def __init__(self, job: Job, command: str, watts: float, options: str = "") -> None:
+    def __init__(self, job: Job, command: str, watts: float, options: str = "", work: Work | None = None) -> None:
         self.job = job
         with _labels_lock:
             self.label = next(_labels)
+        if work:
+            for node in job.nodes:
+                node.work[self.label] = work
         srun = f"srun --jobid={job.id} --job-name={self.label} --ntasks={len(job.nodes)} --overlap {options}"
         self.launched = time.monotonic()
         self._process = job.cluster.sandbox.spawn(f"exec {srun} load {self.label} {watts} {command}")

@@ -14,10 +14,11 @@ from .bmc import SENSOR_RECORD
 from .jobs import HOLD, Job, Step
 from .node import IDLE_WATTS, Node
 from .slurm import Cluster, Plugin, cluster, wait_for
+from .work import LIGHT, TRAINING
 
 STEP_WATTS = 500
-#: Seconds of steady power from which sjoule learns one level: the BMC's delay, and then a few of its readings.
-STEADY = 25
+#: Seconds for which a node is idle before its first step: the BMC's delay, and then a few of its readings.
+_IDLE = 25
 
 
 class Setup(NamedTuple):
@@ -78,28 +79,50 @@ def _on_a_node_each(setup: Setup, lengths: Sequence[float], work: Callable[[Job,
 
 
 def first_step_errors(setup: Setup, lengths: Sequence[float]) -> Errors:
-    """Of the very first step on nodes that have only been idle."""
+    """Of a training loop that is the very first step on nodes that have only been idle."""
 
     def work(job: Job, length: float) -> list[Step]:
-        time.sleep(STEADY + lengths.index(length))  # apart, so that they do not start late for lack of CPU
-        return [job.run(length, STEP_WATTS - IDLE_WATTS)]
+        with job.nodes[0].lagging_fans():
+            time.sleep(_IDLE + lengths.index(length))  # apart, so that they do not start late for lack of CPU
+            return [job.do(TRAINING, length)]
 
     return _on_a_node_each(setup, lengths, work)
 
 
-def step_errors(setup: Setup, lengths: Sequence[float], budget: float, *, after_a_job: bool = False) -> Errors:
-    """Of the steps that fit into `budget` seconds. With `after_a_job`, each node is first idle, busy and idle."""
+def _pauses(seconds: float, most: int, budget: float) -> list[float]:
+    """One for each run of `seconds` that fits into `budget`. They spread the runs over every phase of polling."""
+    chance = random.Random(seconds)
+    count = max(1, min(most, int(budget / (seconds + 0.5))))
+    return [chance.uniform(0, 2) * max(budget / count - seconds, 0.25) for _ in range(count)]
+
+
+def steady_step_errors(setup: Setup, lengths: Sequence[float], budget: float) -> Errors:
+    """Of the steps at a constant power that fit into `budget` seconds."""
 
     def work(job: Job, length: float) -> list[Step]:
-        for watts in (0, 700, 0) if after_a_job else ():
-            job.run(STEADY, watts)
-        chance = random.Random(length)
-        # Spread over the whole budget, so that steps meet every phase of a plugin's polling.
-        count = max(1, min(20, int(budget / (length + 0.5))))
         steps = []
-        for _ in range(count):
-            time.sleep(chance.uniform(0, 2) * max(budget / count - length, 0.25))
+        for pause in _pauses(length, 20, budget):
+            time.sleep(pause)
             steps.append(job.run(length, STEP_WATTS - IDLE_WATTS))
+        return steps
+
+    return _on_a_node_each(setup, lengths, work)
+
+
+def restless_step_errors(setup: Setup, lengths: Sequence[float], budget: float, earlier: float) -> Errors:
+    """Of light steps and training loops in turn, for about `budget` seconds after a loop of `earlier` seconds.
+
+    Each light step begins as soon as a loop has ended, while the BMC's watts and the fans are still high.
+    """
+
+    def work(job: Job, length: float) -> list[Step]:
+        steps = []
+        with job.nodes[0].lagging_fans():
+            job.do(TRAINING, earlier + lengths.index(length))  # apart, as above
+            for pause in _pauses(2 * length, 10, budget):
+                steps.append(job.do(LIGHT, length))
+                time.sleep(pause)
+                steps.append(job.do(TRAINING, length))
         return steps
 
     return _on_a_node_each(setup, lengths, work)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -12,10 +15,15 @@ from .fuse import File, Handle, Server
 from .gpu import GPU_IDLE_WATTS, SETTINGS, Gpu
 from .ipmi_driver import Driver
 from .power import Power
+from .work import Run, Work
 
 IDLE_WATTS = 200
-#: What a usual node's fans and supplies add to the power that RAPL and the GPUs show.
+#: What a usual node's supplies and regulators add to the power that RAPL and the GPUs show.
 OVERHEAD = 0.10
+#: What fans that follow the load add in the end, as a part of the power above idle.
+FANS = 0.05
+#: The fans' time constant, and the time between their changes of speed, in seconds.
+_FAN_LAG, _FAN_PERIOD = 20.0, 0.5
 #: For each of a socket's zones: what ends its folder's name, its own name, and its part of all that RAPL shows.
 _RAPL_ZONES = ("", "package-{}", 0.42), (":0", "dram", 0.08)
 _RAPL_RANGE = 262_143_328_850  # microjoules, as on Intel's servers
@@ -52,6 +60,11 @@ class Node:
         self.bmc = Bmc(self.power, kind or Kind.XCC_COUNTER)
         #: For each label given to `load`, when its commands began and ended.
         self.marks: dict[str, list[float]] = {}
+        #: For some labels, the work that goes on between those two times.
+        self.work: dict[str, Work] = {}
+        self._runs: dict[str, Run] = {}
+        self._fans = Power(0)
+        self._idle_watts = self.power.watts(time.monotonic())
         self.gpu_count = gpus
         self._gpus: list[Gpu] = []
         self._has_bmc, self._has_rapl, self._overhead = kind is not None, rapl, overhead
@@ -84,9 +97,42 @@ class Node:
         self.power.add(watts * (1 + self._overhead))
         self._gpus[index].publish(self._gpus[index].power.add(watts))
 
+    def switch(self, label: str, watts: float) -> None:
+        """Notes that a command under `label` begins or ends, and starts or stops its work."""
+        run = self._runs.pop(label, None)
+        if run:
+            run.stop()
+        self.marks.setdefault(label, []).append(self.power.add(watts))
+        if not run and (work := self.work.get(label)):
+            add = self.power.add if work.gpu is None else partial(self.load_gpu, work.gpu)
+            self._runs[label] = Run(work, add, label)
+
+    @contextmanager
+    def lagging_fans(self) -> Iterator[None]:
+        """Meanwhile the fans follow the load, late. Only the BMC sees their power."""
+        stopped = threading.Event()
+
+        def follow() -> None:
+            while not stopped.wait(_FAN_PERIOD):
+                now = time.monotonic()
+                fans = self._fans.watts(now)
+                load = self.power.between(now - _FAN_PERIOD, now) / _FAN_PERIOD - fans - self._idle_watts
+                change = (FANS * load - fans) * -math.expm1(-_FAN_PERIOD / _FAN_LAG)
+                self.power.add(change)
+                self._fans.add(change)
+
+        thread = threading.Thread(target=follow, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stopped.set()
+            thread.join()
+
     def _rapl_microjoules(self, part: float) -> int:
         now = time.monotonic()
-        joules = self.power.joules(now) / (1 + self._overhead) - sum(gpu.power.joules(now) for gpu in self._gpus)
+        seen = (self.power.joules(now) - self._fans.joules(now)) / (1 + self._overhead)
+        joules = seen - sum(gpu.power.joules(now) for gpu in self._gpus)
         return int(joules * part * 1e6) % _RAPL_RANGE
 
 
@@ -96,8 +142,7 @@ class _Switch(Handle):
 
     def write(self, data: bytes) -> None:
         label, watts = data.decode().split()
-        changed = self._node.power.add(float(watts))
-        self._node.marks.setdefault(label, []).append(changed)
+        self._node.switch(label, float(watts))
 
 
 class _Attribute(Handle):

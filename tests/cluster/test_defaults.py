@@ -4,8 +4,9 @@ import time
 
 from .gpu import LIBRARY
 from .jobs import Bounds, Job
-from .node import IDLE_WATTS, OVERHEAD, Node
+from .node import FANS, IDLE_WATTS, OVERHEAD, Node
 from .slurm import cluster, wait_for
+from .work import LIGHT, TRAINING
 
 
 def test_short_steps_are_right_on_late_watts_with_rapl() -> None:
@@ -16,6 +17,15 @@ def test_short_steps_are_right_on_late_watts_with_rapl() -> None:
             job.run(seconds).check(unseen=OVERHEAD)
         # The BMC shows those steps' watts only now, and this one must not pay for them.
         job.run(5, watts=0).check(unseen=OVERHEAD)
+        assert not slurm.errors(node)
+
+
+def test_a_training_loop_and_a_light_step_after_it_are_right_on_late_watts() -> None:
+    with cluster(node := Node.usual()) as slurm, node.lagging_fans():
+        job = Job(slurm)
+        for step in (job.do(TRAINING, 20), job.do(LIGHT, 3)):
+            # This is too short to learn from, so what RAPL does not see may be missing.
+            step.check(unseen=OVERHEAD + FANS)
         assert not slurm.errors(node)
 
 
