@@ -85,6 +85,7 @@ impl TraceQueue {
 /// What a replay needs to know of the time before `now`.
 pub fn opening(ledger: &Ledger, settings: &Settings, now: Moment) -> Vec<Entry> {
     let mut items = trace::start(settings);
+    items.extend(trace::learned::items(&ledger.node.learned, ledger.node.basis.meter.as_deref()));
     for (&id, step) in &ledger.accounts.steps {
         let Some((name, statement)) = step_name(ledger, id).zip(ledger.statement(id, now)) else { continue };
         items.push(Item::Step(name.clone(), StepEvent::Running(statement.energy)));

@@ -3,6 +3,7 @@
 //! The sampler and `sjoule compare` write traces, and `sjoule replay` reads them.
 #![forbid(unsafe_code)]
 
+pub mod learned;
 mod write;
 
 pub use self::write::to_csv;
@@ -49,9 +50,13 @@ pub struct Entry {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Item {
-    /// A sampler of this release begins to tell, or goes on after a gap. Its settings and running steps follow.
+    /// A sampler of this release begins to tell, or goes on after a gap. Its settings, what it has learned and its
+    /// running steps follow.
     Start(String),
     Setting(String, String),
+    Learned(learned::Fact),
+    /// The verdict on whether the node's meter covers the GPUs.
+    FollowsGpus(bool),
     /// So many rows are missing before this one, because their reader was too slow.
     Dropped(u64),
     Reading(String, Reading),

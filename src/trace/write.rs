@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::fmt::{self, Write};
 
+use super::learned::{FOLLOWS_GPUS, Fact};
 use super::{Entry, FAULTS, Item, NODE_CHANNEL, PROCESSORS, StepEvent};
 use crate::energy::{Counter, Coverage, Fault, FaultKind, Moment, Part, Reading, Sample, Value};
 use crate::text::spreadsheet_text;
@@ -47,6 +48,10 @@ fn rows(item: &Item) -> Vec<Row<'_>> {
     vec![match item {
         Item::Start(release) => row("start", "sjoule", cell(release)),
         Item::Setting(key, value) => row("setting", key, cell(value)),
+        Item::Learned(Fact { quantity, meter, value }) => {
+            Row { meter, ..row("learned", quantity.name(), Decimal((value * 1e6).round() as i64)) }
+        }
+        Item::FollowsGpus(follows) => row("learned", FOLLOWS_GPUS, if *follows { "yes" } else { "no" }),
         Item::Dropped(count) => row("dropped", "", count),
         Item::Reading(meter, reading) => return reading_rows(meter, reading),
         Item::Recent(meter, reading) => return recent_rows(meter, reading),

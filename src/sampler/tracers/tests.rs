@@ -5,7 +5,7 @@ use nix::sys::epoll::EpollCreateFlags;
 use nix::sys::socket::{self, Shutdown};
 
 use super::*;
-use crate::energy::{Fault, Pause, StepId, StepInfo};
+use crate::energy::{Fault, Pause, Response, StepId, StepInfo};
 
 struct Rig {
     shared: Arc<Shared>,
@@ -139,4 +139,20 @@ fn each_change_of_a_step_gets_one_row() {
         steps,
         ["running 7.batch", "suspend 7.batch", "cut ", "resume 7.batch", "begin run-42", "end 7.batch"]
     );
+}
+
+#[test]
+fn a_trace_opens_with_what_was_learned_of_the_active_meter() {
+    let mut rig = Rig::new();
+    {
+        let node = &mut rig.shared.ledger.lock().node;
+        let response = |noise| Response { noise: Some(noise), ..Response::default() };
+        node.basis.meter = Some("dcmi".into());
+        node.learned.responses = [("dcmi".into(), response(0.01)), ("sdr".into(), response(0.02))].into();
+        node.learned.follows_gpus = Some(true);
+    }
+    let reader = rig.connect();
+    let rows = rig.read(&reader);
+    let learned: Vec<_> = rows.lines().filter_map(|row| Some(row.split_once(",learned,")?.1)).collect();
+    assert_eq!(learned, ["noise_ratio,0.010000,,dcmi,", "follows_gpus,yes,,,"]);
 }

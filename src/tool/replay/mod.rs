@@ -5,6 +5,7 @@
 //! ```
 
 mod display;
+mod learned;
 mod player;
 mod rows;
 mod steps;

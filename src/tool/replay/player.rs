@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{bail, ensure};
 use log::Level;
 
+use super::learned;
 use super::rows::seconds;
 use super::steps::Steps;
 use super::timeline::Timeline;
@@ -117,7 +118,11 @@ impl Player {
         self.first.get_or_insert(now);
         if !matches!(
             item,
-            Item::Start(_) | Item::Setting(..) | Item::Step(_, StepEvent::Running(_) | StepEvent::Suspend)
+            Item::Start(_)
+                | Item::Setting(..)
+                | Item::Learned(_)
+                | Item::FollowsGpus(_)
+                | Item::Step(_, StepEvent::Running(_) | StepEvent::Suspend)
         ) {
             self.end_opening();
         }
@@ -140,6 +145,20 @@ impl Player {
                 if let Some(problem) = self.settings.apply(lookup).first() {
                     bail!("{key}={value} is not valid: it must be {}", problem.allowed);
                 }
+            }
+            // An estimator that runs would overwrite these. The next one starts from them.
+            Item::Learned(fact) => {
+                let node = &mut self.ledger.node;
+                learned::apply(fact, &mut node.learned)?;
+                node.estimator = None;
+                ensure!(
+                    node.learned.responses.len() <= MOST_METERS,
+                    "there are more than {MOST_METERS} meters"
+                );
+            }
+            Item::FollowsGpus(follows) => {
+                let node = &mut self.ledger.node;
+                (node.learned.follows_gpus, node.estimator) = (Some(follows), None);
             }
             Item::Dropped(rows) => self.dropped = self.dropped.saturating_add(rows),
             Item::Reading(meter, reading) => {

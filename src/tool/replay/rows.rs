@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 
+use super::learned;
 use super::table::{Column, Row};
 use crate::energy::{
     Counter, Coverage, Energy, Fault, FaultKind, Moment, Odometer, Part, Power, Reading, Sample, Value, Wrap,
@@ -70,6 +71,7 @@ fn item(row: &Row, unknown: &mut Unknown) -> anyhow::Result<Option<Item>> {
         "end" => step(StepEvent::End)?,
         "start" => Item::Start(row.text(Column::Value).into()),
         "setting" => return setting(row, unknown),
+        "learned" => return learned::item(row, unknown),
         "dropped" => Item::Dropped(row.number(Column::Value)? as u64),
         "cut" => Item::Cut,
         "release_gpus" => Item::ReleaseGpus,
@@ -113,7 +115,7 @@ fn name(row: &Row) -> anyhow::Result<String> {
     Ok(name)
 }
 
-fn short_text(row: &Row, column: Column) -> anyhow::Result<String> {
+pub fn short_text(row: &Row, column: Column) -> anyhow::Result<String> {
     let text = row.text(column);
     ensure!(text.len() <= LONGEST_NAME, "a name is longer than {LONGEST_NAME} bytes");
     Ok(text.into())

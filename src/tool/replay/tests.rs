@@ -7,9 +7,10 @@ use proptest::prelude::*;
 use super::rows::ORIGIN;
 use super::*;
 use crate::config::Settings;
+use crate::energy::estimator::learned::Learned;
 use crate::energy::{
-    Counter, Coverage, Energy, Fault, Ledger, Odometer, Part, Power, Reading, Sample, StepFigure, StepId,
-    StepInfo, Value, Wrap,
+    Counter, Coverage, Energy, Fault, Fit, Gain, Ledger, Odometer, Part, Power, Reading, Response, Sample,
+    StepFigure, StepId, StepInfo, Value, Wrap,
 };
 use crate::testing::{joules, watts};
 use crate::trace::{self, Entry, Item, StepEvent};
@@ -148,16 +149,97 @@ fn the_power_from_before_the_trace_stands_in_until_a_meter_is_read() {
     assert!(line.message.starts_with("using xcc, an energy counter"), "{}", line.message);
 }
 
+/// A node idles at 250 W, and its meter is 5 s late. A step of 2 s adds 200 W to RAPL, and 260 W to the node.
+/// `learned` has a name, a value and a meter for each row, and comes at `second`.
+fn short_step(learned: &[impl AsRef<str>], second: u32) -> String {
+    let (mut trace, mut rapl) = ("seconds,kind,name,value,meter\n".to_owned(), 1000);
+    for now in 0..=20 {
+        if now == second {
+            writeln!(trace, "{now},start,sjoule,0.3.0,\n{now},setting,EnergyMaxWatts,5000,").unwrap();
+            learned.iter().for_each(|row| writeln!(trace, "{now},learned,{}", row.as_ref()).unwrap());
+        }
+        rapl += if (11..=12).contains(&now) { 300 } else { 100 };
+        let node = if (16..=17).contains(&now) { 510 } else { 250 };
+        writeln!(trace, "{now},cpu_joules,package-0,{rapl},\n{now},node_watts,dcmi,{node},").unwrap();
+        match now {
+            10 => trace += "10,begin,1.0,,\n",
+            12 => trace += "12,end,1.0,,\n",
+            _ => {}
+        }
+    }
+    trace
+}
+
+#[test]
+fn a_first_short_step_is_charged_by_the_gain_that_the_node_had_learned() {
+    let learned = [
+        "cpu_gain,1.3,",
+        "cpu_gain_doubt,0.01,",
+        "cpu_gain_seen_seconds,50,",
+        "window_seconds,1,dcmi",
+        "delay_seconds,5,dcmi",
+        "refresh_seconds,1,dcmi",
+    ];
+    // The later rows follow a gap.
+    for second in [0, 4] {
+        let joules = charges(short_step(&learned, second))[0].1;
+        assert!(joules.abs_diff(2 * 510) <= 15, "{joules} J with the rows at {second} s");
+    }
+    let unlearned = charges(short_step(&learned[..0], 0))[0].1;
+    assert!(unlearned < 960, "{unlearned} J");
+}
+
+#[test]
+fn learned_values_at_their_limits_still_give_a_result() {
+    for ends in [[0, 0], [0, 1], [1, 0], [1, 1]] {
+        let rows = trace::learned::QUANTITIES.map(|(name, quantity)| {
+            let limits = <[f64; 2]>::from(quantity.range().into_inner());
+            format!("{name},{},dcmi", limits[ends[usize::from(quantity.is_of_meter())]])
+        });
+        assert!(charges(short_step(&rows, 0))[0].1 > 0, "{rows:?}");
+    }
+}
+
+#[test]
+fn what_was_learned_is_read_as_it_was_written() {
+    let time = |millis| Some(Duration::from_millis(millis));
+    let gain = |value, doubt, seen| Some(Gain { value, doubt, seen: Duration::from_secs(seen) });
+    let response = Response {
+        window: time(5000),
+        delay: time(1250),
+        refresh: time(500),
+        resolution: Some(watts(6)),
+        noise: Some(0.004),
+    };
+    let fit = Fit {
+        cpu: gain(1.123_456, 0.01, 50),
+        gpus: gain(0.08, 0.2, 7),
+        fans: gain(-0.002, 0.03, 20),
+        rest: Some(Power::from_watts(-12.5)),
+    };
+    let learned = Learned { fit, responses: [("dcmi".into(), response)].into(), follows_gpus: Some(false) };
+    let items =
+        trace::start(&Settings::default()).into_iter().chain(trace::learned::items(&learned, Some("dcmi")));
+    let entries: Vec<_> = items.map(|item| Entry { now: ORIGIN, at: ORIGIN, item }).collect();
+    assert_eq!(played(trace::header() + &trace::to_csv(&entries, ORIGIN)).0.ledger.node.learned, learned);
+}
+
 #[test]
 fn what_a_later_release_adds_is_skipped_with_one_warning() {
     let later = FULL
         .replace("meter,details", "meter,details,rack")
         .replace("busy=no", "busy=no clock=1410,r7")
         .replace("0.000800,failure", "0.000800,fan_rpm,fan0,9000\n0.000800,failure")
-        .replace("0.000412,running", "0.000412,setting,EnergyNew,yes\n0.000412,running");
+        .replace(
+            "0.000412,running",
+            "0.000412,setting,EnergyNew,yes\n0.000412,learned,pump,on\n0.000412,running",
+        );
     assert_eq!(charges(&later), charges(FULL));
     let [warning] = &played(&later).1[..] else { panic!() };
-    assert!(["rack", "clock", "fan_rpm", "EnergyNew"].iter().all(|name| warning.contains(name)), "{warning}");
+    assert!(
+        ["rack", "clock", "fan_rpm", "EnergyNew", "pump"].iter().all(|name| warning.contains(name)),
+        "{warning}"
+    );
 }
 
 #[test]
@@ -197,6 +279,13 @@ fn damage_is_refused_with_its_line_and_cause() {
         ("soon,begin,1.0,", "the column `seconds` has \"soon\""),
         ("1e300,begin,1.0,", "the time 1e300 s is beyond the limit"),
         ("2,begin,1.0,", "the time goes back from 5.000 s to 2.000 s"),
+        ("6,learned,cpu_gain,high", "the column `value` has \"high\""),
+        ("6,learned,cpu_gain,110", "cpu_gain is 110.0; it must be from -10 to 10"),
+        ("6,learned,delay_seconds,-1", "delay_seconds is -1.0; it must be from 0 to 86400"),
+        ("6,learned,delay_seconds,1", "the column `meter` is empty"),
+        ("6,learned,gpu_gain_doubt,0.1", "gpu_gain_doubt comes before gpu_gain"),
+        ("6,learned,follows_gpus,maybe", "follows_gpus is \"maybe\"; it must be yes or no"),
+        ("6,learned,,1", "the column `name` is empty"),
         ("6,setting,EnergyCalibration,9", "EnergyCalibration=9 is not valid"),
         (&format!("6,begin,{},", &long[..300]), "a name is longer than 256 bytes"),
         (&long, "it is longer than 16384 bytes"),
@@ -237,7 +326,7 @@ fn the_picture_fits_80_columns_and_names_stay_text() {
     let text = display::text(&player);
     let plain = anstream::adapter::strip_str(&text).to_string();
     let width = |line: &str| line.chars().count() + line.matches('長').count();
-    let (picture, _) = plain.split_once("LEARNED").unwrap();
+    let (picture, _) = plain.split_once("LOG").unwrap();
     assert!(!text.contains("\x1b[2J") && picture.lines().all(|line| width(line) <= 80), "{plain}");
 }
 
