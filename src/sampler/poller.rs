@@ -96,7 +96,7 @@ impl Poller {
         self.connections.resume_if_due(&self.epoll, now)?;
         self.begin_period_end(now);
         let next_read = self.meters.dispatch(&self.shared, now);
-        // Only on a shared node does an answer wait for the cut.
+        // Most answers need no cut, and do not wait for it.
         self.answer(now);
         let (was_cut, next_cut) = self.cuts.advance(&self.shared, &self.meters, &mut self.event_log);
         self.answer(os::now());
@@ -187,7 +187,7 @@ impl Poller {
     fn answer(&mut self, now: Moment) {
         let ledger = self.shared.ledger.lock();
         let is_read =
-            |at| self.meters.has_read(&ledger, at, now) && (!ledger.is_shared() || self.cuts.has_cut(at));
+            |at| self.meters.has_read(&ledger, at, now) && (!ledger.needs_cut() || self.cuts.has_cut(at));
         let ready = self.connections.take_ready(now, is_read);
         let reply = |at, step: Option<StepId>| Reply {
             at,

@@ -36,6 +36,12 @@ impl Ledger {
         self.rules.attribution == Attribution::Share
     }
 
+    /// Whether a step's figure depends on a cut at its moment: for the jobs' shares, or for a late meter's first model.
+    pub fn needs_cut(&self) -> bool {
+        let basis = &self.node.basis;
+        self.is_shared() || (self.node.model.is_none() && !basis.fast.is_empty())
+    }
+
     /// Ends an interval at `at`, when the meters have just been read. `uses` is a survey of the jobs, for shares.
     pub fn cut(&mut self, at: Moment, uses: Option<&[JobUse]>) {
         let (from, uses) = (self.last_cut(), uses.filter(|_| !std::mem::take(&mut self.unsurveyed)));
