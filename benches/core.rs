@@ -1,4 +1,4 @@
-//! The plugin's own costs: a cached get, a round of readings, and a round of shares.
+//! The plugin's own costs: a cached get, a round of readings, the estimator, and a round of shares.
 #![allow(missing_docs, reason = "criterion's macros make public functions")]
 
 use std::time::Duration;
@@ -43,6 +43,12 @@ fn cached_get(criterion: &mut Criterion) {
     criterion.bench_function("cached get/slurmstepd", |bencher| bencher.iter(&mut slurmstepd));
 }
 
+fn estimator(criterion: &mut Criterion) {
+    println!("The error of restless steps after a node's first ten minutes:\n\n{}", bench::restless_days());
+    let mut read = bench::estimator();
+    criterion.bench_function("estimator/one reading", |bencher| bencher.iter(&mut read));
+}
+
 fn shares(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("shares");
     group.sampling_mode(SamplingMode::Flat).sample_size(30);
@@ -56,6 +62,6 @@ fn shares(criterion: &mut Criterion) {
 criterion_group! {
     name = benches;
     config = Criterion::default().warm_up_time(Duration::from_secs(1)).measurement_time(Duration::from_secs(3));
-    targets = round, cached_get, shares
+    targets = round, cached_get, estimator, shares
 }
 criterion_main!(benches);

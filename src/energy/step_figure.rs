@@ -1,6 +1,11 @@
 //! The figure that a step gives Slurm, from the statements that it has had.
 
+use std::time::Duration;
+
 use super::{Component, Energy, FRESH, Moment, Power};
+
+/// A figure may be off by this much time at its power: a counter's tick and a fresh reading's age, at each edge.
+const NOISE: Duration = FRESH.saturating_mul(4);
 
 /// A step's charge at one moment, as a ledger states it.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -40,7 +45,7 @@ impl StepFigure {
         }
         let energy = carried(&self.statement, now);
         // A fall within the error of a reading is noise. A larger one is a counter correcting an estimate.
-        let noise = self.statement.power.unwrap_or_default() * (4 * FRESH);
+        let noise = self.statement.power.unwrap_or_default() * NOISE;
         self.energy = if self.energy - energy <= noise { energy.max(self.energy) } else { energy };
         self
     }

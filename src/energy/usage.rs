@@ -88,6 +88,7 @@ impl JobUsage {
         let (whole, estimated) = (self.energy.max(Energy::ZERO), self.estimated);
         let sum: Energy = self.energies().skip(2).map(|energy| *energy).sum();
         if sum > whole {
+            // Taking this off first makes each part round down, so that their sum fits.
             let half = Energy::from_milli(499);
             self.energies().for_each(|energy| *energy = (*energy * whole.of(sum) - half).rounded());
         }

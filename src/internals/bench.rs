@@ -9,7 +9,10 @@ use std::time::Duration;
 use nix::time::ClockId;
 
 use crate::config::Settings;
-use crate::energy::{Attribution, Energy, FRESH, Ledger, Reading, StepId, StepInfo, Value};
+use crate::energy::estimator::Estimator;
+use crate::energy::node::model::Parts;
+use crate::energy::simulation::{Bmc, day};
+use crate::energy::{Attribution, Energy, FRESH, Ledger, Moment, Power, Reading, StepId, StepInfo, Value};
 use crate::jobs::{RunningJobs, Surveyor};
 use crate::meter::Hardware;
 use crate::os;
@@ -147,4 +150,52 @@ pub fn shares(root: &Path, count: u32) -> impl FnMut() + use<> {
             envelope::encode(&ledger.summary(now).coarse(), [0; 16]),
         ));
     }
+}
+
+/// All that the estimator does for one reading, with a full history, on a BMC whose watts change each time.
+pub fn estimator() -> impl FnMut() {
+    let mut estimator = Estimator::new(Moment::BOOT, Default::default(), Default::default(), true, false);
+    let load = |second: u32| Parts { cpu: 150.0, gpus: 1500.0 + 1000.0 * (f64::from(second) / 7.0).sin() };
+    let mut second = 0;
+    let mut read = move || {
+        second += 1;
+        let now = Moment::BOOT + Duration::from_secs(second.into());
+        let model = estimator.model(Parts::default()).unwrap_or_default();
+        estimator.history.keep_settled(now);
+        estimator.history.push(now, load(second), model.power(load(second)) * Duration::from_secs(1));
+        estimator.read_watts(now, Power::from_watts((60.0 + 1.1 * load(second - 1).sum()).round()), None);
+        black_box((estimator.learn(), estimator.revise(now, Parts::default())));
+    };
+    (0..1000).for_each(|_| read());
+    read
+}
+
+/// A Markdown table of the steps' errors, over eight simulated hours for each kind of node and BMC.
+pub fn restless_days() -> String {
+    let bmcs = [
+        Bmc::watts(5.0, 5.0, 0.0),
+        Bmc::watts(1.0, 1.0, 2.0),
+        Bmc { step: 8.0, ..Bmc::watts(0.1, 1.0, 0.0) },
+        Bmc::watts(1.0, 10.0, 0.0),
+        Bmc { step: 36.0, noise: 0.03, ..Bmc::watts(2.0, 5.0, 1.0) },
+        Bmc::watts(25.0, 2.0, 4.0),
+        Bmc::watts(60.0, 10.0, 0.0),
+        Bmc::watts(60.0, 60.0, 0.0),
+    ];
+    let mut table = String::from(
+        "| Window | Refresh | Delay | Step | Noise | Node | Steps | Median | 95% | Worst | Sum | False alarms |\n",
+    );
+    table += "|--:|--:|--:|--:|--:|---|--:|--:|--:|--:|--:|--:|\n";
+    for (seed, (bmc, node)) in (0..).zip(bmcs.into_iter().flat_map(|bmc| [(bmc, "CPUs"), (bmc, "GPUs")])) {
+        let day::Errors { steps, median, most, worst, sum, alarms } =
+            day::errors(bmc, node == "GPUs", 480.0, seed);
+        let [noise, median, most, worst, sum] =
+            [bmc.noise, median, most, worst, sum].map(|part| 100.0 * part);
+        let Bmc { window, refresh, delay, step, .. } = bmc;
+        table += &format!(
+            "| {} s | {refresh} s | {delay} s | {step} W | {noise:.0}% | {node} | {steps} | {median:.1}% | {most:.1}% | {worst:.0}% | {sum:+.2}% | {alarms} |\n",
+            window.unwrap_or_default()
+        );
+    }
+    table
 }

@@ -8,7 +8,8 @@ use crate::energy::{
     Energy, FRESH, Fraction, GpuUsage, JobId, JobPeriod, JobUsage, Moment, POWER_WINDOW, Power, PowerSpan,
 };
 
-/// A span of the timeline is about a sixteenth of the job's age long, within these limits.
+/// A span of the timeline is about as long as the job's age divided by `SPANS_PER_AGE`, within these limits.
+const SPANS_PER_AGE: u32 = 16;
 const TIMELINE_SPANS: [Duration; 2] = [Duration::from_millis(900), Duration::from_secs(50)];
 /// A period is at most a quarter of an hour long, so only a node that writes no records reaches this.
 const LONGEST_TIMELINE: usize = 128;
@@ -130,7 +131,7 @@ impl JobAccount {
     }
 
     fn extend_timeline(&mut self, from: Moment, to: Moment, power: Power) {
-        let length = (from.since(self.began) / 16).clamp(TIMELINE_SPANS[0], TIMELINE_SPANS[1]);
+        let length = (from.since(self.began) / SPANS_PER_AGE).clamp(TIMELINE_SPANS[0], TIMELINE_SPANS[1]);
         let timeline = &mut self.usage.timeline;
         match timeline.last_mut().filter(|last| last.to == from && from.since(last.from) < length) {
             Some(last) => {

@@ -101,7 +101,8 @@ impl Bank {
             Kind::Counted(time_doubt) => watts * time_doubt.as_secs_f64() / window,
             _ => response.resolution.map_or(f64::MAX, Power::as_f64).min(COARSEST * watts),
         };
-        let scatter = response.noise.unwrap_or(NOISE[1]).max(NOISE[0]).min(NOISE[2]);
+        let scatter =
+            response.noise.filter(|noise| noise.is_finite()).unwrap_or(NOISE[1]).clamp(NOISE[0], NOISE[2]);
         // Rounding to a step has the variance of an even spread, and no meter is finer than a watt.
         let noise = (scatter * watts).powi(2) + step.max(1.0).powi(2) / 12.0;
         for filter in &mut self.filters {

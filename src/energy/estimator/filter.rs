@@ -130,6 +130,7 @@ impl Filter {
     /// Looks up the load in the figure's window, at its likeliest time and a little before and after.
     pub fn see(&self, figure: &Figure, history: &LoadHistory) -> Seen {
         let (now, age, window) = (figure.at.seconds(), figure.age.as_secs_f64(), self.window(figure));
+        // A time that is spread evenly over its age has a standard deviation of about a third of that.
         let shift = TIME_DOUBT + age / 3.0;
         let ends = [-shift, 0.0, shift].map(|shift| (now - age / 2.0 - self.state[DELAY] + shift).min(now));
         let starts = ends.map(|end| history.totals_at(end - window));

@@ -88,7 +88,7 @@ fn above(load: Parts, idle: Parts) -> Parts {
 impl Estimator {
     /// `has_window` says that the meter is a counter, or states its window.
     pub fn new(at: Moment, mut fit: Fit, response: Response, covers_gpus: bool, has_window: bool) -> Self {
-        if fit.gpus.is_some_and(|gain| (gain.value > 0.5) != covers_gpus) {
+        if fit.gpus.is_some_and(|gain| (gain.value.round() > 0.0) != covers_gpus) {
             (fit.gpus, fit.rest) = (None, None);
         }
         let bank = Bank::new(&fit, &response, covers_gpus, has_window);

@@ -62,9 +62,8 @@ impl Ledger {
     /// Learns from the figures up to the cut at `now`.
     pub(super) fn learn(&mut self, now: Moment) {
         // The GPUs of an empty node are taken to be idle. Under a step, they are about to be read again.
-        let is_awaited = |channel: &&Channel| {
-            !channel.is_lost(now) && !(channel.released && self.accounts.steps.is_empty())
-        };
+        let is_awaited =
+            |channel: &&Channel| !channel.is_lost(now) && (!channel.released || self.steps().len() > 0);
         let fast = node::channels(&self.meters, &self.node.basis.fast);
         self.extend_load_history(
             fast.filter(is_awaited).filter_map(Channel::read_at).min().unwrap_or(now) + FRESH,

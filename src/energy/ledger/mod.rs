@@ -20,6 +20,9 @@ use super::node::Node;
 use super::node::basis::{self, Basis};
 use super::{Coverage, Energy, Event, Fault, Fraction, Health, JobId, Moment, Period, Reading, Rules};
 
+/// New settings wait at most this long for fresh readings. It is the period of the slowest meter on a busy node.
+const LONGEST_WAIT: Duration = Duration::from_secs(5);
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ledger {
     pub rules: Rules,
@@ -231,7 +234,6 @@ impl Ledger {
 
     /// The time up to a change of settings is settled under the old ones, once each meter has been read anew.
     fn apply_next_rules(&mut self, now: Moment) {
-        const LONGEST_WAIT: Duration = Duration::from_secs(5);
         let Some((_, since)) = self.next_rules else { return };
         let used: Vec<_> = self.node.basis.all().filter_map(|name| self.meter(name)).collect();
         let is_read =

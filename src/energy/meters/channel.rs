@@ -9,6 +9,12 @@ use crate::energy::{Counter, Energy, EventKind, FRESH, Moment, Odometer, POWER_W
 /// A counter may gain this much more than expected, and watts may change by this much, without a second reading.
 const COUNTER_SLACK: Energy = Energy::from_whole(300);
 const WATTS_SLACK: Power = Power::from_whole(100);
+/// Watts may also change by this part of the lower value, as a load does from one second to the next.
+const USUAL_SWING: f64 = 0.5;
+/// A restarted counter shows what its gap used only if that is at most this many times recent power.
+const MOST_RISE: f64 = 10.0;
+/// A GPU that is released at more than this many times its lowest power has not come down from its work yet.
+const LOADED: f64 = 1.5;
 /// A restarted counter may show this many times the energy that is expected of one interval between readings. One
 /// that returns from a confirmed spike shows that of three intervals at least.
 const RESTART_MARGIN: i64 = 2;
@@ -165,7 +171,7 @@ impl Channel {
                 // A counter that began again from zero shows the least that the gap can have used. One that
                 // began elsewhere, or that shows far more than recent power explains, proves nothing.
                 let believable =
-                    self.power.map_or(context.limit, |power| power.scaled(10, 1).min(context.limit));
+                    self.power.map_or(context.limit, |power| power.times(MOST_RISE).min(context.limit));
                 let least = if to <= believable * seen.since(last.at) { to } else { Energy::ZERO };
                 self.history.add(
                     seen,
@@ -202,7 +208,7 @@ impl Channel {
             return Err(Rejection::Watts(power));
         }
         let differ = |one: Power, other: Power| {
-            one.max(other) - one.min(other) > one.min(other).scaled(1, 2) + WATTS_SLACK
+            one.max(other) - one.min(other) > one.min(other).times(USUAL_SWING) + WATTS_SLACK
         };
         if let Some(((held, seen), before)) = self.held_watts.take().zip(self.power) {
             // It is confirmed by a reading that is near it, or further on in the same direction.
@@ -312,7 +318,7 @@ impl Channel {
     /// Notes that the channel is left unread while it is idle. It is estimated at its idle power meanwhile.
     pub fn release(&mut self) {
         let is_loaded =
-            self.power.zip(self.lowest).is_some_and(|(power, lowest)| power > lowest.scaled(3, 2));
+            self.power.zip(self.lowest).is_some_and(|(power, lowest)| power > lowest.times(LOADED));
         if is_loaded && self.lost_at.is_none() {
             self.power = self.lowest;
         }

@@ -11,6 +11,12 @@ const COARSE: Duration = Duration::from_millis(400);
 pub const STANDSTILL: Duration = Duration::from_secs(16);
 /// A coarse counter's tick is the mean of at most this many.
 const MOST_TICKS: u32 = 64;
+/// A change that comes within this part of the known tick shows that the tick is shorter.
+const EARLY: f64 = 0.7;
+/// After a long silence, a counter that shows less than this part of what was expected has begun anew.
+const BEGUN_ANEW: f64 = 0.05;
+/// Readings that lie further apart cannot time a change.
+const LONGEST_POLL: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct CounterTracker {
@@ -135,7 +141,7 @@ impl CounterTracker {
         // A GPU's counter starts again whenever its driver does, and may by now have passed its last value.
         let is_new = counter.wrap.is_none()
             && at.since(self.last_seen) > STANDSTILL
-            && counter.energy < expected.scaled(1, 20);
+            && counter.energy < expected.times(BEGUN_ANEW);
         let from_last = self.gain(self.raw, counter, at.since(self.changed_at), limit).filter(|_| !is_new);
         let from_suspect =
             self.suspect.and_then(|(raw, seen)| self.gain(raw, counter, at.since(seen), limit));
@@ -173,18 +179,18 @@ impl CounterTracker {
         self.learn_tick(stood, at);
         let event = event.or((self.is_coarse() && !was_coarse).then_some(CounterEvent::Coarse(self.tick)));
         self.changed_at = self.time_of_change(at);
-        self.timed = at.since(self.last_seen) <= 2 * USUAL_TICK;
+        self.timed = at.since(self.last_seen) <= LONGEST_POLL;
         (self.raw, self.first_seen, self.last_seen, self.suspect) = (counter.energy, at, at, None);
         Change::Gained(gain, self.changed_at, event)
     }
 
     fn learn_tick(&mut self, stood: Duration, at: Moment) {
         let interval = at.since(self.first_seen);
-        if self.timed && interval < self.tick.mul_f64(0.7) {
+        if self.timed && interval < self.tick.mul_f64(EARLY) {
             (self.tick, self.ticks) = (Duration::ZERO, 0);
         } else if self.timed
             && (COARSE..=STANDSTILL).contains(&stood)
-            && at.since(self.last_seen) <= 2 * USUAL_TICK
+            && at.since(self.last_seen) <= LONGEST_POLL
         {
             let count = self.ticks.min(MOST_TICKS - 1);
             (self.tick, self.ticks) =

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use crate::energy::{FRESH, Fault, FaultKind, Moment};
 
+/// BMCs lose a reply or two when they are busy, so only this many make a meter failing.
 const FAILURES_IN_A_ROW: u32 = 3;
+/// The pause between tries doubles from the first to the longest, which is an empty node's period.
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
 /// A BMC that is still starting may disown a command that it later serves.
@@ -63,7 +65,7 @@ impl Health {
             (_, Status::Absent) => LONGEST_RETRY,
             // One bad reply is usually followed by a good one.
             (_, Status::Present) if self.failures == 1 => FRESH,
-            _ => (FIRST_RETRY * (1 << self.failures.saturating_sub(FAILURES_IN_A_ROW).min(5)))
+            _ => (FIRST_RETRY * 2u32.saturating_pow(self.failures.saturating_sub(FAILURES_IN_A_ROW)))
                 .min(LONGEST_RETRY),
         })
     }

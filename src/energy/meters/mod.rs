@@ -17,6 +17,10 @@ use super::{
 
 /// Bounds the ledger against a device that makes up a new channel for each reading.
 const MOST_CHANNELS: usize = 64;
+/// A GPU whose driver does not say is at work above this many times its lowest power. An idle one wanders less.
+const BUSY: f64 = 1.25;
+/// A channel that was left unread for long still gets this time to answer before it counts as lost.
+const TIME_TO_RETURN: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct MeterState {
@@ -224,7 +228,7 @@ impl MeterState {
 
     /// Whether a GPU is at work: by its driver's word, or else by its power.
     pub fn is_busy(&self) -> bool {
-        let above_idle = |channel: &Channel| channel.power > channel.lowest.map(|lowest| lowest.scaled(5, 4));
+        let above_idle = |channel: &Channel| channel.power > channel.lowest.map(|lowest| lowest.times(BUSY));
         self.busy.unwrap_or_else(|| self.counted().any(above_idle))
     }
 
@@ -249,6 +253,6 @@ impl MeterState {
 fn miss(channel: &mut Channel, now: Moment, may_be_off: bool) {
     channel.missing_since.get_or_insert(now);
     if let Some(read_at) = channel.read_at().filter(|_| may_be_off) {
-        channel.lost_at.get_or_insert((read_at + RECENT).max(now + Duration::from_secs(5)));
+        channel.lost_at.get_or_insert((read_at + RECENT).max(now + TIME_TO_RETURN));
     }
 }

@@ -35,6 +35,20 @@ proptest! {
     }
 
     #[test]
+    fn whatever_the_watts_are_the_model_stays_finite_and_the_total_within_the_limit(seed: u64, has_gpu: bool) {
+        let dice = &mut Dice(seed);
+        let mut world = day::node(Bmc { noise: 1.0, ..Bmc::watts(1.0, dice.of_any_size(0.1, 20.0), 0.0) }, has_gpu, dice);
+        while world.now < 600.0 {
+            (world.node.spike, world.node.rapl) = (dice.of_any_size(1.0, 60_000.0), Some(dice.between(0.99, 1.01)));
+            let until = world.now + 1.0;
+            day::work(&mut world, until, dice);
+            let gains = world.ledger.node.model.unwrap().gains;
+            prop_assert!([gains.cpu, gains.gpus].iter().all(|gain| (-1.0..3.0).contains(gain)), "{gains:?}");
+        }
+        prop_assert!(world.shown < world.ledger.rules.limit * at(world.now).since(at(0.0)));
+    }
+
+    #[test]
     fn a_nodes_first_step_is_within_four_percent_if_it_lasts_100_s(bmc in usual_bmc(), has_gpu: bool, seed: u64) {
         let (dice, work) = (&mut Dice(seed), if has_gpu { GPU_WORK } else { [500.0, 0.0, 0.0] });
         assert_within(error(day::node(bmc, has_gpu, dice).run_shaped(100.0, work, Shape::any(dice))), 0.04);
