@@ -244,6 +244,66 @@ fn format_2_opens_whole_and_its_step_goes_on() {
 }
 
 #[test]
+fn a_counter_that_failed_under_0_2_replaces_its_stand_in_when_it_returns() {
+    // It was last read at second 4, and the node has drawn 10 W more since than its stand-in said.
+    let mut ledger = decode::<Ledger>(fixture!("format-2/ledger")).unwrap().value;
+    rapl(&mut ledger, 71.0, 8100);
+    let counter = Reading::whole_node(Value::counter(joules(1800 + 210 * 67)));
+    ledger.record("xcc", &counter, at(71.0), at(71.0));
+    let node = ledger.accounts.node;
+    assert_eq!(
+        (ledger.active(), node.energy.whole(), node.estimated),
+        (Some("xcc"), 800 + 210 * 67, Energy::ZERO)
+    );
+}
+
+#[test]
+fn the_verdict_of_0_2_that_a_bmc_leaves_the_gpus_out_is_not_inherited() {
+    // 0.2 wrote this at second 103, after a training loop behind a BMC that covers the GPUs.
+    let old = decode::<Ledger>(fixture!("format-2/ledger-gpus-left-out")).unwrap();
+    let (step, rules) = (StepId { pid: 1, began: at(3.0) }, old.value.rules.clone());
+    let figures = |ledger: &Ledger, second| {
+        [ledger.statement(step, at(second)).unwrap().energy, ledger.total(at(second))].map(Energy::whole)
+    };
+    assert_eq!((figures(&old.value, 103.0), old.is_complete), ([353_643, 354_273], true));
+
+    // The node goes on at 2100 W, of which the GPU draws 1860.
+    let mut ledger = old.value.resume(rules, at(103.0));
+    for second in 1..=20 {
+        let now = at(103.0 + second as f64);
+        rapl(&mut ledger, 103.0 + second as f64, 370_300 + 100 * second);
+        let gpu = Sample::counted(
+            "GPU-0",
+            Part::Gpu("gpu0".into()),
+            Ok(Value::counter(joules(402_180 + 1860 * second))),
+        );
+        ledger.record("gpu0", &Reading::new(Coverage::Gpu(Some(GpuDevice(0))), vec![gpu]), now, now);
+        ledger.record("xcc", &Reading::whole_node(Value::watts(watts(2100))), now, now);
+        ledger.cut(now, None);
+    }
+    let summary = ledger.summary(at(123.0));
+    assert_eq!(
+        (summary.gpus_added, summary.follows_gpus, summary.power.map(Power::whole)),
+        (false, None, Some(2100))
+    );
+    // Only the first second is charged as 0.2 would have.
+    assert!(
+        (20 * 2100..22 * 2100).contains(&(figures(&ledger, 123.0)[0] - 353_643)),
+        "{:?}",
+        figures(&ledger, 123.0)
+    );
+}
+
+#[test]
+fn what_the_estimator_has_learned_is_read_back() {
+    let ledger = decode::<Ledger>(fixture!("format-2/ledger-learned")).unwrap();
+    let (model, learned) = (ledger.value.node.model.unwrap(), &ledger.value.node.learned);
+    assert!(ledger.is_complete && learned.fit.cpu.is_some() && learned.responses["dcmi"].noise.is_some());
+    assert_eq!((model.rest.whole(), ledger.value.total(at(70.0)).whole()), (40, 14_000));
+    assert_eq!(ledger.value.meter("xcc").unwrap().channels[0].booked.unwrap().since, at(4.0));
+}
+
+#[test]
 fn a_folder_that_another_user_could_have_made_or_replaced_is_refused() {
     let root = tempfile::tempdir().unwrap();
     let chmod = |name: &str, mode| {
