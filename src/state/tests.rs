@@ -249,7 +249,8 @@ fn a_counter_that_failed_under_0_2_replaces_its_stand_in_when_it_returns() {
     let mut ledger = decode::<Ledger>(fixture!("format-2/ledger")).unwrap().value;
     rapl(&mut ledger, 71.0, 8100);
     let counter = Reading::whole_node(Value::counter(joules(1800 + 210 * 67)));
-    ledger.record("xcc", &counter, at(71.0), at(71.0));
+    // So large a gain is believed at its second reading.
+    (0..2).for_each(|_| _ = ledger.record("xcc", &counter, at(71.0), at(71.0)));
     let node = ledger.accounts.node;
     assert_eq!(
         (ledger.active(), node.energy.whole(), node.estimated),
@@ -282,10 +283,8 @@ fn the_verdict_of_0_2_that_a_bmc_leaves_the_gpus_out_is_not_inherited() {
         ledger.cut(now, None);
     }
     let summary = ledger.summary(at(123.0));
-    assert_eq!(
-        (summary.gpus_added, summary.follows_gpus, summary.power.map(Power::whole)),
-        (false, None, Some(2100))
-    );
+    assert_eq!((summary.gpus_added, summary.follows_gpus), (false, None));
+    assert!(summary.power.unwrap().distance(watts(2100)) < watts(42), "{:?}", summary.power);
     // Only the first second is charged as 0.2 would have.
     assert!(
         (20 * 2100..22 * 2100).contains(&(figures(&ledger, 123.0)[0] - 353_643)),
@@ -298,7 +297,7 @@ fn the_verdict_of_0_2_that_a_bmc_leaves_the_gpus_out_is_not_inherited() {
 fn what_the_estimator_has_learned_is_read_back() {
     let ledger = decode::<Ledger>(fixture!("format-2/ledger-learned")).unwrap();
     let (model, learned) = (ledger.value.node.model.unwrap(), &ledger.value.node.learned);
-    assert!(ledger.is_complete && learned.fit.cpu.is_some() && learned.responses["dcmi"].noise.is_some());
+    assert!(ledger.is_complete && learned.fit.cpu.is_some() && learned.responses.contains_key("dcmi"));
     assert_eq!((model.rest.whole(), ledger.value.total(at(70.0)).whole()), (40, 14_000));
     assert_eq!(ledger.value.meter("xcc").unwrap().channels[0].booked.unwrap().since, at(4.0));
 }

@@ -139,9 +139,13 @@ impl DirectReader {
     pub fn load(&mut self, dir: Option<&OpenDir>, info: &StepInfo, at: Moment) {
         let found = dir.and_then(ledger_file::current);
         let mut ledger = self.ledger.lock();
-        if let Some(found) = found.filter(|found| found.value.last_reading() >= ledger.last_reading()) {
+        if let Some(mut found) = found.filter(|found| found.value.last_reading() >= ledger.last_reading()) {
             self.was_sampled |= ledger.source().is_none()
                 && found.value.read_at().is_some_and(|read| read + FRESH >= info.id.began);
+            // The estimator is not stored, so a step that reads its own ledger back keeps the one that it has.
+            if found.value.last_reading() == ledger.last_reading() {
+                found.value.node.estimator = ledger.node.estimator.take();
+            }
             (*ledger, self.is_complete) = (found.value, found.is_complete);
         }
         ledger.open_account(info, at);

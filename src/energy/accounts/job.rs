@@ -95,7 +95,7 @@ impl JobAccount {
         let share = span.shares.as_ref().map(|shares| &shares[index]);
         let (energy, gpus): (_, Vec<_>) =
             share.map_or_else(|| (span.energy, whole()), |share| (share.energy, share.gpus.clone()));
-        // The processors and the memory go as all does that is not for a held GPU.
+        // CPU and memory energy are split in the same proportion as all energy other than that of the held GPUs.
         let part = span.shares.as_ref().map_or(Fraction::ONE, |shares| {
             let of_gpus = |gpus: &[(usize, Energy)]| gpus.iter().map(|&(_, energy)| energy).sum::<Energy>();
             let held = span.gpus.iter().enumerate().filter(|&(place, _)| {

@@ -3,7 +3,7 @@
 use std::array::from_fn;
 
 use super::figures::Figure;
-use super::learned::Fit;
+use super::learned::{Fit, Gain};
 use super::load_history::{LoadHistory, Terms};
 use crate::energy::Power;
 
@@ -123,6 +123,10 @@ impl Filter {
         dot(&self.state, &[1.0, cpu, gpus, heat, 0.0, 0.0])
     }
 
+    pub fn gain(&self, place: usize) -> Gain {
+        Gain { value: self.state[place], doubt: self.covariance[place][place].sqrt(), ..Gain::default() }
+    }
+
     pub fn is_surprised(&self) -> bool {
         self.miss.abs() > SURPRISE
     }
@@ -143,7 +147,7 @@ impl Filter {
         let (misses, span) = (loads.map(off), (ends[2] - ends[0]).max(TIME_DOUBT));
         let at_start = from_fn(|term| (starts[2][term] - starts[0][term]) / span);
         let by_window = if figure.window.is_some() { 0.0 } else { off(at_start) / window };
-        // A guess must not seem more certain only because the present cuts its range of times short.
+        // The times end at the present. Where that shortens their span, the variance is scaled up to the full span.
         let unsure = dot(&misses, &misses) / 3.0 * (2.0 * shift / span).powi(2);
         Seen { terms, unsure, slopes: [by_window, (misses[0] - misses[2]) / span] }
     }

@@ -9,6 +9,8 @@ use crate::energy::Power;
 pub const NEW: [Duration; 2] = [Duration::from_secs(20), Duration::from_secs(50)];
 /// A gain counts as learned when work has narrowed its doubt down to this, a quarter of that with which it began.
 const LEARNED: f64 = 0.07;
+/// A meter follows a load whose gain is above this. That is more than any supply loses, so it shows the load itself.
+const FOLLOWED: f64 = 0.6;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Learned {
@@ -62,9 +64,21 @@ impl Gain {
         self.doubt < LEARNED
     }
 
+    /// Whether the meter is known to follow this load.
+    pub fn is_followed(self) -> bool {
+        self.is_learned() && self.bounds().0 > FOLLOWED
+    }
+
     /// The least and the most that it can be, at three standard deviations.
     pub fn bounds(self) -> (f64, f64) {
         (self.value - 3.0 * self.doubt, self.value + 3.0 * self.doubt)
+    }
+}
+
+impl Response {
+    /// Whether its figures are known to show only moments, with unseen time in between.
+    pub fn only_samples(&self) -> bool {
+        self.window.zip(self.refresh).is_some_and(|(window, refresh)| window < refresh / 2)
     }
 }
 

@@ -17,6 +17,7 @@ pub mod learned;
 pub mod load_history;
 mod revision;
 pub mod standstill;
+mod unread_gpus;
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -29,6 +30,7 @@ use self::learned::{Fit, NEW, Response};
 use self::load_history::{LoadHistory, load_of};
 use self::revision::{Knowledge, Revision};
 use self::standstill::Standstill;
+use self::unread_gpus::Checkpoint;
 use super::accounts::Correction;
 use super::node::model::{Model, Parts};
 use super::{Energy, FRESH, Moment, Power};
@@ -79,6 +81,10 @@ pub struct Estimator {
     /// The last figure that was learned from.
     learned: Option<Figure>,
     pub revision: Revision,
+    /// Set while a GPU is unread.
+    checkpoint: Option<Checkpoint>,
+    /// From when the history has the true load.
+    known_from: Moment,
 }
 
 fn above(load: Parts, idle: Parts) -> Parts {
@@ -105,6 +111,8 @@ impl Estimator {
             waiting: VecDeque::new(),
             standstill: None,
             learned: None,
+            checkpoint: None,
+            known_from: at,
             revision: Revision { revised: at, shown: at, ..Revision::default() },
         }
     }
@@ -150,7 +158,8 @@ impl Estimator {
         let (figure, best) = (self.waiting.pop_front()?, *self.bank.best());
         let (at, watts, load) = (figure.at, figure.watts, load_of(best.see(&figure, &self.history).terms));
         // The first figures take the load before the history to have been steady, unless the rest is known already.
-        let reaches_back = at.since(start).as_secs_f64() < best.window(&figure) + best.state[DELAY];
+        let reaches_back =
+            at.since(start.max(self.known_from)).as_secs_f64() < best.window(&figure) + best.state[DELAY];
         if reaches_back && self.fit.rest.is_some() && (self.learned.is_none() || figure.is_counted()) {
             return Some(Miss { at, watts, load, moved_at: at, load_when_moved: load, unshown: None });
         }
@@ -178,12 +187,9 @@ impl Estimator {
             Kind::Repeated => standstill.is_steady(),
             _ => unshown.is_none(),
         };
-        // A meter that is renewed seldom, or whose refresh is not known, confirms a surprise by keeping to it.
+        // If no new figure comes, a surprising one counts as confirmed once the meter has shown it for long.
         let is_kept = |last: &Figure| {
-            let stood = at.since(last.at);
-            (last.kind, last.watts) == (Kind::Changed, watts)
-                && stood > USUAL_REFRESH
-                && stood.as_secs_f64() > best.window(last)
+            (last.kind, last.watts) == (Kind::Changed, watts) && at.since(last.at) > USUAL_REFRESH
         };
         let confirmed = self.learned.filter(|last| best.is_surprised() && is_kept(last));
         is_fresh.then_some(figure).or(confirmed).into_iter().for_each(|figure| self.update(figure));

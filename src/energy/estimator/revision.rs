@@ -20,6 +20,8 @@ pub struct Revision {
     /// The charges up to `revised` are final. The figures have shown the time up to `shown`.
     pub revised: Moment,
     pub shown: Moment,
+    /// The charges up to this have been revised at least once.
+    pub reached: Moment,
     /// The watts of the last figure that the fit does not explain, as far as they belong to its time.
     pub unexplained: Power,
     /// The others, which are right only in the sum over many figures.
@@ -56,21 +58,30 @@ impl Revision {
             if stretch.to > settled || stretch.from + time / 2 > self.shown {
                 return None;
             }
-            let mut model = known.cautious.model(heat, known.least);
-            let (work, least_work) = (above(load, known.idle), WORK * model.power(load).as_f64());
+            let cautious = known.cautious.model(heat, known.least);
+            let (work, least_work) = (above(load, known.idle), WORK * cautious.power(load).as_f64());
             let is_new = [(known.fit.cpu, work.cpu), (known.fit.gpus, work.gpus)]
                 .iter()
                 .any(|(gain, work)| gain.unwrap_or_default().is_new() && *work > least_work);
-            if stretch.from <= self.revised && (!is_new || stretch.to + LONGEST_DOUBT < self.shown) {
-                model = known.belief.model(heat, known.least);
-                model.rest += self.unexplained;
-                (self.revised, untimed) = (stretch.to, untimed + self.untimed * time);
+            let is_final = !is_new || stretch.to + LONGEST_DOUBT < self.shown;
+            let is_first = stretch.to > self.reached;
+            self.reached = self.reached.max(stretch.to);
+            if is_final && stretch.from <= self.revised {
+                self.revised = stretch.to;
+            }
+            let mut model = if is_final { known.belief.model(heat, known.least) } else { cautious };
+            match (is_new, is_first) {
+                (true, _) => {}
+                (false, true) => {
+                    (model.rest, untimed) = (model.rest + self.unexplained, untimed + self.untimed * time)
+                }
+                (false, false) => return Some(Energy::ZERO),
             }
             let change = model.power(load) * time - stretch.charged;
             corrections.push(Correction::new(stretch.from, change));
             Some(change)
         });
-        corrections.push(Correction::new(self.revised - LONG_RUN, untimed));
+        corrections.push(Correction::new(self.reached - LONG_RUN, untimed));
         corrections.retain(|correction| correction.energy != Energy::ZERO);
         corrections
     }

@@ -39,6 +39,11 @@ pub fn is_still(before: Power, now: Power) -> bool {
     before.distance(now).as_f64() <= STILL.0 * before.as_f64() + STILL.1
 }
 
+/// The least change that a meter which shows `watts` cannot miss.
+pub fn large_change(watts: f64) -> f64 {
+    LARGE.0 * watts + LARGE.1
+}
+
 impl Standstill {
     /// `load` is that in the figure's `window`. Unless that `is_learned`, the watts may stand for shorter ones too.
     pub fn new(figure: &Figure, load: Parts, window: f64, is_learned: bool, history: &LoadHistory) -> Self {
@@ -68,9 +73,9 @@ impl Standstill {
         }
         let terms = best.see(figure, history).terms;
         let (load, miss, large) =
-            (load_of(terms), best.expects(terms) - figure.watts, LARGE.0 * self.watts + LARGE.1);
-        // A meter that moves at all may still be sound and leave the GPUs out, which their gain will show.
-        if figure.kind == Kind::Changed {
+            (load_of(terms), best.expects(terms) - figure.watts, large_change(self.watts));
+        // A meter that moves at all may be sound and leave the GPUs out, unless their gain shows that it does not.
+        if figure.kind == Kind::Changed && !best.gain(GPUS).is_followed() {
             self.loads.iter_mut().for_each(|then| then.gpus = load.gpus);
         }
         let changes = self.loads.iter().map(|then| Parts {

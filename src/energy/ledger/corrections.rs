@@ -84,7 +84,7 @@ impl Ledger {
 
     /// Holds what was booked for each channel against what its readings now show of the settled time.
     pub fn reconcile(&mut self) {
-        let mut corrections = Vec::new();
+        let (mut corrections, mut added) = (Vec::new(), Energy::ZERO);
         self.update_booked(|ledger, channel, role| {
             let (settled, without_gpus) = (ledger.settled, ledger.node.basis.gpus_added);
             match role {
@@ -103,6 +103,7 @@ impl Ledger {
                 let has_restarted = next.is_some_and(|next| next.estimated)
                     && channel.counter.is_some()
                     && role != Role::Added;
+                added += if role == Role::Added { total - booked } else { Energy::ZERO };
                 let since = if is_tick { Moment::BOOT } else { since };
                 corrections.extend((!has_restarted).then_some(Correction {
                     since,
@@ -113,6 +114,8 @@ impl Ledger {
             let since = channel.history.around(settled).0.map_or(settled, |last| last.at);
             Some(Booked { total, since, estimated: Energy::ZERO, without_gpus })
         });
+        // A failed counter's own figure will include what was found for the meters that stand in for it.
+        self.book_instead(added, |role, booked| role == Role::Replaced && !booked.without_gpus);
         for correction in
             corrections.into_iter().filter(|found| *found != Correction::new(found.since, Energy::ZERO))
         {
@@ -132,11 +135,18 @@ impl Ledger {
             parts.iter_mut().for_each(|(id, part)| *part = past.get(id).copied().unwrap_or_default());
         }
         self.apply(correction, &parts);
-        self.update_booked(|_, channel, role| {
-            let is_modelled = matches!(role, Role::Coarse | Role::Replaced);
-            let change = if is_modelled { correction.energy } else { Energy::ZERO };
-            channel.booked.map(|booked| Booked { total: booked.total + change, ..booked })
-        });
+        self.book_instead(correction.energy, |role, _| matches!(role, Role::Coarse | Role::Replaced));
+    }
+
+    /// Notes that the accounts were charged `energy` more in place of the chosen counters' own figures.
+    fn book_instead(&mut self, energy: Energy, is_chosen: impl Fn(Role, Booked) -> bool) {
+        if energy != Energy::ZERO {
+            self.update_booked(|_, channel, role| {
+                let mut booked = channel.booked?;
+                booked.total += if is_chosen(role, booked) { energy } else { Energy::ZERO };
+                Some(booked)
+            });
+        }
     }
 
     fn apply(&mut self, correction: Correction, parts: &BTreeMap<JobId, Fraction>) {

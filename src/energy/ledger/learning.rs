@@ -1,10 +1,16 @@
 //! Feeds the estimator, and puts what it finds to use: the model, its corrections, and the verdicts on the meter.
 
+use std::time::Duration;
+
 use super::Ledger;
 use crate::energy::estimator::Estimator;
+use crate::energy::meters::MeterState;
 use crate::energy::meters::channel::Channel;
 use crate::energy::node::verdicts::Verdict;
 use crate::energy::{Event, FRESH, Moment, Status, node};
+
+/// The figures wait this long for a GPU's reading. While slurmd is down, no step reads the GPUs.
+const LONGEST_SILENCE: Duration = Duration::from_secs(10);
 
 impl Ledger {
     /// Gives the estimator the last reading of the node's meter, if it has not had it.
@@ -62,18 +68,33 @@ impl Ledger {
     /// Learns from the figures up to the cut at `now`.
     pub(super) fn learn(&mut self, now: Moment) {
         // The GPUs of an empty node are taken to be idle. Under a step, they are about to be read again.
-        let is_awaited =
-            |channel: &&Channel| !channel.is_lost(now) && (!channel.released || self.steps().len() > 0);
-        let fast = node::channels(&self.meters, &self.node.basis.fast);
-        self.extend_load_history(
-            fast.filter(is_awaited).filter_map(Channel::read_at).min().unwrap_or(now) + FRESH,
-        );
+        let is_unread = |channel: &Channel| match channel.released {
+            true => self.steps().len() == 0,
+            false => channel.is_lost(now) || channel.read_at() < Some(now - LONGEST_SILENCE),
+        };
+        let gpus =
+            self.meters.iter().filter(|meter| meter.is_gpu() && self.node.basis.fast.contains(&meter.name));
+        let are_unread = gpus.flat_map(MeterState::counted).any(is_unread);
+        let fast = self.meters.iter().filter(|meter| self.node.basis.fast.contains(&meter.name));
+        let awaited =
+            fast.flat_map(|meter| meter.counted().filter(|channel| !(meter.is_gpu() && is_unread(channel))));
+        self.extend_load_history(awaited.filter_map(Channel::read_at).min().unwrap_or(now) + FRESH);
         let Some(mut estimator) = self.node.estimator.take() else { return };
+        if estimator.note_unread_gpus(are_unread, now) {
+            self.node.learned.fit = estimator.fit;
+            self.open.iter_mut().for_each(|interval| interval.model = None);
+        }
         let mut has_compared = false;
         while let Some((miss, meter)) = estimator.learn().zip(self.node.basis.meter.clone()) {
             (self.node.learned.fit, has_compared) = (estimator.fit, true);
             let least = self.node.least(&self.meters);
-            match self.node.verdicts.judge(&miss, &estimator.response, least, &mut self.node.learned) {
+            match self.node.verdicts.judge(
+                &miss,
+                &estimator.response,
+                estimator.covers_gpus,
+                least,
+                &mut self.node.learned,
+            ) {
                 Some(Verdict::Event(kind)) => {
                     self.events.push(Event { meter: meter.clone(), channel: None, kind })
                 }

@@ -106,8 +106,12 @@ impl Ledger {
             }
         }
         if self.is_shared() && self.node.basis.modelled && self.node.estimator.is_some() {
-            // Only the jobs that ran through all of the interval take a part of its correction.
-            self.past_shares.push((to, parts.iter().map(|&(id, part, _)| (id, part)).collect()));
+            // A job whose part changed within the interval takes its smallest part of the correction.
+            let mut least = BTreeMap::new();
+            for &(id, part, _) in &parts {
+                least.entry(id).and_modify(|least: &mut Fraction| *least = part.min(*least)).or_insert(part);
+            }
+            self.past_shares.push((to, least));
         }
         for (id, part, time) in parts {
             self.accounts.jobs.entry(id).and_modify(|job| {

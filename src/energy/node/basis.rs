@@ -24,7 +24,6 @@ impl Basis {
         let active = meters::choose_active(&rules.order, meters, node.basis.active.as_deref(), now);
         let active = active.and_then(|name| meters::find(meters, name));
         let meter = active.filter(|meter| meter.coverage == Some(Coverage::WholeNode));
-        let works = |meter: &&MeterState| meter.is_in_use() && meter.health.status() == Status::Present;
         let gpus = meters
             .iter()
             .filter(|meter| meter.is_gpu() && meter.is_in_use() && rules.gpus != GpuPolicy::Ignore);
@@ -44,11 +43,8 @@ impl Basis {
         };
 
         let compares = covers_node && rules.fusion;
-        let fast: Vec<_> = processors(rules, meters)
-            .into_iter()
-            .chain(gpus.clone().filter(works))
-            .filter(|_| compares)
-            .collect();
+        let fast: Vec<_> =
+            processors(rules, meters).into_iter().chain(gpus.clone()).filter(|_| compares).collect();
         let is_late = meter.is_none_or(|meter| !meter.is_quick_counter());
         let modelled = is_late && node.model.is_some() && !fast.is_empty();
         let alone = active.filter(|_| meter.is_none() && !modelled);

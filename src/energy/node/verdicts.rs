@@ -16,9 +16,8 @@ const PATIENCE: Duration = SLOWEST_REFRESH.saturating_add(LONGEST_DELAY);
 const COARSEST: Power = Power::from_whole(80);
 /// A meter must show a change of this many of its steps, wherever between two of them it stood.
 const STEPS: f64 = 1.5;
-/// A meter does not follow a load whose gain is below the lower value. The supplies' losses alone give up to that
-/// much. It does follow one whose gain is above the higher value.
-const FOLLOWS: [f64; 2] = [0.4, 0.6];
+/// A meter leaves out a load whose gain is below this. The supplies' losses alone give up to that much.
+const LEFT_OUT: f64 = 0.4;
 /// The GPUs' gain must stay that low for the shorter time, or for the longer if the meter was seen to follow them.
 const GPU_PATIENCE: [Duration; 2] = [Duration::from_secs(20), Duration::from_secs(600)];
 /// A meter that shows less than this part of the fast meters' watts, or of their changes, disagrees with them.
@@ -52,24 +51,25 @@ fn lasted(since: &mut Option<Moment>, holds: bool, now: Moment) -> Duration {
 /// The gains that give the least that the node can draw. It draws at least what the fast meters read, until its own
 /// meter is seen to follow them. `covers_gpus` says that there are GPUs, and that they are not added.
 pub fn least(learned: &Learned, covers_gpus: bool) -> Parts {
-    let cpu_gain = learned.fit.cpu.filter(|gain| gain.is_learned() && gain.value > FOLLOWS[0]);
+    let cpu_gain = learned.fit.cpu.filter(|gain| gain.is_learned() && gain.value > LEFT_OUT);
     let doubts_gpus = covers_gpus && learned.follows_gpus.is_none();
     let cpu = cpu_gain.map_or(1.0, |gain| if doubts_gpus { gain.value.min(1.0) } else { 0.0 });
     Parts { cpu, gpus: doubts_gpus.into() }
 }
 
 impl Verdicts {
-    /// `least` is the model's. A verdict on the GPUs is noted in `learned`.
+    /// `covers_gpus` is what the estimator assumes, and `least` is the model's. A verdict on the GPUs is noted in `learned`.
     pub fn judge(
         &mut self,
         miss: &Miss,
         response: &Response,
+        covers_gpus: bool,
         least: Parts,
         learned: &mut Learned,
     ) -> Option<Verdict> {
         if self.stands_still(miss, response) {
             *self = Self::default();
-            // Only a meter that never had room for the GPUs' watts can be sound.
+            // If the watts were already below the fast meters' sum, the meter is not frozen but leaves the GPUs out.
             let is_too_low = miss.watts < miss.load_when_moved.sum() && learned.follows_gpus.is_none();
             if is_too_low && miss.unshown.is_some_and(|change| change.cpu.abs() < COARSEST.as_f64()) {
                 learned.follows_gpus = Some(false);
@@ -77,14 +77,18 @@ impl Verdicts {
             }
             return Some(Verdict::Frozen);
         }
-        let gpus =
-            learned.fit.gpus.and_then(|gain| self.judge_gpus(gain, miss.at, &mut learned.follows_gpus));
-        let event =
-            gpus.or_else(|| self.judge_rapl(learned.fit.cpu?)).or_else(|| self.judge_level(miss, least));
+        let gpus = learned
+            .fit
+            .gpus
+            .and_then(|gain| self.judge_gpus(gain, covers_gpus, miss.at, &mut learned.follows_gpus));
+        // The gain of a meter that only samples a restless load can be far off for minutes.
+        let event = gpus
+            .or_else(|| self.judge_rapl(learned.fit.cpu.filter(|_| !response.only_samples())?))
+            .or_else(|| self.judge_level(miss, least));
         event.map(Verdict::Event)
     }
 
-    /// A meter that only samples the load can miss a change that is over before its next refresh. Longer ones add up.
+    /// Whether the meter has missed changes for `PATIENCE` in all. It may rightly miss one that lasts under two refreshes.
     fn stands_still(&mut self, miss: &Miss, response: &Response) -> bool {
         if std::mem::replace(&mut self.moved_at, miss.moved_at) != miss.moved_at {
             (self.missing_since, self.missed) = (None, Duration::ZERO);
@@ -100,14 +104,20 @@ impl Verdicts {
         is_missing && counted >= PATIENCE
     }
 
-    fn judge_gpus(&mut self, gain: Gain, now: Moment, follows: &mut Option<bool>) -> Option<EventKind> {
+    fn judge_gpus(
+        &mut self,
+        gain: Gain,
+        are_covered: bool,
+        now: Moment,
+        follows: &mut Option<bool>,
+    ) -> Option<EventKind> {
         let (before, (lowest, highest)) = (*follows, gain.bounds());
         let patience = GPU_PATIENCE[usize::from(before == Some(true))];
-        if lasted(&mut self.without_gpus_since, highest < FOLLOWS[0], now) >= patience {
+        if lasted(&mut self.without_gpus_since, are_covered && highest < LEFT_OUT, now) >= patience {
             *follows = Some(false);
-        } else if gain.is_learned() && lowest > FOLLOWS[1] {
+        } else if gain.is_followed() {
             *follows = Some(true);
-        } else if before == Some(false) && lowest > FOLLOWS[0] {
+        } else if before == Some(false) && lowest > LEFT_OUT {
             *follows = None;
         }
         // Log this only if it differs from what was assumed.
@@ -118,7 +128,7 @@ impl Verdicts {
     fn judge_rapl(&mut self, gain: Gain) -> Option<EventKind> {
         let (lowest, highest) = gain.bounds();
         let changes =
-            if self.rapl_reads_high { lowest > AGREES } else { highest < AGREES && lowest > FOLLOWS[0] };
+            if self.rapl_reads_high { lowest > AGREES } else { highest < AGREES && lowest > LEFT_OUT };
         self.rapl_reads_high ^= changes;
         changes.then_some(EventKind::RaplReadsHigh(self.rapl_reads_high.then_some(gain.value)))
     }

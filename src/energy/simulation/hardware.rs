@@ -81,6 +81,7 @@ pub struct Hardware {
     has_gpu: bool,
     /// The seconds that the GPU's driver takes to load.
     pub gpu_start: f64,
+    pub gpu_lost: Range<f64>,
     pub mute: Range<f64>,
     pub frozen_at: f64,
     /// What the BMC's counter is ahead of the truth, and what its next reading is too high by.
@@ -100,6 +101,7 @@ impl Hardware {
             rapl,
             has_gpu,
             gpu_start: 0.1,
+            gpu_lost: 0.0..0.0,
             mute: 0.0..0.0,
             frozen_at: f64::INFINITY,
             offset: 0.0,

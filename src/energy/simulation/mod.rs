@@ -86,6 +86,8 @@ impl World {
             }
             if self.is_empty_for(0.4) {
                 self.ledger.release_gpus();
+            } else if fast && self.node.gpu_lost.contains(&self.now) {
+                self.ledger.fail("gpu0", Fault::failing("it is lost"), now);
             } else if let Some(reading) =
                 self.node.gpu(self.now).filter(|_| fast && self.now >= self.gpu_found)
             {

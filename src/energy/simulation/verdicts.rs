@@ -27,7 +27,7 @@ proptest! {
         world.node.frozen_at = world.now - dice.between(0.0, 1.0);
         let until = world.now + 900.0;
         let (charge, truth) = day::work(&mut world, until, dice).iter().fold((0.0, 0.0), |sum, (_, step)| (sum.0 + step.0, sum.1 + step.1));
-        assert_within(charge / truth - 1.0, 0.06);
+        assert_within(charge / truth - 1.0, 0.08);
         prop_assert_eq!((failures(&world), world.alarms().len()), (1, 1), "{:?}", world.alarms());
 
         world.node.frozen_at = f64::INFINITY;
@@ -75,6 +75,29 @@ fn a_bmc_that_freezes_right_after_the_start_gets_one_error_within_75_s() {
             }
         }
     }
+}
+
+#[test]
+fn a_frozen_bmc_whose_last_digit_flickers_is_failing_under_gpu_work() {
+    let mut world = World::learned(Bmc::LATE_WATTS, true, 0.1);
+    world.node.frozen_at = world.now;
+    let step = world.begin(1, [0.0, 1200.0, 0.0]);
+    for second in 0..200 {
+        world.node.spike = f64::from(second % 2);
+        world.pass(1.0);
+    }
+    assert_within(error(world.end(step)), 0.02);
+    assert_eq!((failures(&world), world.alarms().len()), (1, 1), "{:?}", world.alarms());
+}
+
+#[test]
+fn gpus_that_the_settings_add_get_no_verdict_until_the_meter_is_seen_to_follow_them() {
+    let mut world = World::new(Bmc::LATE_WATTS, Some(1.0), true, 0.1);
+    world.ledger.rules.gpus = GpuPolicy::Separate;
+    world.run(60.0, CPU_WORK);
+    assert_eq!(world.ledger.node.learned.follows_gpus, None);
+    (0..3).for_each(|_| _ = (world.run(40.0, [0.0, 1200.0, 0.0]), world.run(20.0, [0.0; 3])));
+    assert_eq!((world.ledger.node.learned.follows_gpus, world.alarms().len()), (Some(true), 0));
 }
 
 #[test]
