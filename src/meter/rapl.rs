@@ -1,15 +1,11 @@
 //! RAPL: the energy counters of Intel's and AMD's processors, through the kernel's powercap class.
 
-mod unknown_range;
-
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use self::unknown_range::UnknownRange;
 use super::sysfs::{self, Attribute};
 use super::{Hardware, Meter, Opened};
 use crate::energy::{Counter, Coverage, Energy, Fault, FaultKind, Part, Power, Reading, Sample, Value, Wrap};
-use crate::os;
 
 /// No socket draws this much. A zone's range is so small that at a whole node's limit, every reset would
 /// pass for a wrap.
@@ -24,14 +20,9 @@ struct Zone {
     /// Such as `package-0-die-1` or `package-0/dram`. Folder numbers say nothing about a zone.
     key: String,
     part: Part,
-    range: Range,
+    /// Where the counter wraps. Without it, the ledger takes a wrap for a restart, and estimates that gap.
+    range: Option<Energy>,
     counter: Attribute,
-}
-
-/// Where a zone's counter wraps.
-enum Range {
-    Stated(Energy),
-    Unknown(UnknownRange),
 }
 
 pub fn open(hardware: &Hardware) -> Opened {
@@ -65,7 +56,7 @@ pub fn open(hardware: &Hardware) -> Opened {
             "every package reads 0, so it measures nothing, as in a virtual machine",
         ));
     }
-    if rapl.zones.iter().any(|zone| matches!(zone.range, Range::Unknown(_))) {
+    if rapl.zones.iter().any(|zone| zone.range.is_none()) {
         let unknown =
             "max_energy_range_uj cannot be read, so the reading in which a counter wraps is estimated";
         rapl.warning = Some(rapl.warning.map_or(unknown.into(), |other| format!("{other}; {unknown}")));
@@ -88,8 +79,7 @@ fn collect(folder: &Path, depth: u8, found: &mut BTreeMap<String, PathBuf>) {
 impl Rapl {
     fn add(&mut self, key: String, part: Part, folder: &Path) -> Result<(), Fault> {
         let stated = sysfs::number(folder.join("max_energy_range_uj")).filter(|&micro| micro > 0);
-        let range =
-            stated.map(Energy::from_micro).map_or(Range::Unknown(UnknownRange::default()), Range::Stated);
+        let range = stated.map(Energy::from_micro);
         let mut zone = match Attribute::open(folder.join("energy_uj")) {
             Ok(counter) => Zone { key, part, range, counter },
             // Without one of the packages, the total would be plausible and wrong.
@@ -134,13 +124,9 @@ impl Zone {
 
     fn sample(&mut self) -> Sample {
         let value = self.counter.number().map(Energy::from_micro).map(|energy| {
-            let range = match &mut self.range {
-                Range::Stated(range) => Some(*range),
-                Range::Unknown(range) => range.estimate(energy, os::now()),
-            };
             Value::Counter(Counter {
                 energy,
-                wrap: range.map(|range| Wrap { range, ceiling: Some(ZONE_CEILING) }),
+                wrap: self.range.map(|range| Wrap { range, ceiling: Some(ZONE_CEILING) }),
             })
         });
         Sample::counted(&self.key, self.part.clone(), value)

@@ -313,14 +313,26 @@ fn rapl_dies_that_mirror_one_counter_are_counted_once() {
 }
 
 #[test]
-fn rapl_is_read_across_a_wrap_without_its_range() {
-    let (root, hardware) = tree();
-    let zone = root.path().join("sys/class/powercap/intel-rapl:0");
-    put(&zone, "name", "package-0");
-    put(&zone, "energy_uj", u32::MAX);
-    let measured = measure(&hardware, || put(&zone, "energy_uj", 1_000_000_000));
-    assert_eq!((&*measured.active, measured.joules, measured.warnings.len()), ("rapl", 1000, 1));
-    assert!(measured.warnings[0].starts_with("max_energy_range_uj cannot be read"), "{measured:?}");
+fn rapl_without_its_range_is_read_across_a_wrap_and_a_low_reading() {
+    use crate::energy::Ledger;
+    use crate::testing::at;
+
+    for values in [[41000, 41100, 41200, 41300, 41, 41500, 41600], [3950, 4050, 4150, 4250, 55, 155, 255]] {
+        let (root, hardware) = tree();
+        let zone = root.path().join("sys/class/powercap/intel-rapl:0");
+        put(&zone, "name", "package-0");
+        put(&zone, "energy_uj", 1);
+        let mut meter = (source("rapl").unwrap().open)(&hardware).unwrap();
+        let mut ledger = Ledger::new(hardware.settings.rules());
+        for (second, value) in (10..).zip(values) {
+            put(&zone, "energy_uj", value * 1_000_000_u64);
+            let (reading, now) = (meter.read().unwrap(), at(f64::from(second)));
+            assert!(reading.warning.as_ref().unwrap().starts_with("max_energy_range_uj cannot be read"));
+            ledger.record("rapl", &reading, now, now);
+            ledger.cut(now, Some(&[]));
+        }
+        assert_eq!(ledger.total(at(16.0)).rounded().whole(), 600, "{values:?}");
+    }
 }
 
 #[test]
