@@ -146,13 +146,15 @@ impl Resources for Requests<'_> {
         if lockout.is_accepted() && matches!(outcome, Err(Error::Connection { .. })) {
             outcome = client.get(link, Some(&login));
         }
-        lockout.record(&outcome, uptime());
         // bmcweb gives 403 for a resource that the account's role may not read, and others give it for a wrong
         // password. A resource that every role may read tells which it was.
         if matches!(outcome, Err(Error::LoginRefused(403))) && link != CHASSIS {
             let check = client.get(CHASSIS, Some(&login));
-            lockout.record(&check, uptime());
+            // The two requests are one attempt, which is refused unless the second succeeds.
+            lockout.record(if check.is_ok() { &check } else { &outcome }, uptime());
             outcome = check.and_then(|_| Err(Error::Forbidden(client.path(link)?)));
+        } else {
+            lockout.record(&outcome, uptime());
         }
         self.state.save(memory_file);
         outcome

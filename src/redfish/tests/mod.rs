@@ -14,9 +14,11 @@ use server::{Server, openssl, reply};
 use shapes::{Tree, metrics, power};
 use tempfile::TempDir;
 
+use super::{files, memory};
 use crate::config::{Fingerprint, RedfishSensor, RedfishSettings, Settings};
-use crate::energy::{Fault, FaultKind, Value};
+use crate::energy::{Fault, FaultKind, Moment, Value};
 use crate::meter::{self, Hardware, Meter};
+use crate::os;
 
 const POWER: &str = "/redfish/v1/Chassis/1/Power";
 const NEW_KEY: &str = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes";
@@ -182,8 +184,17 @@ fn a_bmc_that_forbids_everything_has_refused_the_login() {
     let paths = [POWER, "/redfish/v1/Chassis"];
     node.bmc.state.lock().replies = paths.map(|path| (path.into(), reply("403 Forbidden", ""))).into();
     node.requests();
+    let uptime = || os::now().since(Moment::BOOT);
+    let before = uptime();
     (0..5).for_each(|_| assert_fails(watts(&mut *meter), "refused the login"));
     assert_eq!(node.requests(), paths);
+
+    // It is one refusal of a login that has worked, so the pause is a minute.
+    let file = fs::read(memory::path(&node.settings.state_dir, &node.bmc.url)).unwrap();
+    let mut lockout = serde_json::from_slice::<memory::Stored>(&file).unwrap().lockout;
+    let version = files::login(&node.folder.path().join("login")).unwrap().version;
+    assert!(lockout.permit(&version, before + Duration::from_secs(59)).is_err());
+    assert!(lockout.permit(&version, uptime() + Duration::from_secs(60)).is_ok());
 }
 
 #[test]
