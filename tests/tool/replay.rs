@@ -1,4 +1,5 @@
 use std::fs::{self, File};
+use std::os::unix::fs::{MetadataExt, symlink};
 
 use insta::assert_snapshot;
 use serde_json::json;
@@ -53,8 +54,13 @@ fn a_comparison_is_saved_with_its_load_as_a_step() {
     node.add_bmc(400);
     let gpu = node.add_gpu(50);
     ran(&node, "compare --idle 80000 --trace missing/t.csv").ended(1, "cannot write missing/t.csv");
+    let earlier = node.write("t.csv", "kept");
+    symlink(&earlier, node.path("link.csv")).unwrap();
+    ran(&node, "compare --idle 80000 --trace link.csv").ended(1, "cannot write link.csv");
+    assert_eq!(fs::read_to_string(&earlier).unwrap(), "kept");
     install_script(&node, "load", "sleep 3");
     ran(&node, "compare --idle 2 --trace t.csv -- load");
+    assert_eq!(fs::metadata(node.path("t.csv")).unwrap().mode() & 0o777, 0o600);
     let trace = fs::read_to_string(node.path("t.csv")).unwrap();
     for row in [",node_joules,xcc,", ",node_watts,dcmi,400,", ",gpu_joules,gpu0,"] {
         assert!(trace.contains(row), "no {row} in {trace}");

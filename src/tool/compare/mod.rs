@@ -9,12 +9,14 @@ mod trace;
 mod verdict;
 
 use std::ffi::OsString;
-use std::fs::File;
-use std::io::Write;
-use std::path::PathBuf;
+use std::fs::{File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use nix::fcntl::OFlag;
 
 use self::analysis::{Analysis, Recording};
 use self::load::Ending;
@@ -68,7 +70,9 @@ pub fn run(arguments: &Arguments) -> Outcome {
         );
     }
     let cannot_write = |path: &PathBuf| format!("cannot write {}", path.display());
-    let create = |path| File::create(path).map(|file| (file, path)).with_context(|| cannot_write(path));
+    let create = |path| {
+        create_private(PathBuf::as_path(path)).map(|file| (file, path)).with_context(|| cannot_write(path))
+    };
     let trace_file = arguments.trace.as_ref().map(create).transpose()?;
     let settings = arguments.files.settings();
     let recorder = Recorder::start(&settings);
@@ -95,6 +99,23 @@ pub fn run(arguments: &Arguments) -> Outcome {
         )),
     }
     Ok(FAILURE)
+}
+
+/// Fine readings of power can show what a job computes. And root may write in a folder where others can put a link.
+fn create_private(path: &Path) -> io::Result<File> {
+    const MODE: u32 = 0o600;
+    let file = File::options()
+        .write(true)
+        .create(true)
+        .truncate(true)
+        .mode(MODE)
+        .custom_flags(OFlag::O_NOFOLLOW.bits())
+        .open(path)?;
+    // A file that was there keeps its mode. A device should.
+    if file.metadata()?.is_file() {
+        file.set_permissions(Permissions::from_mode(MODE))?;
+    }
+    Ok(file)
 }
 
 /// Each meter's name, and its attempts.
