@@ -20,6 +20,8 @@ pub struct Lines<'a> {
     content: &'static str,
     /// Of the line last read, from 1.
     pub number: u64,
+    /// Whether that line had a line end.
+    pub had_end: bool,
 }
 
 impl<'a> Lines<'a> {
@@ -37,7 +39,10 @@ impl<'a> Lines<'a> {
             sample.truncate(sample.iter().rposition(|byte| b"\r\n".contains(byte)).unwrap_or(0));
         }
         let end = if only_returns { b'\r' } else { b'\n' };
-        Ok((Self { end, content, input: BufReader::with_capacity(1 << 16, whole), number: 0 }, sample))
+        Ok((
+            Self { end, content, input: BufReader::with_capacity(1 << 16, whole), number: 0, had_end: true },
+            sample,
+        ))
     }
 
     /// Puts the next line in `line`, or says that there is none.
@@ -60,6 +65,7 @@ impl<'a> Lines<'a> {
         while line.len() > before && line.last().is_some_and(|byte| b"\r\n".contains(byte)) {
             line.pop();
         }
+        self.had_end = line.len() < before + length;
         Ok(length > 0)
     }
 }

@@ -21,7 +21,7 @@ pub const QUANTITIES: [(&str, Quantity); 15] = [
     ("fan_gain", Quantity::Gain(Load::Fans)),
     ("fan_gain_doubt", Quantity::Doubt(Load::Fans)),
     ("fan_gain_seen_seconds", Quantity::Seen(Load::Fans)),
-    ("rest_watts", Quantity::Rest),
+    ("rest_without_fans_watts", Quantity::Rest),
     ("window_seconds", Quantity::Window),
     ("delay_seconds", Quantity::Delay),
     ("refresh_seconds", Quantity::Refresh),

@@ -52,6 +52,8 @@ fn a_replay_gives_a_step_what_slurm_got_and_the_trace_outlives_slurmd() {
     let gpu = node.add_gpu(250);
     let slurmd = slurm.slurmd_at(600);
     let tracing = start(node, "t.csv");
+    // The replay lacks the readings from before the trace, so none of them may serve the step's start.
+    await_rows(node, "t.csv", ",node_joules,xcc,", 2);
     let mut step = slurm.slurmstepd(&slurmd);
     step.set(Set::StepPtr);
     await_rows(node, "t.csv", ",gpu_joules,gpu0,", 4);
@@ -67,9 +69,11 @@ fn a_replay_gives_a_step_what_slurm_got_and_the_trace_outlives_slurmd() {
     assert!(trace.matches("seconds,kind").count() == 1 && !trace.contains(&gpu.uuid()), "{trace}");
     let replayed = ran(node, "replay --json t.csv");
     replayed.ended(0, "the trace has 1 gap");
-    // The replay lacks the readings from before the trace, and the last of them may serve the step's start.
     let joules = replayed.json()["steps"][0]["joules"].as_u64().unwrap();
-    assert!(charged > 600 && joules.abs_diff(charged) < 150, "{joules} J for {charged} J:\n{trace}");
+    assert!(
+        charged > 600 && joules.abs_diff(charged) <= charged / 100,
+        "{joules} J for {charged} J:\n{trace}"
+    );
 }
 
 #[test]

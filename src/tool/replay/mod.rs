@@ -70,10 +70,15 @@ fn replay(input: impl Read, timeline: Option<Timeline>) -> anyhow::Result<(Playe
     let (mut table, mut player, mut unknown) =
         (Table::open(input)?, Player::new(timeline), Unknown::default());
     table.unknown_columns().for_each(|title| unknown.note("column", title));
-    let mut last_line = 1;
+    let (mut last_line, mut cut_short) = (1, None);
     while let Some(row) = table.next_row()? {
         last_line = row.line;
-        if !row.is_blank() {
+        if row.is_blank() {
+            continue;
+        }
+        if row.is_cut_short {
+            cut_short = Some(format!("line {last_line}: the last row is cut short, and is skipped"));
+        } else {
             rows::entry(&row, &mut unknown)
                 .and_then(|entry| entry.map_or(Ok(()), |entry| player.take(entry)))
                 .with_context(|| format!("line {}", row.line))?;
@@ -81,7 +86,7 @@ fn replay(input: impl Read, timeline: Option<Timeline>) -> anyhow::Result<(Playe
     }
     ensure!(player.first.is_some(), "line {last_line}: the trace ends before its first reading or step");
     player.finish();
-    let warnings = warnings(&player, &unknown);
+    let warnings = cut_short.into_iter().chain(warnings(&player, &unknown)).collect();
     Ok((player, warnings))
 }
 
@@ -93,6 +98,9 @@ fn warnings(player: &Player, Unknown(unknown): &Unknown) -> Vec<String> {
         (!unknown.is_empty())
             .then(|| format!("skipped what this release does not know: {}", output::first_few(unknown))),
         (!player.has_readings).then(|| "the trace has no reading".into()),
+        (player.has_readings && !player.had_total).then(|| {
+            "the trace has readings, but no meter ever gave the node's total; check its EnergySource and its failures".into()
+        }),
         player.had_shares.then(|| {
             "the node had EnergyAttribution=share, but a replay charges each step the whole node".into()
         }),

@@ -7,7 +7,7 @@ use anyhow::{bail, ensure};
 use log::Level;
 
 use super::learned;
-use super::rows::seconds;
+use super::rows::{YEAR, seconds};
 use super::steps::Steps;
 use super::timeline::Timeline;
 use crate::config::Settings;
@@ -43,6 +43,8 @@ pub struct Player {
     pub first: Option<Moment>,
     pub now: Moment,
     pub has_readings: bool,
+    /// Whether any meter has given the node's total.
+    pub had_total: bool,
     pub had_shares: bool,
     /// How often the trace went on after a gap, and how many rows it says were dropped.
     pub gaps: u64,
@@ -81,6 +83,7 @@ impl Player {
             first: None,
             now: Moment::BOOT,
             has_readings: false,
+            had_total: false,
             had_shares: false,
             gaps: 0,
             dropped: 0,
@@ -101,6 +104,12 @@ impl Player {
         ensure!(
             self.now.since(now) < DISORDER,
             "the time goes back from {:.3} s to {:.3} s; the rows must be in order of time",
+            seconds(self.now),
+            seconds(now)
+        );
+        ensure!(
+            self.first.is_none() || now.since(self.now) <= YEAR,
+            "the time jumps from {:.3} s to {:.3} s; a row may be at most a year after the one before",
             seconds(self.now),
             seconds(now)
         );
@@ -267,6 +276,7 @@ impl Player {
             }
             admit(&mut self.ledger.rules, &self.settings, &meter, reading.coverage);
             self.ledger.record(&meter, &reading, asked, now);
+            self.had_total |= self.ledger.source().is_some();
             self.want_cut(asked);
         }
         self.write_log();
@@ -288,6 +298,7 @@ impl Player {
     fn cut(&mut self, at: Moment) {
         self.ledger.cut(at, Some(&[]));
         self.last_cut = at;
+        self.had_total |= self.ledger.source().is_some();
         self.draw();
         if self.first.is_some_and(|first| self.now.since(first) >= PROBING) {
             self.log_selection();

@@ -17,6 +17,10 @@ use crate::trace::{Entry, FAULTS, Item, NODE_CHANNEL, PROCESSORS, SETTINGS, Step
 const MOST_SECONDS: f64 = 1e10;
 /// Second 0 of a trace, on the replay's clock.
 pub const ORIGIN: Moment = Moment(2 * MOST_SECONDS as u64 * 1_000_000);
+/// The most time between two rows, and between a row's `at` and its `seconds`.
+pub const YEAR: Duration = Duration::from_secs(365 * 86_400);
+/// Over 30 kW for a year, and far below where a sum of energy saturates.
+const MOST_STEP_JOULES: f64 = 1e12;
 const LONGEST_NAME: usize = 256;
 /// A warning lists only a few of the things that were skipped.
 const MOST_UNKNOWN: usize = 6;
@@ -55,8 +59,14 @@ pub fn seconds(moment: Moment) -> f64 {
 /// `None` for a row of a later release. A row of a reading gives a `Reading` of that one channel.
 pub fn entry(row: &Row, unknown: &mut Unknown) -> anyhow::Result<Option<Entry>> {
     let now = moment(row, Column::Seconds)?;
-    let at = if row.text(Column::At).is_empty() { now } else { moment(row, Column::At)?.min(now) };
-    Ok(item(row, unknown)?.map(|item| Entry { now, at, item }))
+    let at = if row.text(Column::At).is_empty() { now } else { moment(row, Column::At)? };
+    ensure!(
+        now.since(at).max(at.since(now)) <= YEAR,
+        "the column `at` has {:.3} s, which is more than a year from the row's {:.3} s",
+        seconds(at),
+        seconds(now)
+    );
+    Ok(item(row, unknown)?.map(|item| Entry { now, at: at.min(now), item }))
 }
 
 fn item(row: &Row, unknown: &mut Unknown) -> anyhow::Result<Option<Item>> {
@@ -64,7 +74,7 @@ fn item(row: &Row, unknown: &mut Unknown) -> anyhow::Result<Option<Item>> {
     let kind = row.text(Column::Kind).to_ascii_lowercase();
     Ok(Some(match kind.as_str() {
         "begin" => step(StepEvent::Begin)?,
-        "running" => step(StepEvent::Running(joules(row.number(Column::Value)?)?))?,
+        "running" => step(StepEvent::Running(step_joules(row.number(Column::Value)?)?))?,
         "suspend" => step(StepEvent::Suspend)?,
         "resume" => step(StepEvent::Resume)?,
         "ask" => step(StepEvent::Ask)?,
@@ -126,6 +136,19 @@ fn joules(number: f64) -> anyhow::Result<Energy> {
     Ok(Energy::from_micro((number * 1e6).round() as u64))
 }
 
+fn step_joules(number: f64) -> anyhow::Result<Energy> {
+    ensure!(
+        number <= MOST_STEP_JOULES,
+        "the step's {number:e} J are beyond the limit of {MOST_STEP_JOULES:e} J"
+    );
+    joules(number)
+}
+
+fn watts(number: f64) -> anyhow::Result<Power> {
+    ensure!(number >= 0.0, "it has {number} W; watts are never negative");
+    Ok(Power::from_watts(number))
+}
+
 fn setting(row: &Row, unknown: &mut Unknown) -> anyhow::Result<Option<Item>> {
     let name = name(row)?;
     let Some(key) = SETTINGS.into_iter().find(|key| key.eq_ignore_ascii_case(&name)) else {
@@ -148,13 +171,13 @@ fn sample(row: &Row, of: &str, unit: &str, unknown: &mut Unknown) -> anyhow::Res
         Value::Counter(Counter { energy: joules(number)?, wrap })
     } else {
         let odometer = details.odometer.map(|energy| Odometer { energy, resolution: details.resolution });
-        Value::Watts(Power::from_watts(number), odometer)
+        Value::Watts(watts(number)?, odometer)
     };
     channel(row, of, Ok(value), &details).map(|(meter, reading)| Item::Reading(meter, reading))
 }
 
 fn recent(row: &Row, unknown: &mut Unknown) -> anyhow::Result<Item> {
-    let (power, details) = (Power::from_watts(row.number(Column::Value)?), details(row, unknown)?);
+    let (power, details) = (watts(row.number(Column::Value)?)?, details(row, unknown)?);
     let of = details.of.as_deref().context("the detail `of` is missing")?;
     channel(row, of, Ok(Value::watts(power)), &details).map(|(meter, reading)| Item::Recent(meter, reading))
 }

@@ -47,6 +47,8 @@ struct Header {
 pub struct Row<'a> {
     /// From 1.
     pub line: u64,
+    /// The file ends within this row: it has no line end, and fewer cells than the header.
+    pub is_cut_short: bool,
     cells: Cells<'a>,
     header: &'a Header,
     decimal_mark: Option<char>,
@@ -87,7 +89,8 @@ impl<'a> Table<'a> {
             let cell = text::decode(&cells[at]);
             bail!("line {line}: \"{}\" is in column {}, which has no title", shortened(&cell, 40), at + 1);
         }
-        Ok(Some(Row { line, cells, header, decimal_mark: self.decimal_mark }))
+        let is_cut_short = !self.lines.had_end && cells.len() < header.titles.len();
+        Ok(Some(Row { line, is_cut_short, cells, header, decimal_mark: self.decimal_mark }))
     }
 }
 
@@ -118,7 +121,13 @@ impl Header {
     /// a spreadsheet that expects a decimal comma makes `3.000.125` of `3000.125`.
     fn decimal_mark(&self, sample: &[u8]) -> Option<char> {
         let proven = sample.split(|byte| b"\r\n".contains(byte)).find_map(|line| {
-            let row = Row { line: 0, cells: self.cells(line), header: self, decimal_mark: None };
+            let row = Row {
+                line: 0,
+                is_cut_short: false,
+                cells: self.cells(line),
+                header: self,
+                decimal_mark: None,
+            };
             [Column::Seconds, Column::Value].into_iter().find_map(|column| {
                 let cell = row.text(column);
                 numbers::decimal_mark(&cell).filter(|&mark| cell.contains(mark))

@@ -273,6 +273,10 @@ fn damage_is_refused_with_its_line_and_cause() {
         ("6,node_watts,dcmi,", "the column `value` is empty"),
         ("6,node_watts,dcmi,412,5", "\"5\" is in column 5, which has no title"),
         ("6,node_joules,xcc,-3", "it has -3 J"),
+        ("6,node_watts,dcmi,-412", "it has -412 W"),
+        ("6,recent,dcmi,-412", "it has -412 W"),
+        ("6,running,1.0,1e300", "the step's 1e300 J are beyond the limit"),
+        ("31536006,begin,1.0,", "the time jumps from 5.000 s to 31536006.000 s"),
         ("6,node_wa", "the row is cut short"),
         ("6,412,dcmi,", "the column `kind` has \"412\""),
         ("6,begin,,", "the column `name` is empty"),
@@ -293,12 +297,37 @@ fn damage_is_refused_with_its_line_and_cause() {
         let message = refusal(&format!("{HEADER}5,node_watts,dcmi,400\n\n{row}\n"));
         assert!(message.starts_with(&format!("line 4: {cause}")), "{message}");
     }
+    for at in ["-10000000000", "40000000"] {
+        let message = refusal(&format!("seconds,kind,name,value,at\n10,begin,1.0,,{at}\n"));
+        assert!(message.starts_with(&format!("line 2: the column `at` has {at}.000 s")), "{message}");
+    }
     assert!(refusal("").starts_with("line 1: there is no header"));
     assert!(refusal(HEADER).starts_with("line 1: the trace ends before"));
     // What a spreadsheet that expects a decimal comma makes of a trace.
     let mangled =
         refusal("seconds;kind;name;value\n0.000;cpu_joules;package-0;3.000.125\n1.001;begin;17.0;\n");
     assert!(mangled.starts_with("line 2: ") && mangled.contains("decimals or thousands"), "{mangled}");
+}
+
+#[test]
+fn a_last_row_that_is_cut_short_is_skipped_with_a_warning() {
+    let ending_in = |row| {
+        let (player, warnings) = played(format!("seconds,kind,name,value,at\n0,node_watts,dcmi,412,\n{row}"));
+        (rows::seconds(player.now), warnings)
+    };
+    let warning = "line 3: the last row is cut short, and is skipped";
+    assert_eq!(ending_in("1,node_watts,dcmi,4"), (0.0, vec![warning.into()]));
+    assert_eq!(ending_in("1,node_watts,dcmi,412,"), (1.0, vec![]));
+    assert_eq!(ending_in("1,node_watts,dcmi,412\n"), (1.0, vec![]));
+}
+
+#[test]
+fn readings_that_never_give_the_total_get_a_warning() {
+    let warnings = |source| {
+        played(steady(9, &[]).replace(HEADER, &format!("{HEADER}0,setting,EnergySource,{source}\n"))).1
+    };
+    assert!(warnings("dcmi").concat().contains("no meter ever gave the node's total"));
+    assert!(warnings("xcc").is_empty());
 }
 
 #[test]
