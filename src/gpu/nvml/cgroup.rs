@@ -1,4 +1,4 @@
-//! Takes the child out of a service's cgroup, where it would keep that service from starting again.
+//! Takes the child out of the cgroup of slurmd's service, where it would keep that service from starting again.
 //!
 //! From 25.11.3, slurmd moves into a cgroup below its service's, and enables controllers for it. No process can
 //! enter the service's own cgroup after that. systemd makes it anew for a restart, but only if it is empty, and
@@ -7,12 +7,11 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::path::Path;
 
 use nix::sched::{sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 
-/// Moves this process to the root cgroup, if it is in a cgroup that a service has made for itself.
+/// Moves this process to the root cgroup, if it is in the cgroup that slurmd has made below its service.
 pub fn leave_service() -> io::Result<()> {
     if is_below_service(&fs::read_to_string("/proc/self/cgroup")?) {
         // The move resets the CPUs, and a site may keep slurmd off those of the jobs.
@@ -24,9 +23,14 @@ pub fn leave_service() -> io::Result<()> {
     Ok(())
 }
 
+/// A container may lie below a service too, and its limits must go on holding for the child.
 fn is_below_service(memberships: &str) -> bool {
-    let unified = memberships.lines().find_map(|line| line.strip_prefix("0::"));
-    unified.and_then(|path| Path::new(path).parent()?.extension()).is_some_and(|kind| kind == "service")
+    let unified = memberships.lines().find_map(|line| line.strip_prefix("0::/"));
+    let names: Vec<_> = unified.unwrap_or_default().split('/').collect();
+    let [slices @ .., unit, "slurmd"] = &names[..] else { return false };
+    unit.starts_with("slurmd")
+        && unit.ends_with(".service")
+        && slices.iter().all(|name| name.ends_with(".slice"))
 }
 
 #[cfg(test)]
@@ -34,9 +38,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_cgroup_that_a_service_has_made_is_left() {
+    fn only_the_cgroup_of_slurmds_own_service_is_left() {
         assert!(is_below_service("1:freezer:/\n0::/system.slice/slurmd.service/slurmd\n"));
+        assert!(is_below_service("0::/system.slice/slurmd-test.service/slurmd"));
         for other in [
+            "0::/system.slice/containerd.service/kubepods-pod1.slice:cri-containerd:1f",
+            "0::/system.slice/docker.service/slurmd",
+            "0::/system.slice/slurmd.service/libpod-payload-1f",
+            "0::/machine.slice/systemd-nspawn@n1.service/payload/system.slice/slurmd.service/slurmd",
             "0::/system.slice/slurmd.service",
             "0::/system.slice/slurmstepd.scope/job_7/step_0/user/task_0",
             "0::/user.slice/user-0.slice/user@0.service/app.slice/terminal.scope",
