@@ -16,7 +16,7 @@ use crate::config::{Settings, handover, node_file};
 use crate::os;
 
 /// Most of the 250 ms for which Slurm may be kept waiting.
-const READ_TIMEOUT: Duration = Duration::from_millis(200);
+pub const READ_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// The node's file, while its file system has not answered.
 pub struct Pending {

@@ -1,7 +1,7 @@
 //! In slurmd, the plugin runs the node's only sampler.
 
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -12,11 +12,13 @@ use crate::energy::Moment;
 use crate::gpu::nvml;
 use crate::meter::Hardware;
 use crate::os;
-use crate::sampler::Sampler;
+use crate::sampler::{self, Sampler};
 use crate::state::StateDir;
 
-/// What the sampler leaves of the second that `fini` may take.
-const TIME_FOR_NVML: Duration = Duration::from_millis(200);
+/// For the sampler and NVML together. With the wait for the settings file, it stays below a second.
+const TIME_TO_END: Duration = Duration::from_millis(750);
+const _: () = assert!(sampler::TIME_TO_STOP.as_millis() < TIME_TO_END.as_millis());
+const _: () = assert!(TIME_TO_END.as_millis() + settings::READ_TIMEOUT.as_millis() < 1000);
 
 pub struct Slurmd {
     /// `None` once this is dropped. The lock is never held while a sampler stops.
@@ -73,10 +75,11 @@ impl Slurmd {
 
 impl Drop for Slurmd {
     fn drop(&mut self) {
+        let deadline = Instant::now() + TIME_TO_END;
         let running = self.running.lock().take();
         drop(running);
         // A child that could not leave the service's cgroup must be gone before systemd starts the next slurmd.
-        nvml::end_children(TIME_FOR_NVML);
+        nvml::end_children(deadline.saturating_duration_since(Instant::now()));
     }
 }
 

@@ -54,7 +54,7 @@ use crate::state::protocol::Request;
 use crate::step::{SamplerClient, WaitBudget};
 
 /// `fini` must return within a second, whatever a thread is stuck in.
-const TIME_TO_STOP: Duration = Duration::from_millis(700);
+pub const TIME_TO_STOP: Duration = Duration::from_millis(700);
 
 /// A running sampler. Dropping it stops it.
 pub struct Sampler {
