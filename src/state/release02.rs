@@ -3,9 +3,8 @@
 //! Its ledger is migrated from them. They are also still written, because a step of 0.2 reads the ledger while
 //! slurmd is down. Without them it would take the meters' whole totals for a correction.
 
-use std::time::Duration;
-
 use super::codec::{Codec, Error, Reader, Writer, structs};
+use crate::energy::estimator::learned::NEW;
 use crate::energy::ledger::settling::Interval;
 use crate::energy::meters::channel::Booked;
 use crate::energy::node::basis::Basis;
@@ -87,11 +86,8 @@ pub fn migrate(ledger: &mut Ledger, input: &mut Reader<'_>) -> Result<(), Error>
         interval.model = old.level.map(|_| model(level));
     }
     // 0.2 often judged wrongly that the meter leaves the GPUs out. Neither that nor what it learned then is kept.
-    let gain = gain.filter(|_| !is_left_out).map(|value| Gain {
-        value,
-        doubt: INHERITED_DOUBT,
-        seen: Duration::MAX,
-    });
+    let gain =
+        gain.filter(|_| !is_left_out).map(|value| Gain { value, doubt: INHERITED_DOUBT, seen: NEW[1] });
     ledger.node.learned.fit = Fit { cpu: gain, gpus: gain, ..Fit::default() };
     (ledger.node.basis, ledger.node.model) = (basis, old.level.map(model));
     ledger.reconcile();

@@ -173,7 +173,8 @@ impl Estimator {
         let is_timed = self.response.window.is_some() && !self.fit.is_new();
         let new = || Standstill::new(&figure, load, best.window(&figure), is_timed, &self.history);
         let standstill = self.standstill.get_or_insert_with(new);
-        let unshown = standstill.follow(&figure, &best, &self.history);
+        // While a GPU is unread, nothing tells what the meter should show.
+        let unshown = standstill.follow(&figure, &best, &self.history).filter(|_| self.checkpoint.is_none());
         let miss = Miss {
             at,
             watts,

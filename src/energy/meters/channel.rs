@@ -124,6 +124,7 @@ impl Channel {
                     .highest
                     .max(gain.unwrap_or_default().per(seen.since(tracker.changed_at).max(POWER_WINDOW / 2)));
                 self.follow(Counter { energy: raw, ..counter }, seen, context, events)?;
+                self.lost_at = None;
                 return self.count(counter, at, Context { expected: None, ..context }, events);
             }
             events.push(EventKind::SpikeDropped);

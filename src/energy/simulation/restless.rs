@@ -181,6 +181,11 @@ fn a_gpu_that_was_lost_for_a_while_costs_the_next_steps_nothing() {
         world.node.gpu_lost = world.now + 149.0 - seconds..world.now + 149.0;
         assert_within(error(world.run_shaped(150.0, GPU_WORK, Shape::Noise(Dice(1)))), 0.08);
         (0..3).for_each(|_| assert_within(world.run(10.0, LIGHT_WORK), 0.05));
+        assert!(
+            matches!(world.alarms()[..], [EventKind::Failing(..), EventKind::Recovered]),
+            "{:?}",
+            world.alarms()
+        );
     }
 }
 

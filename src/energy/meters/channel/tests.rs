@@ -104,6 +104,14 @@ fn a_counter_that_fails_in_its_first_seconds_is_still_bridged() {
 }
 
 #[test]
+fn a_lost_counter_is_back_once_its_gain_is_confirmed_even_a_second_later() {
+    let mut channel = after(1.0, [1000, 2200].map(xcc));
+    channel.lost_at = Some(at(61.0));
+    (100..102).for_each(|second| _ = record(&mut channel, xcc(1000 + 1200 * second), second as f64).unwrap());
+    assert_eq!((total(&channel), channel.lost_at), (joules(1200 * 101), None));
+}
+
+#[test]
 fn a_reset_does_not_become_a_wrap_by_waiting() {
     let mut channel = after(1.0, [4_294_000_000, 4_294_000_300, 4_294_000_600, 100].map(xcc));
     record(&mut channel, xcc(100 + 18_000), 63.0).unwrap();
