@@ -37,10 +37,14 @@ const LOUDEST: f64 = 8.0;
 const COARSEST: f64 = 0.03;
 /// Within a second, the load swings by a part of what it is above idle: usually by the first, and for several
 /// figures in a row by up to the second. The fast meters do not show that, and a meter with a short window does.
-const FLICKER: [f64; 2] = [0.15, 0.8];
+const FLICKER: [f64; 2] = [0.05, 0.8];
 /// It is taken to be at most twice the largest recent change from one figure to the next. With each figure, an
 /// older change counts only this part.
 const CALMING: f64 = 0.7;
+/// A meter that only samples, or whose window is under `SHORT_WINDOW` seconds, can hit the same phase of a loop about
+/// this many times in a row. Once the gains are no longer new, such a run of figures counts only as one.
+const SAME_PHASE: f64 = 20.0;
+const SHORT_WINDOW: f64 = 1.5;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Bank {
@@ -90,6 +94,7 @@ impl Bank {
         figure: &Figure,
         seconds: f64,
         work: f64,
+        is_new: bool,
         history: &LoadHistory,
         response: &mut Response,
     ) -> (Power, f64) {
@@ -105,8 +110,11 @@ impl Bank {
             response.noise.filter(|noise| noise.is_finite()).unwrap_or(NOISE[1]).clamp(NOISE[0], NOISE[2]);
         // Rounding to a step has the variance of an even spread, and no meter is finer than a watt.
         let noise = (scatter * watts).powi(2) + step.max(1.0).powi(2) / 12.0;
+        let is_sample = !is_new && (response.only_samples() || window < SHORT_WINDOW);
+        let repeats = if is_sample { SAME_PHASE * self.best().see(figure, history).unsure } else { 0.0 };
+        let unseen = flicker.powi(2) + repeats;
         for filter in &mut self.filters {
-            filter.learn(watts, &filter.see(figure, history), noise + flicker.powi(2), least_jump, seconds);
+            filter.learn(watts, &filter.see(figure, history), noise + unseen, least_jump, seconds);
         }
         self.weigh(response);
 
@@ -126,7 +134,7 @@ impl Bank {
                 [window, best.state[DELAY].max(0.0)].map(|seconds| Duration::try_from_secs_f64(seconds).ok());
         }
         let seen = best.see(figure, history);
-        (Power::from_watts(watts - best.expects(seen.terms)), noise / (noise + flicker.powi(2) + seen.unsure))
+        (Power::from_watts(watts - best.expects(seen.terms)), noise / (noise + unseen + seen.unsure))
     }
 
     fn weigh(&mut self, response: &Response) {

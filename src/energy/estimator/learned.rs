@@ -78,7 +78,7 @@ impl Gain {
 impl Response {
     /// Whether its figures are known to show only moments, with unseen time in between.
     pub fn only_samples(&self) -> bool {
-        self.window.zip(self.refresh).is_some_and(|(window, refresh)| window < refresh / 2)
+        self.window.zip(self.refresh).is_some_and(|(window, refresh)| window < refresh / 4)
     }
 }
 

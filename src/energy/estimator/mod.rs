@@ -163,8 +163,12 @@ impl Estimator {
         if reaches_back && self.fit.rest.is_some() && (self.learned.is_none() || figure.is_counted()) {
             return Some(Miss { at, watts, load, moved_at: at, load_when_moved: load, unshown: None });
         }
-        if let Some(since) =
-            self.standstill.take_if(|still| still.has_ended(&figure)).and_then(|still| still.missed_at)
+        // A meter that only samples a loop can show nearly the same watts each time, so any change counts.
+        let has_moved = figure.kind == Kind::Changed && self.response.only_samples();
+        if let Some(since) = self
+            .standstill
+            .take_if(|still| has_moved || still.has_ended(&figure))
+            .and_then(|still| still.missed_at)
         {
             // Until the meter has changed twice, only a long wait for its first change tells of its refresh.
             let waited = Some(at.since(since).min(SLOWEST_REFRESH)).filter(|&time| time > USUAL_REFRESH);
@@ -211,8 +215,14 @@ impl Estimator {
         if self.bank.best().is_surprised() {
             self.revision.skip_to(self.revision.shown);
         }
-        let (watts, trust) =
-            self.bank.learn(&figure, passed.as_secs_f64(), work.sum(), &self.history, &mut self.response);
+        let (watts, trust) = self.bank.learn(
+            &figure,
+            passed.as_secs_f64(),
+            work.sum(),
+            self.fit.is_new(),
+            &self.history,
+            &mut self.response,
+        );
         let seen = [(self.fit.cpu, work.cpu), (self.fit.gpus, work.gpus)].map(|(gain, work)| {
             let more = passed.min(refresh.max(USUAL_REFRESH)) * u32::from(work > WORK * figure.watts);
             gain.unwrap_or_default().seen.saturating_add(more).min(NEW[1])
