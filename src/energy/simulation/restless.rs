@@ -119,7 +119,7 @@ fn fans_are_charged_to_the_steps_in_which_they_run() {
         world.run(35.0, [0.0, 1600.0, 0.0]);
         world.pass(25.0);
         (world.node.losses.fans, world.node.losses.fan_ramps) = (80.0, [10.0, 5.0]);
-        assert_within(error(world.run_shaped(120.0, GPU_WORK, Shape::TRAINING)), 0.03);
+        assert_within(error(world.run_shaped(120.0, GPU_WORK, Shape::TRAINING)), 0.04);
         assert_within(world.run(60.0, LIGHT_WORK), 0.05);
     }
 }

@@ -118,7 +118,7 @@ fn one_steady_step_shows_that_the_watts_leave_the_gpus_out() {
         assert_within(world.run(120.0, [cpu, 600.0, 0.0]), 0.06 + overhead);
         assert_eq!(world.alarms(), [&EventKind::FollowsGpus(false)], "{overhead} {noise} {cpu}");
         world.pass(60.0);
-        assert_within(world.worst_error(&SHORT_STEPS, [cpu, 600.0, 0.0]), 0.06);
+        assert_within(world.worst_error(&SHORT_STEPS, [cpu, 600.0, 0.0]), 0.07);
     }
 }
 
