@@ -102,18 +102,22 @@ impl LoadHistory {
         load_of(std::array::from_fn(|term| (end[term] - start[term]) / seconds))
     }
 
-    /// Calls `revise` with each stretch that ends after `after`, until it gives `None`. What it gives is added to that
-    /// stretch's charge.
-    pub fn revise(&mut self, after: Moment, mut revise: impl FnMut(Stretch) -> Option<Energy>) {
+    /// Calls `revise` with each stretch that ends between `after` and `until`, and adds its result to that stretch's charge.
+    pub fn revise(&mut self, after: Moment, until: Moment, mut revise: impl FnMut(Stretch) -> Energy) {
         let first = self.points.partition_point(|point| point.at <= after).max(1);
-        let (mut from, mut added, mut goes_on) = (self.points[first - 1], Energy::ZERO, true);
+        let (mut from, mut added) = (self.points[first - 1], Energy::ZERO);
         for point in &mut self.points[first..] {
-            let seconds = point.at.since(from.at).as_secs_f64();
-            let terms = std::array::from_fn(|term| (point.totals[term] - from.totals[term]) / seconds);
-            let stretch =
-                Stretch { from: from.at, to: point.at, terms, charged: point.charged - from.charged };
-            let change = if goes_on { revise(stretch) } else { None };
-            (from, added, goes_on) = (*point, added + change.unwrap_or_default(), change.is_some());
+            if point.at <= until {
+                let seconds = point.at.since(from.at).as_secs_f64();
+                let terms = std::array::from_fn(|term| (point.totals[term] - from.totals[term]) / seconds);
+                added += revise(Stretch {
+                    from: from.at,
+                    to: point.at,
+                    terms,
+                    charged: point.charged - from.charged,
+                });
+            }
+            from = *point;
             point.charged += added;
         }
     }

@@ -87,8 +87,9 @@ pub struct Estimator {
     known_from: Moment,
 }
 
-fn above(load: Parts, idle: Parts) -> Parts {
-    Parts { cpu: load.cpu - idle.cpu, gpus: load.gpus - idle.gpus }
+/// Whether the processors are at work, and whether the GPUs are, on a node that draws `watts`.
+fn is_at_work(load: Parts, idle: Parts, watts: f64) -> [bool; 2] {
+    [load.cpu - idle.cpu, load.gpus - idle.gpus].map(|work| work > WORK * watts)
 }
 
 impl Estimator {
@@ -207,10 +208,7 @@ impl Estimator {
             figure.window.filter(|_| figure.is_counted()).or(self.response.refresh).unwrap_or(USUAL_REFRESH);
         let load = load_of(self.bank.best().see(&figure, &self.history).terms);
         let idle = self.idle.unwrap_or(load);
-        let work = above(
-            load,
-            *self.idle.insert(Parts { cpu: idle.cpu.min(load.cpu), gpus: idle.gpus.min(load.gpus) }),
-        );
+        let idle = *self.idle.insert(Parts { cpu: idle.cpu.min(load.cpu), gpus: idle.gpus.min(load.gpus) });
         // If the node has changed, what is learned now does not hold for the time that was shown before.
         if self.bank.best().is_surprised() {
             self.revision.skip_to(self.revision.shown);
@@ -218,24 +216,28 @@ impl Estimator {
         let (watts, trust) = self.bank.learn(
             &figure,
             passed.as_secs_f64(),
-            work.sum(),
+            load.sum() - idle.sum(),
             self.fit.is_new(),
             &self.history,
             &mut self.response,
         );
-        let seen = [(self.fit.cpu, work.cpu), (self.fit.gpus, work.gpus)].map(|(gain, work)| {
-            let more = passed.min(refresh.max(USUAL_REFRESH)) * u32::from(work > WORK * figure.watts);
-            gain.unwrap_or_default().seen.saturating_add(more).min(NEW[1])
+        // The figure adds the time around the middle of its window to what has been seen.
+        let (best, time) = (self.bank.best(), passed.min(refresh.max(USUAL_REFRESH)));
+        let (window, span) = (best.window(&figure), time.as_secs_f64().max(SHORTEST_WINDOW));
+        let end = figure.at.seconds() - best.state[DELAY].max(0.0) - (window - span).max(0.0) / 2.0;
+        let [cpu, gpus] =
+            is_at_work(self.history.mean_load(Moment::from_seconds(end), span), idle, figure.watts);
+        let seen = [(self.fit.cpu, cpu), (self.fit.gpus, gpus)].map(|(gain, is_at_work)| {
+            gain.unwrap_or_default().seen.saturating_add(time * u32::from(is_at_work)).min(NEW[1])
         });
         self.belief = self.bank.belief();
         self.fit = self.belief.fit(seen);
 
         // A surprising figure is billed only when another has confirmed it.
-        let (best, revision) = (self.bank.best(), &mut self.revision);
         if best.is_surprised() {
             return;
         }
-        let window = best.window(&figure);
+        let revision = &mut self.revision;
         let middle = (window + figure.age.as_secs_f64()) / 2.0 + best.state[DELAY];
         revision.shown = Moment::from_seconds(figure.at.seconds() - middle);
         if passed > 2 * refresh + LONGEST_GAP {

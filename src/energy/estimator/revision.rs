@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::belief::Belief;
-use super::learned::Fit;
-use super::load_history::{LoadHistory, load_of};
-use super::{WORK, above};
+use super::is_at_work;
+use super::learned::{Fit, Gain};
+use super::load_history::{LoadHistory, Stretch, load_of};
 use crate::energy::accounts::Correction;
 use crate::energy::node::model::Parts;
 use crate::energy::{Energy, Moment, Power};
@@ -20,7 +20,7 @@ pub struct Revision {
     /// The charges up to `revised` are final. The figures have shown the time up to `shown`.
     pub revised: Moment,
     pub shown: Moment,
-    /// The charges up to this have been revised at least once.
+    /// The charges up to this have been held against a figure.
     pub reached: Moment,
     /// The watts of the last figure that the fit does not explain, as far as they belong to its time.
     pub unexplained: Power,
@@ -44,7 +44,8 @@ impl Revision {
         self.revised = self.revised.max(moment);
     }
 
-    /// Revises the charges up to `settled`. Work whose gain is still new is revised again with each figure.
+    /// Charges the time up to `settled` anew. A charge is final once the figures have shown its time, and its gains
+    /// are no longer new. Until then it follows the model.
     pub fn revise(
         &mut self,
         history: &mut LoadHistory,
@@ -52,34 +53,29 @@ impl Revision {
         known: &Knowledge,
     ) -> Vec<Correction> {
         let (mut corrections, mut untimed) = (Vec::new(), Energy::ZERO);
-        history.revise(self.revised, |stretch| {
-            let (time, load, [.., heat]) =
-                (stretch.to.since(stretch.from), load_of(stretch.terms), stretch.terms);
-            if stretch.to > settled || stretch.from + time / 2 > self.shown {
-                return None;
-            }
-            let cautious = known.cautious.model(heat, known.least);
-            let (work, least_work) = (above(load, known.idle), WORK * cautious.power(load).as_f64());
-            let is_new = [(known.fit.cpu, work.cpu), (known.fit.gpus, work.gpus)]
-                .iter()
-                .any(|(gain, work)| gain.unwrap_or_default().is_new() && *work > least_work);
-            let is_final = !is_new || stretch.to + LONGEST_DOUBT < self.shown;
-            let is_first = stretch.to > self.reached;
-            self.reached = self.reached.max(stretch.to);
-            if is_final && stretch.from <= self.revised {
-                self.revised = stretch.to;
-            }
-            let mut model = if is_final { known.belief.model(heat, known.least) } else { cautious };
-            match (is_new, is_first) {
-                (true, _) => {}
-                (false, true) => {
-                    (model.rest, untimed) = (model.rest + self.unexplained, untimed + self.untimed * time)
+        history.revise(self.revised, settled, |Stretch { from, to, terms, charged }| {
+            let (time, load, [.., heat]) = (to.since(from), load_of(terms), terms);
+            let mut model = known.cautious.model(heat, known.least);
+            if from + time / 2 <= self.shown {
+                let [cpu, gpus] = is_at_work(load, known.idle, model.power(load).as_f64());
+                let is_new = |gain: Option<Gain>| gain.unwrap_or_default().is_new();
+                let is_in_doubt = (cpu && is_new(known.fit.cpu)) || (gpus && is_new(known.fit.gpus));
+                if !is_in_doubt || to + LONGEST_DOUBT < self.shown {
+                    model = known.belief.model(heat, known.least);
+                    self.revised = if from <= self.revised { to } else { self.revised };
                 }
-                (false, false) => return Some(Energy::ZERO),
+                match (is_in_doubt, to > self.reached) {
+                    (true, _) => {}
+                    (false, true) => {
+                        (model.rest, untimed) = (model.rest + self.unexplained, untimed + self.untimed * time)
+                    }
+                    (false, false) => return Energy::ZERO,
+                }
+                self.reached = self.reached.max(to);
             }
-            let change = model.power(load) * time - stretch.charged;
-            corrections.push(Correction::new(stretch.from, change));
-            Some(change)
+            let change = model.power(load) * time - charged;
+            corrections.push(Correction::new(from, change));
+            change
         });
         corrections.push(Correction::new(self.reached - LONG_RUN, untimed));
         corrections.retain(|correction| correction.energy != Energy::ZERO);
