@@ -23,6 +23,7 @@ use crate::energy::meters::MeterState;
 use crate::energy::meters::channel::{Booked, Channel};
 use crate::energy::meters::counter::CounterTracker;
 use crate::energy::meters::history::{History, OpenEdge, Point};
+use crate::energy::meters::outliers::Held;
 use crate::energy::node::Node;
 use crate::energy::node::basis::Basis;
 use crate::energy::node::model::{Model, Parts};
@@ -88,13 +89,12 @@ structs! {
     MeterState { 0: name, 1: coverage, 2: health, 3: channels, 4: window, 5: busy, 6: frozen_at }
     Health { 0: last_good, 1: fault, 2: failures }
     Channel {
-        0: key, 1: part, 2: counted, 3: history, 4: power, 5: lowest, 6: highest, 7: counter, 8: held_counter,
-        9: held_watts, 10: odometer, 11: missing_since, 12: lost_at, 13: released, 14: shown, 15: booked,
-    }
+        0: key, 1: part, 2: counted, 3: history, 4: power, 5: lowest, 6: highest, 7: counter,
+        10: odometer, 11: missing_since, 12: lost_at, 13: released, 14: shown, 15: booked, 16: held,
+    } [retired 8, 9]
+    Held { 0: at, 1: energy, 2: power, 3: is_jump }
     Booked { 0: total, 1: since, 2: estimated, 3: without_gpus }
-    CounterTracker {
-        0: raw, 1: changed_at, 2: first_seen, 3: last_seen, 4: timed, 5: tick, 6: ticks, 7: suspect,
-    }
+    CounterTracker { 0: raw, 1: changed_at, 2: first_seen, 3: last_seen, 4: timed, 5: tick, 6: ticks } [retired 7]
     History { 0: points, 1: open_edge }
     Point { 0: at, 1: total, 2: estimated, 3: inserted }
     OpenEdge { 0: at, 1: until, 2: room }

@@ -2,15 +2,11 @@
 
 use std::time::Duration;
 
-use super::counter::{Change, CounterEvent, CounterTracker, Rejection};
+use super::counter::{CounterEvent, CounterTracker, Rejection};
 use super::history::History;
+use super::outliers::Held;
 use crate::energy::{Counter, Energy, EventKind, FRESH, Moment, Odometer, POWER_WINDOW, Part, Power, Value};
 
-/// A counter may gain this much more than expected, and watts may change by this much, without a second reading.
-const COUNTER_SLACK: Energy = Energy::from_whole(300);
-const WATTS_SLACK: Power = Power::from_whole(100);
-/// Watts may also change by this part of the lower value, as a load does from one second to the next.
-const USUAL_SWING: f64 = 0.5;
 /// A restarted counter shows what its gap used only if that is at most this many times recent power.
 const MOST_RISE: f64 = 10.0;
 /// A GPU that is released at more than this many times its lowest power has not come down from its work yet.
@@ -32,9 +28,8 @@ pub struct Channel {
     pub highest: Power,
     /// `None` for a channel that gives watts.
     pub counter: Option<CounterTracker>,
-    /// A surprising value that waits for the next reading.
-    pub held_counter: Option<(Energy, Moment)>,
-    pub held_watts: Option<(Power, Moment)>,
+    /// A value that waits for the next reading.
+    pub held: Option<Held>,
     /// The last value of a counter that is too coarse for steps, and the total at that time.
     pub odometer: Option<(Energy, Energy)>,
     /// When it was first found without a good sample, if it has had none since.
@@ -81,25 +76,77 @@ impl Channel {
         &mut self,
         value: Value,
         at: Moment,
-        context: Context<'_>,
+        mut context: Context<'_>,
         events: &mut Vec<EventKind>,
     ) -> Result<(), Rejection> {
         let at = at.max(self.read_at().unwrap_or(at));
         match value {
-            Value::Counter(counter) => self.count(counter, at, context, events)?,
-            Value::Watts(power, odometer) => self.sample(power, odometer, at, context, events)?,
+            Value::Watts(power, _) if !(Power::ZERO..=context.limit).contains(&power) => {
+                return Err(Rejection::Watts(power));
+            }
+            // A zero would pass for a wrap, and the true value after it for a whole lap.
+            Value::Counter(Counter { energy: Energy::ZERO, .. })
+                if self.counter.as_ref().is_some_and(|tracker| tracker.raw != Energy::ZERO) =>
+            {
+                return Err(Rejection::Zero);
+            }
+            _ => {}
+        }
+        if let Some(held) = self.confirm(value, at, context, events)? {
+            self.take_held(held, (value, at), context, events)?;
+            (self.lost_at, context.expected) = (None, None);
+        }
+        self.held = self.outlier(value, at, context);
+        match (self.held, value) {
+            (Some(Held { is_jump: true, .. }), Value::Counter(Counter { energy: to, .. })) => {
+                return Err(Rejection::Jump {
+                    from: self.counter.as_ref().map_or(to, |tracker| tracker.raw),
+                    to,
+                });
+            }
+            (Some(_), _) => {}
+            (None, Value::Counter(counter)) => self.count(counter, at, context, events)?,
+            (None, Value::Watts(power, odometer)) => self.integrate(power, odometer, at, context),
         }
         if let Some(power) = self.power {
             (self.lowest, self.highest) =
                 (Some(self.lowest.unwrap_or(power).min(power)), self.highest.max(power));
         }
-        if !self.awaits_confirmation() {
+        if self.held.is_none() {
             (self.missing_since, self.lost_at, self.released) = (None, None, false);
         }
         self.shown = self.shown.max(self.history.total_at(at));
         Ok(())
     }
 
+    /// Takes in a value that the `next` one has confirmed.
+    fn take_held(
+        &mut self,
+        held: Held,
+        (next, now): (Value, Moment),
+        context: Context<'_>,
+        events: &mut Vec<EventKind>,
+    ) -> Result<(), Rejection> {
+        let (Some((raw, tracker)), Value::Counter(next)) = (held.energy.zip(self.counter.as_ref()), next)
+        else {
+            self.integrate(held.power, None, held.at, context);
+            return Ok(());
+        };
+        let (counter, since) = (Counter { energy: raw, ..next }, self.read_at().unwrap_or(held.at));
+        let context =
+            Context { expected: context.expected.map(|all| all.part(since..now, held.at)), ..context };
+        if held.is_jump {
+            let after = tracker.gain(raw, next, now.since(held.at), context.limit).unwrap_or_default();
+            self.jump(raw, held.at, after.per(now.since(held.at)), context, events);
+            return Ok(());
+        }
+        let time = held.at.since(tracker.changed_at);
+        let gain = tracker.gain(tracker.raw, counter, time, context.limit).unwrap_or_default();
+        self.highest = self.highest.max(gain.per(time.max(POWER_WINDOW / 2)));
+        self.count(counter, held.at, context, events)
+    }
+
+    /// Takes in a value that the counter can have counted up to.
     fn count(
         &mut self,
         counter: Counter,
@@ -107,87 +154,53 @@ impl Channel {
         context: Context<'_>,
         events: &mut Vec<EventKind>,
     ) -> Result<(), Rejection> {
-        let Some(tracker) = &self.counter else {
+        let (expected, before) = (self.expected(at, context), self.power_before());
+        let Some(tracker) = &mut self.counter else {
             self.begin_or_bridge(at, context);
-            (self.counter, self.held_watts) = (Some(CounterTracker::new(counter.energy, at)), None);
+            self.counter = Some(CounterTracker::new(counter.energy, at));
             return Ok(());
         };
-        // Much later, even a spike would be below the counter, so the held value is dropped. This reading has its
-        // energy too, unless the counter wraps so quickly that no reading can be spared.
-        let is_usable = |&(_, seen): &(Energy, Moment)| {
-            at.since(seen) <= POWER_WINDOW || counter.wrap.is_some_and(|wrap| wrap.ceiling.is_some())
-        };
-        if let Some((raw, seen)) = self.held_counter.take().filter(is_usable) {
-            if tracker.gain(raw, counter, at.since(seen), context.limit).is_some() {
-                let gain = tracker.least_gain(Counter { energy: raw, ..counter }, seen, context.limit);
-                self.highest = self
-                    .highest
-                    .max(gain.unwrap_or_default().per(seen.since(tracker.changed_at).max(POWER_WINDOW / 2)));
-                self.follow(Counter { energy: raw, ..counter }, seen, context, events)?;
-                self.lost_at = None;
-                return self.count(counter, at, Context { expected: None, ..context }, events);
-            }
-            events.push(EventKind::SpikeDropped);
+        if counter.energy == tracker.raw {
+            return tracker.stand(at);
         }
-        let elapsed = at.since(tracker.changed_at);
-        let gain = tracker.least_gain(counter, at, context.limit);
-        let usual = self.power.map(|power| {
-            self.expected(at, context) + (self.highest - power) * elapsed.min(POWER_WINDOW) + COUNTER_SLACK
-        });
-        if gain.zip(usual).is_some_and(|(gain, usual)| gain > usual) {
-            self.held_counter = Some((counter.energy, at));
-            return Ok(());
-        }
-        self.follow(counter, at, context, events)
-    }
-
-    fn follow(
-        &mut self,
-        counter: Counter,
-        at: Moment,
-        context: Context<'_>,
-        events: &mut Vec<EventKind>,
-    ) -> Result<(), Rejection> {
-        let (expected, last) = (self.expected(at, context), self.history.last().unwrap_or_default());
-        let before = if self.released { self.lowest } else { self.power };
-        let Some(tracker) = &mut self.counter else { return Ok(()) };
-        match tracker.follow(counter, at, expected, context.limit)? {
-            Change::None => return Ok(()),
-            Change::Gained(gain, at, event) => {
-                let estimated = matches!(event, Some(CounterEvent::Lapped | CounterEvent::Resumed));
-                // Where within a coarse counter's tick its energy was used is unknown, edge or no edge.
-                let edges = if tracker.is_coarse() { &[] } else { context.edges };
-                self.history.add(at, gain, estimated, edges, before);
-                events.extend(event.map(EventKind::Counter));
-            }
-            Change::Jumped { from, to, seen, since }
-                if to < from
-                    && !self.released
-                    && !self.may_have_restarted(to, seen, since.per(at.since(seen)))
-                    && self.history.take_back(at, from - to - since) =>
-            {
-                events.push(EventKind::Counter(CounterEvent::Retreated));
-            }
-            Change::Jumped { to, seen, since, .. } => {
-                // A counter that began again from zero shows the least that the gap can have used. One that
-                // began elsewhere, or that shows far more than recent power explains, proves nothing.
-                let believable =
-                    self.power.map_or(context.limit, |power| power.times(MOST_RISE).min(context.limit));
-                let least = if to <= believable * seen.since(last.at) { to } else { Energy::ZERO };
-                self.history.add(
-                    seen,
-                    expected.part(last.at..at, seen).max(least),
-                    true,
-                    context.edges,
-                    before,
-                );
-                self.history.add(at, since, false, context.edges, None);
-                // A GPU's counter restarts with its driver, which is usual on an empty node.
-                events.extend((!self.released).then_some(EventKind::Counter(CounterEvent::Restarted)));
-            }
-        }
+        let gain = tracker.gain(tracker.raw, counter, at.since(tracker.changed_at), context.limit);
+        let (gain, event) = tracker.advance(gain.unwrap_or_default(), counter, at, expected);
+        let estimated = matches!(event, Some(CounterEvent::Lapped | CounterEvent::Resumed));
+        // Where within a coarse counter's tick its energy was used is unknown, edge or no edge.
+        let edges = if tracker.is_coarse() { &[] } else { context.edges };
+        self.history.add(tracker.changed_at, gain, estimated, edges, before);
+        events.extend(event.map(EventKind::Counter));
         self.power = self.history.power().map(|power| power.min(context.limit)).or(self.power);
         Ok(())
+    }
+
+    /// Goes on from the value `to` that the counter has jumped to. `after` is the power that it showed from there.
+    fn jump(
+        &mut self,
+        to: Energy,
+        at: Moment,
+        after: Power,
+        context: Context<'_>,
+        events: &mut Vec<EventKind>,
+    ) {
+        let from = self.counter.as_ref().map_or(to, |tracker| tracker.raw);
+        self.counter.iter_mut().for_each(|tracker| tracker.restart(to, at));
+        let may_be_spike = to < from && !self.released && !self.may_have_restarted(to, at, after);
+        if may_be_spike && self.history.take_back(at, from - to) {
+            return events.push(EventKind::Counter(CounterEvent::Retreated));
+        }
+        // A counter that began again from zero shows the least that the gap can have used. One that
+        // began elsewhere, or that shows far more than recent power explains, proves nothing.
+        let believable = self.power.map_or(context.limit, |power| power.times(MOST_RISE).min(context.limit));
+        let least = if to <= believable * at.since(self.read_at().unwrap_or(at)) { to } else { Energy::ZERO };
+        self.history.add(at, self.expected(at, context).max(least), true, context.edges, self.power_before());
+        // A GPU's counter restarts with its driver, which is usual on an empty node.
+        events.extend((!self.released).then_some(EventKind::Counter(CounterEvent::Restarted)));
+    }
+
+    /// The least that the channel is believed to have drawn since its last reading.
+    fn power_before(&self) -> Option<Power> {
+        if self.released { self.lowest } else { self.power }
     }
 
     /// Whether the counter can have counted from zero to `raw` between its last reading and `seen`, given the power
@@ -195,39 +208,6 @@ impl Channel {
     fn may_have_restarted(&self, raw: Energy, seen: Moment, after: Power) -> bool {
         let power = after.max(self.lowest.unwrap_or_default()).scaled(RESTART_MARGIN, 1);
         raw <= power * seen.since(self.read_at().unwrap_or(seen))
-    }
-
-    fn sample(
-        &mut self,
-        power: Power,
-        odometer: Option<Odometer>,
-        at: Moment,
-        context: Context<'_>,
-        events: &mut Vec<EventKind>,
-    ) -> Result<(), Rejection> {
-        if !(Power::ZERO..=context.limit).contains(&power) {
-            return Err(Rejection::Watts(power));
-        }
-        let differ = |one: Power, other: Power| {
-            one.max(other) - one.min(other) > one.min(other).times(USUAL_SWING) + WATTS_SLACK
-        };
-        if let Some(((held, seen), before)) = self.held_watts.take().zip(self.power) {
-            // It is confirmed by a reading that is near it, or further on in the same direction.
-            if !differ(held, power) || (held > before) == (power > held) {
-                self.integrate(held, None, seen, context);
-            } else {
-                events.push(EventKind::SpikeDropped);
-            }
-        }
-        // The first reading after a release has only a guess to be held against.
-        let is_known =
-            context.is_checked && self.lowest.is_some_and(|lowest| (lowest..=self.highest).contains(&power));
-        if self.power.is_some_and(|before| differ(before, power)) && !self.released && !is_known {
-            self.held_watts = Some((power, at));
-        } else {
-            self.integrate(power, odometer, at, context);
-        }
-        Ok(())
     }
 
     fn integrate(&mut self, power: Power, odometer: Option<Odometer>, at: Moment, context: Context<'_>) {
@@ -266,7 +246,7 @@ impl Channel {
         self.history.push(at, gains[0] + gains[1], gap, false);
         self.odometer =
             odometer.map(|odometer| (odometer.energy, self.history.total_at(at))).or(self.odometer);
-        (self.power, self.counter, self.held_counter) = (Some(power), None, None);
+        (self.power, self.counter) = (Some(power), None);
     }
 
     /// Starts the history, or carries it on to `at` if the channel gave watts so far.
@@ -277,7 +257,7 @@ impl Channel {
         }
     }
 
-    fn expected(&self, at: Moment, context: Context<'_>) -> Energy {
+    pub(super) fn expected(&self, at: Moment, context: Context<'_>) -> Energy {
         context.expected.unwrap_or_else(|| self.total_at(at) - self.history.total_at(at)).max(Energy::ZERO)
     }
 
@@ -312,8 +292,9 @@ impl Channel {
             && !self.history.reaches(moment)
     }
 
+    /// A jump counts as a failure instead, so that a counter which stays wrong is not asked at the highest rate.
     pub fn awaits_confirmation(&self) -> bool {
-        self.held_counter.is_some() || self.held_watts.is_some()
+        self.held.is_some_and(|held| !held.is_jump)
     }
 
     /// Notes that the channel is left unread while it is idle. It is estimated at its idle power meanwhile.

@@ -31,8 +31,6 @@ pub struct CounterTracker {
     /// The time between the changes of a coarse counter, and how many of them that is the mean of.
     pub tick: Duration,
     pub ticks: u32,
-    /// An impossible value. The counter has jumped there if the next one carries on from it.
-    pub suspect: Option<(Energy, Moment)>,
 }
 
 /// What is worth telling about a counter.
@@ -48,21 +46,6 @@ pub enum CounterEvent {
     Resumed,
     /// It moves only this often.
     Coarse(Duration),
-}
-
-/// How a believed value relates to the one before.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Change {
-    None,
-    /// It gained this much, up to this moment.
-    Gained(Energy, Moment, Option<CounterEvent>),
-    /// It jumped to `to` at about `seen`, and has gained `since` from there.
-    Jumped {
-        from: Energy,
-        to: Energy,
-        seen: Moment,
-        since: Energy,
-    },
 }
 
 /// Why a value is not believed.
@@ -115,53 +98,36 @@ impl CounterTracker {
         (Energy::ZERO..=limit * span).contains(&gain).then_some(gain)
     }
 
-    /// The least that `counter` can have gained, from the last believed value or from the suspect one.
-    pub fn least_gain(&self, counter: Counter, at: Moment, limit: Power) -> Option<Energy> {
-        let baselines = self.suspect.into_iter().chain([(self.raw, self.changed_at)]);
-        baselines.filter_map(|(raw, then)| self.gain(raw, counter, at.since(then), limit)).min()
+    /// What `counter` gained since its last believed value, unless it has jumped. `expected` is the estimate of that.
+    pub fn gained(&self, counter: Counter, at: Moment, expected: Energy, limit: Power) -> Option<Energy> {
+        // A GPU's counter starts again whenever its driver does, and may by now have passed its last value.
+        let is_new = counter.wrap.is_none()
+            && counter.energy != self.raw
+            && at.since(self.last_seen) > STANDSTILL
+            && counter.energy < expected.times(BEGUN_ANEW);
+        self.gain(self.raw, counter, at.since(self.changed_at), limit).filter(|_| !is_new)
     }
 
-    /// Takes in a value. `expected` is the estimate since the last change, for what the counter cannot tell.
-    pub fn follow(
+    /// Notes that the counter still has its last value.
+    pub fn stand(&mut self, at: Moment) -> Result<(), Rejection> {
+        self.last_seen = at;
+        if at.since(self.first_seen) > STANDSTILL { Err(Rejection::Standstill(self.raw)) } else { Ok(()) }
+    }
+
+    /// Goes on from a value to which the counter has jumped.
+    pub fn restart(&mut self, raw: Energy, at: Moment) {
+        *self = Self { tick: self.tick, ticks: self.ticks, ..Self::new(raw, at) };
+    }
+
+    /// Takes in a value that is `gain` further on. Returns the energy up to `changed_at`, which is `expected` as far
+    /// as the counter cannot tell.
+    pub fn advance(
         &mut self,
+        gain: Energy,
         counter: Counter,
         at: Moment,
         expected: Energy,
-        limit: Power,
-    ) -> Result<Change, Rejection> {
-        if counter.energy == self.raw {
-            self.last_seen = at;
-            let is_broken = at.since(self.first_seen) > STANDSTILL;
-            return if is_broken { Err(Rejection::Standstill(self.raw)) } else { Ok(Change::None) };
-        }
-        // A zero would pass for a wrap, and the true value after it for a whole lap.
-        if counter.energy == Energy::ZERO {
-            return Err(Rejection::Zero);
-        }
-        // A GPU's counter starts again whenever its driver does, and may by now have passed its last value.
-        let is_new = counter.wrap.is_none()
-            && at.since(self.last_seen) > STANDSTILL
-            && counter.energy < expected.times(BEGUN_ANEW);
-        let from_last = self.gain(self.raw, counter, at.since(self.changed_at), limit).filter(|_| !is_new);
-        let from_suspect =
-            self.suspect.and_then(|(raw, seen)| self.gain(raw, counter, at.since(seen), limit));
-        // In time any jump becomes possible, so prefer the baseline that implies less energy.
-        let from_last = from_last.filter(|&gain| from_suspect.is_none_or(|other| gain <= other));
-        match (from_last, self.suspect.zip(from_suspect)) {
-            (Some(gain), _) => Ok(self.advance(gain, counter, at, expected)),
-            (None, Some(((to, seen), since))) if since > Energy::ZERO => {
-                let from = self.raw;
-                *self = Self { tick: self.tick, ticks: self.ticks, ..Self::new(counter.energy, at) };
-                Ok(Change::Jumped { from, to, seen, since })
-            }
-            (None, repeated) => {
-                self.suspect = repeated.map(|(suspect, _)| suspect).or(Some((counter.energy, at)));
-                Err(Rejection::Jump { from: self.raw, to: counter.energy })
-            }
-        }
-    }
-
-    fn advance(&mut self, gain: Energy, counter: Counter, at: Moment, expected: Energy) -> Change {
+    ) -> (Energy, Option<CounterEvent>) {
         let stood = self.last_seen.since(self.first_seen);
         let laps = counter.wrap.filter(|wrap| expected > wrap.range).map_or(Energy::ZERO, |wrap| {
             wrap.range.scaled((expected - gain).in_units_of(wrap.range).max(0), 1)
@@ -180,8 +146,8 @@ impl CounterTracker {
         let event = event.or((self.is_coarse() && !was_coarse).then_some(CounterEvent::Coarse(self.tick)));
         self.changed_at = self.time_of_change(at);
         self.timed = at.since(self.last_seen) <= LONGEST_POLL;
-        (self.raw, self.first_seen, self.last_seen, self.suspect) = (counter.energy, at, at, None);
-        Change::Gained(gain, self.changed_at, event)
+        (self.raw, self.first_seen, self.last_seen) = (counter.energy, at, at);
+        (gain, event)
     }
 
     fn learn_tick(&mut self, stood: Duration, at: Moment) {

@@ -4,6 +4,7 @@ pub mod channel;
 pub mod counter;
 pub mod health;
 pub mod history;
+pub mod outliers;
 
 use std::time::Duration;
 

@@ -93,6 +93,11 @@ fn a_spike_within_the_limit_is_dropped() {
 }
 
 #[test]
+fn a_spike_right_after_a_reset_is_dropped() {
+    assert_eq!(counted(1.0, &[1_000_000, 1_000_300, 100, 16_784, 700, 1000]), 1500);
+}
+
+#[test]
 fn a_first_reading_that_lied_invents_nothing() {
     assert_eq!(counted(1.0, &[3_000_000_000, 1_000_000, 1_000_300]), 300);
 }
