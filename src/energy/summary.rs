@@ -49,6 +49,7 @@ pub struct ModelSummary {
     /// It has a gain only for the fast meters that the node has, and its rest includes the fans.
     pub fit: Fit,
     pub response: Response,
+    pub rapl_reads_high: bool,
 }
 
 /// One entry of the breakdown: `cpu`, `memory`, a GPU or a sensor label.

@@ -81,7 +81,7 @@ pub fn migrate(ledger: &mut Ledger, input: &mut Reader<'_>) -> Result<(), Error>
         cpu: gain.unwrap_or(1.0),
         gpus: if is_left_out || basis.gpus_added { 0.0 } else { gain.unwrap_or(1.0) },
     };
-    let model = |rest| Model { gains, rest, least: Parts::default() };
+    let model = |rest| Model { gains, rest, ..Model::default() };
     for (interval, OldInterval { level }) in ledger.open.iter_mut().zip(open) {
         interval.model = old.level.map(|_| model(level));
     }

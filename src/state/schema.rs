@@ -58,7 +58,7 @@ structs! {
         8: components, 9: meters, 10: attribution, 11: steps, 12: jobs, 13: unattributed, 14: idle_power,
         15: began, 16: partial, 17: follows_gpus, 19: model,
     } [retired 18]
-    ModelSummary { 0: gives_total, 1: fit, 2: response }
+    ModelSummary { 0: gives_total, 1: fit, 2: response, 3: rapl_reads_high }
     MeterSummary { 0: name, 1: status, 2: fault, 3: coverage, 4: watts_only, 5: read_at }
     StepSummary { 0: name, 1: job, 2: began, 3: energy, 4: power }
     JobSummary { 0: id, 1: energy, 2: power, 3: began, 4: usage }
@@ -104,7 +104,7 @@ structs! {
 structs! {
     Node { 0: basis, 1: model, 2: learned, ..estimator, ..verdicts }
     Basis { 0: active, 1: meter, 2: modelled, 3: fast, 5: added, 6: gpus_added } [retired 4 => release02::covered]
-    Model { 0: gains, 1: rest, 2: least }
+    Model { 0: gains, 1: rest, 2: least, 3: unread }
     Parts { 0: cpu, 1: gpus }
     Learned { 0: fit, 1: responses, 2: follows_gpus }
     Fit { 0: cpu, 1: gpus, 2: fans, 3: rest }

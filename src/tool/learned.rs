@@ -24,6 +24,8 @@ pub struct Learned {
     pub follows_gpus: Option<bool>,
     pub gives_total: Option<bool>,
     #[serde(skip)]
+    pub rapl_reads_high: bool,
+    #[serde(skip)]
     meter: Option<String>,
     #[serde(skip)]
     has_cpu_meter: bool,
@@ -42,7 +44,7 @@ impl Learned {
     pub fn of(summary: &Summary) -> Option<Self> {
         // A replay's figures are rounded like those that slurmd publishes.
         let model = Summary { model: summary.model, ..Summary::default() }.coarse().model;
-        let ModelSummary { fit, response, .. } = model.unwrap_or_default();
+        let ModelSummary { fit, response, rapl_reads_high, .. } = model.unwrap_or_default();
         // Adding 0 turns the -0 of a rounded number into 0.
         let gain = |gain: Option<energy::Gain>| {
             let gain = gain.filter(|gain| gain.is_learned())?;
@@ -61,6 +63,7 @@ impl Learned {
             noise_ratio: response.noise,
             follows_gpus: summary.follows_gpus,
             gives_total: model.map(|model| model.gives_total),
+            rapl_reads_high,
             meter: summary.active.clone(),
             has_cpu_meter: fit.cpu.is_some(),
             has_gpu_meter: fit.gpus.is_some(),

@@ -75,7 +75,7 @@ pub fn learned_node() -> Summary {
     };
     Summary {
         follows_gpus: Some(true),
-        model: Some(ModelSummary { gives_total: true, fit, response }),
+        model: Some(ModelSummary { gives_total: true, fit, response, rapl_reads_high: false }),
         ..busy_node(0)
     }
 }

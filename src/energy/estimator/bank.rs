@@ -112,7 +112,7 @@ impl Bank {
         let noise = (scatter * watts).powi(2) + step.max(1.0).powi(2) / 12.0;
         let is_sample = !is_new && (response.only_samples() || window < SHORT_WINDOW);
         let repeats = if is_sample { SAME_PHASE * self.best().see(figure, history).unsure } else { 0.0 };
-        let unseen = flicker.powi(2) + repeats;
+        let unseen = flicker.powi(2) + figure.doubt.powi(2) + repeats;
         for filter in &mut self.filters {
             filter.learn(watts, &filter.see(figure, history), noise + unseen, least_jump, seconds);
         }

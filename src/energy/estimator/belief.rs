@@ -78,6 +78,11 @@ impl Belief {
     /// The model for a time at which the fans follow a load of `heat` watts.
     pub fn model(&self, heat: f64, least: Parts) -> Model {
         let rest = Power::from_watts(self.state[REST] + self.state[FANS] * heat);
-        Model { gains: Parts { cpu: self.state[CPU], gpus: self.state[GPUS] }, rest, least }
+        Model {
+            gains: Parts { cpu: self.state[CPU], gpus: self.state[GPUS] },
+            rest,
+            least,
+            unread: Power::ZERO,
+        }
     }
 }

@@ -28,6 +28,8 @@ pub struct Figure {
     /// The time over which it is a mean, if the meter says.
     pub window: Option<Duration>,
     pub kind: Kind,
+    /// The watts by which a repeat can be out of date.
+    pub doubt: f64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -48,8 +50,10 @@ pub struct Figures {
     /// When they last changed, and the time since the reading before that.
     changed: Option<(Moment, Duration)>,
     holds: Vec<Duration>,
-    /// When the last figure that was not stale ended, and a counter's total then.
-    taken: Option<(Moment, Energy)>,
+    /// When the last watts were read that were not stale.
+    taken_at: Moment,
+    /// When a counter's last figure ended, and its total then.
+    counted: Option<(Moment, Energy)>,
 }
 
 impl Figure {
@@ -79,16 +83,18 @@ impl Figures {
             .refresh
             .filter(|&known| (known < assumed && !self.holds.is_empty()) || self.holds.len() >= ENOUGH_HOLDS);
         let refresh = timed.unwrap_or(assumed);
-        let kind = match self.taken.filter(|_| last.is_some() && change.is_none()) {
-            None => Kind::Changed,
-            Some((taken, _)) if at.since(taken) >= refresh + REFRESH_MARGIN => Kind::Repeated,
-            Some(_) => Kind::Stale,
+        let kind = if last.is_none() || change.is_some() {
+            Kind::Changed
+        } else if at.since(self.taken_at) >= refresh + REFRESH_MARGIN {
+            Kind::Repeated
+        } else {
+            Kind::Stale
         };
         if kind != Kind::Stale {
-            self.taken = Some((at, Energy::ZERO));
+            self.taken_at = at;
         }
         let age = change.map_or(refresh, |(then, _)| at.since(then).min(timed.unwrap_or(SLOWEST_REFRESH)));
-        Figure { at, age, watts: power.as_f64(), window: None, kind }
+        Figure { at, age, watts: power.as_f64(), window: None, kind, doubt: 0.0 }
     }
 
     /// `poll` is the time since the reading before.
@@ -111,14 +117,14 @@ impl Figures {
         time_doubt: Option<Duration>,
         is_first: bool,
     ) -> Option<Figure> {
-        let Some((doubt, (then, before))) = time_doubt.zip(self.taken) else {
-            self.taken = time_doubt.map(|_| (at, total));
+        let Some((doubt, (then, before))) = time_doubt.zip(self.counted) else {
+            self.counted = time_doubt.map(|_| (at, total));
             return None;
         };
         let window = Some(at.since(then))
             .filter(|&window| window >= if is_first { FIRST_SPAN } else { POWER_WINDOW })?;
-        self.taken = Some((at, total));
+        self.counted = Some((at, total));
         let watts = (total - before).per(window).as_f64();
-        Some(Figure { at, age: FRESH, watts, window: Some(window), kind: Kind::Counted(doubt) })
+        Some(Figure { at, age: FRESH, watts, window: Some(window), kind: Kind::Counted(doubt), doubt: 0.0 })
     }
 }

@@ -55,6 +55,8 @@ pub struct Miss {
     pub watts: f64,
     /// The fast meters' watts in its window.
     pub load: Parts,
+    /// The watts by which it can be off, because its time is not exactly known.
+    pub doubt: f64,
     /// When the meter last moved, and the load then.
     pub moved_at: Moment,
     pub load_when_moved: Parts,
@@ -66,7 +68,7 @@ pub struct Miss {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Estimator {
     pub history: LoadHistory,
-    pub fit: Fit,
+    fit: Fit,
     pub response: Response,
     read_at: Moment,
     figures: Figures,
@@ -119,16 +121,20 @@ impl Estimator {
     }
 
     /// Learns anew, because the GPUs were taken to be covered and are not, or the reverse. The figures until now were
-    /// explained in other ways, which have bent the fit.
+    /// explained in other ways, which have bent the fit, and the window too unless work on the processors has shown it.
     pub fn restart(&mut self, covers_gpus: bool, has_window: bool) {
         let fit = Fit { cpu: self.fit.cpu.filter(|gain| gain.is_learned()), ..Fit::default() };
-        let new = Self::new(self.history.end(), fit, self.response, covers_gpus, has_window);
+        let untimed = Response { window: None, delay: None, ..self.response };
+        let response = if fit.cpu.is_some() { self.response } else { untimed };
+        let new = Self::new(self.history.end(), fit, response, covers_gpus, has_window);
         let old = std::mem::replace(self, new);
         (self.history, self.idle) = (old.history, old.idle);
     }
 
     /// Returns the time of the reading before, unless the one of `at` is no news.
     pub fn note_reading(&mut self, at: Moment) -> Option<Moment> {
+        // The fast meters may have had a gap before the first reading.
+        self.known_from = if self.read_at == Moment::BOOT { at } else { self.known_from };
         (at > self.read_at).then(|| std::mem::replace(&mut self.read_at, at))
     }
 
@@ -157,12 +163,22 @@ impl Estimator {
             return None;
         }
         let (figure, best) = (self.waiting.pop_front()?, *self.bank.best());
-        let (at, watts, load) = (figure.at, figure.watts, load_of(best.see(&figure, &self.history).terms));
+        let seen = best.see(&figure, &self.history);
+        let (at, watts, load) = (figure.at, figure.watts, load_of(seen.terms));
+        let miss = Miss {
+            at,
+            watts,
+            load,
+            doubt: seen.unsure.sqrt(),
+            moved_at: at,
+            load_when_moved: load,
+            unshown: None,
+        };
         // The first figures take the load before the history to have been steady, unless the rest is known already.
         let reaches_back =
             at.since(start.max(self.known_from)).as_secs_f64() < best.window(&figure) + best.state[DELAY];
         if reaches_back && self.fit.rest.is_some() && (self.learned.is_none() || figure.is_counted()) {
-            return Some(Miss { at, watts, load, moved_at: at, load_when_moved: load, unshown: None });
+            return Some(miss);
         }
         // A meter that only samples a loop can show nearly the same watts each time, so any change counts.
         let has_moved = figure.kind == Kind::Changed && self.response.only_samples();
@@ -179,26 +195,20 @@ impl Estimator {
         let new = || Standstill::new(&figure, load, best.window(&figure), is_timed, &self.history);
         let standstill = self.standstill.get_or_insert_with(new);
         // While a GPU is unread, nothing tells what the meter should show.
-        let unshown = standstill.follow(&figure, &best, &self.history).filter(|_| self.checkpoint.is_none());
-        let miss = Miss {
-            at,
-            watts,
-            load,
-            moved_at: standstill.since,
-            load_when_moved: standstill.loads[0],
-            unshown,
-        };
-        let is_fresh = match figure.kind {
-            Kind::Stale => false,
-            Kind::Repeated => standstill.is_steady(),
-            _ => unshown.is_none(),
+        let unshown =
+            standstill.follow(&figure, &seen, &best, &self.history).filter(|_| self.checkpoint.is_none());
+        let miss = Miss { moved_at: standstill.since, load_when_moved: standstill.loads[0], unshown, ..miss };
+        let fresh = match figure.kind {
+            Kind::Stale => None,
+            Kind::Repeated => standstill.doubt().map(|doubt| Figure { doubt, ..figure }),
+            _ => unshown.is_none().then_some(figure),
         };
         // If no new figure comes, a surprising one counts as confirmed once the meter has shown it for long.
         let is_kept = |last: &Figure| {
             (last.kind, last.watts) == (Kind::Changed, watts) && at.since(last.at) > USUAL_REFRESH
         };
         let confirmed = self.learned.filter(|last| best.is_surprised() && is_kept(last));
-        is_fresh.then_some(figure).or(confirmed).into_iter().for_each(|figure| self.update(figure));
+        fresh.or(confirmed).into_iter().for_each(|figure| self.update(figure));
         Some(miss)
     }
 
@@ -252,7 +262,9 @@ impl Estimator {
     /// The model as of the end of the history, once there is one.
     pub fn model(&self, least: Parts) -> Option<Model> {
         let heat = self.fit.rest.and(self.history.heat())?;
-        Some(self.belief.cautious(&self.fit, self.covers_gpus).model(heat, least))
+        let model = self.belief.cautious(&self.fit, self.covers_gpus).model(heat, least);
+        let unread = self.unread_work().unwrap_or_default();
+        Some(Model { rest: model.rest - unread, unread, ..model })
     }
 
     /// What was charged wrongly up to `settled`, as far as the figures have shown that time.

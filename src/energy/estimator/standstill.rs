@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use super::figures::{Figure, Kind, USUAL_REFRESH};
-use super::filter::{CPU, Filter, GPUS, SHORTEST_WINDOW};
+use super::filter::{CPU, Filter, GPUS, SHORTEST_WINDOW, Seen};
 use super::load_history::{LoadHistory, load_of};
 use crate::energy::node::model::Parts;
 use crate::energy::{Moment, Power};
@@ -16,10 +16,6 @@ const STILL: (f64, f64) = (0.01, 2.0);
 const LARGE: (f64, f64) = (0.1, 20.0);
 /// The fast meters blur a change over a second, so the load in this time after new watts may be older than they.
 const BLUR: Duration = Duration::from_secs(2);
-/// The load is averaged over at least this long, and at most `USUAL_REFRESH`, to tell whether it has stayed the same.
-const SHORTEST_MEAN: Duration = Duration::from_secs(5);
-/// It has if those means differ by no more than this part, as a loop's do.
-const STEADY: f64 = 0.25;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Standstill {
@@ -30,6 +26,10 @@ pub struct Standstill {
     pub loads: Vec<Parts>,
     /// The lowest and the highest mean load since, in watts.
     range: Option<(f64, f64)>,
+    /// Whether the load at which they were first shown is unknown.
+    is_load_unknown: bool,
+    /// Whether the meter's window and the gains were known then.
+    is_timed: bool,
     /// Since when the meter has been failing to show a change.
     pub missed_at: Option<Moment>,
 }
@@ -45,35 +45,59 @@ pub fn large_change(watts: f64) -> f64 {
 }
 
 impl Standstill {
-    /// `load` is that in the figure's `window`. Unless that `is_learned`, the watts may stand for shorter ones too.
-    pub fn new(figure: &Figure, load: Parts, window: f64, is_learned: bool, history: &LoadHistory) -> Self {
-        let parts: &[f64] = if is_learned { &[] } else { &[0.5, 0.25, 0.0] };
+    /// `load` is that in the figure's `window`. Unless that `is_timed`, the watts may stand for shorter ones too.
+    pub fn new(figure: &Figure, load: Parts, window: f64, is_timed: bool, history: &LoadHistory) -> Self {
+        let parts: &[f64] = if is_timed { &[] } else { &[0.5, 0.25, 0.0] };
         let windows = parts.iter().map(|part| (part * window).max(SHORTEST_WINDOW));
         let loads =
             [load].into_iter().chain(windows.map(|window| history.mean_load(figure.at, window))).collect();
-        Self { since: figure.at, watts: figure.watts, loads, range: None, missed_at: None }
+        Self {
+            since: figure.at,
+            watts: figure.watts,
+            loads,
+            range: None,
+            is_timed,
+            is_load_unknown: false,
+            missed_at: None,
+        }
     }
 
     pub fn has_ended(&self, figure: &Figure) -> bool {
         figure.is_counted() || !is_still(Power::from_watts(self.watts), Power::from_watts(figure.watts))
     }
 
-    /// Whether the load has stayed the same, so that a repeat of the watts is right whenever it was taken.
-    pub fn is_steady(&self) -> bool {
-        self.missed_at.is_none() && self.range.is_none_or(|(low, high)| high - low <= STEADY * high + LARGE.1)
+    /// Forgets the loads so far, because they lacked the work of a GPU that was not read.
+    pub fn forget_loads(&mut self) {
+        (self.loads, self.is_load_unknown, self.missed_at) = (Vec::new(), true, None);
     }
 
-    /// Takes in a figure with the same watts. Returns by how many they should have moved, for each part of the
-    /// load, if that is too many to miss.
-    pub fn follow(&mut self, figure: &Figure, best: &Filter, history: &LoadHistory) -> Option<Parts> {
-        let stood = figure.at.since(self.since + BLUR).min(USUAL_REFRESH);
-        if stood >= SHORTEST_MEAN {
-            let mean = history.mean_load(figure.at, stood.as_secs_f64()).sum();
+    /// The watts by which a repeat can be off, because it may be as old as the standstill. `None` if it says nothing.
+    pub fn doubt(&self) -> Option<f64> {
+        (self.missed_at.is_none() && !self.is_load_unknown)
+            .then(|| self.range.map_or(0.0, |(low, high)| high - low))
+    }
+
+    /// Takes in a figure with the same watts, and what `best` has `seen` in its window. Returns by how many
+    /// watts it should have moved, for each part of the load, if that is too many to miss.
+    pub fn follow(
+        &mut self,
+        figure: &Figure,
+        seen: &Seen,
+        best: &Filter,
+        history: &LoadHistory,
+    ) -> Option<Parts> {
+        // Over a shorter time, the mean of a loop would not be steady.
+        let (window, shortest) =
+            (if self.is_timed { best.window(figure) } else { 0.0 }, USUAL_REFRESH.as_secs_f64());
+        if window >= shortest || figure.at >= self.since + BLUR + USUAL_REFRESH {
+            let mean = history.mean_load(figure.at, window.max(shortest)).sum();
             self.range = Some(self.range.map_or((mean, mean), |(low, high)| (low.min(mean), high.max(mean))));
         }
-        let terms = best.see(figure, history).terms;
         let (load, miss, large) =
-            (load_of(terms), best.expects(terms) - figure.watts, large_change(self.watts));
+            (load_of(seen.terms), best.expects(seen.terms) - figure.watts, large_change(self.watts));
+        if self.loads.is_empty() {
+            self.loads.push(load);
+        }
         // A meter that moves at all may be sound and leave the GPUs out, unless their gain shows that it does not.
         if figure.kind == Kind::Changed && !best.gain(GPUS).is_followed() {
             self.loads.iter_mut().for_each(|then| then.gpus = load.gpus);
@@ -82,8 +106,10 @@ impl Standstill {
             cpu: best.state[CPU] * (load.cpu - then.cpu),
             gpus: best.state[GPUS] * (load.gpus - then.gpus),
         });
+        // Under a loop, a meter with a short window can rightly show any level of it.
+        let unsure = if self.is_timed { seen.unsure.sqrt() / 2.0 } else { 0.0 };
         let is_large =
-            miss.abs() > large && changes.clone().all(|change| change.sum() * miss.signum() > large);
+            miss.abs() > large + unsure && changes.clone().all(|change| change.sum() * miss.signum() > large);
         self.missed_at = is_large.then(|| self.missed_at.unwrap_or(figure.at));
         changes.min_by(|one, other| one.sum().abs().total_cmp(&other.sum().abs())).filter(|_| is_large)
     }

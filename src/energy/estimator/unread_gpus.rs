@@ -1,13 +1,14 @@
 //! Keeps a GPU that is not being read from leaving its work in the rest.
 //!
-//! While the GPUs of an empty node are released, or one is lost, the node's meter shows their work and the fast
-//! meters do not. It then goes into the rest, which is right for that time and wrong once they are read again.
+//! While the GPUs of an empty node are released, one is lost, or slurmd is down, the node's meter shows their work
+//! and the fast meters do not. It then goes into the rest, which is right for that time and wrong once they are read
+//! again. So the model keeps it apart, and the filters go back to a checkpoint.
 
 use super::Estimator;
 use super::bank::Bank;
 use super::learned::Fit;
-use super::standstill::large_change;
-use crate::energy::Moment;
+use super::standstill::{Standstill, large_change};
+use crate::energy::{Moment, Power};
 
 /// What was known when all fast meters were last being read.
 #[derive(Clone, Debug, PartialEq)]
@@ -17,25 +18,38 @@ pub struct Checkpoint {
 }
 
 impl Estimator {
-    /// Notes whether a GPU is unread. True if that has just ended, and what was learned meanwhile is undone.
-    pub fn note_unread_gpus(&mut self, are_unread: bool, now: Moment) -> bool {
+    /// Notes whether a GPU is unread. When that ends, its work is taken out of the rest again.
+    pub fn note_unread_gpus(&mut self, are_unread: bool, now: Moment) {
         if are_unread {
             self.checkpoint.get_or_insert_with(|| Checkpoint { bank: self.bank.clone(), fit: self.fit });
-            return false;
+            return;
         }
-        let Some(before) = self.checkpoint.take().filter(|before| before.fit.rest.is_some()) else {
-            return false;
-        };
-        let Some(last) = self.learned else { return false };
+        let work = self.unread_work();
+        let Some(before) = self.checkpoint.take() else { return };
+        if work.is_some() {
+            (self.belief, self.bank, self.fit, self.learned) =
+                (before.bank.belief(), before.bank, before.fit, None);
+            self.standstill.iter_mut().for_each(Standstill::forget_loads);
+            self.revision.skip_to(now);
+        }
+        // A GPU's energy is spread evenly over its gap, so the first figure must lie after that.
+        if self.learned.is_none() {
+            self.known_from = now;
+        }
+    }
+
+    /// The fit that holds while all GPUs are read. Only this one may be stored.
+    pub fn lasting_fit(&self) -> Fit {
+        self.unread_work().and(self.checkpoint.as_ref()).map_or(self.fit, |before| before.fit)
+    }
+
+    /// The watts that the fit has gained since the checkpoint, if the meter shows work on the unread GPUs.
+    pub(super) fn unread_work(&self) -> Option<Power> {
+        let (before, last) =
+            self.checkpoint.as_ref().filter(|before| before.fit.rest.is_some()).zip(self.learned)?;
         let terms = self.bank.best().see(&last, &self.history).terms;
-        let expected = before.bank.best().expects(terms);
-        // Their work can only have raised the rest. If it has fallen, as when the fans slowed down, that stands.
-        if last.watts.max(self.bank.best().expects(terms)) < expected + large_change(expected) {
-            return false;
-        }
-        (self.belief, self.bank, self.fit) = (before.bank.belief(), before.bank, before.fit);
-        (self.learned, self.standstill, self.known_from) = (None, None, now);
-        self.revision.skip_to(self.known_from);
-        true
+        let [then, now] = [&before.bank, &self.bank].map(|bank| bank.best().expects(terms));
+        // Their work can only raise the rest. If it has fallen, as when the fans slowed down, that stands.
+        (last.watts.max(now) >= then + large_change(then)).then(|| Power::from_watts(now - then))
     }
 }

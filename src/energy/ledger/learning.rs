@@ -10,7 +10,7 @@ use crate::energy::node::verdicts::Verdict;
 use crate::energy::{Event, FRESH, Moment, Status, node};
 
 /// The figures wait this long for a GPU's reading. While slurmd is down, no step reads the GPUs.
-const LONGEST_SILENCE: Duration = Duration::from_secs(10);
+const LONGEST_SILENCE: Duration = Duration::from_secs(3);
 
 impl Ledger {
     /// Gives the estimator the last reading of the node's meter, if it has not had it.
@@ -57,9 +57,9 @@ impl Ledger {
         history.keep_settled(self.settled);
         for interval in self.open.iter().take_while(|interval| interval.to <= until) {
             if interval.to > history.end() {
-                let load = self.node.load(&self.meters, history.end(), interval.to);
-                let power = interval.model.or(self.node.model).unwrap_or_default().power(load);
-                history.push(interval.to, load, power * interval.to.since(history.end()));
+                let (from, model) = (history.end(), interval.model.or(self.node.model).unwrap_or_default());
+                let charged = self.node.modelled(&self.meters, model, from, interval.to);
+                history.push(interval.to, self.node.load(&self.meters, from, interval.to), charged);
             }
         }
         self.node.estimator = Some(estimator);
@@ -80,14 +80,11 @@ impl Ledger {
             fast.flat_map(|meter| meter.counted().filter(|channel| !(meter.is_gpu() && is_unread(channel))));
         self.extend_load_history(awaited.filter_map(Channel::read_at).min().unwrap_or(now) + FRESH);
         let Some(mut estimator) = self.node.estimator.take() else { return };
-        if estimator.note_unread_gpus(are_unread, now) {
-            self.node.learned.fit = estimator.fit;
-            self.open.iter_mut().for_each(|interval| interval.model = None);
-        }
-        let mut has_compared = false;
+        estimator.note_unread_gpus(are_unread, now);
+        // A verdict holds only from the next cut on, when the basis has followed it.
+        let (least, mut has_compared) = (self.node.least(&self.meters), false);
         while let Some((miss, meter)) = estimator.learn().zip(self.node.basis.meter.clone()) {
-            (self.node.learned.fit, has_compared) = (estimator.fit, true);
-            let least = self.node.least(&self.meters);
+            (self.node.learned.fit, has_compared) = (estimator.lasting_fit(), true);
             match self.node.verdicts.judge(
                 &miss,
                 &estimator.response,
@@ -107,7 +104,6 @@ impl Ledger {
             self.node.learned.responses.insert(meter, estimator.response);
         }
 
-        let least = self.node.least(&self.meters);
         if self.node.basis.modelled {
             estimator
                 .revise(self.settled, least)

@@ -74,11 +74,19 @@ impl Node {
         named(meters, &self.basis.fast).any(|meter| meter.is_gpu() == of_gpus)
     }
 
+    /// What `model` gives from `from` to `to`.
+    pub fn modelled(&self, meters: &[MeterState], model: Model, from: Moment, to: Moment) -> Energy {
+        let gpus =
+            named(meters, &self.basis.fast).filter(|meter| meter.is_gpu()).flat_map(MeterState::counted);
+        let read = gpus.filter_map(Channel::read_at).min().unwrap_or(to);
+        model.power(self.load(meters, from, to)) * to.since(from) + model.unread * to.since(read.max(from))
+    }
+
     /// The node's energy from `from` to `to`. `model` is that of the time, if there was one.
     pub fn energy(&self, meters: &[MeterState], from: Moment, to: Moment, model: Option<Model>) -> Energy {
         let measured = self.measured_total(meters, to) - self.measured_total(meters, from);
         match model.or(self.model).filter(|_| self.basis.modelled) {
-            Some(model) => measured + model.power(self.load(meters, from, to)) * to.since(from),
+            Some(model) => measured + self.modelled(meters, model, from, to),
             None => measured,
         }
     }
@@ -96,7 +104,7 @@ impl Node {
     pub fn own_total(&self, meters: &[MeterState], channel: &Channel, at: Moment) -> Energy {
         let is_whole = channel.counter.is_some() && channels(meters, &self.basis.meter).count() == 1;
         let Some(model) = self.usable_model().filter(|_| is_whole) else { return channel.total_at(at) };
-        let modelled = |from, to: Moment| model.power(self.load(meters, from, to)) * to.since(from);
+        let modelled = |from, to| self.modelled(meters, model, from, to);
         match channel.history.around(at) {
             (Some(from), _) if from.at == at => from.total,
             (Some(from), Some(to)) => {
@@ -130,6 +138,7 @@ impl Node {
         let own = match sum(&self.basis.fast).and(self.model) {
             Some(model) if self.basis.modelled || is_silent => {
                 model.power(self.sum_fast(meters, |meter| meter.power(now).unwrap_or_default()))
+                    + model.unread
             }
             _ if meter.is_none() => {
                 return named(meters, &self.basis.active)

@@ -17,6 +17,8 @@ pub struct Model {
     pub rest: Power,
     /// The gains that give the least that the node can draw, whatever its meter says.
     pub least: Parts,
+    /// What the node's meter shows of the work of GPUs that are not being read. It counts only after their last reading.
+    pub unread: Power,
 }
 
 impl Parts {

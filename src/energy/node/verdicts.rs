@@ -39,7 +39,9 @@ pub struct Verdicts {
     moved_at: Moment,
     without_gpus_since: Option<Moment>,
     below_since: Option<Moment>,
-    rapl_reads_high: bool,
+    /// The verdict on RAPL, and since when the gain has spoken against it.
+    pub rapl_reads_high: bool,
+    disputed_since: Option<Moment>,
 }
 
 /// For how long `holds` has been true, by the start that `since` keeps.
@@ -82,8 +84,9 @@ impl Verdicts {
             .gpus
             .and_then(|gain| self.judge_gpus(gain, covers_gpus, miss.at, &mut learned.follows_gpus));
         // The gain of a meter that only samples a restless load can be far off for minutes.
+        let shows_most_time = response.window.is_some() && !response.only_samples();
         let event = gpus
-            .or_else(|| self.judge_rapl(learned.fit.cpu.filter(|_| !response.only_samples())?))
+            .or_else(|| self.judge_rapl(learned.fit.cpu.filter(|_| shows_most_time)?, miss.at))
             .or_else(|| self.judge_level(miss, least));
         event.map(Verdict::Event)
     }
@@ -125,17 +128,19 @@ impl Verdicts {
         (covers != (before != Some(false))).then_some(EventKind::FollowsGpus(covers))
     }
 
-    fn judge_rapl(&mut self, gain: Gain) -> Option<EventKind> {
+    fn judge_rapl(&mut self, gain: Gain, now: Moment) -> Option<EventKind> {
         let (lowest, highest) = gain.bounds();
-        let changes =
+        let is_disputed =
             if self.rapl_reads_high { lowest > AGREES } else { highest < AGREES && lowest > LEFT_OUT };
+        let changes = lasted(&mut self.disputed_since, is_disputed, now) >= PATIENCE;
         self.rapl_reads_high ^= changes;
         changes.then_some(EventKind::RaplReadsHigh(self.rapl_reads_high.then_some(gain.value)))
     }
 
     fn judge_level(&mut self, miss: &Miss, least: Parts) -> Option<EventKind> {
         let parts = least.times(miss.load);
-        let is_below = miss.unshown.is_none() && miss.watts < AGREES * parts;
+        let is_clear = miss.unshown.is_none() && miss.doubt < (1.0 - AGREES) * miss.watts;
+        let is_below = is_clear && miss.watts < AGREES * parts;
         let [meter, parts] = [miss.watts, parts].map(Power::from_watts);
         (lasted(&mut self.below_since, is_below, miss.at) >= PATIENCE).then(|| {
             self.below_since = None;

@@ -137,6 +137,17 @@ fn steps_are_within_twelve_percent_behind_a_bmc_that_is_renewed_once_a_minute() 
 }
 
 #[test]
+fn a_step_that_ends_within_the_meters_window_is_charged_by_the_latest_model() {
+    // The figure of second 120 is the first to show the disks, and is believed only when it has stood for 10 s.
+    let mut world = World::started(Bmc::watts(60.0, 60.0, 0.0), false, 0.0);
+    let _keeps_the_node_busy = world.begin(1, [0.0; 3]);
+    world.pass(60.0 - world.now);
+    world.node.draw(world.now, [0.0, 0.0, 200.0]);
+    world.pass(62.0);
+    assert_within(world.run(45.0, [300.0, 0.0, 0.0]), 0.02);
+}
+
+#[test]
 fn one_step_of_45_s_teaches_a_steep_gain() {
     for mut world in each_phase(Bmc::LATE_WATTS, false, 0.8) {
         world.run(45.0, [130.0, 0.0, 0.0]);
@@ -186,6 +197,27 @@ fn a_gpu_that_was_lost_for_a_while_costs_the_next_steps_nothing() {
             "{:?}",
             world.alarms()
         );
+    }
+}
+
+#[test]
+fn gpu_work_that_begins_while_slurmd_is_down_is_charged_once() {
+    for (bmc, seconds) in
+        [(Bmc::watts(1.0, 1.0, 0.0), 12.0), (Bmc::LATE_WATTS, 40.0), (Bmc::LATE_WATTS, 200.0)]
+    {
+        let mut world = World::learned(bmc, true, 0.1);
+        let mut step = world.begin(1, [0.0; 3]);
+        world.pass(20.0);
+        // A step then reads all meters but the GPUs.
+        world.gpu_found = f64::INFINITY;
+        world.pass(4.0);
+        world.vary(&mut step, seconds, GPU_WORK, Shape::Noise(Dice(1)));
+        world.restart(0.5);
+        world.gpu_found = world.now + 0.3;
+        world.vary(&mut step, 10.0, GPU_WORK, Shape::Noise(Dice(2)));
+        assert_within(error(world.end(step)), 0.03);
+        assert_within(world.run(10.0, LIGHT_WORK), 0.03);
+        assert_within(world.shown.as_f64() / (world.truth(world.now) - world.truth(0.0)) - 1.0, 0.01);
     }
 }
 

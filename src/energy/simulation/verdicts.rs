@@ -16,6 +16,12 @@ fn failures(world: &World) -> usize {
     count(world, |event| matches!(event, EventKind::Failing(..)))
 }
 
+/// The error of the sum of restless steps that run for `seconds`.
+fn error_of_work(world: &mut World, seconds: f64, dice: &mut Dice) -> f64 {
+    let steps = day::work(world, world.now + seconds, dice);
+    error(steps.iter().fold((0.0, 0.0), |sum, (_, step)| (sum.0 + step.0, sum.1 + step.1)))
+}
+
 proptest! {
     #![proptest_config(few_cases())]
 
@@ -25,9 +31,7 @@ proptest! {
         let mut world = day::node(bmc, has_gpu, dice);
         day::work(&mut world, 600.0, dice);
         world.node.frozen_at = world.now - dice.between(0.0, 1.0);
-        let until = world.now + 900.0;
-        let (charge, truth) = day::work(&mut world, until, dice).iter().fold((0.0, 0.0), |sum, (_, step)| (sum.0 + step.0, sum.1 + step.1));
-        assert_within(charge / truth - 1.0, 0.08);
+        assert_within(error_of_work(&mut world, 900.0, dice), 0.08);
         prop_assert_eq!((failures(&world), world.alarms().len()), (1, 1), "{:?}", world.alarms());
 
         world.node.frozen_at = f64::INFINITY;
@@ -91,6 +95,20 @@ fn a_frozen_bmc_whose_last_digit_flickers_is_failing_under_gpu_work() {
 }
 
 #[test]
+fn a_frozen_bmc_does_not_bend_what_was_learned() {
+    // It freezes while a long window empties, or at the top of a loop before the GPUs are released.
+    let (long, short) = (Bmc::watts(30.0, 2.0, 0.0), Bmc::watts(2.0, 5.0, 0.0));
+    for (bmc, has_gpu, seed) in [(long, false, 17), (long, false, 76), (short, true, 13), (short, true, 82)] {
+        let dice = &mut Dice(seed);
+        let mut world = day::node(bmc, has_gpu, dice);
+        day::work(&mut world, 600.0, dice);
+        world.node.frozen_at = world.now;
+        assert_within(error_of_work(&mut world, 900.0, dice), 0.08);
+        assert_eq!(failures(&world), 1);
+    }
+}
+
+#[test]
 fn gpus_that_the_settings_add_get_no_verdict_until_the_meter_is_seen_to_follow_them() {
     let mut world = World::new(Bmc::LATE_WATTS, Some(1.0), true, 0.1);
     world.ledger.rules.gpus = GpuPolicy::Separate;
@@ -118,7 +136,7 @@ fn one_steady_step_shows_that_the_watts_leave_the_gpus_out() {
         assert_within(world.run(120.0, [cpu, 600.0, 0.0]), 0.06 + overhead);
         assert_eq!(world.alarms(), [&EventKind::FollowsGpus(false)], "{overhead} {noise} {cpu}");
         world.pass(60.0);
-        assert_within(world.worst_error(&SHORT_STEPS, [cpu, 600.0, 0.0]), 0.07);
+        assert_within(world.worst_error(&SHORT_STEPS, [cpu, 600.0, 0.0]), 0.02);
     }
 }
 
