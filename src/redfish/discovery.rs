@@ -171,9 +171,15 @@ impl Search {
                 }
             }
         }
-        // Among blades, the one that is missing may be this node, and the one that is there its neighbour.
+        // Among blades, the one that is missing may be this node, and the one that is there its neighbour. And one that
+        // is forbidden may be the node, unless another is known to hold a computer.
+        let has_blades = found.iter().any(|chassis| chassis.is_any_of(&["Blade", "Sled"]));
+        let has_computer =
+            found.iter().any(|chassis| !chassis.systems().is_empty() && !is_named_like_a_part(&chassis.link));
         match missing {
-            Some(error) if found.iter().any(|chassis| chassis.is_any_of(&["Blade", "Sled"])) => Err(error),
+            Some(error) if has_blades || (matches!(error, Error::Forbidden(_)) && !has_computer) => {
+                Err(error)
+            }
             missing => Ok((found, missing.is_some())),
         }
     }
@@ -216,6 +222,8 @@ fn choose<'a>(
         offers = offers_of(service, cards.iter().filter(|_| all_systems.len() == 1))?;
     }
     Ok(match &offers[..] {
+        // The forbidden figure may be the node's.
+        _ if nodes.len() > 1 && service.forbidden.is_some() => None,
         [Offer::One(path)] => Some(path.clone()),
         _ => None,
     })

@@ -49,6 +49,10 @@ impl Lockout {
         self.has_worked && self.refusals == 0
     }
 
+    pub fn was_refused_with(&self, status: u16) -> bool {
+        self.refusals > 0 && self.status == status
+    }
+
     /// Notes the outcome of a request that carried the login.
     pub fn record<T>(&mut self, outcome: &Result<T, Error>, now: Duration) {
         match outcome {

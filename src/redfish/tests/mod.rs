@@ -178,6 +178,19 @@ fn a_resource_that_the_account_may_not_read_is_skipped_and_named_and_holds_no_lo
 }
 
 #[test]
+fn no_other_chassis_stands_in_for_one_that_is_forbidden() {
+    for (other, forbidden) in
+        [("HGX_0", "/redfish/v1/Chassis/1"), ("2", "/redfish/v1/Chassis/1"), ("2", POWER)]
+    {
+        let node = Node::new();
+        let tree = Tree::default().with("1", "RackMount", &[], &[power(3000)]);
+        node.bmc.state.lock().tree = tree.with(other, "RackMount", &[], &[power(900)]);
+        node.spoil(forbidden, reply("403 Forbidden", ""));
+        assert_fails(node.watts(), "forbids its account to read");
+    }
+}
+
+#[test]
 fn a_bmc_that_forbids_everything_has_refused_the_login() {
     let node = Node::new();
     let mut meter = open(&node.hardware()).unwrap();
@@ -189,12 +202,12 @@ fn a_bmc_that_forbids_everything_has_refused_the_login() {
     (0..5).for_each(|_| assert_fails(watts(&mut *meter), "refused the login"));
     assert_eq!(node.requests(), paths);
 
-    // It is one refusal of a login that has worked, so the pause is a minute.
+    // The BMC has counted two wrong passwords, so there is no retry after a minute.
     let file = fs::read(memory::path(&node.settings.state_dir, &node.bmc.url)).unwrap();
     let mut lockout = serde_json::from_slice::<memory::Stored>(&file).unwrap().lockout;
     let version = files::login(&node.folder.path().join("login")).unwrap().version;
-    assert!(lockout.permit(&version, before + Duration::from_secs(59)).is_err());
-    assert!(lockout.permit(&version, uptime() + Duration::from_secs(60)).is_ok());
+    assert!(lockout.permit(&version, before + Duration::from_secs(3599)).is_err());
+    assert!(lockout.permit(&version, uptime() + Duration::from_secs(3600)).is_ok());
 }
 
 #[test]
