@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use super::settings::{self, Pending, StepUpdate};
 use super::{Figures, Host, Table};
 use crate::config::{Settings, handover, node_file};
-use crate::energy::Moment;
+use crate::energy::{Energy, Moment};
 use crate::gpu::nvml;
 use crate::meter::Hardware;
 use crate::os;
@@ -24,6 +24,8 @@ pub struct Slurmd {
     /// `None` once this is dropped. The lock is never held while a sampler stops.
     running: Arc<Mutex<Option<Running>>>,
     began: Moment,
+    /// The total as last given. A sampler that replaces another starts at zero, until it has loaded the ledger.
+    shown: Energy,
 }
 
 struct Running {
@@ -49,7 +51,7 @@ impl Slurmd {
             let _ =
                 os::spawn("settings", move || apply_late(pending, &running)).inspect_err(report_late_failure);
         }
-        Self { running, began: os::now() }
+        Self { running, began: os::now(), shown: Energy::ZERO }
     }
 
     pub fn settings(&self) -> Settings {
@@ -63,13 +65,15 @@ impl Slurmd {
             sampler.refresh();
         }
         let now = os::now();
-        sampler.read(|ledger| Figures {
-            energy: ledger.total(now),
+        let figures = sampler.read(|ledger| Figures {
+            energy: ledger.total(now).max(self.shown),
             power: ledger.power(now),
             mean_power: ledger.mean_power(now),
             read_at: ledger.read_at(),
             began: Some(self.began),
-        })
+        });
+        self.shown = figures.energy;
+        figures
     }
 }
 
