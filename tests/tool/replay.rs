@@ -24,7 +24,7 @@ fn a_program_gets_json_from_a_trace_on_stdin_and_warnings_stay_out_of_it() {
     let trace =
         node.write("trace.csv", format!("{MINIMAL}13,fan_rpm,fan0,9000\n13,failure,dcmi,it is busy\n"));
     let ended = Ran::of(sjoule(&node, "replay --json -").stdin(File::open(trace).unwrap()));
-    ended.ended(0, "warning: skipped what this release does not know: the kind `fan_rpm`");
+    ended.ended(0, "warning: skipped what this release does not know: the kind `fan_rpm` (line ");
     let found = ended.json();
     assert_eq!(found["joules"], 3400);
     assert_eq!(found["learned"]["gives_total"], false);
@@ -56,7 +56,14 @@ fn a_comparison_is_saved_with_its_load_as_a_step() {
     ran(&node, "compare --idle 80000 --trace missing/t.csv").ended(1, "cannot write missing/t.csv");
     let earlier = node.write("t.csv", "kept");
     symlink(&earlier, node.path("link.csv")).unwrap();
-    ran(&node, "compare --idle 80000 --trace link.csv").ended(1, "cannot write link.csv");
+    ran(&node, "compare --idle 80000 --trace link.csv")
+        .ended(1, "cannot write link.csv: it is a symbolic link");
+    if nix::unistd::geteuid().is_root() {
+        let foreign = node.write("foreign.csv", "kept");
+        std::os::unix::fs::chown(&foreign, Some(65534), None).unwrap();
+        ran(&node, "compare --idle 80000 --trace foreign.csv").ended(1, "it belongs to another user");
+        assert_eq!(fs::read_to_string(foreign).unwrap(), "kept");
+    }
     assert_eq!(fs::read_to_string(&earlier).unwrap(), "kept");
     install_script(&node, "load", "sleep 3");
     ran(&node, "compare --idle 2 --trace t.csv -- load");

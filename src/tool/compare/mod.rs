@@ -10,8 +10,8 @@ mod verdict;
 
 use std::ffi::OsString;
 use std::fs::{File, Permissions};
-use std::io::{self, Write};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::io::Write;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -24,6 +24,7 @@ use self::recorder::Recorder;
 use self::trace::{Attempt, Trace};
 use self::verdict::Verdict;
 use super::{FAILURE, Outcome, SUCCESS, child, output, process, quantity, setup};
+use crate::config::files::is_trusted_user;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -102,18 +103,27 @@ pub fn run(arguments: &Arguments) -> Outcome {
 }
 
 /// Fine readings of power can show what a job computes. And root may write in a folder where others can put a link.
-fn create_private(path: &Path) -> io::Result<File> {
+fn create_private(path: &Path) -> anyhow::Result<File> {
     const MODE: u32 = 0o600;
+    ensure!(
+        !path.is_symlink(),
+        "it is a symbolic link, which may lead to a file that others can read; name the file itself"
+    );
     let file = File::options()
-        .write(true)
+        .append(true)
         .create(true)
-        .truncate(true)
         .mode(MODE)
         .custom_flags(OFlag::O_NOFOLLOW.bits())
         .open(path)?;
-    // A file that was there keeps its mode. A device should.
-    if file.metadata()?.is_file() {
+    // A file that was there keeps its owner and its mode. A device should.
+    let metadata = file.metadata()?;
+    if metadata.is_file() {
+        ensure!(
+            is_trusted_user(metadata.uid()),
+            "it belongs to another user, who must not see fine readings; name a new file"
+        );
         file.set_permissions(Permissions::from_mode(MODE))?;
+        file.set_len(0)?;
     }
     Ok(file)
 }

@@ -72,7 +72,7 @@ fn replay(input: impl Read, timeline: Option<Timeline>) -> anyhow::Result<(Playe
     table.unknown_columns().for_each(|title| unknown.note("column", title));
     let (mut last_line, mut cut_short) = (1, None);
     while let Some(row) = table.next_row()? {
-        last_line = row.line;
+        (last_line, unknown.line) = (row.line, row.line);
         if row.is_blank() {
             continue;
         }
@@ -86,11 +86,11 @@ fn replay(input: impl Read, timeline: Option<Timeline>) -> anyhow::Result<(Playe
     }
     ensure!(player.first.is_some(), "line {last_line}: the trace ends before its first reading or step");
     player.finish();
-    let warnings = cut_short.into_iter().chain(warnings(&player, &unknown)).collect();
+    let warnings = cut_short.into_iter().chain(warnings(&player, &unknown.list())).collect();
     Ok((player, warnings))
 }
 
-fn warnings(player: &Player, Unknown(unknown): &Unknown) -> Vec<String> {
+fn warnings(player: &Player, unknown: &[String]) -> Vec<String> {
     let steps = &player.steps;
     let endless: Vec<_> =
         steps.all.iter().filter(|step| step.ended.is_none()).map(|step| &step.name).collect();

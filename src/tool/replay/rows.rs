@@ -1,12 +1,13 @@
 //! What each row of a trace means.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 
 use super::learned;
 use super::table::{Column, Row};
+use crate::config::Settings;
 use crate::energy::{
     Counter, Coverage, Energy, Fault, FaultKind, Moment, Odometer, Part, Power, Reading, Sample, Value, Wrap,
 };
@@ -27,13 +28,21 @@ const MOST_UNKNOWN: usize = 6;
 
 /// What a trace has that this release does not know, such as "the kind `fan_rpm`".
 #[derive(Default)]
-pub struct Unknown(pub BTreeSet<String>);
+pub struct Unknown {
+    /// The line that is being read, and the first one on which each was found.
+    pub line: u64,
+    found: BTreeMap<String, u64>,
+}
 
 impl Unknown {
     pub fn note(&mut self, what: &str, name: &str) {
-        if self.0.len() < MOST_UNKNOWN {
-            self.0.insert(format!("the {what} `{}`", shortened(name, 40)));
+        if self.found.len() < MOST_UNKNOWN {
+            self.found.entry(format!("the {what} `{}`", shortened(name, 40))).or_insert(self.line.max(1));
         }
+    }
+
+    pub fn list(&self) -> Vec<String> {
+        self.found.iter().map(|(what, line)| format!("{what} (line {line})")).collect()
     }
 }
 
@@ -87,8 +96,14 @@ fn item(row: &Row, unknown: &mut Unknown) -> anyhow::Result<Option<Item>> {
         "release_gpus" => Item::ReleaseGpus,
         "deactivate" => Item::Deactivate(name(row)?),
         "forget" => Item::Forget(name(row)?),
-        "recent" => recent(row, unknown)?,
-        "failure" => failure(row, unknown)?,
+        "recent" | "failure" => {
+            let details = details(row, unknown)?;
+            if let Some(of) = details.of.as_deref().filter(|of| !is_channel(of)) {
+                unknown.note("detail", &format!("of={of}"));
+                return Ok(None);
+            }
+            if kind == "recent" { recent(row, &details)? } else { failure(row, &details)? }
+        }
         "warning" => {
             let warning = Some(row.text(Column::Value).into());
             Item::Reading(name(row)?, Reading { warning, ..Reading::new(Coverage::default(), Vec::new()) })
@@ -157,6 +172,11 @@ fn setting(row: &Row, unknown: &mut Unknown) -> anyhow::Result<Option<Item>> {
     };
     // A spreadsheet may have given a number a decimal comma.
     let value = row.number(Column::Value).map_or_else(|_| row.text(Column::Value).into(), |n| n.to_string());
+    // Without the setting, a replay takes a meter of any name.
+    if key == "EnergySource" && !Settings::parse(|name| (name == key).then(|| value.clone())).1.is_empty() {
+        unknown.note("setting", &format!("{key}={value}"));
+        return Ok(None);
+    }
     Ok(Some(Item::Setting(key.into(), value)))
 }
 
@@ -176,20 +196,20 @@ fn sample(row: &Row, of: &str, unit: &str, unknown: &mut Unknown) -> anyhow::Res
     channel(row, of, Ok(value), &details).map(|(meter, reading)| Item::Reading(meter, reading))
 }
 
-fn recent(row: &Row, unknown: &mut Unknown) -> anyhow::Result<Item> {
-    let (power, details) = (watts(row.number(Column::Value)?)?, details(row, unknown)?);
+fn recent(row: &Row, details: &Details) -> anyhow::Result<Item> {
+    let power = watts(row.number(Column::Value)?)?;
     let of = details.of.as_deref().context("the detail `of` is missing")?;
-    channel(row, of, Ok(Value::watts(power)), &details).map(|(meter, reading)| Item::Recent(meter, reading))
+    channel(row, of, Ok(Value::watts(power)), details).map(|(meter, reading)| Item::Recent(meter, reading))
 }
 
-fn failure(row: &Row, unknown: &mut Unknown) -> anyhow::Result<Item> {
-    let (name, details, cause) = (name(row)?, details(row, unknown)?, row.text(Column::Value));
+fn failure(row: &Row, details: &Details) -> anyhow::Result<Item> {
+    let (name, cause) = (name(row)?, row.text(Column::Value));
     let fault = Fault::new(details.fault, if cause.is_empty() { "it gave no reading" } else { &cause });
     // A trace without details may name one of RAPL's zones.
     let zone = name.starts_with("package-").then(|| if name.ends_with("dram") { "memory" } else { "cpu" });
     match details.of.as_deref().or(zone) {
         Some(of) => {
-            channel(row, of, Err(fault), &details).map(|(meter, reading)| Item::Reading(meter, reading))
+            channel(row, of, Err(fault), details).map(|(meter, reading)| Item::Reading(meter, reading))
         }
         None => Ok(Item::Failure(name, fault)),
     }
@@ -241,8 +261,11 @@ fn details(row: &Row, unknown: &mut Unknown) -> anyhow::Result<Details> {
                 details.busy =
                     Some(["no", "yes"].iter().position(|&word| word == text).with_context(bad)? > 0)
             }
-            "fault" => details.fault = FAULTS.iter().find(|(word, _)| *word == text).with_context(bad)?.1,
-            "of" => details.of = Some(is_channel(text).then(|| text.into()).with_context(bad)?),
+            "fault" => match FAULTS.iter().find(|(word, _)| *word == text) {
+                Some(&(_, kind)) => details.fault = kind,
+                None => unknown.note("detail", word),
+            },
+            "of" => details.of = Some(text.into()),
             _ => unknown.note("detail", key),
         }
     }

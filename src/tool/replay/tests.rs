@@ -215,7 +215,7 @@ fn what_was_learned_is_read_as_it_was_written() {
         cpu: gain(1.123_456, 0.01, 50),
         gpus: gain(0.08, 0.2, 7),
         fans: gain(-0.002, 0.03, 20),
-        rest: Some(Power::from_watts(-12.5)),
+        rest: None,
     };
     let learned = Learned { fit, responses: [("dcmi".into(), response)].into(), follows_gpus: Some(false) };
     let items =
@@ -240,6 +240,20 @@ fn what_a_later_release_adds_is_skipped_with_one_warning() {
         ["rack", "clock", "fan_rpm", "EnergyNew", "pump"].iter().all(|name| warning.contains(name)),
         "{warning}"
     );
+}
+
+#[test]
+fn a_later_releases_meters_and_faults_are_skipped_with_their_lines() {
+    let (start, rest) = (
+        "seconds,kind,name,value,details\n",
+        "0,node_watts,new,400,\n0,begin,1.0,,\n2,node_watts,new,400,\n2,end,1.0,,\n",
+    );
+    let later = "0,setting,EnergySource,new,\n0,recent,nic0,9,of=nic\n0,failure,xcc,it is hot,fault=hot\n";
+    let trace = format!("{start}{later}{rest}");
+    assert_eq!(charges(&trace), charges(&format!("{start}{rest}")));
+    let [warning] = &played(&trace).1[..] else { panic!() };
+    let skipped = ["`EnergySource=new` (line 2)", "`of=nic` (line 3)", "`fault=hot` (line 4)"];
+    assert!(skipped.iter().all(|what| warning.contains(what)), "{warning}");
 }
 
 #[test]
