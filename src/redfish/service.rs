@@ -142,19 +142,20 @@ impl Resources for Requests<'_> {
             }
         }
         // After a 403 for everything, one request is enough to tell whether the login is still refused.
-        let is_checked = link != CHASSIS && lockout.was_refused_with(403);
-        let check = if is_checked { client.get(CHASSIS, Some(&login)).map(drop) } else { Ok(()) };
-        let is_refused = check.is_err();
-        let mut outcome = check.and_then(|()| client.get(link, Some(&login)));
+        if link != CHASSIS && lockout.was_refused_with(403) {
+            self.get(CHASSIS)?;
+            return self.get(link);
+        }
+        let mut outcome = client.get(link, Some(&login));
         // A BMC closes an idle connection when it likes, also just as it is used.
         if lockout.is_accepted() && matches!(outcome, Err(Error::Connection { .. })) {
             outcome = client.get(link, Some(&login));
         }
         // bmcweb gives 403 for a resource that the account's role may not read, and others give it for a wrong
         // password. A resource that every role may read tells which it was.
-        if matches!(outcome, Err(Error::LoginRefused(403))) && link != CHASSIS && !is_refused {
+        if matches!(outcome, Err(Error::LoginRefused(403))) && link != CHASSIS {
             let check = client.get(CHASSIS, Some(&login));
-            // A login that has worked has used up its early retry if the BMC refuses both.
+            // The BMC counts both requests, so the second replaces the retry after a minute.
             let is_second_try = lockout.is_accepted() && matches!(check, Err(Error::LoginRefused(_)));
             lockout.record(if check.is_ok() { &check } else { &outcome }, uptime());
             if is_second_try {
