@@ -56,9 +56,14 @@ fn a_file_that_is_slow_to_read_applies_to_slurmd_and_its_steps_once_it_has_been_
         slurm.node.write("/etc/fault", "stuck");
         let mut slurmd = slurm.slurmd_at(400);
         assert!(shows(&mut slurm.slurmstepd(&slurmd), "EnergyCalibration=1"));
+        wait_until("the node has used 1500 J", || {
+            slurmd.call("update");
+            slurmd.energy(Get::NodeEnergyUp).joules >= 1500
+        });
 
         slurm.node.write("/etc/fault", "");
         slurmd.await_watts(800);
+        assert!(slurmd.energy(Get::NodeEnergyUp).joules >= 1500, "the node's total fell");
         assert!(shows(&mut slurmd, "EnergyCalibration=2"));
         let mut slurmstepd = slurm.slurmstepd(&slurmd);
         assert!(shows(&mut slurmstepd, &format!("EnergyStateDir={}", folder.display())));

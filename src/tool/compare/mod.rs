@@ -11,7 +11,7 @@ mod verdict;
 use std::ffi::OsString;
 use std::fs::{File, Permissions};
 use std::io::Write;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -117,11 +117,11 @@ fn create_private(path: &Path) -> anyhow::Result<File> {
         .open(path)?;
     // A file that was there keeps its owner and its mode. A device should.
     let metadata = file.metadata()?;
+    ensure!(
+        is_trusted_user(metadata.uid()) || metadata.file_type().is_char_device(),
+        "it belongs to another user, who must not see fine readings; name a new file"
+    );
     if metadata.is_file() {
-        ensure!(
-            is_trusted_user(metadata.uid()),
-            "it belongs to another user, who must not see fine readings; name a new file"
-        );
         file.set_permissions(Permissions::from_mode(MODE))?;
         file.set_len(0)?;
     }
