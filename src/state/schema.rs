@@ -36,6 +36,7 @@ enums! {
     Coverage { 0: WholeNode, 1: Processors, 2: Gpu(device) }
     FaultKind { 0: Absent, 1: Unsupported, 2: Failing, 3: Unreachable, 4: Denied }
     GpuPolicy { 0: Auto, 1: Included, 2: Separate, 3: Ignore }
+    Held { 0: Watts(power), 1: Counter(energy), 2: Jump(energy) }
     Part { 0: Whole, 1: Cpu, 2: Memory, 3: Gpu(name), 4: Label(name) }
     Status { 0: Unprobed, 1: Present, 2: Absent, 3: Failing }
 }
@@ -92,7 +93,6 @@ structs! {
         0: key, 1: part, 2: counted, 3: history, 4: power, 5: lowest, 6: highest, 7: counter,
         10: odometer, 11: missing_since, 12: lost_at, 13: released, 14: shown, 15: booked, 16: held,
     } [retired 8, 9]
-    Held { 0: at, 1: energy, 2: power, 3: is_jump }
     Booked { 0: total, 1: since, 2: estimated, 3: without_gpus }
     CounterTracker { 0: raw, 1: changed_at, 2: first_seen, 3: last_seen, 4: timed, 5: tick, 6: ticks } [retired 7]
     History { 0: points, 1: open_edge }
@@ -106,7 +106,7 @@ structs! {
     Basis { 0: active, 1: meter, 2: modelled, 3: fast, 5: added, 6: gpus_added } [retired 4 => release02::covered]
     Model { 0: gains, 1: rest, 2: least, 3: unread }
     Parts { 0: cpu, 1: gpus }
-    Learned { 0: fit, 1: responses, 2: follows_gpus }
+    Learned { 0: fit, 1: responses, 2: follows_gpus, 3: rapl_reads_high }
     Fit { 0: cpu, 1: gpus, 2: fans, 3: rest }
     Gain { 0: value, 1: doubt, 2: seen }
     Response { 0: window, 1: delay, 2: refresh, 3: resolution, 4: noise }

@@ -19,6 +19,7 @@ pub struct Learned {
     pub responses: BTreeMap<String, Response>,
     /// The verdict on whether the node's meter covers the GPUs, if there is one.
     pub follows_gpus: Option<bool>,
+    pub rapl_reads_high: bool,
 }
 
 /// How the node's meter depends on the fast meters.

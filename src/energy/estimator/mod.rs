@@ -17,7 +17,7 @@ pub mod learned;
 pub mod load_history;
 mod revision;
 pub mod standstill;
-mod unread_gpus;
+pub mod unread_gpus;
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -120,8 +120,8 @@ impl Estimator {
         }
     }
 
-    /// Learns anew, because the GPUs were taken to be covered and are not, or the reverse. The figures until now were
-    /// explained in other ways, which have bent the fit, and the window too unless work on the processors has shown it.
+    /// Learns anew, because the GPUs were taken to be covered and are not, or the reverse. Under the wrong assumption,
+    /// only work on the processors can have taught the right gain and window, so all else is dropped.
     pub fn restart(&mut self, covers_gpus: bool, has_window: bool) {
         let fit = Fit { cpu: self.fit.cpu.filter(|gain| gain.is_learned()), ..Fit::default() };
         let untimed = Response { window: None, delay: None, ..self.response };
@@ -231,7 +231,7 @@ impl Estimator {
             &self.history,
             &mut self.response,
         );
-        // The figure adds the time around the middle of its window to what has been seen.
+        // A figure shows the work around the middle of its window best, so only that counts as seen.
         let (best, time) = (self.bank.best(), passed.min(refresh.max(USUAL_REFRESH)));
         let (window, span) = (best.window(&figure), time.as_secs_f64().max(SHORTEST_WINDOW));
         let end = figure.at.seconds() - best.state[DELAY].max(0.0) - (window - span).max(0.0) / 2.0;
@@ -243,16 +243,17 @@ impl Estimator {
         self.belief = self.bank.belief();
         self.fit = self.belief.fit(seen);
 
+        let (revision, middle) =
+            (&mut self.revision, (window + figure.age.as_secs_f64()) / 2.0 + best.state[DELAY]);
+        let shown = Moment::from_seconds(figure.at.seconds() - middle);
+        if passed > 2 * refresh + LONGEST_GAP {
+            revision.skip_to(shown - refresh);
+        }
         // A surprising figure is billed only when another has confirmed it.
         if best.is_surprised() {
             return;
         }
-        let revision = &mut self.revision;
-        let middle = (window + figure.age.as_secs_f64()) / 2.0 + best.state[DELAY];
-        revision.shown = Moment::from_seconds(figure.at.seconds() - middle);
-        if passed > 2 * refresh + LONGEST_GAP {
-            revision.skip_to(revision.shown - refresh);
-        }
+        revision.shown = shown;
         let covers_all_time =
             window + SHORTEST_WINDOW > COVERS * refresh.as_secs_f64() && !figure.is_counted();
         revision.unexplained = watts.times(trust);
@@ -271,6 +272,7 @@ impl Estimator {
     pub fn revise(&mut self, settled: Moment, least: Parts) -> Vec<Correction> {
         let (belief, fit, idle) = (&self.belief, &self.fit, self.idle.unwrap_or_default());
         let known = Knowledge { belief, cautious: belief.cautious(fit, self.covers_gpus), fit, idle, least };
+        self.revision.skip_to(self.known_from);
         self.revision.revise(&mut self.history, settled, &known)
     }
 }

@@ -15,6 +15,9 @@ const LONGEST_DOUBT: Duration = Duration::from_secs(120);
 /// The errors of the figures' times cancel out only over about this long, so they go to no step that is younger.
 const LONG_RUN: Duration = Duration::from_secs(60);
 
+/// Each correction walks all steps, so one of less than this part waits until a figure has shown its time.
+const NEGLIGIBLE: f64 = 0.003;
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Revision {
     /// The charges up to `revised` are final. The figures have shown the time up to `shown`.
@@ -56,7 +59,8 @@ impl Revision {
         history.revise(self.revised, settled, |Stretch { from, to, terms, charged }| {
             let (time, load, [.., heat]) = (to.since(from), load_of(terms), terms);
             let mut model = known.cautious.model(heat, known.least);
-            if from + time / 2 <= self.shown {
+            let is_shown = from + time / 2 <= self.shown;
+            if is_shown {
                 let [cpu, gpus] = is_at_work(load, known.idle, model.power(load).as_f64());
                 let is_new = |gain: Option<Gain>| gain.unwrap_or_default().is_new();
                 let is_in_doubt = (cpu && is_new(known.fit.cpu)) || (gpus && is_new(known.fit.gpus));
@@ -64,16 +68,20 @@ impl Revision {
                     model = known.belief.model(heat, known.least);
                     self.revised = if from <= self.revised { to } else { self.revised };
                 }
-                match (is_in_doubt, to > self.reached) {
-                    (true, _) => {}
-                    (false, true) => {
-                        (model.rest, untimed) = (model.rest + self.unexplained, untimed + self.untimed * time)
-                    }
-                    (false, false) => return Energy::ZERO,
-                }
+                // What the fit leaves unexplained is charged once, with the first figure that shows this time.
+                let is_first = to > self.reached;
                 self.reached = self.reached.max(to);
+                if !is_in_doubt {
+                    if !is_first {
+                        return Energy::ZERO;
+                    }
+                    (model.rest, untimed) = (model.rest + self.unexplained, untimed + self.untimed * time);
+                }
             }
             let change = model.power(load) * time - charged;
+            if !is_shown && change.as_f64().abs() < NEGLIGIBLE * charged.as_f64() {
+                return Energy::ZERO;
+            }
             corrections.push(Correction::new(from, change));
             change
         });

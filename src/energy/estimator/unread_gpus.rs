@@ -15,13 +15,26 @@ use crate::energy::{Moment, Power};
 pub struct Checkpoint {
     bank: Bank,
     fit: Fit,
+    gpus: Gpus,
+}
+
+/// What is known of the GPUs' power.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Gpus {
+    Read,
+    /// Those that are not read are taken to be idle, so their power can only be higher.
+    Released,
+    /// One is carried forward at its last power, which can be wrong either way.
+    Silent,
 }
 
 impl Estimator {
     /// Notes whether a GPU is unread. When that ends, its work is taken out of the rest again.
-    pub fn note_unread_gpus(&mut self, are_unread: bool, now: Moment) {
-        if are_unread {
-            self.checkpoint.get_or_insert_with(|| Checkpoint { bank: self.bank.clone(), fit: self.fit });
+    pub fn note_unread_gpus(&mut self, gpus: Gpus, now: Moment) {
+        if gpus != Gpus::Read {
+            let new = || Checkpoint { bank: self.bank.clone(), fit: self.fit, gpus };
+            let checkpoint = self.checkpoint.get_or_insert_with(new);
+            checkpoint.gpus = checkpoint.gpus.max(gpus);
             return;
         }
         let work = self.unread_work();
@@ -30,7 +43,6 @@ impl Estimator {
             (self.belief, self.bank, self.fit, self.learned) =
                 (before.bank.belief(), before.bank, before.fit, None);
             self.standstill.iter_mut().for_each(Standstill::forget_loads);
-            self.revision.skip_to(now);
         }
         // A GPU's energy is spread evenly over its gap, so the first figure must lie after that.
         if self.learned.is_none() {
@@ -43,13 +55,15 @@ impl Estimator {
         self.unread_work().and(self.checkpoint.as_ref()).map_or(self.fit, |before| before.fit)
     }
 
-    /// The watts that the fit has gained since the checkpoint, if the meter shows work on the unread GPUs.
+    /// The watts that the fit has gained since the checkpoint, if the meter shows a change on the unread GPUs.
     pub(super) fn unread_work(&self) -> Option<Power> {
         let (before, last) =
             self.checkpoint.as_ref().filter(|before| before.fit.rest.is_some()).zip(self.learned)?;
         let terms = self.bank.best().see(&last, &self.history).terms;
         let [then, now] = [&before.bank, &self.bank].map(|bank| bank.best().expects(terms));
-        // Their work can only raise the rest. If it has fallen, as when the fans slowed down, that stands.
-        (last.watts.max(now) >= then + large_change(then)).then(|| Power::from_watts(now - then))
+        let has_risen = last.watts.max(now) >= then + large_change(then);
+        // Beside idle GPUs, a fall is that of the fans, and stands.
+        let has_fallen = before.gpus == Gpus::Silent && last.watts.min(now) <= then - large_change(then);
+        (has_risen || has_fallen).then(|| Power::from_watts(now - then))
     }
 }

@@ -162,7 +162,7 @@ impl Ledger {
             gives_total: node.basis.modelled,
             fit: Fit { cpu: gain(fit.cpu, false), gpus: gain(fit.gpus, true), rest: Some(model.rest), ..fit },
             response: response.copied().unwrap_or_default(),
-            rapl_reads_high: node.verdicts.rapl_reads_high,
+            rapl_reads_high: node.learned.rapl_reads_high,
         })
     }
 }

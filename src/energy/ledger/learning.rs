@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::Ledger;
 use crate::energy::estimator::Estimator;
+use crate::energy::estimator::unread_gpus::Gpus;
 use crate::energy::meters::MeterState;
 use crate::energy::meters::channel::Channel;
 use crate::energy::node::verdicts::Verdict;
@@ -67,20 +68,21 @@ impl Ledger {
 
     /// Learns from the figures up to the cut at `now`.
     pub(super) fn learn(&mut self, now: Moment) {
-        // The GPUs of an empty node are taken to be idle. Under a step, they are about to be read again.
-        let is_unread = |channel: &Channel| match channel.released {
-            true => self.steps().len() == 0,
-            false => channel.is_lost(now) || channel.read_at() < Some(now - LONGEST_SILENCE),
+        let state = |channel: &Channel| match channel.released {
+            _ if channel.is_lost(now) => Gpus::Silent,
+            true if self.steps().len() == 0 => Gpus::Released,
+            false if channel.read_at() < Some(now - LONGEST_SILENCE) => Gpus::Silent,
+            // Under a step, released GPUs are about to be read again.
+            _ => Gpus::Read,
         };
-        let gpus =
-            self.meters.iter().filter(|meter| meter.is_gpu() && self.node.basis.fast.contains(&meter.name));
-        let are_unread = gpus.flat_map(MeterState::counted).any(is_unread);
         let fast = self.meters.iter().filter(|meter| self.node.basis.fast.contains(&meter.name));
-        let awaited =
-            fast.flat_map(|meter| meter.counted().filter(|channel| !(meter.is_gpu() && is_unread(channel))));
+        let gpus = fast.clone().filter(|meter| meter.is_gpu()).flat_map(MeterState::counted).map(state).max();
+        let awaited = fast.flat_map(|meter| {
+            meter.counted().filter(|channel| !meter.is_gpu() || state(channel) == Gpus::Read)
+        });
         self.extend_load_history(awaited.filter_map(Channel::read_at).min().unwrap_or(now) + FRESH);
         let Some(mut estimator) = self.node.estimator.take() else { return };
-        estimator.note_unread_gpus(are_unread, now);
+        estimator.note_unread_gpus(gpus.unwrap_or(Gpus::Read), now);
         // A verdict holds only from the next cut on, when the basis has followed it.
         let (least, mut has_compared) = (self.node.least(&self.meters), false);
         while let Some((miss, meter)) = estimator.learn().zip(self.node.basis.meter.clone()) {

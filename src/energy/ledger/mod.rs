@@ -90,6 +90,7 @@ impl Ledger {
         self.shown = self.total(now);
         let index = self.index_of(meter);
         self.follow_moved_gpu(index, reading);
+        self.settle_gap_of_gpu(index, asked);
         let (state, basis) = (&self.meters[index], &self.node.basis);
         let is_shaped = basis.meter.as_deref() == Some(meter) && self.node.usable_model().is_some();
         let counter = state.counted().next().filter(|_| is_shaped && state.is_counter());
@@ -217,6 +218,16 @@ impl Ledger {
             self.meters[to].coverage = Some(reading.coverage);
             // The same channels count as before, under other names.
             self.node.basis = Basis::choose(&self.rules, &self.meters, &self.node, self.settled);
+        }
+    }
+
+    /// A GPU's counter gives only its mean over a gap. If the first part of the gap was charged by the node's meter,
+    /// the remainder must be too.
+    fn settle_gap_of_gpu(&mut self, index: usize, at: Moment) {
+        let (meter, basis) = (&self.meters[index], &self.node.basis);
+        let is_behind = |channel: &Channel| !channel.released && channel.read_at() < Some(self.settled);
+        if meter.is_gpu() && basis.modelled && !basis.gpus_added && meter.counted().any(is_behind) {
+            self.settle_all(at);
         }
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::counter::{CounterEvent, CounterTracker, Rejection};
 use super::history::History;
 use super::outliers::Held;
-use crate::energy::{Counter, Energy, EventKind, FRESH, Moment, Odometer, POWER_WINDOW, Part, Power, Value};
+use crate::energy::{Counter, Energy, EventKind, FRESH, Moment, Odometer, Part, Power, Value};
 
 /// A restarted counter shows what its gap used only if that is at most this many times recent power.
 const MOST_RISE: f64 = 10.0;
@@ -29,7 +29,7 @@ pub struct Channel {
     /// `None` for a channel that gives watts.
     pub counter: Option<CounterTracker>,
     /// A value that waits for the next reading.
-    pub held: Option<Held>,
+    pub held: Option<(Held, Moment)>,
     /// The last value of a counter that is too coarse for steps, and the total at that time.
     pub odometer: Option<(Energy, Energy)>,
     /// When it was first found without a good sample, if it has had none since.
@@ -76,37 +76,13 @@ impl Channel {
         &mut self,
         value: Value,
         at: Moment,
-        mut context: Context<'_>,
+        context: Context<'_>,
         events: &mut Vec<EventKind>,
     ) -> Result<(), Rejection> {
         let at = at.max(self.read_at().unwrap_or(at));
         match value {
-            Value::Watts(power, _) if !(Power::ZERO..=context.limit).contains(&power) => {
-                return Err(Rejection::Watts(power));
-            }
-            // A zero would pass for a wrap, and the true value after it for a whole lap.
-            Value::Counter(Counter { energy: Energy::ZERO, .. })
-                if self.counter.as_ref().is_some_and(|tracker| tracker.raw != Energy::ZERO) =>
-            {
-                return Err(Rejection::Zero);
-            }
-            _ => {}
-        }
-        if let Some(held) = self.confirm(value, at, context, events)? {
-            self.take_held(held, (value, at), context, events)?;
-            (self.lost_at, context.expected) = (None, None);
-        }
-        self.held = self.outlier(value, at, context);
-        match (self.held, value) {
-            (Some(Held { is_jump: true, .. }), Value::Counter(Counter { energy: to, .. })) => {
-                return Err(Rejection::Jump {
-                    from: self.counter.as_ref().map_or(to, |tracker| tracker.raw),
-                    to,
-                });
-            }
-            (Some(_), _) => {}
-            (None, Value::Counter(counter)) => self.count(counter, at, context, events)?,
-            (None, Value::Watts(power, odometer)) => self.integrate(power, odometer, at, context),
+            Value::Counter(counter) => self.check_counter(counter, at, context, events)?,
+            Value::Watts(power, odometer) => self.check_watts(power, odometer, at, context, events)?,
         }
         if let Some(power) = self.power {
             (self.lowest, self.highest) =
@@ -119,74 +95,40 @@ impl Channel {
         Ok(())
     }
 
-    /// Takes in a value that the `next` one has confirmed.
-    fn take_held(
+    /// Adds the `gain` that took the counter from `tracker` to its new value.
+    pub(super) fn count(
         &mut self,
-        held: Held,
-        (next, now): (Value, Moment),
-        context: Context<'_>,
-        events: &mut Vec<EventKind>,
-    ) -> Result<(), Rejection> {
-        let (Some((raw, tracker)), Value::Counter(next)) = (held.energy.zip(self.counter.as_ref()), next)
-        else {
-            self.integrate(held.power, None, held.at, context);
-            return Ok(());
-        };
-        let (counter, since) = (Counter { energy: raw, ..next }, self.read_at().unwrap_or(held.at));
-        let context =
-            Context { expected: context.expected.map(|all| all.part(since..now, held.at)), ..context };
-        if held.is_jump {
-            let after = tracker.gain(raw, next, now.since(held.at), context.limit).unwrap_or_default();
-            self.jump(raw, held.at, after.per(now.since(held.at)), context, events);
-            return Ok(());
-        }
-        let time = held.at.since(tracker.changed_at);
-        let gain = tracker.gain(tracker.raw, counter, time, context.limit).unwrap_or_default();
-        self.highest = self.highest.max(gain.per(time.max(POWER_WINDOW / 2)));
-        self.count(counter, held.at, context, events)
-    }
-
-    /// Takes in a value that the counter can have counted up to.
-    fn count(
-        &mut self,
+        mut tracker: CounterTracker,
         counter: Counter,
+        gain: Energy,
         at: Moment,
-        context: Context<'_>,
-        events: &mut Vec<EventKind>,
-    ) -> Result<(), Rejection> {
-        let (expected, before) = (self.expected(at, context), self.power_before());
-        let Some(tracker) = &mut self.counter else {
-            self.begin_or_bridge(at, context);
-            self.counter = Some(CounterTracker::new(counter.energy, at));
-            return Ok(());
-        };
-        if counter.energy == tracker.raw {
-            return tracker.stand(at);
-        }
-        let gain = tracker.gain(tracker.raw, counter, at.since(tracker.changed_at), context.limit);
-        let (gain, event) = tracker.advance(gain.unwrap_or_default(), counter, at, expected);
-        let estimated = matches!(event, Some(CounterEvent::Lapped | CounterEvent::Resumed));
-        // Where within a coarse counter's tick its energy was used is unknown, edge or no edge.
-        let edges = if tracker.is_coarse() { &[] } else { context.edges };
-        self.history.add(tracker.changed_at, gain, estimated, edges, before);
-        events.extend(event.map(EventKind::Counter));
-        self.power = self.history.power().map(|power| power.min(context.limit)).or(self.power);
-        Ok(())
-    }
-
-    /// Goes on from the value `to` that the counter has jumped to. `after` is the power that it showed from there.
-    fn jump(
-        &mut self,
-        to: Energy,
-        at: Moment,
-        after: Power,
         context: Context<'_>,
         events: &mut Vec<EventKind>,
     ) {
-        let from = self.counter.as_ref().map_or(to, |tracker| tracker.raw);
-        self.counter.iter_mut().for_each(|tracker| tracker.restart(to, at));
-        let may_be_spike = to < from && !self.released && !self.may_have_restarted(to, at, after);
-        if may_be_spike && self.history.take_back(at, from - to) {
+        let (gain, event) = tracker.advance(gain, counter, at, self.expected(at, context));
+        let estimated = matches!(event, Some(CounterEvent::Lapped | CounterEvent::Resumed));
+        // Where within a coarse counter's tick its energy was used is unknown, edge or no edge.
+        let edges = if tracker.is_coarse() { &[] } else { context.edges };
+        self.history.add(tracker.changed_at, gain, estimated, edges, self.power_before());
+        events.extend(event.map(EventKind::Counter));
+        self.power = self.history.power().map(|power| power.min(context.limit)).or(self.power);
+        self.counter = Some(tracker);
+    }
+
+    /// Follows a counter that jumped from `tracker` to the value `to`, and had gained `since` by `now`.
+    pub(super) fn jump(
+        &mut self,
+        tracker: CounterTracker,
+        (to, at): (Energy, Moment),
+        (since, now): (Energy, Moment),
+        context: Context<'_>,
+        events: &mut Vec<EventKind>,
+    ) {
+        let may_be_spike =
+            to < tracker.raw && !self.released && !self.may_have_restarted(to, at, since.per(now.since(at)));
+        if may_be_spike && self.history.take_back(now, tracker.raw - to - since) {
+            self.power = self.history.power().map(|power| power.min(context.limit)).or(self.power);
+            self.counter = Some(tracker.restarted(to + since, now));
             return events.push(EventKind::Counter(CounterEvent::Retreated));
         }
         // A counter that began again from zero shows the least that the gap can have used. One that
@@ -194,6 +136,7 @@ impl Channel {
         let believable = self.power.map_or(context.limit, |power| power.times(MOST_RISE).min(context.limit));
         let least = if to <= believable * at.since(self.read_at().unwrap_or(at)) { to } else { Energy::ZERO };
         self.history.add(at, self.expected(at, context).max(least), true, context.edges, self.power_before());
+        self.counter = Some(tracker.restarted(to, at));
         // A GPU's counter restarts with its driver, which is usual on an empty node.
         events.extend((!self.released).then_some(EventKind::Counter(CounterEvent::Restarted)));
     }
@@ -210,7 +153,13 @@ impl Channel {
         raw <= power * seen.since(self.read_at().unwrap_or(seen))
     }
 
-    fn integrate(&mut self, power: Power, odometer: Option<Odometer>, at: Moment, context: Context<'_>) {
+    pub(super) fn integrate(
+        &mut self,
+        power: Power,
+        odometer: Option<Odometer>,
+        at: Moment,
+        context: Context<'_>,
+    ) {
         let gap = self.missing_since.take().is_some();
         let Some((last, before)) = self.history.last().zip(self.power) else {
             self.history.begin(context.needed_since.map_or(at, |since| since.min(at)), self.shown, None);
@@ -250,7 +199,8 @@ impl Channel {
     }
 
     /// Starts the history, or carries it on to `at` if the channel gave watts so far.
-    fn begin_or_bridge(&mut self, at: Moment, context: Context<'_>) {
+    pub(super) fn begin_counter(&mut self, raw: Energy, at: Moment, context: Context<'_>) {
+        self.counter = Some(CounterTracker::new(raw, at));
         match self.history.last() {
             Some(_) => self.history.push(at, self.expected(at, context), self.missing_since.is_some(), false),
             None => self.history.begin(at, self.shown, context.needed_since),
@@ -263,8 +213,13 @@ impl Channel {
 
     /// The total at `moment`. After the last reading it is carried forward at recent power.
     pub fn total_at(&self, moment: Moment) -> Energy {
+        self.carried_to(moment, self.lost_at)
+    }
+
+    /// The same, if that estimate stops at `end`.
+    pub fn carried_to(&self, moment: Moment, end: Option<Moment>) -> Energy {
         let Some(last) = self.history.last() else { return self.shown };
-        let until = self.lost_at.map_or(moment, |lost| moment.min(lost));
+        let until = end.map_or(moment, |end| moment.min(end));
         self.history.total_at(moment) + self.power.unwrap_or_default() * until.since(last.at)
     }
 
@@ -294,7 +249,7 @@ impl Channel {
 
     /// A jump counts as a failure instead, so that a counter which stays wrong is not asked at the highest rate.
     pub fn awaits_confirmation(&self) -> bool {
-        self.held.is_some_and(|held| !held.is_jump)
+        self.held.is_some_and(|(held, _)| !matches!(held, Held::Jump(_)))
     }
 
     /// Notes that the channel is left unread while it is idle. It is estimated at its idle power meanwhile.

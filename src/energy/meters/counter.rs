@@ -18,7 +18,7 @@ const BEGUN_ANEW: f64 = 0.05;
 /// Readings that lie further apart cannot time a change.
 const LONGEST_POLL: Duration = Duration::from_secs(2);
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct CounterTracker {
     /// The last value that was believed.
     pub raw: Energy,
@@ -115,8 +115,8 @@ impl CounterTracker {
     }
 
     /// Goes on from a value to which the counter has jumped.
-    pub fn restart(&mut self, raw: Energy, at: Moment) {
-        *self = Self { tick: self.tick, ticks: self.ticks, ..Self::new(raw, at) };
+    pub fn restarted(self, raw: Energy, at: Moment) -> Self {
+        Self { tick: self.tick, ticks: self.ticks, ..Self::new(raw, at) }
     }
 
     /// Takes in a value that is `gain` further on. Returns the energy up to `changed_at`, which is `expected` as far

@@ -51,17 +51,26 @@ impl Node {
         self.model.filter(|_| !self.basis.fast.is_empty())
     }
 
-    /// The fast meters' watts, as `power` gives them for each.
-    fn sum_fast(&self, meters: &[MeterState], power: impl Fn(&MeterState) -> Power) -> Parts {
-        named(meters, &self.basis.fast).fold(Parts::default(), |sum, meter| match meter.is_gpu() {
-            true => Parts { gpus: sum.gpus + power(meter).as_f64(), ..sum },
-            false => Parts { cpu: sum.cpu + power(meter).as_f64(), ..sum },
+    /// The fast meters' watts, as `power` gives them for each channel and the end of its estimate. A lost GPU is
+    /// carried forward for as long as the node's meter shows how far that is off.
+    fn sum_fast(&self, meters: &[MeterState], power: impl Fn(&Channel, Option<Moment>) -> Power) -> Parts {
+        named(meters, &self.basis.fast).fold(Parts::default(), |sum, meter| {
+            let may_end = !meter.is_gpu() || self.basis.meter.is_none();
+            let powers = meter.counted().map(|channel| power(channel, channel.lost_at.filter(|_| may_end)));
+            let watts = powers.sum::<Power>().as_f64();
+            if meter.is_gpu() {
+                Parts { gpus: sum.gpus + watts, ..sum }
+            } else {
+                Parts { cpu: sum.cpu + watts, ..sum }
+            }
         })
     }
 
     /// The fast meters' mean watts from `from` to `to`.
     pub fn load(&self, meters: &[MeterState], from: Moment, to: Moment) -> Parts {
-        self.sum_fast(meters, |meter| (meter.total_at(to) - meter.total_at(from)).per(to.since(from)))
+        self.sum_fast(meters, |channel, end| {
+            (channel.carried_to(to, end) - channel.carried_to(from, end)).per(to.since(from))
+        })
     }
 
     /// The gains that give the least that the node can draw.
@@ -137,8 +146,10 @@ impl Node {
         let is_silent = meter.is_some_and(|meter| meter.is_counter() && meter.health.fault.is_some());
         let own = match sum(&self.basis.fast).and(self.model) {
             Some(model) if self.basis.modelled || is_silent => {
-                model.power(self.sum_fast(meters, |meter| meter.power(now).unwrap_or_default()))
-                    + model.unread
+                let recent = |channel: &Channel, end: Option<Moment>| {
+                    channel.power.filter(|_| end.is_none_or(|end| now < end)).unwrap_or_default()
+                };
+                model.power(self.sum_fast(meters, recent)) + model.unread
             }
             _ if meter.is_none() => {
                 return named(meters, &self.basis.active)

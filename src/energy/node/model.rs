@@ -33,8 +33,9 @@ impl Parts {
 }
 
 impl Model {
-    /// The node's power while the fast meters read `load` watts.
+    /// The node's power while the fast meters read `load` watts, without `unread`.
     pub fn power(&self, load: Parts) -> Power {
-        (self.rest + Power::from_watts(self.gains.times(load))).max(Power::from_watts(self.least.times(load)))
+        let least = Power::from_watts(self.least.times(load)) - self.unread.max(Power::ZERO);
+        (self.rest + Power::from_watts(self.gains.times(load))).max(least)
     }
 }

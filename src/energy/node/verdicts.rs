@@ -39,8 +39,7 @@ pub struct Verdicts {
     moved_at: Moment,
     without_gpus_since: Option<Moment>,
     below_since: Option<Moment>,
-    /// The verdict on RAPL, and since when the gain has spoken against it.
-    pub rapl_reads_high: bool,
+    /// Since when the processors' gain has spoken against the verdict on RAPL.
     disputed_since: Option<Moment>,
 }
 
@@ -60,7 +59,8 @@ pub fn least(learned: &Learned, covers_gpus: bool) -> Parts {
 }
 
 impl Verdicts {
-    /// `covers_gpus` is what the estimator assumes, and `least` is the model's. A verdict on the GPUs is noted in `learned`.
+    /// `covers_gpus` is what the estimator assumes, and `least` is the model's. A verdict on RAPL or the GPUs
+    /// is noted in `learned`.
     pub fn judge(
         &mut self,
         miss: &Miss,
@@ -86,7 +86,13 @@ impl Verdicts {
         // The gain of a meter that only samples a restless load can be far off for minutes.
         let shows_most_time = response.window.is_some() && !response.only_samples();
         let event = gpus
-            .or_else(|| self.judge_rapl(learned.fit.cpu.filter(|_| shows_most_time)?, miss.at))
+            .or_else(|| {
+                self.judge_rapl(
+                    learned.fit.cpu.filter(|_| shows_most_time)?,
+                    miss.at,
+                    &mut learned.rapl_reads_high,
+                )
+            })
             .or_else(|| self.judge_level(miss, least));
         event.map(Verdict::Event)
     }
@@ -128,13 +134,12 @@ impl Verdicts {
         (covers != (before != Some(false))).then_some(EventKind::FollowsGpus(covers))
     }
 
-    fn judge_rapl(&mut self, gain: Gain, now: Moment) -> Option<EventKind> {
+    fn judge_rapl(&mut self, gain: Gain, now: Moment, reads_high: &mut bool) -> Option<EventKind> {
         let (lowest, highest) = gain.bounds();
-        let is_disputed =
-            if self.rapl_reads_high { lowest > AGREES } else { highest < AGREES && lowest > LEFT_OUT };
+        let is_disputed = if *reads_high { lowest > AGREES } else { highest < AGREES && lowest > LEFT_OUT };
         let changes = lasted(&mut self.disputed_since, is_disputed, now) >= PATIENCE;
-        self.rapl_reads_high ^= changes;
-        changes.then_some(EventKind::RaplReadsHigh(self.rapl_reads_high.then_some(gain.value)))
+        *reads_high ^= changes;
+        changes.then_some(EventKind::RaplReadsHigh(reads_high.then_some(gain.value)))
     }
 
     fn judge_level(&mut self, miss: &Miss, least: Parts) -> Option<EventKind> {

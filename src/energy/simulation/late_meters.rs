@@ -106,6 +106,17 @@ fn a_load_that_only_the_nodes_meter_sees_is_charged() {
 }
 
 #[test]
+fn a_load_that_began_at_the_end_of_the_meters_gap_is_not_charged_for_all_of_it() {
+    let mut world = World::learned(Bmc::LATE_WATTS, false, 0.1);
+    let step = world.begin(1, [200.0, 0.0, 0.0]);
+    world.node.mute = world.now + 10.0..world.now + 67.0;
+    world.pass(62.0);
+    world.node.draw(world.now, [0.0, 0.0, 200.0]);
+    world.pass(40.0);
+    assert_within(error(world.end(step)), 0.03);
+}
+
+#[test]
 fn a_mean_over_minutes_does_not_drag_steps_down_whether_or_not_the_meter_says_so() {
     for (window, states_window) in [(300.0, true), (60.0, true), (60.0, false), (30.0, false)] {
         let mut world =

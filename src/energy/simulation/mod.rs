@@ -12,6 +12,8 @@ mod long_run;
 #[cfg(test)]
 mod restless;
 #[cfg(test)]
+mod unread_gpus;
+#[cfg(test)]
 mod verdicts;
 mod work;
 

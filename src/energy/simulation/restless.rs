@@ -5,8 +5,8 @@ use proptest::prelude::*;
 use super::work::Dice;
 use super::*;
 
-const GPU_WORK: Work = [0.0, 2400.0, 0.0];
-const LIGHT_WORK: Work = [30.0, 0.0, 0.0];
+pub const GPU_WORK: Work = [0.0, 2400.0, 0.0];
+pub const LIGHT_WORK: Work = [30.0, 0.0, 0.0];
 
 /// A BMC that renews its watts at least every 10 s.
 pub fn usual_bmc() -> impl Strategy<Value = Bmc> {
@@ -181,56 +181,6 @@ fn a_restart_under_a_loop_does_not_spoil_what_was_learned() {
     world.vary(&mut step, 30.0, GPU_WORK, Shape::TRAINING);
     assert_within(error(world.end(step)), 0.02);
     assert_within(world.run(10.0, LIGHT_WORK), 0.03);
-}
-
-#[test]
-fn a_gpu_that_was_lost_for_a_while_costs_the_next_steps_nothing() {
-    for (bmc, seconds) in
-        [(Bmc::LATE_WATTS, 5.0), (Bmc::LATE_WATTS, 100.0), (Bmc::watts(60.0, 10.0, 0.0), 5.0)]
-    {
-        let mut world = World::learned(bmc, true, 0.1);
-        world.node.gpu_lost = world.now + 149.0 - seconds..world.now + 149.0;
-        assert_within(error(world.run_shaped(150.0, GPU_WORK, Shape::Noise(Dice(1)))), 0.08);
-        (0..3).for_each(|_| assert_within(world.run(10.0, LIGHT_WORK), 0.05));
-        assert!(
-            matches!(world.alarms()[..], [EventKind::Failing(..), EventKind::Recovered]),
-            "{:?}",
-            world.alarms()
-        );
-    }
-}
-
-#[test]
-fn gpu_work_that_begins_while_slurmd_is_down_is_charged_once() {
-    for (bmc, seconds) in
-        [(Bmc::watts(1.0, 1.0, 0.0), 12.0), (Bmc::LATE_WATTS, 40.0), (Bmc::LATE_WATTS, 200.0)]
-    {
-        let mut world = World::learned(bmc, true, 0.1);
-        let mut step = world.begin(1, [0.0; 3]);
-        world.pass(20.0);
-        // A step then reads all meters but the GPUs.
-        world.gpu_found = f64::INFINITY;
-        world.pass(4.0);
-        world.vary(&mut step, seconds, GPU_WORK, Shape::Noise(Dice(1)));
-        world.restart(0.5);
-        world.gpu_found = world.now + 0.3;
-        world.vary(&mut step, 10.0, GPU_WORK, Shape::Noise(Dice(2)));
-        assert_within(error(world.end(step)), 0.03);
-        assert_within(world.run(10.0, LIGHT_WORK), 0.03);
-        assert_within(world.shown.as_f64() / (world.truth(world.now) - world.truth(0.0)) - 1.0, 0.01);
-    }
-}
-
-#[test]
-fn what_an_epilog_runs_on_the_released_gpus_costs_the_next_steps_nothing() {
-    for bmc in [Bmc::LATE_WATTS, Bmc::watts(10.0, 10.0, 1.0), Bmc::watts(5.0, 1.0, 1.0)] {
-        let mut world = World::learned(bmc, true, 0.1);
-        for (watts, seconds) in [(1000.0, 115.0), (-1000.0, 2.0)] {
-            world.node.draw(world.now, [0.0, watts, 0.0]);
-            world.pass(seconds);
-        }
-        (0..3).for_each(|_| assert_within(world.run(5.0, LIGHT_WORK), 0.05));
-    }
 }
 
 #[test]

@@ -217,7 +217,12 @@ fn what_was_learned_is_read_as_it_was_written() {
         fans: gain(-0.002, 0.03, 20),
         rest: None,
     };
-    let learned = Learned { fit, responses: [("dcmi".into(), response)].into(), follows_gpus: Some(false) };
+    let learned = Learned {
+        fit,
+        responses: [("dcmi".into(), response)].into(),
+        follows_gpus: Some(false),
+        ..Learned::default()
+    };
     let items =
         trace::start(&Settings::default()).into_iter().chain(trace::learned::items(&learned, Some("dcmi")));
     let entries: Vec<_> = items.map(|item| Entry { now: ORIGIN, at: ORIGIN, item }).collect();
@@ -250,7 +255,7 @@ fn a_later_releases_meters_and_faults_are_skipped_with_their_lines() {
     );
     let later = "0,setting,EnergySource,new,\n0,recent,nic0,9,of=nic\n0,failure,xcc,it is hot,fault=hot\n";
     let trace = format!("{start}{later}{rest}");
-    assert_eq!(charges(&trace), charges(&format!("{start}{rest}")));
+    assert_eq!(charges(&trace), charges(format!("{start}{rest}")));
     let [warning] = &played(&trace).1[..] else { panic!() };
     let skipped = ["`EnergySource=new` (line 2)", "`of=nic` (line 3)", "`fault=hot` (line 4)"];
     assert!(skipped.iter().all(|what| warning.contains(what)), "{warning}");

@@ -149,6 +149,22 @@ fn a_spike_that_the_next_reading_repeats_is_taken_back() {
 }
 
 #[test]
+fn a_long_spike_is_taken_back_at_slow_polls_and_also_after_a_low_glitch() {
+    let off = |period: f64, offsets: [i64; 8]| {
+        let raw =
+            (0..).zip(offsets).map(|(index, off)| (1_000_000 + 300 * index * period as i64 + off) as u64);
+        counted(period, &Vec::from_iter(raw)) as i64 - 7 * 300 * period as i64
+    };
+    assert_eq!(off(1.0, [0, 0, 0, 8000, 8000, -9000, 0, 0]), 0);
+    assert_eq!(off(2.0, [0, 0, 4000, 4000, 4000, 0, 0, 0]), 0);
+}
+
+#[test]
+fn a_zero_leaves_no_value_that_waits_for_a_reading() {
+    assert!(!after(1.0, [1000, 1300, 9000, 0].map(xcc)).awaits_confirmation());
+}
+
+#[test]
 fn a_young_counter_that_restarts_keeps_its_energy_and_one_that_spiked_does_not() {
     let gpu =
         |period, raw: [u64; 6]| total(&after(period, raw.map(|raw| Value::counter(joules(raw))))).whole();
