@@ -38,6 +38,9 @@ const COARSEST: f64 = 0.03;
 /// Within a second, the load swings by a part of what it is above idle: usually by the first, and for several
 /// figures in a row by up to the second. The fast meters do not show that, and a meter with a short window does.
 const FLICKER: [f64; 2] = [0.05, 0.8];
+/// A meter that is renewed more often than this many seconds hits the same phase of that swing many times in a row,
+/// so each of its figures counts less.
+const QUICK_REFRESH: f64 = 4.0;
 /// It is taken to be at most twice the largest recent change from one figure to the next. With each figure, an
 /// older change counts only this part.
 const CALMING: f64 = 0.7;
@@ -112,7 +115,8 @@ impl Bank {
         let noise = (scatter * watts).powi(2) + step.max(1.0).powi(2) / 12.0;
         let is_sample = !is_new && (response.only_samples() || window < SHORT_WINDOW);
         let repeats = if is_sample { SAME_PHASE * self.best().see(figure, history).unsure } else { 0.0 };
-        let unseen = flicker.powi(2) + figure.doubt.powi(2) + repeats;
+        let run = response.refresh.map_or(1.0, |time| (QUICK_REFRESH / time.as_secs_f64().max(1.0)).max(1.0));
+        let unseen = run * flicker.powi(2) + figure.doubt.powi(2) + repeats;
         for filter in &mut self.filters {
             filter.learn(watts, &filter.see(figure, history), noise + unseen, least_jump, seconds);
         }

@@ -22,6 +22,8 @@ const LEFT_OUT: f64 = 0.4;
 const GPU_PATIENCE: [Duration; 2] = [Duration::from_secs(20), Duration::from_secs(600)];
 /// A meter that shows less than this part of the fast meters' watts, or of their changes, disagrees with them.
 const AGREES: f64 = 0.9;
+/// No node draws less than this part of what its fast meters read. Only a run of unlucky figures can suggest that.
+const LEAST_PART: f64 = 0.6;
 
 #[derive(Debug, PartialEq)]
 pub enum Verdict {
@@ -50,12 +52,16 @@ fn lasted(since: &mut Option<Moment>, holds: bool, now: Moment) -> Duration {
 }
 
 /// The gains that give the least that the node can draw. It draws at least what the fast meters read, until its own
-/// meter is seen to follow them. `covers_gpus` says that there are GPUs, and that they are not added.
+/// meter is seen to follow them, and `LEAST_PART` of that afterwards.
+/// `covers_gpus` says that there are GPUs, and that they are not added.
 pub fn least(learned: &Learned, covers_gpus: bool) -> Parts {
     let cpu_gain = learned.fit.cpu.filter(|gain| gain.is_learned() && gain.value > LEFT_OUT);
     let doubts_gpus = covers_gpus && learned.follows_gpus.is_none();
-    let cpu = cpu_gain.map_or(1.0, |gain| if doubts_gpus { gain.value.min(1.0) } else { 0.0 });
-    Parts { cpu, gpus: doubts_gpus.into() }
+    let part = if doubts_gpus { 1.0 } else { LEAST_PART };
+    Parts {
+        cpu: cpu_gain.map_or(1.0, |gain| part * gain.value.min(1.0)),
+        gpus: if covers_gpus && learned.follows_gpus != Some(false) { part } else { 0.0 },
+    }
 }
 
 impl Verdicts {

@@ -162,6 +162,22 @@ fn a_meter_that_follows_the_load_has_the_last_word_over_rapl() {
 }
 
 #[test]
+fn a_run_of_low_figures_never_makes_the_next_step_free() {
+    let mut world = World::learned(Bmc::watts(1.0, 1.0, 2.0), false, 0.1);
+    let step = world.begin(1, CPU_WORK);
+    world.pass(20.0);
+    for _ in 0..30 {
+        world.node.spike = -400.0;
+        world.pass(1.0);
+    }
+    world.end(step);
+    assert!(world.ledger.node.model.unwrap().rest.as_f64() < -150.0, "the figures were not believed");
+    // RAPL reads 100 W of the node's 150 W.
+    let error = world.run(1.0, [0.0; 3]);
+    assert!(error > -0.65, "{error}");
+}
+
+#[test]
 fn a_node_draws_at_least_its_parts_until_its_meter_is_seen_to_follow_them() {
     let mut world = World::new(Bmc::LATE_WATTS, Some(2.0), false, 0.0);
     world.pass(3.0);
