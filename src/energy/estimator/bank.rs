@@ -38,12 +38,12 @@ const COARSEST: f64 = 0.03;
 /// Within a second, the load swings by a part of what it is above idle: usually by the first, and for several
 /// figures in a row by up to the second. The fast meters do not show that, and a meter with a short window does.
 const FLICKER: [f64; 2] = [0.05, 0.8];
-/// A meter that is renewed more often than this many seconds hits the same phase of that swing many times in a row,
-/// so each of its figures counts less.
-const QUICK_REFRESH: f64 = 4.0;
 /// It is taken to be at most twice the largest recent change from one figure to the next. With each figure, an
 /// older change counts only this part.
 const CALMING: f64 = 0.7;
+/// A meter that is renewed more often than this many seconds hits the same phase of that swing many times in a row,
+/// so each of its figures counts less.
+const QUICK_REFRESH: f64 = 4.0;
 /// A meter that only samples, or whose window is under `SHORT_WINDOW` seconds, can hit the same phase of a loop about
 /// this many times in a row. Once the gains are no longer new, such a run of figures counts only as one.
 const SAME_PHASE: f64 = 20.0;

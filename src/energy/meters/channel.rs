@@ -111,7 +111,7 @@ impl Channel {
         let edges = if tracker.is_coarse() { &[] } else { context.edges };
         self.history.add(tracker.changed_at, gain, estimated, edges, self.power_before());
         events.extend(event.map(EventKind::Counter));
-        self.power = self.history.power().map(|power| power.min(context.limit)).or(self.power);
+        self.update_power(context.limit);
         self.counter = Some(tracker);
     }
 
@@ -127,7 +127,7 @@ impl Channel {
         let may_be_spike =
             to < tracker.raw && !self.released && !self.may_have_restarted(to, at, since.per(now.since(at)));
         if may_be_spike && self.history.take_back(now, tracker.raw - to - since) {
-            self.power = self.history.power().map(|power| power.min(context.limit)).or(self.power);
+            self.update_power(context.limit);
             self.counter = Some(tracker.restarted(to + since, now));
             return events.push(EventKind::Counter(CounterEvent::Retreated));
         }
@@ -139,6 +139,10 @@ impl Channel {
         self.counter = Some(tracker.restarted(to, at));
         // A GPU's counter restarts with its driver, which is usual on an empty node.
         events.extend((!self.released).then_some(EventKind::Counter(CounterEvent::Restarted)));
+    }
+
+    fn update_power(&mut self, limit: Power) {
+        self.power = self.history.power().map(|power| power.min(limit)).or(self.power);
     }
 
     /// The least that the channel is believed to have drawn since its last reading.

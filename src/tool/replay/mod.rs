@@ -70,20 +70,21 @@ fn replay(input: impl Read, timeline: Option<Timeline>) -> anyhow::Result<(Playe
     let (mut table, mut player, mut unknown) =
         (Table::open(input)?, Player::new(timeline), Unknown::default());
     table.unknown_columns().for_each(|title| unknown.note("column", title));
-    let (mut last_line, mut cut_short) = (1, None);
+    let mut cut_short = None;
     while let Some(row) = table.next_row()? {
-        (last_line, unknown.line) = (row.line, row.line);
+        unknown.line = row.line;
         if row.is_blank() {
             continue;
         }
         if row.is_cut_short {
-            cut_short = Some(format!("line {last_line}: the last row is cut short, and is skipped"));
+            cut_short = Some(format!("line {}: the last row is cut short, and is skipped", row.line));
         } else {
             rows::entry(&row, &mut unknown)
                 .and_then(|entry| entry.map_or(Ok(()), |entry| player.take(entry)))
                 .with_context(|| format!("line {}", row.line))?;
         }
     }
+    let last_line = unknown.line.max(1);
     ensure!(player.first.is_some(), "line {last_line}: the trace ends before its first reading or step");
     player.finish();
     let warnings = cut_short.into_iter().chain(warnings(&player, &unknown.list())).collect();
