@@ -30,7 +30,7 @@ pub enum EventKind {
     SpikeDropped,
     /// The node's meter was seen to follow the GPUs' load, or not to.
     FollowsGpus(bool),
-    /// The node's meter reads less than the fast meters, and has not yet been seen to follow the load.
+    /// The node's meter reads clearly less than the least that the node can draw, while the fast meters read `parts`.
     BelowItsParts {
         meter: Power,
         parts: Power,

@@ -10,6 +10,7 @@ use nix::time::ClockId;
 
 use crate::config::Settings;
 use crate::energy::estimator::Estimator;
+use crate::energy::estimator::load_history::LoadHistory;
 use crate::energy::node::model::Parts;
 use crate::energy::simulation::{Bmc, day};
 use crate::energy::{Attribution, Energy, FRESH, Ledger, Moment, Power, Reading, StepId, StepInfo, Value};
@@ -154,7 +155,14 @@ pub fn shares(root: &Path, count: u32) -> impl FnMut() + use<> {
 
 /// All that the estimator does for one reading, with a full history, on a BMC whose watts change each time.
 pub fn estimator() -> impl FnMut() {
-    let mut estimator = Estimator::new(Moment::BOOT, Default::default(), Default::default(), true, false);
+    let mut estimator = Estimator::new(
+        LoadHistory::new(Moment::BOOT),
+        Moment::BOOT,
+        Default::default(),
+        Default::default(),
+        true,
+        false,
+    );
     let load = |second: u32| Parts { cpu: 150.0, gpus: 1500.0 + 1000.0 * (f64::from(second) / 7.0).sin() };
     let mut second = 0;
     let mut read = move || {

@@ -97,8 +97,7 @@ impl Cuts {
     }
 
     fn cut(&mut self, shared: &Shared, at: Moment, uses: Option<&[JobUse]>) {
-        shared.ledger.lock().cut(at, uses);
-        shared.trace.note_cut(at);
+        shared.trace.cut(&mut shared.ledger.lock(), at, uses);
         self.done = self.done.max(at);
     }
 }

@@ -80,7 +80,7 @@ fn describe(kind: &EventKind) -> (Level, String) {
         ),
         EventKind::BelowItsParts { meter, parts } => (
             Level::Warn,
-            format!("it reads {meter}, but the processors and GPUs alone read {parts}; using those until it is seen to follow the load; run `sjoule compare`"),
+            format!("it reads {meter}, but the processors and GPUs alone read {parts}; charging more than it reads; run `sjoule compare`"),
         ),
         EventKind::RaplReadsHigh(Some(gain)) => (
             Level::Warn,

@@ -15,7 +15,6 @@ use crate::energy::meters::MeterState;
 use crate::energy::{Coverage, Fault, GpuDevice, GpuPolicy, Ledger, Moment, RECENT, Status};
 use crate::meter::{self, GPU_FAMILIES, Gpus, Hardware, Link, Meter};
 use crate::os;
-use crate::trace::Item;
 
 /// A stand-in is probed this long before it is needed.
 const NOTICE: Duration = Duration::from_secs(5);
@@ -114,8 +113,7 @@ impl Meters {
             Ok(Found::Reading(reading, requests)) => {
                 log::trace!("{}: {reading}", slot.name);
                 if slot.schedule.answer(asked, answered, Some((&reading, requests))) {
-                    shared.ledger.lock().record(&slot.name, &reading, asked, now);
-                    shared.trace.note(now, asked, || Item::Reading(slot.name.to_string(), reading.clone()));
+                    shared.trace.record(&mut shared.ledger.lock(), &slot.name, &reading, asked, now);
                 }
                 if let Coverage::Gpu(Some(device)) = reading.coverage {
                     self.gpu_pids.insert(device, reading.pids);
@@ -124,8 +122,7 @@ impl Meters {
             Ok(Found::Gpus(gpus)) => {
                 slot.schedule.answer(asked, answered, None);
                 slot.has_found = true;
-                shared.ledger.lock().forget(&slot.name, now);
-                shared.trace.note(now, now, || Item::Forget(slot.name.to_string()));
+                shared.trace.forget(&mut shared.ledger.lock(), &slot.name, now);
                 self.add_gpus(gpus);
             }
             // A slow probe that finds nothing has given its verdict, however late.
@@ -250,8 +247,7 @@ impl Meters {
         if !is_released || self.slots.iter().all(|slot| !matches!(slot.kind, Kind::Gpu)) {
             return Vec::new();
         }
-        ledger.release_gpus();
-        trace.note(now, now, || Item::ReleaseGpus);
+        trace.release_gpus(ledger, now);
         self.gpu_pids.clear();
         let is_free_gpu =
             |slot: &Slot| matches!(slot.kind, Kind::Gpu) && slot.schedule.busy_since().is_none();
@@ -288,8 +284,7 @@ impl Meters {
                     *slot = Slot::new(source.name, slot.kind, &self.hardware);
                 } else {
                     (slot.needed, slot.meter) = (false, None);
-                    ledger.deactivate(source.name, now);
-                    trace.note(now, now, || Item::Deactivate(source.name.into()));
+                    trace.deactivate(ledger, source.name, now);
                 }
             }
         }
@@ -305,8 +300,7 @@ impl Meters {
                 .iter()
                 .filter(|meter| !is_known(meter) && self.slots.iter().all(|slot| *slot.name != meter.name));
             for name in strangers.map(|meter| meter.name.clone()).collect::<Vec<_>>() {
-                ledger.forget(&name, now);
-                trace.note(now, now, || Item::Forget(name));
+                trace.forget(ledger, &name, now);
             }
         }
     }

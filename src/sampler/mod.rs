@@ -25,7 +25,7 @@ mod read_task;
 mod schedule;
 mod selection_log;
 mod state_files;
-mod trace_queue;
+pub mod trace_queue;
 mod tracers;
 mod worker_pool;
 

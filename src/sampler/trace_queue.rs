@@ -1,6 +1,7 @@
-//! Collects what is put into the ledger, while anyone takes a trace. Otherwise a note costs one test of a flag.
+//! The sampler's way to the ledger's inputs. Each method calls the ledger's of the same name, and notes that while anyone
+//! takes a trace. Otherwise a note costs one test of a flag.
 //!
-//! A thread other than the poller makes its notes under the ledger's lock, so that they keep their order.
+//! The notes are made under the ledger's lock, so they keep their order.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -8,7 +9,7 @@ use parking_lot::Mutex;
 
 use crate::config::Settings;
 use crate::energy::meters::MeterState;
-use crate::energy::{Fault, Ledger, Moment, Reading, Sample, Status, StepId, StepInfo, Value};
+use crate::energy::{Fault, JobUse, Ledger, Moment, Reading, Sample, Status, StepId, StepInfo, Value};
 use crate::os;
 use crate::trace::{self, Entry, Item, StepEvent};
 
@@ -26,12 +27,6 @@ impl TraceQueue {
         }
     }
 
-    pub fn note_cut(&self, at: Moment) {
-        if self.is_wanted() {
-            self.note(os::now(), at, || Item::Cut);
-        }
-    }
-
     /// Does nothing for a step that has no account.
     pub fn note_step(&self, ledger: &Ledger, id: StepId, event: StepEvent, at: Moment) {
         if let Some(name) = self.is_wanted().then(|| step_name(ledger, id)).flatten() {
@@ -39,7 +34,34 @@ impl TraceQueue {
         }
     }
 
-    /// Calls [`Ledger::open_account`], and notes what was news to it.
+    pub fn record(&self, ledger: &mut Ledger, meter: &str, reading: &Reading, asked: Moment, now: Moment) {
+        ledger.record(meter, reading, asked, now);
+        self.note(now, asked, || Item::Reading(meter.into(), reading.clone()));
+    }
+
+    pub fn cut(&self, ledger: &mut Ledger, at: Moment, uses: Option<&[JobUse]>) {
+        ledger.cut(at, uses);
+        if self.is_wanted() {
+            self.note(os::now(), at, || Item::Cut);
+        }
+    }
+
+    pub fn release_gpus(&self, ledger: &mut Ledger, now: Moment) {
+        ledger.release_gpus();
+        self.note(now, now, || Item::ReleaseGpus);
+    }
+
+    pub fn deactivate(&self, ledger: &mut Ledger, meter: &str, now: Moment) {
+        ledger.deactivate(meter, now);
+        self.note(now, now, || Item::Deactivate(meter.into()));
+    }
+
+    pub fn forget(&self, ledger: &mut Ledger, meter: &str, now: Moment) {
+        ledger.forget(meter, now);
+        self.note(now, now, || Item::Forget(meter.into()));
+    }
+
+    /// Notes only what was news to the ledger.
     pub fn open_account(&self, ledger: &mut Ledger, info: &StepInfo, at: Moment) -> bool {
         let was_suspended = ledger.accounts.steps.get(&info.id).map(|step| step.suspended);
         let is_news = ledger.open_account(info, at);
@@ -56,13 +78,12 @@ impl TraceQueue {
         is_news
     }
 
-    /// Calls [`Ledger::close_account`], and notes that.
     pub fn close_account(&self, ledger: &mut Ledger, id: StepId, ended: Moment) {
         self.note_step(ledger, id, StepEvent::End, ended);
         ledger.close_account(id, ended);
     }
 
-    /// Calls [`Ledger::fail`], and notes that unless the node simply lacks the meter.
+    /// Notes nothing if the node simply lacks the meter.
     pub fn fail(&self, ledger: &mut Ledger, meter: &str, fault: Fault, now: Moment) {
         let copy = self.is_wanted().then(|| fault.clone());
         ledger.fail(meter, fault, now);
@@ -85,13 +106,14 @@ impl TraceQueue {
 /// What a replay needs to know of the time before `now`.
 pub fn opening(ledger: &Ledger, settings: &Settings, now: Moment) -> Vec<Entry> {
     let mut items = trace::start(settings);
-    items.extend(trace::learned::items(&ledger.node.learned, ledger.node.basis.meter.as_deref()));
     for (&id, step) in &ledger.accounts.steps {
         let Some((name, statement)) = step_name(ledger, id).zip(ledger.statement(id, now)) else { continue };
         items.push(Item::Step(name.clone(), StepEvent::Running(statement.energy)));
         items.extend(step.suspended.then_some(Item::Step(name, StepEvent::Suspend)));
     }
-    items.extend(ledger.meters.iter().filter_map(|meter| recent_power(meter, now)));
+    items.extend(ledger.meters.iter().flat_map(|meter| recent_power(meter, now)));
+    // A ledger forgets the rest when it finds other meters, so this comes after them.
+    items.extend(trace::learned::items(&ledger.node.learned, ledger.node.basis.meter.as_deref()));
     let mut channels = ledger.meters.iter().flat_map(MeterState::counted);
     items.extend(channels.any(|channel| channel.released).then_some(Item::ReleaseGpus));
     // This tells a replay that the trace has its own cuts.
@@ -100,12 +122,13 @@ pub fn opening(ledger: &Ledger, settings: &Settings, now: Moment) -> Vec<Entry> 
 }
 
 /// On an empty node, a trace's first step may begin before any meter is read, and the GPUs are not read at all.
-fn recent_power(meter: &MeterState, now: Moment) -> Option<Item> {
-    let samples = meter.counted().filter_map(|channel| {
-        Some(Sample::counted(&channel.key, channel.part.clone(), Ok(Value::watts(channel.power_at(now)?))))
-    });
-    let reading = Reading::new(meter.coverage?, samples.collect());
-    (meter.health.status() == Status::Present).then(|| Item::Recent(meter.name.clone(), reading))
+fn recent_power(meter: &MeterState, now: Moment) -> impl Iterator<Item = Item> {
+    meter.counted().filter(|_| meter.health.status() == Status::Present).filter_map(move |channel| {
+        let sample =
+            Sample::counted(&channel.key, channel.part.clone(), Ok(Value::watts(channel.power_at(now)?)));
+        let range = channel.lowest.map(|lowest| [lowest, channel.highest]);
+        Some(Item::Recent(meter.name.clone(), Reading::new(meter.coverage?, vec![sample]), range))
+    })
 }
 
 /// Commands under `sjoule run` all have one name in the ledger.

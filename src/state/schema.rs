@@ -73,7 +73,8 @@ structs! {
 structs! {
     Ledger {
         0: rules, 1: next_rules, 2: meters, 4: began, 5: accounts, 6: settled, 7: open, 8: edges, 9: unsurveyed,
-        13: withheld, 14: shown, 15: shown_unallocated, 16: recorded, 17: periods, 18: node, ..events, ..past_shares,
+        13: withheld, 14: shown, 15: shown_unallocated, 16: recorded, 17: periods, 18: node,
+        ..estimator, ..verdicts, ..events, ..past_shares,
     } [retired 3 => release02::node, 10 => release02::booked, 11, 12]
     Rules { 0: order, 1: gpus, 2: attribution, 3: idle, 4: limit, 5: extrapolate, 6: calibration, 7: fusion }
     Interval { 0: to, 2: busy_gpus, 3: tenancies, 4: model } [retired 1 => release02::level]
@@ -102,7 +103,7 @@ structs! {
 
 // Its model of the node.
 structs! {
-    Node { 0: basis, 1: model, 2: learned, ..estimator, ..verdicts }
+    Node { 0: basis, 1: model, 2: learned }
     Basis { 0: active, 1: meter, 2: modelled, 3: fast, 5: added, 6: gpus_added } [retired 4 => release02::covered]
     Model { 0: gains, 1: rest, 2: least, 3: unread }
     Parts { 0: cpu, 1: gpus }

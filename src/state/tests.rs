@@ -139,7 +139,7 @@ fn full_ledger() -> (Ledger, StepInfo) {
         ledger.cut(now, Some(&[usage(1), usage(2)]));
     }
     ledger.meters[0].channels[0].history.open_edge = Some(Default::default());
-    (ledger.events, ledger.past_shares, ledger.node.estimator, ledger.node.verdicts) = Default::default();
+    (ledger.events, ledger.past_shares, ledger.estimator, ledger.verdicts) = Default::default();
     (ledger, suspended)
 }
 

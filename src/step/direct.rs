@@ -144,7 +144,7 @@ impl DirectReader {
                 && found.value.read_at().is_some_and(|read| read + FRESH >= info.id.began);
             // The estimator is not stored, so a step that reads its own ledger back keeps the one that it has.
             if found.value.last_reading() == ledger.last_reading() {
-                found.value.node.estimator = ledger.node.estimator.take();
+                found.value.estimator = ledger.estimator.take();
             }
             (*ledger, self.is_complete) = (found.value, found.is_complete);
         }

@@ -11,7 +11,7 @@ use crate::energy::estimator::learned::Learned;
 pub const FOLLOWS_GPUS: &str = "follows_gpus";
 
 /// The rows whose value is a number, in the order in which they are written.
-pub const QUANTITIES: [(&str, Quantity); 14] = [
+pub const QUANTITIES: [(&str, Quantity); 15] = [
     ("cpu_gain", Quantity::Gain(Load::Cpu)),
     ("cpu_gain_doubt", Quantity::Doubt(Load::Cpu)),
     ("cpu_gain_seen_seconds", Quantity::Seen(Load::Cpu)),
@@ -21,6 +21,7 @@ pub const QUANTITIES: [(&str, Quantity); 14] = [
     ("fan_gain", Quantity::Gain(Load::Fans)),
     ("fan_gain_doubt", Quantity::Doubt(Load::Fans)),
     ("fan_gain_seen_seconds", Quantity::Seen(Load::Fans)),
+    ("rest_watts", Quantity::Rest),
     ("window_seconds", Quantity::Window),
     ("delay_seconds", Quantity::Delay),
     ("refresh_seconds", Quantity::Refresh),
@@ -40,6 +41,7 @@ pub enum Quantity {
     Gain(Load),
     Doubt(Load),
     Seen(Load),
+    Rest,
     Window,
     Delay,
     Refresh,
@@ -72,6 +74,7 @@ impl Quantity {
             Self::Gain(_) => -10.0..=10.0,
             Self::Doubt(_) => 0.0..=10.0,
             Self::Seen(_) | Self::Window | Self::Delay | Self::Refresh => 0.0..=86_400.0,
+            Self::Rest => -1e6..=1e6,
             Self::Resolution => 0.0..=1e6,
             Self::Noise => 0.0..=1.0,
         }
@@ -89,6 +92,7 @@ impl Quantity {
             Self::Gain(load) => Some(gain(load)?.value),
             Self::Doubt(load) => Some(gain(load)?.doubt),
             Self::Seen(load) => Some(seconds(gain(load)?.seen)),
+            Self::Rest => learned.fit.rest.map(Power::as_f64),
             Self::Window => response?.window.map(seconds),
             Self::Delay => response?.delay.map(seconds),
             Self::Refresh => response?.refresh.map(seconds),

@@ -8,7 +8,7 @@ mod write;
 
 pub use self::write::to_csv;
 use crate::config::Settings;
-use crate::energy::{Energy, Fault, FaultKind, Moment, Reading};
+use crate::energy::{Energy, Fault, FaultKind, Moment, Power, Reading};
 
 /// The titles of the columns. A trace needs only the first four.
 #[cfg(feature = "cli")]
@@ -50,8 +50,8 @@ pub struct Entry {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Item {
-    /// A sampler of this release begins to tell, or goes on after a gap. Its settings, what it has learned and its
-    /// running steps follow.
+    /// A sampler of this release begins to tell, or goes on after a gap. Its settings, its running steps, its
+    /// meters' recent watts and what it has learned follow.
     Start(String),
     Setting(String, String),
     Learned(learned::Fact),
@@ -60,8 +60,8 @@ pub enum Item {
     /// So many rows are missing before this one, because their reader was too slow.
     Dropped(u64),
     Reading(String, Reading),
-    /// The watts that a meter's channels showed before the trace, or its gap.
-    Recent(String, Reading),
+    /// The watts that one channel of a meter showed before the trace or its gap, and its lowest and highest so far.
+    Recent(String, Reading, Option<[Power; 2]>),
     Failure(String, Fault),
     Deactivate(String),
     Forget(String),

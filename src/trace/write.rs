@@ -5,7 +5,7 @@ use std::fmt::{self, Write};
 
 use super::learned::{FOLLOWS_GPUS, Fact};
 use super::{Entry, FAULTS, Item, NODE_CHANNEL, PROCESSORS, StepEvent};
-use crate::energy::{Counter, Coverage, Fault, FaultKind, Moment, Part, Reading, Sample, Value};
+use crate::energy::{Counter, Coverage, Fault, FaultKind, Moment, Part, Power, Reading, Sample, Value};
 use crate::text::spreadsheet_text;
 
 #[derive(Default)]
@@ -54,7 +54,7 @@ fn rows(item: &Item) -> Vec<Row<'_>> {
         Item::FollowsGpus(follows) => row("learned", FOLLOWS_GPUS, if *follows { "yes" } else { "no" }),
         Item::Dropped(count) => row("dropped", "", count),
         Item::Reading(meter, reading) => return reading_rows(meter, reading),
-        Item::Recent(meter, reading) => return recent_rows(meter, reading),
+        Item::Recent(meter, reading, range) => return recent_rows(meter, reading, *range),
         Item::Failure(meter, fault) => failure(meter, fault),
         Item::Deactivate(meter) => row("deactivate", meter, ""),
         Item::Forget(meter) => row("forget", meter, ""),
@@ -90,9 +90,12 @@ fn reading_rows<'a>(meter: &'a str, reading: &'a Reading) -> Vec<Row<'a>> {
     rows
 }
 
-fn recent_rows<'a>(meter: &'a str, reading: &'a Reading) -> Vec<Row<'a>> {
+fn recent_rows<'a>(meter: &'a str, reading: &'a Reading, range: Option<[Power; 2]>) -> Vec<Row<'a>> {
     let row = |sample| {
-        let details = vec![format!("of={}", channel_kind(reading.coverage, sample))];
+        let mut details = vec![format!("of={}", channel_kind(reading.coverage, sample))];
+        details.extend(
+            range.map(|[low, high]| format!("lowest={} highest={}", Decimal(low.0), Decimal(high.0))),
+        );
         Row { kind: "recent".into(), details, ..sample_row(meter, reading.coverage, sample) }
     };
     reading.samples.iter().map(row).collect()

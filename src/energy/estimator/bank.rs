@@ -116,14 +116,15 @@ impl Bank {
         let is_sample = !is_new && (response.only_samples() || window < SHORT_WINDOW);
         let repeats = if is_sample { SAME_PHASE * self.best().see(figure, history).unsure } else { 0.0 };
         let run = response.refresh.map_or(1.0, |time| (QUICK_REFRESH / time.as_secs_f64().max(1.0)).max(1.0));
-        let unseen = run * flicker.powi(2) + figure.doubt.powi(2) + repeats;
+        let outdated = if let Kind::Repeated(doubt) = figure.kind { Some(doubt) } else { None };
+        let unseen = run * flicker.powi(2) + outdated.unwrap_or(0.0).powi(2) + repeats;
         for filter in &mut self.filters {
             filter.learn(watts, &filter.see(figure, history), noise + unseen, least_jump, seconds);
         }
         self.weigh(response);
 
         let best = self.best();
-        if figure.kind != Kind::Repeated {
+        if outdated.is_none() {
             let excess = (best.miss.powi(2).min(LOUDEST) - 1.0) * noise / best.variance;
             response.noise = Some(scatter * (NOISE_STEP * excess).exp());
         }

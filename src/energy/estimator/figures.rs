@@ -28,8 +28,6 @@ pub struct Figure {
     /// The time over which it is a mean, if the meter says.
     pub window: Option<Duration>,
     pub kind: Kind,
-    /// The watts by which a repeat can be out of date.
-    pub doubt: f64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -37,8 +35,8 @@ pub enum Kind {
     /// A counter's gain, divided by its time. That time can be off by this much.
     Counted(Duration),
     Changed,
-    /// The same watts as before, which the meter should have renewed since.
-    Repeated,
+    /// The same watts as before, which the meter should have renewed since. If it has not, they are off by this many.
+    Repeated(f64),
     /// The same watts, too soon to say anything new.
     Stale,
 }
@@ -86,7 +84,7 @@ impl Figures {
         let kind = if last.is_none() || change.is_some() {
             Kind::Changed
         } else if at.since(self.taken_at) >= refresh + REFRESH_MARGIN {
-            Kind::Repeated
+            Kind::Repeated(0.0)
         } else {
             Kind::Stale
         };
@@ -94,7 +92,7 @@ impl Figures {
             self.taken_at = at;
         }
         let age = change.map_or(refresh, |(then, _)| at.since(then).min(timed.unwrap_or(SLOWEST_REFRESH)));
-        Figure { at, age, watts: power.as_f64(), window: None, kind, doubt: 0.0 }
+        Figure { at, age, watts: power.as_f64(), window: None, kind }
     }
 
     /// `poll` is the time since the reading before.
@@ -125,6 +123,6 @@ impl Figures {
             .filter(|&window| window >= if is_first { FIRST_SPAN } else { POWER_WINDOW })?;
         self.counted = Some((at, total));
         let watts = (total - before).per(window).as_f64();
-        Some(Figure { at, age: FRESH, watts, window: Some(window), kind: Kind::Counted(doubt), doubt: 0.0 })
+        Some(Figure { at, age: FRESH, watts, window: Some(window), kind: Kind::Counted(doubt) })
     }
 }

@@ -85,7 +85,7 @@ pub struct Estimator {
     pub revision: Revision,
     /// Set while a GPU is unread.
     checkpoint: Option<Checkpoint>,
-    /// From when the history has the true load.
+    /// From when the history has the true load. The fast meters may have had a gap before the first reading.
     known_from: Moment,
 }
 
@@ -95,15 +95,23 @@ fn is_at_work(load: Parts, idle: Parts, watts: f64) -> [bool; 2] {
 }
 
 impl Estimator {
-    /// `has_window` says that the meter is a counter, or states its window.
-    pub fn new(at: Moment, mut fit: Fit, response: Response, covers_gpus: bool, has_window: bool) -> Self {
+    /// The meter is first read `at` this time. `has_window` says that it is a counter, or states its window.
+    pub fn new(
+        history: LoadHistory,
+        at: Moment,
+        mut fit: Fit,
+        response: Response,
+        covers_gpus: bool,
+        has_window: bool,
+    ) -> Self {
+        let end = history.end();
         if fit.gpus.is_some_and(|gain| (gain.value.round() > 0.0) != covers_gpus) {
             (fit.gpus, fit.rest) = (None, None);
         }
         let bank = Bank::new(&fit, &response, covers_gpus, has_window);
         Self {
             belief: bank.belief(),
-            history: LoadHistory::new(at),
+            history,
             bank,
             covers_gpus,
             idle: None,
@@ -116,25 +124,24 @@ impl Estimator {
             learned: None,
             checkpoint: None,
             known_from: at,
-            revision: Revision { revised: at, shown: at, ..Revision::default() },
+            revision: Revision { revised: end, shown: end, ..Revision::default() },
         }
     }
 
     /// Learns anew, because the GPUs were taken to be covered and are not, or the reverse. Under the wrong assumption,
     /// only work on the processors can have taught the right gain and window, so all else is dropped.
-    pub fn restart(&mut self, covers_gpus: bool, has_window: bool) {
+    pub fn restart(&mut self, at: Moment, covers_gpus: bool, has_window: bool) {
         let fit = Fit { cpu: self.fit.cpu.filter(|gain| gain.is_learned()), ..Fit::default() };
         let untimed = Response { window: None, delay: None, ..self.response };
         let response = if fit.cpu.is_some() { self.response } else { untimed };
-        let new = Self::new(self.history.end(), fit, response, covers_gpus, has_window);
-        let old = std::mem::replace(self, new);
-        (self.history, self.idle) = (old.history, old.idle);
+        *self = Self {
+            idle: self.idle,
+            ..Self::new(self.history.clone(), at, fit, response, covers_gpus, has_window)
+        };
     }
 
     /// Returns the time of the reading before, unless the one of `at` is no news.
     pub fn note_reading(&mut self, at: Moment) -> Option<Moment> {
-        // The fast meters may have had a gap before the first reading.
-        self.known_from = if self.read_at == Moment::BOOT { at } else { self.known_from };
         (at > self.read_at).then(|| std::mem::replace(&mut self.read_at, at))
     }
 
@@ -200,7 +207,9 @@ impl Estimator {
         let miss = Miss { moved_at: standstill.since, load_when_moved: standstill.loads[0], unshown, ..miss };
         let fresh = match figure.kind {
             Kind::Stale => None,
-            Kind::Repeated => standstill.doubt().map(|doubt| Figure { doubt, ..figure }),
+            Kind::Repeated(_) => {
+                standstill.doubt().map(|doubt| Figure { kind: Kind::Repeated(doubt), ..figure })
+            }
             _ => unshown.is_none().then_some(figure),
         };
         // If no new figure comes, a surprising one counts as confirmed once the meter has shown it for long.
@@ -268,7 +277,7 @@ impl Estimator {
         Some(Model { rest: model.rest - unread, unread, ..model })
     }
 
-    /// What was charged wrongly up to `settled`, as far as the figures have shown that time.
+    /// What was charged wrongly up to `settled`.
     pub fn revise(&mut self, settled: Moment, least: Parts) -> Vec<Correction> {
         let (belief, fit, idle) = (&self.belief, &self.fit, self.idle.unwrap_or_default());
         let known = Knowledge { belief, cautious: belief.cautious(fit, self.covers_gpus), fit, idle, least };

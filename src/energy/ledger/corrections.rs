@@ -96,7 +96,8 @@ impl Ledger {
             let total = ledger.total_at(channel, role, settled);
             if let Some(Booked { since, estimated, total: booked, .. }) = channel.booked {
                 let next = channel.history.around(since).1;
-                // Between two ticks, the model knows better than a coarse counter when its energy was used.
+                // Between two ticks, the model knows better than a coarse counter when its energy was used. So the
+                // difference goes to no step: none has run since the boot.
                 let is_tick =
                     role == Role::Coarse && next.is_none_or(|next| next.at.since(since) <= STANDSTILL);
                 // A counter that restarted knows its gap no better than the accounts do.
@@ -165,10 +166,10 @@ impl Ledger {
             self.settle_all(now);
         }
         if new.fast != old.fast {
-            (self.node.estimator, self.node.learned.fit.rest) = (None, None);
+            (self.estimator, self.node.learned.fit.rest) = (None, None);
         }
         if new.meter.is_some() && new.meter != old.meter {
-            (self.node.estimator, self.node.verdicts) = Default::default();
+            (self.estimator, self.verdicts) = Default::default();
         }
         // Only a counter that has failed is held against what stands in for it.
         let is_dropped = |name: &String| old.meter.as_ref() == Some(name) && new.meter != old.meter;

@@ -46,7 +46,12 @@ impl Ledger {
 
     /// The node's total. It never falls: after too high an estimate, it waits for the counter.
     pub fn total(&self, now: Moment) -> Energy {
-        self.shown.max(self.energy_until(self.shown_until(now)) - self.withheld)
+        self.total_until(self.shown_until(now))
+    }
+
+    /// The same, carried forward from the last readings to `until`.
+    pub fn total_until(&self, until: Moment) -> Energy {
+        self.shown.max(self.energy_until(until.max(self.settled)) - self.withheld)
     }
 
     fn energy_until(&self, until: Moment) -> Energy {

@@ -3,12 +3,16 @@
 use std::time::Duration;
 
 use super::Ledger;
+use super::settling::Interval;
 use crate::energy::estimator::Estimator;
+use crate::energy::estimator::load_history::LoadHistory;
 use crate::energy::estimator::unread_gpus::Gpus;
 use crate::energy::meters::MeterState;
 use crate::energy::meters::channel::Channel;
+use crate::energy::node::model::Parts;
 use crate::energy::node::verdicts::Verdict;
-use crate::energy::{Event, FRESH, Moment, Status, node};
+use crate::energy::node::{self, Node};
+use crate::energy::{FRESH, Moment, Status};
 
 /// The figures wait this long for a GPU's reading. While slurmd is down, no step reads the GPUs.
 const LONGEST_SILENCE: Duration = Duration::from_secs(3);
@@ -24,20 +28,19 @@ impl Ledger {
         let Some(at) = meter.counted().filter_map(Channel::read_at).min() else { return };
         let covers_gpus = !self.node.basis.gpus_added && self.node.learned.follows_gpus != Some(false);
         let has_window = meter.is_counter() || meter.window.is_some();
-        if self.node.estimator.is_none() {
-            let (fit, response) =
-                (self.node.learned.fit, self.node.learned.responses.get(&meter.name).copied());
+        if self.estimator.is_none() {
+            let learned = &self.node.learned;
+            let response = learned.responses.get(&meter.name).copied().unwrap_or_default();
             let fast = node::channels(&self.meters, &self.node.basis.fast);
-            let start = fast
-                .filter_map(|channel| Some(channel.history.readings().next()?.at.max(self.settled)))
-                .max();
-            self.node.estimator = start.map(|start| {
-                Box::new(Estimator::new(start, fit, response.unwrap_or_default(), covers_gpus, has_window))
+            let start = fast.filter_map(|channel| Some(channel.history.readings().next()?.at)).max();
+            let history = start.map(|start| LoadHistory::new(start.max(self.settled)));
+            self.estimator = history.map(|history| {
+                Box::new(Estimator::new(history, at, learned.fit, response, covers_gpus, has_window))
             });
         }
-        let Some(estimator) = &mut self.node.estimator else { return };
+        let Some(estimator) = &mut self.estimator else { return };
         if estimator.covers_gpus != covers_gpus {
-            estimator.restart(covers_gpus, has_window);
+            estimator.restart(at, covers_gpus, has_window);
         }
         let Some(before) = estimator.note_reading(at) else { return };
         if let Some(counter) = meter.counted().find_map(|channel| channel.counter.as_ref()) {
@@ -53,17 +56,15 @@ impl Ledger {
 
     /// Brings the estimator's history of the load up to the last cut that is not after `until`.
     pub(super) fn extend_load_history(&mut self, until: Moment) {
-        let Some(mut estimator) = self.node.estimator.take() else { return };
-        let history = &mut estimator.history;
+        let Some(history) = self.estimator.as_mut().map(|estimator| &mut estimator.history) else { return };
         history.keep_settled(self.settled);
-        for interval in self.open.iter().take_while(|interval| interval.to <= until) {
-            if interval.to > history.end() {
-                let (from, model) = (history.end(), interval.model.or(self.node.model).unwrap_or_default());
-                let charged = self.node.modelled(&self.meters, model, from, interval.to);
-                history.push(interval.to, self.node.load(&self.meters, from, interval.to), charged);
+        for &Interval { to, model, .. } in self.open.iter().take_while(|interval| interval.to <= until) {
+            let (from, model) = (history.end(), model.or(self.node.model).unwrap_or_default());
+            if to > from {
+                let load = self.node.load(&self.meters, from, to);
+                history.push(to, load, self.node.charge(&self.meters, model, load, from, to));
             }
         }
-        self.node.estimator = Some(estimator);
     }
 
     /// Learns from the figures up to the cut at `now`.
@@ -81,47 +82,42 @@ impl Ledger {
             meter.counted().filter(|channel| !meter.is_gpu() || state(channel) == Gpus::Read)
         });
         self.extend_load_history(awaited.filter_map(Channel::read_at).min().unwrap_or(now) + FRESH);
-        let Some(mut estimator) = self.node.estimator.take() else { return };
+        let Some(estimator) = &mut self.estimator else { return };
         estimator.note_unread_gpus(gpus.unwrap_or(Gpus::Read), now);
         // A verdict holds only from the next cut on, when the basis has followed it.
         let (least, mut has_compared) = (self.node.least(&self.meters), false);
-        while let Some((miss, meter)) = estimator.learn().zip(self.node.basis.meter.clone()) {
-            (self.node.learned.fit, has_compared) = (estimator.lasting_fit(), true);
-            match self.node.verdicts.judge(
-                &miss,
-                &estimator.response,
-                estimator.covers_gpus,
-                least,
-                &mut self.node.learned,
-            ) {
-                Some(Verdict::Event(kind)) => {
-                    self.events.push(Event { meter: meter.clone(), channel: None, kind })
+        let Node { basis, learned, model } = &mut self.node;
+        let meter = self.meters.iter_mut().find(|meter| basis.meter.as_ref() == Some(&meter.name));
+        if let Some(meter) = meter {
+            while let Some(miss) = estimator.learn() {
+                (learned.fit, has_compared) = (estimator.lasting_fit(), true);
+                match self.verdicts.judge(&miss, &estimator.response, estimator.covers_gpus, least, learned) {
+                    Some(Verdict::Event(kind)) => self.events.push(meter.event(None, kind)),
+                    Some(Verdict::Frozen) => meter.frozen_at = meter.power(now),
+                    None => {}
                 }
-                Some(Verdict::Frozen) => {
-                    let index = self.index_of(&meter);
-                    self.meters[index].frozen_at = self.meters[index].power(now);
-                }
-                None => {}
+                learned.responses.insert(meter.name.clone(), estimator.response);
             }
-            self.node.learned.responses.insert(meter, estimator.response);
         }
-
-        if self.node.basis.modelled {
-            estimator
-                .revise(self.settled, least)
-                .into_iter()
-                .for_each(|correction| self.correct_model(correction));
-        } else {
-            estimator.revision.skip_to(self.settled);
-        }
-        self.past_shares.retain(|(to, _)| *to > estimator.revision.revised.max(estimator.history.start()));
         // The estimate of a quick counter's gap stays as it began, until the counter replaces it.
-        if self.node.basis.modelled || has_compared {
-            self.node.model = estimator.model(least).or(self.node.model);
+        if basis.modelled || has_compared {
+            *model = estimator.model(least).or(*model);
         }
-        self.node.estimator = Some(estimator);
+        self.revise(least);
         if has_compared {
             self.review(now);
         }
+    }
+
+    /// Corrects the settled time, as far as the model gave its energy.
+    fn revise(&mut self, least: Parts) {
+        let Some(estimator) = &mut self.estimator else { return };
+        if !self.node.basis.modelled {
+            estimator.revision.skip_to(self.settled);
+        }
+        let corrections = estimator.revise(self.settled, least);
+        let revised = estimator.revision.revised.max(estimator.history.start());
+        corrections.into_iter().for_each(|correction| self.correct_model(correction));
+        self.past_shares.retain(|(to, _)| *to > revised);
     }
 }

@@ -14,10 +14,12 @@ use std::time::Duration;
 use self::periods::Recorded;
 use self::settling::Interval;
 use super::accounts::Accounts;
+use super::estimator::Estimator;
 use super::meters::channel::{Channel, Context};
 use super::meters::{self, MeterState};
 use super::node::Node;
 use super::node::basis::{self, Basis};
+use super::node::verdicts::Verdicts;
 use super::{Coverage, Energy, Event, Fault, Fraction, Health, JobId, Moment, Period, Reading, Rules};
 
 /// New settings wait at most this long for fresh readings. It is the period of the slowest meter on a busy node.
@@ -49,6 +51,9 @@ pub struct Ledger {
     pub recorded: Option<Recorded>,
     /// The periods that wait to be recorded.
     pub periods: Vec<Period>,
+    /// Not stored. They begin anew from what the node has learned.
+    pub estimator: Option<Box<Estimator>>,
+    pub verdicts: Verdicts,
     /// Not stored. The ledger only collects these, since its lock is never held while logging.
     pub events: Vec<Event>,
     /// Not stored. With shares, each job's part of the intervals that the estimator has yet to revise, by their ends.

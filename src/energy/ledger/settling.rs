@@ -105,7 +105,7 @@ impl Ledger {
                 );
             }
         }
-        if self.is_shared() && self.node.basis.modelled && self.node.estimator.is_some() {
+        if self.is_shared() && self.node.basis.modelled && self.estimator.is_some() {
             // A job whose part changed within the interval takes its smallest part of the correction.
             let mut least = BTreeMap::new();
             for &(id, part, _) in &parts {

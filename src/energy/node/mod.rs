@@ -8,8 +8,6 @@ pub mod verdicts;
 
 use self::basis::Basis;
 use self::model::{Model, Parts};
-use self::verdicts::Verdicts;
-use super::estimator::Estimator;
 use super::estimator::learned::Learned;
 use super::meters::channel::Channel;
 use super::meters::{self, MeterState};
@@ -21,9 +19,6 @@ pub struct Node {
     /// The model as of now. `None` until the node's meter has been compared with the fast ones.
     pub model: Option<Model>,
     pub learned: Learned,
-    /// Neither of these is stored.
-    pub estimator: Option<Box<Estimator>>,
-    pub verdicts: Verdicts,
 }
 
 fn named<'a>(
@@ -84,11 +79,27 @@ impl Node {
     }
 
     /// What `model` gives from `from` to `to`.
-    pub fn modelled(&self, meters: &[MeterState], model: Model, from: Moment, to: Moment) -> Energy {
+    fn modelled(&self, meters: &[MeterState], model: Model, from: Moment, to: Moment) -> Energy {
+        self.charge(meters, model, self.load(meters, from, to), from, to)
+    }
+
+    /// The same, if the `load` of that time is at hand.
+    pub fn charge(
+        &self,
+        meters: &[MeterState],
+        model: Model,
+        load: Parts,
+        from: Moment,
+        to: Moment,
+    ) -> Energy {
+        let energy = model.power(load) * to.since(from);
+        if model.unread == Power::ZERO {
+            return energy;
+        }
         let gpus =
             named(meters, &self.basis.fast).filter(|meter| meter.is_gpu()).flat_map(MeterState::counted);
         let read = gpus.filter_map(Channel::read_at).min().unwrap_or(to);
-        model.power(self.load(meters, from, to)) * to.since(from) + model.unread * to.since(read.max(from))
+        energy + model.unread * to.since(read.max(from))
     }
 
     /// The node's energy from `from` to `to`. `model` is that of the time, if there was one.

@@ -149,10 +149,10 @@ impl Verdicts {
     }
 
     fn judge_level(&mut self, miss: &Miss, least: Parts) -> Option<EventKind> {
-        let parts = least.times(miss.load);
         let is_clear = miss.unshown.is_none() && miss.doubt < (1.0 - AGREES) * miss.watts;
-        let is_below = is_clear && miss.watts < AGREES * parts;
-        let [meter, parts] = [miss.watts, parts].map(Power::from_watts);
+        let is_below = is_clear && miss.watts < AGREES * least.times(miss.load);
+        let [meter, parts] =
+            [miss.watts, Parts { cpu: 1.0, gpus: least.gpus.ceil() }.times(miss.load)].map(Power::from_watts);
         (lasted(&mut self.below_since, is_below, miss.at) >= PATIENCE).then(|| {
             self.below_since = None;
             EventKind::BelowItsParts { meter, parts }

@@ -2,7 +2,7 @@
 
 use super::hardware::{Bmc, Losses};
 use super::work::{Dice, Shape};
-use super::{World, error};
+use super::{World, error, error_of_sum};
 
 /// Steps that begin in a node's first ten minutes are not judged.
 const LEARNING: f64 = 600.0;
@@ -59,6 +59,6 @@ pub fn errors(bmc: Bmc, has_gpu: bool, minutes: f64, seed: u64) -> Errors {
     let mut sizes: Vec<_> = judged.clone().map(|step| error(step).abs()).collect();
     sizes.sort_by(f64::total_cmp);
     let [median, most, worst] = [50, 95, 100].map(|percent| sizes[(sizes.len() - 1) * percent / 100]);
-    let sum = error(judged.fold((0.0, 0.0), |sum, step| (sum.0 + step.0, sum.1 + step.1)));
+    let sum = error_of_sum(judged);
     Errors { steps: sizes.len(), median, most, worst, sum, alarms: world.alarms().len() }
 }

@@ -207,6 +207,10 @@ fn error((charge, truth): (f64, f64)) -> f64 {
     charge / truth - 1.0
 }
 
+fn error_of_sum(steps: impl Iterator<Item = (f64, f64)>) -> f64 {
+    error(steps.fold((0.0, 0.0), |sum, step| (sum.0 + step.0, sum.1 + step.1)))
+}
+
 #[cfg(test)]
 impl World {
     /// A node with RAPL, three seconds after slurmd's start.

@@ -18,8 +18,7 @@ fn failures(world: &World) -> usize {
 
 /// The error of the sum of restless steps that run for `seconds`.
 fn error_of_work(world: &mut World, seconds: f64, dice: &mut Dice) -> f64 {
-    let steps = day::work(world, world.now + seconds, dice);
-    error(steps.iter().fold((0.0, 0.0), |sum, (_, step)| (sum.0 + step.0, sum.1 + step.1)))
+    error_of_sum(day::work(world, world.now + seconds, dice).into_iter().map(|(_, step)| step))
 }
 
 proptest! {

@@ -15,7 +15,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use nix::fcntl::OFlag;
 
 use self::analysis::{Analysis, Recording};
@@ -80,7 +80,7 @@ pub fn run(arguments: &Arguments) -> Outcome {
     let (recording, attempts, ending) = record(recorder, arguments)?;
     let saved = trace_file.map(|(mut file, path)| {
         let csv = saved::to_csv(&attempts, &recording.load, &settings);
-        file.write_all(csv.as_bytes()).with_context(|| cannot_write(path))
+        replace_content(&mut file, &csv).with_context(|| cannot_write(path))
     });
     let analysis = Analysis::of(&recording);
     let verdict = Verdict::new(&analysis, &settings);
@@ -105,16 +105,17 @@ pub fn run(arguments: &Arguments) -> Outcome {
 /// Fine readings of power can show what a job computes. And root may write in a folder where others can put a link.
 fn create_private(path: &Path) -> anyhow::Result<File> {
     const MODE: u32 = 0o600;
-    ensure!(
-        !path.is_symlink(),
-        "it is a symbolic link, which may lead to a file that others can read; name the file itself"
-    );
-    let file = File::options()
-        .append(true)
-        .create(true)
-        .mode(MODE)
-        .custom_flags(OFlag::O_NOFOLLOW.bits())
-        .open(path)?;
+    ensure!(path != Path::new("-"), "the comparison itself goes to stdout; name a file");
+    let mut options = File::options();
+    options.append(true).create(true).mode(MODE).custom_flags(OFlag::O_NOFOLLOW.bits());
+    let file = match options.open(path) {
+        Err(_) if path.is_symlink() => {
+            bail!(
+                "it is a symbolic link, which may lead to a file that others can read; name the file itself"
+            )
+        }
+        opened => opened?,
+    };
     // A file that was there keeps its owner and its mode. A device should.
     let metadata = file.metadata()?;
     ensure!(
@@ -123,9 +124,16 @@ fn create_private(path: &Path) -> anyhow::Result<File> {
     );
     if metadata.is_file() {
         file.set_permissions(Permissions::from_mode(MODE))?;
-        file.set_len(0)?;
     }
     Ok(file)
+}
+
+/// An earlier trace is kept until now, in case the comparison is cut short.
+fn replace_content(file: &mut File, csv: &str) -> std::io::Result<()> {
+    if file.metadata()?.is_file() {
+        file.set_len(0)?;
+    }
+    file.write_all(csv.as_bytes())
 }
 
 /// Each meter's name, and its attempts.

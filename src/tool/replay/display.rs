@@ -52,7 +52,7 @@ pub fn json(player: &Player) -> Json<'_> {
         message: &line.message,
     });
     Json {
-        joules: player.ledger.total(player.now).whole(),
+        joules: player.ledger.total_until(player.now).whole(),
         steps: steps.collect(),
         events: events.collect(),
         learned: Learned::of(&player.ledger.summary(player.now)),
@@ -69,13 +69,14 @@ fn level_name(level: Level) -> &'static str {
 
 pub fn text(player: &Player) -> String {
     let (first, summary) = (player.first.unwrap_or(player.now), player.ledger.summary(player.now));
+    let energy = player.ledger.total_until(player.now).as_f64();
     let mut total = format!(
         "The node used {} in {}.",
-        quantity::joules(summary.energy.as_f64()),
+        quantity::joules(energy),
         quantity::duration(player.now.since(first).as_secs_f64().round() as u64),
     );
     if summary.estimated.whole() > 0 {
-        let part = quantity::percent(summary.estimated.as_f64() / summary.energy.as_f64());
+        let part = quantity::percent(summary.estimated.as_f64() / energy);
         total += &format!(" Of that, {part} is estimated.");
     }
     if summary.partial {

@@ -52,6 +52,7 @@ pub fn apply(Fact { quantity, meter, value }: Fact, learned: &mut Learned) -> an
         Quantity::Gain(load) => gain(fit, load).get_or_insert_default().value = value,
         Quantity::Doubt(load) => gain(fit, load).as_mut().with_context(|| too_early(load))?.doubt = value,
         Quantity::Seen(load) => gain(fit, load).as_mut().with_context(|| too_early(load))?.seen = time(),
+        Quantity::Rest => fit.rest = Some(Power::from_watts(value)),
         Quantity::Window => response().window = Some(time()),
         Quantity::Delay => response().delay = Some(time()),
         Quantity::Refresh => response().refresh = Some(time()),

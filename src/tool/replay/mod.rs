@@ -6,6 +6,7 @@
 
 mod display;
 mod learned;
+mod pending;
 mod player;
 mod rows;
 mod steps;
@@ -112,6 +113,15 @@ fn warnings(player: &Player, unknown: &[String]) -> Vec<String> {
                 "the trace has {}; steps that ran then may differ from Slurm's figures",
                 counted(player.gaps, "gap")
             )
+        }),
+        player.silent.as_ref().map(|(meter, since)| {
+            format!(
+                "{meter} has no row for over a minute after {:.3} s, while a step runs; its last power stands in",
+                rows::seconds(*since)
+            )
+        }),
+        steps.unconfirmed.as_ref().map(|name| {
+            format!("step {name} ends on a surprising reading that no second one confirms, so its figure lacks that reading")
         }),
         steps.strays.as_ref().map(|(name, rows)| {
             format!("skipped {} of steps that have no begin, such as {name}", counted(rows, "row"))

@@ -7,17 +7,17 @@ use anyhow::{bail, ensure};
 use log::Level;
 
 use super::learned;
+use super::pending::Pending;
 use super::rows::{YEAR, seconds};
 use super::steps::Steps;
 use super::timeline::Timeline;
 use crate::config::Settings;
-use crate::energy::{Attribution, Coverage, FRESH, Ledger, Moment, Reading, Rules};
+use crate::energy::{Attribution, Coverage, FRESH, Ledger, Moment, Power, RECENT, Reading, Rules};
 use crate::meter;
 use crate::sampler::{EventLog, SelectionLog};
 use crate::trace::{Entry, Item, PROCESSORS, StepEvent};
 
 const MOST_METERS: usize = 128;
-const MOST_CHANNELS: usize = 64;
 /// Rows within this time of each other are one round of readings.
 const ROUND: Duration = Duration::from_millis(10);
 /// A trace that another program wrote may be out of order by less than this.
@@ -49,7 +49,11 @@ pub struct Player {
     /// How often the trace went on after a gap, and how many rows it says were dropped.
     pub gaps: u64,
     pub dropped: u64,
+    /// The first meter in use that had no row for long while a step ran, and since when.
+    pub silent: Option<(String, Moment)>,
     settings: Settings,
+    /// The time of the last `start`. Only a trace that sjoule wrote has one.
+    started: Option<Moment>,
     /// While the rows that open a trace are read: the time of the entry before them.
     opening: Option<Moment>,
     /// The readings of this round, to which later rows may add channels.
@@ -63,13 +67,6 @@ pub struct Player {
     unread: BTreeSet<String>,
     event_log: EventLog,
     selection_log: SelectionLog,
-}
-
-struct Pending {
-    meter: String,
-    reading: Reading,
-    asked: Moment,
-    now: Moment,
 }
 
 impl Player {
@@ -87,7 +84,9 @@ impl Player {
             had_shares: false,
             gaps: 0,
             dropped: 0,
+            silent: None,
             settings,
+            started: None,
             opening: None,
             round: Vec::new(),
             has_cuts: false,
@@ -122,6 +121,9 @@ impl Player {
         if self.round.is_empty() && self.uncut.is_some_and(is_later) {
             self.cut_after_round();
         }
+        if now > self.now && self.silent.is_none() && !matches!(item, Item::Start(_) | Item::Dropped(_)) {
+            self.silent = self.silent_meter(now);
+        }
         let before = self.now;
         self.now = self.now.max(now);
         self.first.get_or_insert(now);
@@ -145,7 +147,7 @@ impl Player {
             Item::Start(_) => {
                 self.gaps += u64::from(before != Moment::BOOT);
                 self.opening.get_or_insert(before);
-                self.settings = Settings::default();
+                (self.settings, self.started) = (Settings::default(), Some(now));
                 self.steps.doubt_all();
             }
             Item::Setting(key, value) => {
@@ -159,27 +161,26 @@ impl Player {
             Item::Learned(fact) => {
                 let node = &mut self.ledger.node;
                 learned::apply(fact, &mut node.learned)?;
-                node.estimator = None;
+                self.ledger.estimator = None;
                 ensure!(
                     node.learned.responses.len() <= MOST_METERS,
                     "there are more than {MOST_METERS} meters"
                 );
             }
             Item::FollowsGpus(follows) => {
-                let node = &mut self.ledger.node;
-                (node.learned.follows_gpus, node.estimator) = (Some(follows), None);
+                (self.ledger.node.learned.follows_gpus, self.ledger.estimator) = (Some(follows), None);
             }
             Item::Dropped(rows) => self.dropped = self.dropped.saturating_add(rows),
             Item::Reading(meter, reading) => {
                 self.has_readings = true;
                 self.unread.remove(&meter);
-                self.add_to_round(meter, reading, at)?;
+                self.add_to_round(meter, reading, None, at)?;
             }
             // After a gap, the replay has its own readings of most meters.
-            Item::Recent(meter, _) if self.ledger.meter(&meter).is_some() => {}
-            Item::Recent(meter, reading) => {
+            Item::Recent(meter, ..) if self.ledger.meter(&meter).is_some() => {}
+            Item::Recent(meter, reading, range) => {
                 self.unread.insert(meter.clone());
-                self.add_to_round(meter, reading, at)?;
+                self.add_to_round(meter, reading, range, at)?;
             }
             Item::Failure(meter, fault) => {
                 self.check_room_for(&meter)?;
@@ -193,7 +194,7 @@ impl Player {
             }
             Item::ReleaseGpus => self.ledger.release_gpus(),
             Item::Cut => {
-                (self.has_cuts, self.uncut) = (true, None);
+                (self.has_cuts, self.uncut) = (self.started.is_some(), None);
                 self.cut(at);
             }
             Item::Step(name, event) => {
@@ -242,42 +243,77 @@ impl Player {
         Ok(())
     }
 
+    fn silent_meter(&self, now: Moment) -> Option<(String, Moment)> {
+        let is_long_ago = |then: Moment| now.since(then) > RECENT;
+        self.ledger.node.basis.all().find_map(|meter| {
+            let health = self.ledger.health(meter);
+            let since = health
+                .last_good
+                .max(self.started)
+                .filter(|&since| health.fault.is_none() && is_long_ago(since))?;
+            self.ledger
+                .accounts
+                .steps
+                .values()
+                .any(|step| is_long_ago(step.since))
+                .then(|| (meter.clone(), since))
+        })
+    }
+
+    /// A real meter can come to cover something else, but in another program's trace that is a clash of names.
+    fn check_coverage(&self, meter: &str, part: &Reading) -> anyhow::Result<()> {
+        let of = |reading: &Reading| {
+            reading.samples.iter().any(|sample| sample.counted).then_some(reading.coverage)
+        };
+        let pending = self.round.iter().find(|pending| pending.meter == meter);
+        let before =
+            pending.and_then(|pending| of(&pending.reading)).or_else(|| self.ledger.meter(meter)?.coverage);
+        ensure!(
+            self.started.is_some() || before.zip(of(part)).is_none_or(|(before, now)| before == now),
+            "two kinds of meter are called {meter}; rename the node's meter or the GPU"
+        );
+        Ok(())
+    }
+
     /// `part` has one channel, or only a warning.
-    fn add_to_round(&mut self, meter: String, part: Reading, asked: Moment) -> anyhow::Result<()> {
-        if let Some(Pending { reading, .. }) = self.round.iter_mut().find(|pending| pending.meter == meter) {
-            let sample = part.samples.first();
-            if sample.is_none_or(|new| reading.samples.iter().all(|old| old.key != new.key)) {
-                ensure!(
-                    reading.samples.len() + part.samples.len() <= MOST_CHANNELS,
-                    "{meter} has more than {MOST_CHANNELS} channels"
-                );
-                if sample.is_some_and(|sample| sample.counted) {
-                    reading.coverage = part.coverage;
-                }
-                reading.samples.extend(part.samples);
-                reading.window = reading.window.or(part.window);
-                reading.busy = reading.busy.or(part.busy);
-                reading.warning = part.warning.or(reading.warning.take());
-                return Ok(());
+    fn add_to_round(
+        &mut self,
+        meter: String,
+        part: Reading,
+        range: Option<[Power; 2]>,
+        asked: Moment,
+    ) -> anyhow::Result<()> {
+        self.check_coverage(&meter, &part)?;
+        let range = part.samples.first().zip(range).map(|(sample, range)| (sample.key.clone(), range));
+        if let Some(pending) = self.round.iter_mut().find(|pending| pending.meter == meter) {
+            if !pending.has_channel_of(&part)? {
+                pending.ranges.extend(range);
+                return pending.add(part);
             }
             self.record_round();
         }
         if !part.samples.is_empty() {
             self.check_room_for(&meter)?;
-            self.round.push(Pending { meter, reading: part, asked, now: self.now });
+            self.round.push(Pending {
+                meter,
+                reading: part,
+                asked,
+                now: self.now,
+                ranges: Vec::from_iter(range),
+            });
         }
         Ok(())
     }
 
     fn record_round(&mut self) {
-        for Pending { meter, reading, asked, now } in std::mem::take(&mut self.round) {
-            if matches!(reading.coverage, Coverage::Gpu(_)) {
-                self.gpus_read = Some(now);
+        for pending in std::mem::take(&mut self.round) {
+            if matches!(pending.reading.coverage, Coverage::Gpu(_)) {
+                self.gpus_read = Some(pending.now);
             }
-            admit(&mut self.ledger.rules, &self.settings, &meter, reading.coverage);
-            self.ledger.record(&meter, &reading, asked, now);
+            admit(&mut self.ledger.rules, &self.settings, &pending.meter, pending.reading.coverage);
+            self.want_cut(pending.asked);
+            pending.record(&mut self.ledger);
             self.had_total |= self.ledger.source().is_some();
-            self.want_cut(asked);
         }
         self.write_log();
     }

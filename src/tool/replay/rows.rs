@@ -55,6 +55,8 @@ struct Details {
     resolution: Energy,
     window: Option<Duration>,
     busy: Option<bool>,
+    lowest: Option<Power>,
+    highest: Option<Power>,
     fault: FaultKind,
     /// The first word of the kind that this channel's readings have.
     of: Option<String>,
@@ -199,7 +201,8 @@ fn sample(row: &Row, of: &str, unit: &str, unknown: &mut Unknown) -> anyhow::Res
 fn recent(row: &Row, details: &Details) -> anyhow::Result<Item> {
     let power = watts(row.number(Column::Value)?)?;
     let of = details.of.as_deref().context("the detail `of` is missing")?;
-    channel(row, of, Ok(Value::watts(power)), details).map(|(meter, reading)| Item::Recent(meter, reading))
+    let (meter, reading) = channel(row, of, Ok(Value::watts(power)), details)?;
+    Ok(Item::Recent(meter, reading, details.lowest.zip(details.highest).map(Into::into)))
 }
 
 fn failure(row: &Row, details: &Details) -> anyhow::Result<Item> {
@@ -254,6 +257,8 @@ fn details(row: &Row, unknown: &mut Unknown) -> anyhow::Result<Details> {
         match key {
             "wrap" => details.wrap = Some(joules(number()?)?),
             "ceiling" => details.ceiling = Some(Power::from_watts(number()?)),
+            "lowest" => details.lowest = Some(Power::from_watts(number()?)),
+            "highest" => details.highest = Some(Power::from_watts(number()?)),
             "odometer" => details.odometer = Some(joules(number()?)?),
             "resolution" => details.resolution = joules(number()?)?,
             "window" => details.window = Some(Duration::from_secs_f64(number()?)),

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::ensure;
 
+use crate::energy::meters::MeterState;
 use crate::energy::{Energy, Ledger, Moment, Pause, StepFigure, StepId, StepInfo};
 use crate::trace::StepEvent;
 
@@ -28,12 +29,16 @@ pub struct Steps {
     pub strays: Option<(String, u64)>,
     /// The first name that two steps had at once.
     pub doubled: Option<String>,
+    /// The first step whose figure was taken while a reading that it needs waited to be confirmed.
+    pub unconfirmed: Option<String>,
 }
 
 struct Running {
     info: StepInfo,
     figure: StepFigure,
     was_asked: bool,
+    /// Whether a reading waited to be confirmed when it was last asked.
+    lacks_reading: bool,
     /// Whether the trace has had a gap, and has not said since that this step still runs.
     may_have_ended: bool,
 }
@@ -75,6 +80,9 @@ impl Steps {
                 if !step.was_asked {
                     step.ask(ledger, at);
                 }
+                if step.lacks_reading {
+                    self.unconfirmed.get_or_insert_with(|| name.clone());
+                }
                 ledger.close_account(step.info.id, now);
                 (self.all[index].energy, self.all[index].ended) = (step.figure.energy, Some(at));
                 self.running.remove(&(name, index));
@@ -99,7 +107,13 @@ impl Steps {
         ledger.open_account(&info, at);
         let began = earlier.is_none().then_some(at);
         self.all.push(Step { name: name.clone(), began, ended: None, energy: Energy::ZERO });
-        let step = Running { info, figure: StepFigure::new(at), was_asked: false, may_have_ended: false };
+        let step = Running {
+            info,
+            figure: StepFigure::new(at),
+            was_asked: false,
+            lacks_reading: false,
+            may_have_ended: false,
+        };
         self.running.insert((name, index), step);
         Ok(())
     }
@@ -128,6 +142,11 @@ impl Running {
         let statement = ledger.statement(self.info.id, at);
         self.figure = std::mem::take(&mut self.figure).at(at, statement, ledger.rules.extrapolate);
         self.was_asked = true;
+        self.lacks_reading = ledger
+            .node
+            .basis
+            .immediate()
+            .any(|name| ledger.meter(name).is_some_and(MeterState::awaits_confirmation));
     }
 
     fn set_suspended(&mut self, ledger: &mut Ledger, suspended: bool, at: Moment) {

@@ -12,6 +12,7 @@ use crate::energy::{
     Counter, Coverage, Energy, Fault, Fit, Gain, Ledger, Odometer, Part, Power, Reading, Response, Sample,
     StepFigure, StepId, StepInfo, Value, Wrap,
 };
+use crate::sampler::trace_queue::{self, TraceQueue};
 use crate::testing::{joules, watts};
 use crate::trace::{self, Entry, Item, StepEvent};
 
@@ -215,7 +216,7 @@ fn what_was_learned_is_read_as_it_was_written() {
         cpu: gain(1.123_456, 0.01, 50),
         gpus: gain(0.08, 0.2, 7),
         fans: gain(-0.002, 0.03, 20),
-        rest: None,
+        rest: Some(Power::from_watts(-12.5)),
     };
     let learned = Learned {
         fit,
@@ -347,6 +348,97 @@ fn readings_that_never_give_the_total_get_a_warning() {
     };
     assert!(warnings("dcmi").concat().contains("no meter ever gave the node's total"));
     assert!(warnings("xcc").is_empty());
+}
+
+#[test]
+fn a_meter_whose_rows_stop_under_a_step_gets_a_warning() {
+    let warnings = |rows: &[_]| played(steady(100, rows)).1;
+    let [warning] = &warnings(&[(1, "cpu_watts,package-0,50"), (2, "begin,1.0,"), (99, "end,1.0,")])[..]
+    else {
+        panic!()
+    };
+    assert!(warning.starts_with("rapl has no row for over a minute after 1.000 s"), "{warning}");
+    assert!(warnings(&[(1, "cpu_watts,package-0,50"), (90, "begin,1.0,"), (99, "end,1.0,")]).is_empty());
+}
+
+#[test]
+fn a_step_that_ends_on_an_unconfirmed_reading_gets_a_warning() {
+    let trace = steady(9, &[(9, "begin,1.0,")]) + "10,node_joules,xcc,2600\n";
+    let [warning] = &played(format!("{trace}10,end,1.0,\n")).1[..] else { panic!() };
+    assert!(warning.starts_with("step 1.0 ends on a surprising reading"), "{warning}");
+    assert!(played(trace + "10.05,node_joules,xcc,2635\n10.05,end,1.0,\n").1.is_empty());
+}
+
+#[test]
+fn rows_that_clash_on_one_meter_are_refused() {
+    let clashes = [
+        ([(1, "gpu_joules,gpu0,50"), (1, "gpu_watts,gpu0,50")], "line 5: gpu0 gives both joules and watts"),
+        ([(1, "gpu_watts,gpu0,50"), (1, "gpu_watts,xcc,50")], "line 5: two kinds of meter are called xcc"),
+        (
+            [(1, "cpu_watts,package-0,50"), (2, "node_watts,rapl,90")],
+            "line 6: two kinds of meter are called rapl",
+        ),
+    ];
+    for (rows, message) in clashes {
+        let refusal = refusal(&steady(3, &rows));
+        assert!(refusal.starts_with(message), "{refusal}");
+    }
+}
+
+#[test]
+fn the_nodes_total_reaches_as_far_as_its_last_step() {
+    let (player, _) = played(steady(3, &[(0, "begin,1.0,")]) + "8,end,1.0,\n");
+    assert_eq!(player.steps.all[0].energy, joules(800));
+    assert!(display::text(&player).contains("The node used 800 J in 8 s"));
+}
+
+#[test]
+fn a_cut_in_another_programs_trace_does_not_stop_the_learning() {
+    let trace = short_step(&[""; 0], 99);
+    assert!(played(trace.replacen("\n", "\n0,cut,,,\n", 1)).0.ledger.node.model.is_some());
+}
+
+#[test]
+fn a_trace_that_begins_under_a_late_meter_gives_the_next_steps_the_nodes_own_figures() {
+    // RAPL reads 100 W, and 500 W more in the first 20 s of each 40. The BMC shows 50 W more than its mean over 5 s.
+    let rapl = |second: u32| 100 * second + 500 * (second / 40 * 20 + (second % 40).min(20));
+    for start in [202, 221, 235] {
+        let (settings, queue) = (Settings::default(), TraceQueue::default());
+        let (mut ledger, mut entries, mut charged) = (Ledger::new(settings.rules()), Vec::new(), Vec::new());
+        let mut running = None::<StepInfo>;
+        for second in 10..250 {
+            let (now, taken) = (ORIGIN + Duration::from_secs(second.into()), second / 5 * 5);
+            let zone =
+                Sample::counted("package-0", Part::Cpu, Ok(Value::counter(joules(rapl(second).into()))));
+            let mean = Value::watts(watts((50 + (rapl(taken) - rapl(taken - 5)) / 5).into()));
+            queue.record(&mut ledger, "rapl", &Reading::new(Coverage::Processors, vec![zone]), now, now);
+            queue.record(&mut ledger, "dcmi", &Reading::whole_node(mean), now, now);
+            ledger.cut(now, Some(&[]));
+            entries.extend(queue.take(second >= start));
+            if second == start {
+                entries.extend(trace_queue::opening(&ledger, &settings, now));
+            } else if second > start {
+                // A step runs in each second.
+                let mut note = |item| entries.push(Entry { now, at: now, item });
+                note(Item::Cut);
+                if let Some(info) = running.take() {
+                    charged.push(ledger.statement(info.id, now).unwrap().energy);
+                    ledger.close_account(info.id, now);
+                    note(Item::Step(info.name, StepEvent::End));
+                }
+                let info =
+                    StepInfo::new(StepId { pid: second, began: now }, format!("{second}.0"), Some(second));
+                ledger.open_account(running.insert(info), now);
+                note(Item::Step(format!("{second}.0"), StepEvent::Begin));
+            }
+        }
+        let (player, _) = played(trace::header() + &trace::to_csv(&entries, ORIGIN));
+        assert_eq!(player.steps.all.len(), charged.len() + 1);
+        for (step, charge) in player.steps.all.iter().zip(charged) {
+            let error = step.energy.as_f64() / charge.as_f64() - 1.0;
+            assert!(error.abs() < 0.02, "from {start} s, {} has {} for {charge}", step.name, step.energy);
+        }
+    }
 }
 
 #[test]
