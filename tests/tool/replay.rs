@@ -5,7 +5,7 @@ use insta::assert_snapshot;
 use serde_json::json;
 
 use crate::support::Node;
-use crate::{Ran, install_script, ran, sjoule, sjoule_unprivileged};
+use crate::{Ran, install, install_script, ran, sjoule, sjoule_unprivileged};
 
 const MINIMAL: &str = include_str!("fixtures/traces/minimal.csv");
 
@@ -26,7 +26,8 @@ fn a_program_gets_json_from_a_trace_on_stdin_and_warnings_stay_out_of_it() {
     let ended = Ran::of(sjoule(&node, "replay --json -").stdin(File::open(trace).unwrap()));
     ended.ended(0, "warning: skipped what this release does not know: the kind `fan_rpm` (line ");
     let found = ended.json();
-    assert_eq!(found["joules"], 3400);
+    // The counter has 3400 J, and its 200 W go on until the last row.
+    assert_eq!(found["joules"], 3575);
     assert_eq!(found["learned"]["gives_total"], false);
     assert_eq!(found["steps"], json!([{"name": "17.0", "joules": 2000, "began": 4.125, "ended": 9.125}]));
     assert_eq!(found["events"][1], json!({"seconds": 13.0, "level": "error", "message": "dcmi: it is busy"}));
@@ -54,6 +55,7 @@ fn a_comparison_is_saved_with_its_load_as_a_step() {
     node.add_bmc(400);
     let gpu = node.add_gpu(50);
     ran(&node, "compare --idle 80000 --trace missing/t.csv").ended(1, "cannot write missing/t.csv");
+    ran(&node, "compare --idle 80000 --trace -").ended(1, "the comparison itself goes to stdout");
     let earlier = node.write("t.csv", "kept");
     symlink(&earlier, node.path("link.csv")).unwrap();
     ran(&node, "compare --idle 80000 --trace link.csv")
@@ -64,6 +66,8 @@ fn a_comparison_is_saved_with_its_load_as_a_step() {
         ran(&node, "compare --idle 80000 --trace foreign.csv").ended(1, "it belongs to another user");
         assert_eq!(fs::read_to_string(foreign).unwrap(), "kept");
     }
+    install(&node, &node.write("drafts/broken", "#!/missing\n"), "broken");
+    ran(&node, "compare --idle 1 --trace t.csv -- broken").ended(1, "cannot run broken");
     assert_eq!(fs::read_to_string(&earlier).unwrap(), "kept");
     install_script(&node, "load", "sleep 3");
     ran(&node, "compare --idle 2 --trace t.csv -- load");
@@ -72,7 +76,7 @@ fn a_comparison_is_saved_with_its_load_as_a_step() {
     for row in [",node_joules,xcc,", ",node_watts,dcmi,400,", ",gpu_joules,gpu0,"] {
         assert!(trace.contains(row), "no {row} in {trace}");
     }
-    assert!(!trace.contains(&gpu.uuid()));
+    assert!(!trace.contains(&gpu.uuid()) && !trace.contains("kept"));
 
     let step = &ran(&node, "replay --json t.csv").json()["steps"][0];
     let [joules, began, ended] = ["joules", "began", "ended"].map(|field| step[field].as_f64().unwrap());

@@ -9,8 +9,9 @@ use super::learned::{Fit, Response};
 use super::load_history::LoadHistory;
 use crate::energy::Power;
 
-/// The guesses, in seconds. ACPI's meters often average over five minutes.
-const WINDOWS: [f64; 9] = [1.0, 2.3, 5.0, 10.0, 18.0, 32.0, 60.0, 130.0, 300.0];
+/// The guesses, in seconds. ACPI's meters often average over five minutes. They lie closest where a window is about as
+/// long as a node's first steps, because a wrong window then passes for a higher gain.
+const WINDOWS: [f64; 10] = [1.0, 2.3, 5.0, 10.0, 18.0, 30.0, 43.0, 60.0, 130.0, 300.0];
 const DELAYS: [f64; 4] = [0.0, 2.0, 4.5, 7.5];
 /// No score falls further behind the best, so that a meter whose settings change is learned anew.
 const LONGEST_LEAD: f64 = 40.0;

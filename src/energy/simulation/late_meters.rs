@@ -106,6 +106,14 @@ fn a_load_that_only_the_nodes_meter_sees_is_charged() {
 }
 
 #[test]
+fn such_a_load_is_not_taken_for_the_flicker_of_steady_work_beside_it() {
+    let mut world = World::learned(Bmc { noise: 0.003, ..Bmc::watts(1.0, 1.0, 0.0) }, true, 0.1);
+    let _steady_work = world.begin(1, [0.0, 2400.0, 0.0]);
+    world.pass(120.0);
+    assert_within(world.run(60.0, [0.0, 0.0, 400.0]), 0.025);
+}
+
+#[test]
 fn a_load_that_began_at_the_end_of_the_meters_gap_is_not_charged_for_all_of_it() {
     let mut world = World::learned(Bmc::LATE_WATTS, false, 0.1);
     let step = world.begin(1, [200.0, 0.0, 0.0]);

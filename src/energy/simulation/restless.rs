@@ -157,6 +157,19 @@ fn one_step_of_45_s_teaches_a_steep_gain() {
 }
 
 #[test]
+fn a_long_window_does_not_pass_for_a_higher_gain_in_a_nodes_first_steps() {
+    for seed in 0..60 {
+        let dice = &mut Dice(seed);
+        let mut world = day::node(Bmc::watts(43.0, 2.0, 1.0), false, dice);
+        for _ in 0..3 {
+            let step = world.run_shaped(dice.of_any_size(2.0, 40.0), [500.0, 0.0, 0.0], Shape::any(dice));
+            assert!(error(step) < 0.06, "with seed {seed}, {step:?}");
+            world.pass(dice.of_any_size(0.2, 40.0));
+        }
+    }
+}
+
+#[test]
 fn the_meters_window_delay_and_refresh_are_learned_and_survive_a_restart_and_a_reboot() {
     let dice = &mut Dice(3);
     let mut world = day::node(Bmc::watts(14.0, 4.0, 3.0), false, dice);
