@@ -40,7 +40,6 @@ macro_rules! quantity {
             }
 
             /// In joules, or watts.
-            #[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "only the tool shows joules so"))]
             pub fn as_f64(self) -> f64 {
                 self.0 as f64 / MICRO as f64
             }

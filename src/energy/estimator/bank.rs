@@ -73,10 +73,9 @@ fn timing(filter: &Filter) -> [f64; 2] {
 impl Bank {
     /// If the figures say what their window is, only the delay is guessed.
     pub fn new(fit: &Fit, response: &Response, covers_gpus: bool, has_window: bool) -> Self {
-        let known = response
-            .window
-            .zip(response.delay)
-            .map(|pair| <[_; 2]>::from(pair).map(|time| time.as_secs_f64()));
+        let known = response.window.zip(response.delay).map(|(window, delay)| {
+            [if has_window { WINDOWS[0] } else { window.as_secs_f64() }, delay.as_secs_f64()]
+        });
         let windows = if has_window { &WINDOWS[..1] } else { &WINDOWS };
         let guesses = windows.iter().flat_map(|&window| DELAYS.map(|delay| [window, delay]));
         let score =

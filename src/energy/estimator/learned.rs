@@ -20,6 +20,8 @@ pub struct Learned {
     /// The verdict on whether the node's meter covers the GPUs, if there is one.
     pub follows_gpus: Option<bool>,
     pub rapl_reads_high: bool,
+    /// The last meter that the node had.
+    pub meter: Option<String>,
 }
 
 /// How the node's meter depends on the fast meters.
@@ -54,6 +56,19 @@ pub struct Response {
     pub resolution: Option<Power>,
     /// The standard deviation of their noise, as a part of their value.
     pub noise: Option<f64>,
+}
+
+impl Learned {
+    /// The verdict on the GPUs holds only for its own meter, and only with `fusion`, which can withdraw it.
+    /// Returns whether it was dropped.
+    pub fn note_meter(&mut self, meter: &str, fusion: bool) -> bool {
+        let is_other = self.meter.as_deref() != Some(meter) && self.meter.replace(meter.into()).is_some();
+        let is_dropped = (is_other || !fusion) && self.follows_gpus.take().is_some();
+        if is_dropped {
+            self.fit.gpus = None;
+        }
+        is_dropped
+    }
 }
 
 impl Gain {

@@ -5,8 +5,8 @@ use std::time::Duration;
 use crate::energy::node::model::Parts;
 use crate::energy::{Energy, Moment};
 
-/// The longest window that is guessed, with the longest delay and refresh.
-const KEPT: Duration = Duration::from_secs(400);
+/// The longest window that can be learned, with the longest delay and refresh.
+const KEPT: Duration = Duration::from_secs(550);
 /// Beyond this many points, as under a flood of steps, every second one is dropped.
 const MOST_POINTS: usize = 2048;
 /// The time constant with which fans follow the load. Those of a real node took 25 s to slow down.
@@ -87,11 +87,11 @@ impl LoadHistory {
         self.points.push(Point { at: to, totals, charged: last.charged + charged, heat });
     }
 
-    /// The terms' joules at `second`. Outside the history, which must not be empty, the load is as at its nearer end.
+    /// The terms' joules at `second`. Outside the history, the load is as at its nearer end. An empty one has no load.
     pub fn totals_at(&self, second: f64) -> Terms {
         let moment = Moment::from_seconds(second);
-        let next = self.points.partition_point(|point| point.at < moment).clamp(1, self.points.len() - 1);
-        let (from, to) = (&self.points[next - 1], &self.points[next]);
+        let next = self.points.partition_point(|point| point.at < moment).min(self.points.len() - 1);
+        let [from, to, ..] = &self.points[next.saturating_sub(1)..] else { return Terms::default() };
         let part = (second - from.at.seconds()) / (to.at.seconds() - from.at.seconds());
         std::array::from_fn(|term| from.totals[term] + part * (to.totals[term] - from.totals[term]))
     }

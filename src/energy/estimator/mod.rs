@@ -27,7 +27,7 @@ use self::belief::Belief;
 use self::figures::{Figure, Figures, Kind, USUAL_REFRESH};
 use self::filter::{DELAY, SHORTEST_WINDOW, WINDOW};
 use self::learned::{Fit, NEW, Response};
-use self::load_history::{LoadHistory, load_of};
+use self::load_history::{LoadHistory, Terms, load_of};
 use self::revision::{Knowledge, Revision};
 use self::standstill::Standstill;
 use self::unread_gpus::Checkpoint;
@@ -39,6 +39,8 @@ use super::{Energy, FRESH, Moment, Power};
 pub const SLOWEST_REFRESH: Duration = Duration::from_secs(60);
 /// The first figure waits for this much of the load's history, so that a counter's tick does not pass for the load.
 const SHORTEST_HISTORY: Duration = Duration::from_millis(150);
+/// Until the meter's window is learned, no figure waits for more seconds of history than this.
+const LONGEST_GUESS: f64 = 60.0;
 /// After the figures have had a gap of this long, they say nothing about the time before it.
 const LONGEST_GAP: Duration = Duration::from_secs(30);
 /// A load counts as work if it is this part of the node's power above idle.
@@ -55,7 +57,7 @@ pub struct Miss {
     pub watts: f64,
     /// The fast meters' watts in its window.
     pub load: Parts,
-    /// The watts by which it can be off, because its time is not exactly known.
+    /// The watts by which it can be off, because its time or its load is not exactly known.
     pub doubt: f64,
     /// When the meter last moved, and the load then.
     pub moved_at: Moment,
@@ -80,8 +82,9 @@ pub struct Estimator {
     pub covers_gpus: bool,
     /// The lowest load that a figure has shown.
     idle: Option<Parts>,
-    /// The last figure that was learned from.
+    /// The last figure that was learned from, and the load in its window.
     learned: Option<Figure>,
+    learned_load: Terms,
     pub revision: Revision,
     /// Set while a GPU is unread.
     checkpoint: Option<Checkpoint>,
@@ -95,7 +98,7 @@ fn is_at_work(load: Parts, idle: Parts, watts: f64) -> [bool; 2] {
 }
 
 impl Estimator {
-    /// The meter is first read `at` this time. `has_window` says that it is a counter, or states its window.
+    /// `at` is the time of the meter's first reading. `has_window` says that it is a counter, or states its window.
     pub fn new(
         history: LoadHistory,
         at: Moment,
@@ -122,6 +125,7 @@ impl Estimator {
             waiting: VecDeque::new(),
             standstill: None,
             learned: None,
+            learned_load: Terms::default(),
             checkpoint: None,
             known_from: at,
             revision: Revision { revised: end, shown: end, ..Revision::default() },
@@ -140,7 +144,7 @@ impl Estimator {
         };
     }
 
-    /// Returns the time of the reading before, unless the one of `at` is no news.
+    /// Returns the time of the last reading, if `at` is later than that.
     pub fn note_reading(&mut self, at: Moment) -> Option<Moment> {
         (at > self.read_at).then(|| std::mem::replace(&mut self.read_at, at))
     }
@@ -172,20 +176,23 @@ impl Estimator {
         let (figure, best) = (self.waiting.pop_front()?, *self.bank.best());
         let seen = best.see(&figure, &self.history);
         let (at, watts, load) = (figure.at, figure.watts, load_of(seen.terms));
+        // While the window is a guess, the figure may as well show only the last seconds.
+        let is_guess = figure.window.or(self.response.window).is_none();
+        let earlier = (load.sum() - self.history.mean_load(at, USUAL_REFRESH.as_secs_f64()).sum()).max(0.0);
         let miss = Miss {
             at,
             watts,
             load,
-            doubt: seen.unsure.sqrt(),
+            doubt: seen.unsure.sqrt() + if is_guess { earlier } else { 0.0 },
             moved_at: at,
             load_when_moved: load,
             unshown: None,
         };
         // The first figures take the load before the history to have been steady, unless the rest is known already.
-        let reaches_back =
-            at.since(start.max(self.known_from)).as_secs_f64() < best.window(&figure) + best.state[DELAY];
+        let window = best.window(&figure).min(if is_guess { LONGEST_GUESS } else { f64::MAX });
+        let reaches_back = at.since(start.max(self.known_from)).as_secs_f64() < window + best.state[DELAY];
         if reaches_back && self.fit.rest.is_some() && (self.learned.is_none() || figure.is_counted()) {
-            return Some(miss);
+            return Some(Miss { doubt: f64::INFINITY, ..miss });
         }
         // A meter that only samples a loop can show nearly the same watts each time, so any change counts.
         let has_moved = figure.kind == Kind::Changed && self.response.only_samples();
@@ -225,7 +232,8 @@ impl Estimator {
         let passed = self.learned.replace(figure).map_or(Duration::ZERO, |last| figure.at.since(last.at));
         let refresh =
             figure.window.filter(|_| figure.is_counted()).or(self.response.refresh).unwrap_or(USUAL_REFRESH);
-        let load = load_of(self.bank.best().see(&figure, &self.history).terms);
+        self.learned_load = self.bank.best().see(&figure, &self.history).terms;
+        let load = load_of(self.learned_load);
         let idle = self.idle.unwrap_or(load);
         let idle = *self.idle.insert(Parts { cpu: idle.cpu.min(load.cpu), gpus: idle.gpus.min(load.gpus) });
         // If the node has changed, what is learned now does not hold for the time that was shown before.

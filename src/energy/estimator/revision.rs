@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::belief::Belief;
 use super::is_at_work;
-use super::learned::{Fit, Gain};
+use super::learned::Fit;
 use super::load_history::{LoadHistory, Stretch, load_of};
 use crate::energy::accounts::Correction;
 use crate::energy::node::model::Parts;
@@ -29,6 +29,8 @@ pub struct Revision {
     pub unexplained: Power,
     /// The others, which are right only in the sum over many figures.
     pub untimed: Power,
+    /// Whether the processors' gain and the GPUs' were new at the last revision.
+    pub were_new: [bool; 2],
 }
 
 /// What the charges are held against.
@@ -56,14 +58,16 @@ impl Revision {
         known: &Knowledge,
     ) -> Vec<Correction> {
         let (mut corrections, mut untimed) = (Vec::new(), Energy::ZERO);
+        let are_new = [known.fit.cpu, known.fit.gpus].map(|gain| gain.unwrap_or_default().is_new());
+        let were_new = std::mem::replace(&mut self.were_new, are_new);
         history.revise(self.revised, settled, |Stretch { from, to, terms, charged }| {
             let (time, load, [.., heat]) = (to.since(from), load_of(terms), terms);
             let mut model = known.cautious.model(heat, known.least);
             let is_shown = from + time / 2 <= self.shown;
             if is_shown {
                 let [cpu, gpus] = is_at_work(load, known.idle, model.power(load).as_f64());
-                let is_new = |gain: Option<Gain>| gain.unwrap_or_default().is_new();
-                let is_in_doubt = (cpu && is_new(known.fit.cpu)) || (gpus && is_new(known.fit.gpus));
+                let [was_in_doubt, is_in_doubt] =
+                    [were_new, are_new].map(|new| (cpu && new[0]) || (gpus && new[1]));
                 if !is_in_doubt || to + LONGEST_DOUBT < self.shown {
                     model = known.belief.model(heat, known.least);
                     self.revised = if from <= self.revised { to } else { self.revised };
@@ -71,11 +75,10 @@ impl Revision {
                 // What the fit leaves unexplained is charged once, with the first figure that shows this time.
                 let is_first = to > self.reached;
                 self.reached = self.reached.max(to);
-                if !is_in_doubt {
-                    if !is_first {
-                        return Energy::ZERO;
-                    }
+                if is_first && !is_in_doubt {
                     (model.rest, untimed) = (model.rest + self.unexplained, untimed + self.untimed * time);
+                } else if !is_in_doubt && !was_in_doubt {
+                    return Energy::ZERO;
                 }
             }
             let change = model.power(load) * time - charged;

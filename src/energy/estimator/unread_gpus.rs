@@ -44,8 +44,8 @@ impl Estimator {
                 (before.bank.belief(), before.bank, before.fit, None);
             self.standstill.iter_mut().for_each(Standstill::forget_loads);
         }
-        // A GPU's energy is spread evenly over its gap, so the first figure must lie after that.
-        if self.learned.is_none() {
+        // A GPU's work is spread evenly over its gap, so the first figure must lie after a gap that may hold any.
+        if work.is_some() || (before.gpus == Gpus::Silent && self.learned.is_none()) {
             self.known_from = now;
         }
     }
@@ -59,8 +59,7 @@ impl Estimator {
     pub(super) fn unread_work(&self) -> Option<Power> {
         let (before, last) =
             self.checkpoint.as_ref().filter(|before| before.fit.rest.is_some()).zip(self.learned)?;
-        let terms = self.bank.best().see(&last, &self.history).terms;
-        let [then, now] = [&before.bank, &self.bank].map(|bank| bank.best().expects(terms));
+        let [then, now] = [&before.bank, &self.bank].map(|bank| bank.best().expects(self.learned_load));
         let has_risen = last.watts.max(now) >= then + large_change(then);
         // Beside idle GPUs, a fall is that of the fans, and stands.
         let has_fallen = before.gpus == Gpus::Silent && last.watts.min(now) <= then - large_change(then);

@@ -97,7 +97,7 @@ impl Ledger {
             if let Some(Booked { since, estimated, total: booked, .. }) = channel.booked {
                 let next = channel.history.around(since).1;
                 // Between two ticks, the model knows better than a coarse counter when its energy was used. So the
-                // difference goes to no step: none has run since the boot.
+                // difference is dated to the boot, before any step, and is unallocated.
                 let is_tick =
                     role == Role::Coarse && next.is_none_or(|next| next.at.since(since) <= STANDSTILL);
                 // A counter that restarted knows its gap no better than the accounts do.

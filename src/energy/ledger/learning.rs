@@ -81,11 +81,22 @@ impl Ledger {
         let awaited = fast.flat_map(|meter| {
             meter.counted().filter(|channel| !meter.is_gpu() || state(channel) == Gpus::Read)
         });
-        self.extend_load_history(awaited.filter_map(Channel::read_at).min().unwrap_or(now) + FRESH);
+        // Until an edge is closed, the work after it counts as done before it.
+        let known = |channel: &Channel| match channel.history.open_edge {
+            Some(edge) => Some(edge.at - 2 * FRESH),
+            None => Some(channel.read_at()? + FRESH),
+        };
+        self.extend_load_history(awaited.filter_map(known).min().unwrap_or(now));
         let Some(estimator) = &mut self.estimator else { return };
-        estimator.note_unread_gpus(gpus.unwrap_or(Gpus::Read), now);
+        // Only the node's meter can show what an unread GPU does.
+        let gpus = gpus.filter(|_| self.node.basis.meter.is_some()).unwrap_or(Gpus::Read);
+        estimator.note_unread_gpus(gpus, now);
         // A verdict holds only from the next cut on, when the basis has followed it.
-        let (least, mut has_compared) = (self.node.least(&self.meters), false);
+        let (mut least, mut has_compared) = (self.node.least(&self.meters), false);
+        // A silent GPU may draw far less than its last power.
+        if gpus == Gpus::Silent {
+            least.gpus = 0.0;
+        }
         let Node { basis, learned, model } = &mut self.node;
         let meter = self.meters.iter_mut().find(|meter| basis.meter.as_ref() == Some(&meter.name));
         if let Some(meter) = meter {

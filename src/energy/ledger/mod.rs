@@ -121,6 +121,7 @@ impl Ledger {
 
     /// Notes that `meter` gave no reading.
     pub fn fail(&mut self, meter: &str, fault: Fault, now: Moment) {
+        self.shown = self.total(now);
         let index = self.index_of(meter);
         let estimate = match self.node.basis.meter.as_deref() == Some(meter) {
             true => self.node.power(&self.meters, now),
@@ -240,7 +241,10 @@ impl Ledger {
     fn review(&mut self, now: Moment) {
         self.reconcile();
         self.apply_next_rules(now);
-        let basis = Basis::choose(&self.rules, &self.meters, &self.node, now);
+        let mut basis = Basis::choose(&self.rules, &self.meters, &self.node, now);
+        if basis.meter.as_ref().is_some_and(|meter| self.node.learned.note_meter(meter, self.rules.fusion)) {
+            basis = Basis::choose(&self.rules, &self.meters, &self.node, now);
+        }
         if basis != self.node.basis {
             self.change_basis(basis, now);
         }

@@ -9,10 +9,14 @@ const USUAL_TICK: Duration = Duration::from_secs(1);
 /// A counter that is seen to stand still for the shorter time is coarse. After the longer one, it is broken.
 const COARSE: Duration = Duration::from_millis(400);
 pub const STANDSTILL: Duration = Duration::from_secs(16);
+/// Readings a second apart cannot time a shorter tick than this, and now and then one of them gains two ticks.
+const SHORT_TICK: Duration = Duration::from_millis(1200);
 /// A coarse counter's tick is the mean of at most this many.
 const MOST_TICKS: u32 = 64;
 /// A change that comes within this part of the known tick shows that the tick is shorter.
 const EARLY: f64 = 0.7;
+/// So do this many changes that each come within `COARSE` of the last, with no standstill between them.
+const QUICK_CHANGES: u8 = 4;
 /// After a long silence, a counter that shows less than this part of what was expected has begun anew.
 const BEGUN_ANEW: f64 = 0.05;
 /// Readings that lie further apart cannot time a change.
@@ -31,6 +35,7 @@ pub struct CounterTracker {
     /// The time between the changes of a coarse counter, and how many of them that is the mean of.
     pub tick: Duration,
     pub ticks: u32,
+    pub quick_changes: u8,
 }
 
 /// What is worth telling about a counter.
@@ -81,6 +86,7 @@ impl CounterTracker {
     pub fn time_doubt(&self) -> Duration {
         match self.ticks {
             0 => 2 * FRESH,
+            2.. if self.tick < SHORT_TICK => 2 * USUAL_TICK,
             _ if self.timed => USUAL_TICK / 2,
             _ => self.tick,
         }
@@ -152,10 +158,18 @@ impl CounterTracker {
 
     fn learn_tick(&mut self, stood: Duration, at: Moment) {
         let interval = at.since(self.first_seen);
-        if self.timed && interval < self.tick.mul_f64(EARLY) {
+        if stood >= 2 * FRESH {
+            self.quick_changes = 0;
+        } else if interval < COARSE {
+            self.quick_changes = self.quick_changes.saturating_add(1);
+        }
+        // The change before this one may have been seen a second late.
+        let is_early = self.timed && interval + USUAL_TICK < self.tick.mul_f64(EARLY);
+        if is_early || self.quick_changes >= QUICK_CHANGES {
             (self.tick, self.ticks) = (Duration::ZERO, 0);
         } else if self.timed
-            && (COARSE..=STANDSTILL).contains(&stood)
+            && (stood >= COARSE || self.is_coarse())
+            && stood <= STANDSTILL
             && at.since(self.last_seen) <= LONGEST_POLL
         {
             let count = self.ticks.min(MOST_TICKS - 1);

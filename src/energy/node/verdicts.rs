@@ -78,8 +78,11 @@ impl Verdicts {
         if self.stands_still(miss, response) {
             *self = Self::default();
             // If the watts were already below the fast meters' sum, the meter is not frozen but leaves the GPUs out.
-            let is_too_low = miss.watts < miss.load_when_moved.sum() && learned.follows_gpus.is_none();
-            if is_too_low && miss.unshown.is_some_and(|change| change.cpu.abs() < COARSEST.as_f64()) {
+            let parts = miss.load_when_moved.cpu.min(miss.load.cpu) + miss.load_when_moved.gpus;
+            let is_too_low = miss.watts < parts && learned.follows_gpus.is_none();
+            let is_gpu_work =
+                |change: Parts| change.cpu < COARSEST.as_f64() && change.gpus.abs() > change.cpu.abs();
+            if is_too_low && miss.unshown.is_some_and(is_gpu_work) {
                 learned.follows_gpus = Some(false);
                 return Some(Verdict::Event(EventKind::FollowsGpus(false)));
             }

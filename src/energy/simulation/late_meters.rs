@@ -146,6 +146,14 @@ fn a_coarse_counter_gets_its_shape_from_the_fast_meters() {
 }
 
 #[test]
+fn a_counter_that_moves_about_as_often_as_it_is_read_stays_coarse() {
+    for (refresh, most) in [(0.97, 0.08), (1.0, 0.06), (1.15, 0.06), (1.8, 0.06)] {
+        let errors = day::errors(Bmc { refresh, ..Bmc::COUNTER }, true, 40.0, 1);
+        assert!(errors.most < most && errors.sum.abs() < 0.01, "{refresh} s: {errors:?}");
+    }
+}
+
+#[test]
 fn the_model_serves_when_the_meter_has_failed_for_good() {
     for bmc in [Bmc::LATE_WATTS, Bmc::COUNTER] {
         let mut world = World::learned(bmc, true, 0.1);

@@ -4,6 +4,8 @@
 #![cfg_attr(not(test), allow(dead_code, reason = "the benchmark needs no faults"))]
 
 pub mod day;
+#[cfg(test)]
+mod faults;
 mod hardware;
 #[cfg(test)]
 mod late_meters;
@@ -41,6 +43,8 @@ struct World {
     ledger: Ledger,
     now: f64,
     node: Hardware,
+    /// The name by which the BMC is read. If it is not `xcc`, that meter fails.
+    meter: &'static str,
     /// When the fast meters and the BMC were last asked.
     asked: [f64; 2],
     /// When the last step ended, and from when the GPU can be read again after it was released.
@@ -63,6 +67,7 @@ impl World {
             ledger: Ledger::new(Settings::default().rules()),
             now: 0.0,
             node: Hardware::new(bmc, rapl, has_gpu, Losses { gains: [overhead; 2], ..Losses::default() }),
+            meter: "xcc",
             asked: [-100.0; 2],
             emptied: 2.0,
             gpu_found: 0.0,
@@ -95,9 +100,12 @@ impl World {
             {
                 self.ledger.record("gpu0", &reading, now, now);
             }
+            if bmc && self.meter != "xcc" {
+                self.ledger.fail("xcc", Fault::failing("it is gone"), now);
+            }
             match bmc.then(|| self.node.bmc(self.now)) {
-                Some(Ok(reading)) => _ = self.ledger.record("xcc", &reading, now, now),
-                Some(Err(fault)) => self.ledger.fail("xcc", fault, now),
+                Some(Ok(reading)) => _ = self.ledger.record(self.meter, &reading, now, now),
+                Some(Err(fault)) => self.ledger.fail(self.meter, fault, now),
                 None => {}
             }
             self.asked = [(fast, self.asked[0]), (bmc, self.asked[1])]
@@ -140,7 +148,10 @@ impl World {
     }
 
     fn read_for_edge(&mut self, is_waking: bool) {
-        self.read([true, is_waking || self.ledger.needs_at_edges("xcc") || self.now >= self.asked[1] + 1.0]);
+        self.read([
+            true,
+            is_waking || self.ledger.needs_at_edges(self.meter) || self.now >= self.asked[1] + 1.0,
+        ]);
     }
 
     /// Starts a step of a job of its own.

@@ -157,6 +157,13 @@ fn one_step_of_45_s_teaches_a_steep_gain() {
 }
 
 #[test]
+fn the_start_of_a_first_step_is_charged_anew_when_its_gain_is_no_longer_new() {
+    let mut world = World::started(Bmc::watts(30.0, 30.0, 0.0), false, 0.5);
+    world.pass(142.0);
+    assert_within(world.run(200.0, [300.0, 0.0, 0.0]), 0.003);
+}
+
+#[test]
 fn a_long_window_does_not_pass_for_a_higher_gain_in_a_nodes_first_steps() {
     for seed in 0..60 {
         let dice = &mut Dice(seed);

@@ -97,3 +97,31 @@ fn beside_a_gpu_that_stays_lost_light_steps_do_not_pay_for_heavy_ones() {
         }
     }
 }
+
+#[test]
+fn a_gpu_that_is_lost_at_work_costs_later_steps_nothing_even_if_the_bmc_fails_too() {
+    let mut world = World::learned(Bmc { noise: 0.003, ..Bmc::LATE_WATTS }, true, 0.1);
+    world.node.gpu_lost = world.now + 100.0..f64::INFINITY;
+    world.run(200.0, GPU_WORK);
+    for _ in 0..2 {
+        world.pass(100.0);
+        assert_within(world.run(200.0, CPU_WORK), 0.03);
+    }
+    assert!(matches!(world.alarms()[..], [EventKind::Failing(..)]), "{:?}", world.alarms());
+
+    world.node.mute = world.now..f64::INFINITY;
+    world.pass(200.0);
+    // Nothing shows the GPU's 60 W any longer.
+    assert_within(world.worst_error(&[2.0, 90.0], CPU_WORK), 0.08);
+}
+
+#[test]
+fn steps_that_are_shorter_than_the_meters_window_teach_the_rest_after_a_restart() {
+    let mut world =
+        World::learned(Bmc { noise: 0.003, states_window: true, ..Bmc::watts(60.0, 1.0, 0.0) }, true, 0.1);
+    world.restart(2.0);
+    world.node.draw(world.now, [0.0, 0.0, 60.0]);
+    let errors: Vec<_> =
+        (0..10).map(|_| (world.run(30.0, [100.0, 600.0, 0.0]), world.pass(10.0)).0).collect();
+    assert_within(errors[9], 0.02);
+}

@@ -140,6 +140,49 @@ fn one_steady_step_shows_that_the_watts_leave_the_gpus_out() {
 }
 
 #[test]
+fn the_work_that_a_gpu_does_before_it_is_read_again_leads_to_no_verdict() {
+    for seed in [308, 380] {
+        let dice = &mut Dice(seed);
+        let mut world = day::node(Bmc::COUNTER, true, dice);
+        world.pass(31.0);
+        day::work(&mut world, 400.0, dice);
+        assert!(world.alarms().is_empty(), "{:?}", world.alarms());
+    }
+}
+
+#[test]
+fn a_verdict_on_the_gpus_does_not_hold_for_another_meter() {
+    for covers in [false, true] {
+        let mut world =
+            World::learned(Bmc { covers_gpu: covers, noise: 0.003, ..Bmc::LATE_WATTS }, true, 0.0);
+        assert_eq!(world.ledger.node.learned.follows_gpus, Some(covers));
+        (world.meter, world.node.bmc.covers_gpu) = ("dcmi", !covers);
+        world.pass(200.0);
+        (0..2).for_each(|_| assert_within(world.run(100.0, GPU_WORK), 0.05));
+        assert_eq!(world.ledger.node.learned.follows_gpus, Some(!covers));
+    }
+}
+
+#[test]
+fn without_fusion_there_is_no_verdict_on_the_gpus() {
+    let mut world =
+        World::learned(Bmc { covers_gpu: false, noise: 0.003, ..Bmc::watts(1.0, 1.0, 0.0) }, true, 0.0);
+    assert!(world.ledger.node.basis.gpus_added);
+    (world.ledger.rules.fusion, world.node.bmc.covers_gpu) = (false, true);
+    world.pass(40.0);
+    assert_within(world.run(100.0, GPU_WORK), 0.02);
+}
+
+#[test]
+fn low_watts_that_stand_still_on_a_node_without_gpus_are_frozen() {
+    let mut world = World::new(Bmc { noise: 0.02, ..Bmc::LATE_WATTS }, Some(1.6), false, 0.0);
+    world.pass(20.0);
+    world.node.frozen_at = world.now;
+    world.run(300.0, [45.0, 0.0, 0.0]);
+    assert_eq!((failures(&world), world.ledger.node.learned.follows_gpus), (1, None));
+}
+
+#[test]
 fn a_meter_that_follows_the_load_has_the_last_word_over_rapl() {
     for scale in [1.3, 2.0] {
         let mut world = World::new(Bmc::LATE_WATTS, Some(scale), false, 0.0);

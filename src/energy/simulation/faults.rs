@@ -1,0 +1,54 @@
+//! Faults of several kinds may come in any order, and overlap.
+
+use proptest::prelude::*;
+
+use super::work::Dice;
+use super::*;
+
+/// The world itself checks that the total never falls.
+fn run_with_faults(seed: u64) {
+    let dice = &mut Dice(seed);
+    let bmc = match seed % 3 {
+        0 => Bmc { refresh: dice.of_any_size(0.05, 15.0), ..Bmc::COUNTER },
+        _ => Bmc { noise: 0.003, ..Bmc::watts(dice.of_any_size(1.0, 60.0), dice.between(1.0, 10.0), 1.0) },
+    };
+    let mut world = day::node(bmc, true, dice);
+    while world.now < 900.0 {
+        let (now, seconds) = (world.now, dice.of_any_size(2.0, 400.0));
+        match dice.between(0.0, 12.0) as u8 {
+            0 => world.node.mute = now..now + seconds,
+            1 => world.node.gpu_lost = now + dice.between(0.0, 20.0)..now + seconds,
+            2 => world.meter = if world.meter == "xcc" { "dcmi" } else { "xcc" },
+            3 => world.restart(dice.between(0.1, 5.0)),
+            4 | 5 => world.pass(seconds),
+            _ => _ = day::work(&mut world, now + 0.01, dice),
+        }
+    }
+
+    // Once the faults are over, the steps are right again.
+    (world.node.mute, world.node.gpu_lost) = (0.0..0.0, 0.0..0.0);
+    let [_, error] = [(); 2].map(|()| {
+        let until = world.now + 300.0;
+        error_of_sum(day::work(&mut world, until, dice).into_iter().map(|(_, step)| step))
+    });
+    assert!(error.abs() < 0.05, "with seed {seed}, the error is {error}");
+}
+
+proptest! {
+    #![proptest_config(few_cases())]
+
+    #[test]
+    fn after_any_faults_the_total_has_not_fallen_and_the_steps_are_right_again(seed: u64) {
+        run_with_faults(seed);
+    }
+}
+
+#[test]
+fn a_step_may_begin_on_released_gpus_before_a_new_estimator_has_any_history() {
+    [71, 209].into_iter().for_each(run_with_faults);
+}
+
+#[test]
+fn a_failure_in_a_gap_does_not_lower_the_total() {
+    [152, 166].into_iter().for_each(run_with_faults);
+}
