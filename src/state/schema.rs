@@ -16,7 +16,7 @@ use crate::energy::accounts::job::JobAccount;
 use crate::energy::accounts::shares::{ShareState, Tenancy};
 use crate::energy::accounts::split::Tenant;
 use crate::energy::accounts::{Accounts, IdlePower, NodeTotals, StepAccount};
-use crate::energy::estimator::learned::Learned;
+use crate::energy::estimator::learned::{GpuCoverage, Learned};
 use crate::energy::ledger::periods::Recorded;
 use crate::energy::ledger::settling::Interval;
 use crate::energy::meters::MeterState;
@@ -95,7 +95,10 @@ structs! {
         10: odometer, 11: missing_since, 12: lost_at, 13: released, 14: shown, 15: booked, 16: held,
     } [retired 8, 9]
     Booked { 0: total, 1: since, 2: estimated, 3: without_gpus }
-    CounterTracker { 0: raw, 1: changed_at, 2: first_seen, 3: last_seen, 4: timed, 5: tick, 6: ticks, ..quick_changes } [retired 7]
+    CounterTracker {
+        0: raw, 1: changed_at, 2: first_seen, 3: last_seen, 4: timed, 5: tick, 6: ticks, 8: quick_changes,
+        9: steady_changes,
+    } [retired 7]
     History { 0: points, 1: open_edge }
     Point { 0: at, 1: total, 2: estimated, 3: inserted }
     OpenEdge { 0: at, 1: until, 2: room }
@@ -107,7 +110,8 @@ structs! {
     Basis { 0: active, 1: meter, 2: modelled, 3: fast, 5: added, 6: gpus_added } [retired 4 => release02::covered]
     Model { 0: gains, 1: rest, 2: least, 3: unread }
     Parts { 0: cpu, 1: gpus }
-    Learned { 0: fit, 1: responses, 2: follows_gpus, 3: rapl_reads_high, 4: meter }
+    Learned { 0: fit, 1: responses, 2: follows_gpus, 3: rapl_reads_high, 4: meter, 5: other_meters }
+    GpuCoverage { 0: follows, 1: gain }
     Fit { 0: cpu, 1: gpus, 2: fans, 3: rest }
     Gain { 0: value, 1: doubt, 2: seen }
     Response { 0: window, 1: delay, 2: refresh, 3: resolution, 4: noise }

@@ -20,8 +20,16 @@ pub struct Learned {
     /// The verdict on whether the node's meter covers the GPUs, if there is one.
     pub follows_gpus: Option<bool>,
     pub rapl_reads_high: bool,
-    /// The last meter that the node had.
+    /// The meter that `follows_gpus` and the GPUs' gain are about.
     pub meter: Option<String>,
+    /// The same two for each meter that the node had before, by its name.
+    pub other_meters: BTreeMap<String, GpuCoverage>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct GpuCoverage {
+    pub follows: Option<bool>,
+    pub gain: Option<Gain>,
 }
 
 /// How the node's meter depends on the fast meters.
@@ -59,15 +67,21 @@ pub struct Response {
 }
 
 impl Learned {
-    /// The verdict on the GPUs holds only for its own meter, and only with `fusion`, which can withdraw it.
-    /// Returns whether it was dropped.
+    /// Each meter has its own verdict on the GPUs. Without `fusion` there is none, since nothing could withdraw it.
+    /// Returns whether the verdict in force has changed.
     pub fn note_meter(&mut self, meter: &str, fusion: bool) -> bool {
-        let is_other = self.meter.as_deref() != Some(meter) && self.meter.replace(meter.into()).is_some();
-        let is_dropped = (is_other || !fusion) && self.follows_gpus.take().is_some();
-        if is_dropped {
+        let before = GpuCoverage { follows: self.follows_gpus, gain: self.fit.gpus };
+        if self.meter.as_deref() != Some(meter) {
+            if let Some(last) = self.meter.replace(meter.into()) {
+                let known = self.other_meters.remove(meter).unwrap_or_default();
+                (self.follows_gpus, self.fit.gpus) = (known.follows, known.gain);
+                self.other_meters.insert(last, before);
+            }
+        }
+        if !fusion && self.follows_gpus.take().is_some() {
             self.fit.gpus = None;
         }
-        is_dropped
+        self.follows_gpus != before.follows
     }
 }
 

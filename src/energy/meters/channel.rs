@@ -172,6 +172,8 @@ impl Channel {
             (self.power, self.counter) = (Some(power), None);
             return;
         };
+        // Only a counter's readings can close an edge.
+        self.history.open_edge = None;
         // The load most likely changed at a step's edge, if one lies between the readings.
         let edges = context.edges.iter().copied().filter(|&edge| last.at + FRESH < edge && edge + FRESH < at);
         let change = edges.max().unwrap_or(if self.released || self.lost_at.is_some() {

@@ -13,10 +13,13 @@ pub const STANDSTILL: Duration = Duration::from_secs(16);
 const SHORT_TICK: Duration = Duration::from_millis(1200);
 /// A coarse counter's tick is the mean of at most this many.
 const MOST_TICKS: u32 = 64;
-/// A change that comes within this part of the known tick shows that the tick is shorter.
+/// The tick is shorter than was thought if the time between two changes, plus `USUAL_TICK`, is below this part of it.
 const EARLY: f64 = 0.7;
-/// So do this many changes that each come within `COARSE` of the last, with no standstill between them.
+/// A counter is quick after this many changes that each come within `COARSE` of the last, unless one value was
+/// seen for twice `FRESH` in between.
 const QUICK_CHANGES: u8 = 4;
+/// On a counter that was seen to be quick, a standstill was a stall if this many changes follow without another.
+const STEADY_CHANGES: u8 = 60;
 /// After a long silence, a counter that shows less than this part of what was expected has begun anew.
 const BEGUN_ANEW: f64 = 0.05;
 /// Readings that lie further apart cannot time a change.
@@ -36,6 +39,8 @@ pub struct CounterTracker {
     pub tick: Duration,
     pub ticks: u32,
     pub quick_changes: u8,
+    /// The changes since the last standstill. They are counted only on a counter that was seen to be quick.
+    pub steady_changes: Option<u8>,
 }
 
 /// What is worth telling about a counter.
@@ -163,9 +168,13 @@ impl CounterTracker {
         } else if interval < COARSE {
             self.quick_changes = self.quick_changes.saturating_add(1);
         }
+        let is_quick = self.quick_changes >= QUICK_CHANGES;
+        let steady = self.steady_changes.filter(|_| !self.is_coarse()).or(is_quick.then_some(0));
+        self.steady_changes = steady.map(|count| if stood >= COARSE { 0 } else { count.saturating_add(1) });
+        let was_stall = self.steady_changes >= Some(STEADY_CHANGES);
         // The change before this one may have been seen a second late.
         let is_early = self.timed && interval + USUAL_TICK < self.tick.mul_f64(EARLY);
-        if is_early || self.quick_changes >= QUICK_CHANGES {
+        if is_quick || was_stall || is_early {
             (self.tick, self.ticks) = (Duration::ZERO, 0);
         } else if self.timed
             && (stood >= COARSE || self.is_coarse())

@@ -3,7 +3,9 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 
+use super::work::Dice;
 use super::*;
+use crate::energy::meters::counter::CounterEvent;
 
 fn late_watts() -> impl Strategy<Value = Bmc> {
     (0.05..5.0, 0.05..5.0, 0.0..2.0).prop_map(|(window, refresh, delay)| Bmc {
@@ -145,11 +147,40 @@ fn a_coarse_counter_gets_its_shape_from_the_fast_meters() {
     }
 }
 
+/// How often the BMC's counter was found to be coarse.
+fn times_coarse(world: &World) -> usize {
+    world.events.iter().filter(|event| matches!(event, EventKind::Counter(CounterEvent::Coarse(_)))).count()
+}
+
 #[test]
 fn a_counter_that_moves_about_as_often_as_it_is_read_stays_coarse() {
     for (refresh, most) in [(0.97, 0.08), (1.0, 0.06), (1.15, 0.06), (1.8, 0.06)] {
         let errors = day::errors(Bmc { refresh, ..Bmc::COUNTER }, true, 40.0, 1);
         assert!(errors.most < most && errors.sum.abs() < 0.01, "{refresh} s: {errors:?}");
+
+        let dice = &mut Dice(1);
+        let mut world = day::node(Bmc { refresh, ..Bmc::COUNTER }, true, dice);
+        day::work(&mut world, 1200.0, dice);
+        assert_eq!(times_coarse(&world), 1, "{refresh} s");
+    }
+}
+
+#[test]
+fn a_quick_counter_that_stalls_now_and_then_stays_quick() {
+    for rapl in [Some(1.0), None] {
+        let mut world = World::new(Bmc::COUNTER, rapl, false, 0.1);
+        (0..5).for_each(|_| _ = (world.run(1.2, CPU_WORK), world.pass(0.2)));
+        let step = world.begin(1, CPU_WORK);
+        for _ in 0..3 {
+            world.pass(200.0);
+            world.node.frozen_at = world.asked[1];
+            world.pass(world.asked[1] + 1.2 - world.now);
+            world.node.frozen_at = f64::INFINITY;
+        }
+        world.pass(5.0);
+        world.end(step);
+        assert_eq!(times_coarse(&world), 0);
+        assert_within(world.worst_error(&SHORT_STEPS[1..], [0.0, 0.0, 400.0]), 0.03);
     }
 }
 

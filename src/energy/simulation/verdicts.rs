@@ -164,6 +164,35 @@ fn a_verdict_on_the_gpus_does_not_hold_for_another_meter() {
 }
 
 #[test]
+fn a_verdict_on_the_gpus_outlasts_a_meter_that_stands_in() {
+    for bmc in [Bmc::COUNTER, Bmc::LATE_WATTS] {
+        let mut world = World::learned(Bmc { covers_gpu: false, noise: 0.003, ..bmc }, true, 0.1);
+        for (meter, seconds) in [("dcmi", 130.0), ("xcc", 100.0)] {
+            world.meter = meter;
+            world.pass(seconds);
+            assert_eq!(world.ledger.active(), Some(meter));
+        }
+        assert_within(world.worst_error(&[15.0; 3], GPU_WORK), 0.03);
+    }
+}
+
+#[test]
+fn a_verdict_on_the_gpus_outlasts_a_reboot_after_which_another_meter_answers_first() {
+    for bmc in [Bmc::COUNTER, Bmc::LATE_WATTS] {
+        let mut world = World::learned(Bmc { covers_gpu: false, noise: 0.003, ..bmc }, true, 0.1);
+        world.ledger = world.ledger.clone().after_reboot(world.ledger.rules.clone());
+        (world.shown, world.asked) = (Energy::ZERO, [-100.0; 2]);
+        let (now, reading) = (at(world.now), Reading::whole_node(Value::watts(Power::from_whole(150))));
+        world.ledger.record("hwmon", &reading, now, now);
+        assert_eq!(world.ledger.active(), Some("hwmon"));
+        world.now += 0.05;
+        world.pass(100.0);
+        assert_eq!(world.ledger.active(), Some("xcc"));
+        assert_within(world.worst_error(&[15.0; 3], GPU_WORK), 0.03);
+    }
+}
+
+#[test]
 fn without_fusion_there_is_no_verdict_on_the_gpus() {
     let mut world =
         World::learned(Bmc { covers_gpu: false, noise: 0.003, ..Bmc::watts(1.0, 1.0, 0.0) }, true, 0.0);

@@ -201,6 +201,26 @@ fn a_counter_that_moves_every_few_seconds_is_coarse_and_nothing_is_added_to_it()
 }
 
 #[test]
+fn a_coarse_counter_is_quick_again_after_four_quick_changes() {
+    let mut channel = after(0.5, (0..12).map(|index| xcc(1000 + index / 2 * 100)));
+    let is_coarse = (0..5u32).map(|index| {
+        record(&mut channel, xcc(1600 + u64::from(index) * 20), 6.0 + f64::from(index) * 0.2).unwrap();
+        channel.counter.unwrap().is_coarse()
+    });
+    assert_eq!(is_coarse.collect::<Vec<_>>(), [true, true, true, true, false]);
+}
+
+#[test]
+fn watts_close_the_edge_that_a_counter_left_open() {
+    let mut channel = after(1.0, [1000, 1100].map(xcc));
+    let context = Context { limit: LIMIT, edges: &[at(1.5)], ..Context::default() };
+    channel.record(xcc(1200), at(2.0), context, &mut Vec::new()).unwrap();
+    assert!(channel.history.open_edge.is_some());
+    record(&mut channel, Value::watts(watts(100)), 3.0).unwrap();
+    assert_eq!((channel.history.open_edge, total(&channel)), (None, joules(300)));
+}
+
+#[test]
 fn a_counter_that_stands_still_for_long_is_broken_and_is_estimated_whether_or_not_it_catches_up() {
     for last in [2300 + 40 * 100, 2300 + 1000] {
         assert_eq!(counted(10.0, &[1300, 2300, 2300, 2300, 2300, last]), 5000);
