@@ -22,7 +22,7 @@ pub struct Learned {
     pub rapl_reads_high: bool,
     /// The meter that `follows_gpus` and the GPUs' gain are about.
     pub meter: Option<String>,
-    /// The same two for each meter that the node had before, by its name.
+    /// The verdict and the gain of each meter that the node had before, by its name.
     pub other_meters: BTreeMap<String, GpuCoverage>,
 }
 
@@ -78,8 +78,8 @@ impl Learned {
                 self.other_meters.insert(last, before);
             }
         }
-        if !fusion && self.follows_gpus.take().is_some() {
-            self.fit.gpus = None;
+        if !fusion {
+            (self.follows_gpus, self.fit.gpus, self.other_meters) = Default::default();
         }
         self.follows_gpus != before.follows
     }

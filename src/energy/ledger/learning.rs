@@ -81,7 +81,7 @@ impl Ledger {
         let awaited = fast.flat_map(|meter| {
             meter.counted().filter(|channel| !meter.is_gpu() || state(channel) == Gpus::Read)
         });
-        // An open edge still dates later work before it, so stop short of it.
+        // The energy just before an open edge may yet be moved to after it, so stop short of it.
         let known = |channel: &Channel| match channel.history.open_edge {
             Some(edge) => Some(edge.at - 2 * FRESH),
             None => Some(channel.read_at()? + FRESH),

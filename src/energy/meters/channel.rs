@@ -172,7 +172,7 @@ impl Channel {
             (self.power, self.counter) = (Some(power), None);
             return;
         };
-        // Only a counter's readings can close an edge.
+        // Watts cannot revise an edge that a counter left open, so its estimate stands.
         self.history.open_edge = None;
         // The load most likely changed at a step's edge, if one lies between the readings.
         let edges = context.edges.iter().copied().filter(|&edge| last.at + FRESH < edge && edge + FRESH < at);

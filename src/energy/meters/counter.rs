@@ -18,7 +18,7 @@ const EARLY: f64 = 0.7;
 /// A counter is quick after this many changes that each come within `COARSE` of the last, unless one value was
 /// seen for twice `FRESH` in between.
 const QUICK_CHANGES: u8 = 4;
-/// On a counter that was seen to be quick, a standstill was a stall if this many changes follow without another.
+/// A counter that was once seen to be quick is so again after this many changes without a standstill.
 const STEADY_CHANGES: u8 = 60;
 /// After a long silence, a counter that shows less than this part of what was expected has begun anew.
 const BEGUN_ANEW: f64 = 0.05;
@@ -75,7 +75,7 @@ pub enum Rejection {
 
 impl CounterTracker {
     pub fn new(raw: Energy, at: Moment) -> Self {
-        Self { raw, changed_at: at, first_seen: at, last_seen: at, ..Self::default() }
+        Self::default().restarted(raw, at)
     }
 
     pub fn is_coarse(&self) -> bool {
@@ -127,7 +127,7 @@ impl CounterTracker {
 
     /// Goes on from a value to which the counter has jumped.
     pub fn restarted(self, raw: Energy, at: Moment) -> Self {
-        Self { tick: self.tick, ticks: self.ticks, ..Self::new(raw, at) }
+        Self { raw, changed_at: at, first_seen: at, last_seen: at, timed: false, ..self }
     }
 
     /// Takes in a value that is `gain` further on. Returns the energy up to `changed_at`, which is `expected` as far
@@ -169,7 +169,7 @@ impl CounterTracker {
             self.quick_changes = self.quick_changes.saturating_add(1);
         }
         let is_quick = self.quick_changes >= QUICK_CHANGES;
-        let steady = self.steady_changes.filter(|_| !self.is_coarse()).or(is_quick.then_some(0));
+        let steady = self.steady_changes.or(is_quick.then_some(0));
         self.steady_changes = steady.map(|count| if stood >= COARSE { 0 } else { count.saturating_add(1) });
         let was_stall = self.steady_changes >= Some(STEADY_CHANGES);
         // The change before this one may have been seen a second late.

@@ -166,20 +166,21 @@ fn a_counter_that_moves_about_as_often_as_it_is_read_stays_coarse() {
 }
 
 #[test]
-fn a_quick_counter_that_stalls_now_and_then_stays_quick() {
-    for rapl in [Some(1.0), None] {
+fn a_quick_counter_that_stalls_is_quick_again_after_a_minute() {
+    for (rapl, apart, times) in [(Some(1.0), 200.0, 0), (None, 200.0, 0), (Some(1.0), 10.0, 1)] {
         let mut world = World::new(Bmc::COUNTER, rapl, false, 0.1);
         (0..5).for_each(|_| _ = (world.run(1.2, CPU_WORK), world.pass(0.2)));
         let step = world.begin(1, CPU_WORK);
         for _ in 0..3 {
-            world.pass(200.0);
+            world.pass(apart);
             world.node.frozen_at = world.asked[1];
             world.pass(world.asked[1] + 1.2 - world.now);
+            assert!(world.ledger.meter("xcc").unwrap().channels[0].counter.unwrap().stands_still());
             world.node.frozen_at = f64::INFINITY;
         }
-        world.pass(5.0);
+        world.pass(70.0);
         world.end(step);
-        assert_eq!(times_coarse(&world), 0);
+        assert_eq!(times_coarse(&world), times);
         assert_within(world.worst_error(&SHORT_STEPS[1..], [0.0, 0.0, 400.0]), 0.03);
     }
 }

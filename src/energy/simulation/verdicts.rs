@@ -167,11 +167,11 @@ fn a_verdict_on_the_gpus_does_not_hold_for_another_meter() {
 fn a_verdict_on_the_gpus_outlasts_a_meter_that_stands_in() {
     for bmc in [Bmc::COUNTER, Bmc::LATE_WATTS] {
         let mut world = World::learned(Bmc { covers_gpu: false, noise: 0.003, ..bmc }, true, 0.1);
-        for (meter, seconds) in [("dcmi", 130.0), ("xcc", 100.0)] {
-            world.meter = meter;
-            world.pass(seconds);
-            assert_eq!(world.ledger.active(), Some(meter));
-        }
+        world.meter = "dcmi";
+        world.pass(130.0);
+        world.run(20.0, GPU_WORK);
+        assert_eq!(world.ledger.active(), Some("dcmi"));
+        world.meter = "xcc";
         assert_within(world.worst_error(&[15.0; 3], GPU_WORK), 0.03);
     }
 }
