@@ -92,7 +92,7 @@ impl LoadHistory {
         let moment = Moment::from_seconds(second);
         let next = self.points.partition_point(|point| point.at < moment).min(self.points.len() - 1);
         let [from, to, ..] = &self.points[next.saturating_sub(1)..] else { return Terms::default() };
-        let part = (second - from.at.seconds()) / (to.at.seconds() - from.at.seconds());
+        let part = (second - from.at.seconds()) / to.at.since(from.at).as_secs_f64();
         std::array::from_fn(|term| from.totals[term] + part * (to.totals[term] - from.totals[term]))
     }
 
@@ -120,5 +120,19 @@ impl LoadHistory {
             from = *point;
             point.charged += added;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn points_a_microsecond_apart_give_their_load_however_late_the_clock_is() {
+        let start = Moment::BOOT + Duration::from_secs(1 << 36);
+        let (mut history, load) = (LoadHistory::new(start), Parts { cpu: 100.0, gpus: 0.0 });
+        history.push(start + Duration::from_micros(1), load, Energy::ZERO);
+        let mean = history.mean_load(start + Duration::from_secs(1), 1.0);
+        assert!((mean.cpu - load.cpu).abs() < 0.01, "{mean:?}");
     }
 }
