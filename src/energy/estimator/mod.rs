@@ -80,7 +80,7 @@ pub struct Estimator {
     bank: Bank,
     belief: Belief,
     pub covers_gpus: bool,
-    /// The lowest load that a figure has shown.
+    /// The lowest load in a figure's window, whether or not that figure was learned from.
     idle: Option<Parts>,
     /// The last figure that was learned from, and the load in its window.
     learned: Option<Figure>,
@@ -176,6 +176,8 @@ impl Estimator {
         let (figure, best) = (self.waiting.pop_front()?, *self.bank.best());
         let seen = best.see(&figure, &self.history);
         let (at, watts, load) = (figure.at, figure.watts, load_of(seen.terms));
+        let idle = self.idle.unwrap_or(load);
+        self.idle = Some(Parts { cpu: idle.cpu.min(load.cpu), gpus: idle.gpus.min(load.gpus) });
         // While the window is a guess, the figure may as well show only the last seconds.
         let is_guess = figure.window.or(self.response.window).is_none();
         let earlier = (load.sum() - self.history.mean_load(at, USUAL_REFRESH.as_secs_f64()).sum()).max(0.0);
@@ -233,9 +235,7 @@ impl Estimator {
         let refresh =
             figure.window.filter(|_| figure.is_counted()).or(self.response.refresh).unwrap_or(USUAL_REFRESH);
         self.learned_load = self.bank.best().see(&figure, &self.history).terms;
-        let load = load_of(self.learned_load);
-        let idle = self.idle.unwrap_or(load);
-        let idle = *self.idle.insert(Parts { cpu: idle.cpu.min(load.cpu), gpus: idle.gpus.min(load.gpus) });
+        let (load, idle) = (load_of(self.learned_load), self.idle.unwrap_or_default());
         // If the node has changed, what is learned now does not hold for the time that was shown before.
         if self.bank.best().is_surprised() {
             self.revision.skip_to(self.revision.shown);

@@ -125,6 +125,38 @@ fn fans_are_charged_to_the_steps_in_which_they_run() {
 }
 
 #[test]
+fn fans_that_speed_up_are_seldom_taken_for_the_phase_of_a_loop() {
+    let errors = (0..100).map(|seed| {
+        let (dice, mut world) = (&mut Dice(seed), World::new(Bmc::LATE_WATTS, Some(1.0), true, 0.1));
+        world.now = dice.between(0.0, 5.0);
+        world.emptied += world.now;
+        world.pass(dice.between(3.0, 4.5));
+        world.run(35.0, [0.0, 1600.0, 0.0]);
+        world.pass(dice.between(25.0, 25.5));
+        let mut step = world.begin(99, [0.0; 3]);
+        for second in 0..120 {
+            world.node.draw(world.now, [0.0, 0.0, if (20..30).contains(&second) { 25.0 } else { 0.0 }]);
+            world.vary(&mut step, 1.0, GPU_WORK, Shape::TRAINING);
+        }
+        error(world.end(step))
+    });
+    let wrong: Vec<_> = errors.filter(|error| error.abs() > 0.03).collect();
+    assert!(wrong.len() <= 5, "{wrong:?}");
+}
+
+#[test]
+fn work_right_after_a_restart_is_not_taken_for_the_idle_load() {
+    let errors = (0..20).map(|phase| {
+        let mut world = World::started(Bmc::LATE_WATTS, true, 0.0);
+        world.pass(0.25 * f64::from(phase));
+        world.restart(0.1);
+        world.pass(3.05);
+        error(world.run_shaped(10.0, [400.0, 400.0, 0.0], Shape::Noise(Dice(1)))).abs()
+    });
+    assert_within(errors.sum::<f64>() / 20.0, 0.005);
+}
+
+#[test]
 fn steps_are_within_twelve_percent_behind_a_bmc_that_is_renewed_once_a_minute() {
     for mut world in each_phase(Bmc::watts(60.0, 60.0, 0.0), false, 0.12) {
         for (seconds, watts) in
