@@ -22,7 +22,7 @@ pub struct Learned {
     pub rapl_reads_high: bool,
     /// The meter that `follows_gpus` and the GPUs' gain are about.
     pub meter: Option<String>,
-    /// The verdict and the gain of each meter that the node had before, by its name.
+    /// The verdict and the GPUs' gain for each meter that the node had before, by its name.
     pub other_meters: BTreeMap<String, GpuCoverage>,
 }
 
@@ -67,7 +67,7 @@ pub struct Response {
 }
 
 impl Learned {
-    /// Each meter has its own verdict on the GPUs. Without `fusion` there is none, since nothing could withdraw it.
+    /// Each meter has its own verdict and gain for the GPUs. Without `fusion`, nothing could correct them, so all go.
     /// Returns whether the verdict in force has changed.
     pub fn note_meter(&mut self, meter: &str, fusion: bool) -> bool {
         let before = GpuCoverage { follows: self.follows_gpus, gain: self.fit.gpus };

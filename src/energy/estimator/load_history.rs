@@ -92,6 +92,7 @@ impl LoadHistory {
         let moment = Moment::from_seconds(second);
         let next = self.points.partition_point(|point| point.at < moment).min(self.points.len() - 1);
         let [from, to, ..] = &self.points[next.saturating_sub(1)..] else { return Terms::default() };
+        // As floating-point seconds, two points that are microseconds apart can have the same time.
         let part = (second - from.at.seconds()) / to.at.since(from.at).as_secs_f64();
         std::array::from_fn(|term| from.totals[term] + part * (to.totals[term] - from.totals[term]))
     }

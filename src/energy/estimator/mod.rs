@@ -80,7 +80,7 @@ pub struct Estimator {
     bank: Bank,
     belief: Belief,
     pub covers_gpus: bool,
-    /// The lowest load in a figure's window, whether or not that figure was learned from.
+    /// The lowest load in a figure's window. Stale figures count too.
     idle: Option<Parts>,
     /// The last figure that was learned from, and the load in its window.
     learned: Option<Figure>,
@@ -176,8 +176,6 @@ impl Estimator {
         let (figure, best) = (self.waiting.pop_front()?, *self.bank.best());
         let seen = best.see(&figure, &self.history);
         let (at, watts, load) = (figure.at, figure.watts, load_of(seen.terms));
-        let idle = self.idle.unwrap_or(load);
-        self.idle = Some(Parts { cpu: idle.cpu.min(load.cpu), gpus: idle.gpus.min(load.gpus) });
         // While the window is a guess, the figure may as well show only the last seconds.
         let is_guess = figure.window.or(self.response.window).is_none();
         let earlier = (load.sum() - self.history.mean_load(at, USUAL_REFRESH.as_secs_f64()).sum()).max(0.0);
@@ -196,6 +194,8 @@ impl Estimator {
         if reaches_back && self.fit.rest.is_some() && (self.learned.is_none() || figure.is_counted()) {
             return Some(Miss { doubt: f64::INFINITY, ..miss });
         }
+        let idle = self.idle.unwrap_or(load);
+        self.idle = Some(Parts { cpu: idle.cpu.min(load.cpu), gpus: idle.gpus.min(load.gpus) });
         // A meter that only samples a loop can show nearly the same watts each time, so any change counts.
         let has_moved = figure.kind == Kind::Changed && self.response.only_samples();
         if let Some(since) = self

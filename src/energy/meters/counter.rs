@@ -18,7 +18,7 @@ const EARLY: f64 = 0.7;
 /// A counter is quick after this many changes that each come within `COARSE` of the last, unless one value was
 /// seen for twice `FRESH` in between.
 const QUICK_CHANGES: u8 = 4;
-/// A counter that was once seen to be quick is so again after this many changes without a standstill.
+/// A counter that was once seen to be quick counts as quick again after this many changes without a standstill.
 const STEADY_CHANGES: u8 = 60;
 /// After a long silence, a counter that shows less than this part of what was expected has begun anew.
 const BEGUN_ANEW: f64 = 0.05;
