@@ -149,7 +149,7 @@ fn a_coarse_counter_gets_its_shape_from_the_fast_meters() {
 
 /// How often the BMC's counter was found to be coarse.
 fn times_coarse(world: &World) -> usize {
-    world.events.iter().filter(|event| matches!(event, EventKind::Counter(CounterEvent::Coarse(_)))).count()
+    world.count(|event| matches!(event, EventKind::Counter(CounterEvent::Coarse(_))))
 }
 
 #[test]

@@ -250,6 +250,10 @@ impl World {
         self.ledger = stored.resume(self.ledger.rules.clone(), at(self.now));
     }
 
+    fn count(&self, kind: fn(&EventKind) -> bool) -> usize {
+        self.events.iter().filter(|event| kind(event)).count()
+    }
+
     /// The largest error of steady steps of these lengths, with 7 s after each.
     fn worst_error(&mut self, lengths: &[f64], work: Work) -> f64 {
         let errors = lengths.iter().map(|&seconds| (self.run(seconds, work), self.pass(7.0)).0);

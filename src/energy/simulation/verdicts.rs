@@ -8,12 +8,8 @@ use super::*;
 
 const GPU_WORK: Work = [40.0, 1200.0, 0.0];
 
-fn count(world: &World, kind: fn(&EventKind) -> bool) -> usize {
-    world.events.iter().filter(|event| kind(event)).count()
-}
-
 fn failures(world: &World) -> usize {
-    count(world, |event| matches!(event, EventKind::Failing(..)))
+    world.count(|event| matches!(event, EventKind::Failing(..)))
 }
 
 /// The error of the sum of restless steps that run for `seconds`.
