@@ -101,6 +101,11 @@ impl Source {
         self.link != Link::Kernel
     }
 
+    /// Whether it is a counter that moves every millisecond.
+    pub fn is_exact(&self) -> bool {
+        self.name == "rapl"
+    }
+
     /// Whether `fault`, of this meter, shows that no BMC answers over IPMI. Its other meters need no probe then.
     pub fn finds_no_bmc(&self, fault: &Fault) -> bool {
         self.link == Link::Ipmi

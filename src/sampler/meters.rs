@@ -343,8 +343,12 @@ impl Meters {
 
 impl Slot {
     fn new(name: &str, kind: Kind, hardware: &Hardware) -> Self {
-        let link = if let Kind::Node(source) = kind { source.link } else { Link::Kernel };
-        let schedule = Schedule::new(link, hardware.settings.bmc_period);
+        let (link, is_exact) = if let Kind::Node(source) = kind {
+            (source.link, source.is_exact())
+        } else {
+            (Link::Kernel, false)
+        };
+        let schedule = Schedule::new(link, hardware.settings.bmc_period, is_exact);
         Self { name: name.into(), kind, needed: true, schedule, meter: None, has_found: false }
     }
 

@@ -15,6 +15,12 @@ const SLOW: Duration = Duration::from_millis(210);
 /// A step's edge brings a retry forward, but to no sooner than this after the last.
 const RETRY_FAILING_AT_EDGE: Duration = Duration::from_secs(1);
 const RETRY_ABSENT_AT_EDGE: Duration = Duration::from_secs(5);
+/// A counter that moves every millisecond is read anew for a step's edge, unless it was read this soon before. One
+/// step can begin 30 ms after another has ended, and a reading that is `FRESH` would not tell their loads apart.
+const EXACT: Duration = Duration::from_millis(2);
+/// It can be read `BURST` times at once, and then once in `PACE`. That makes at most 20 in any second.
+const BURST: u32 = 4;
+const PACE: Duration = Duration::from_micros(62_500);
 /// The node counts as busy for this long after its last step, so that a late meter is seen to come down.
 const AFTER_STEPS: Duration = Duration::from_secs(15);
 
@@ -71,10 +77,13 @@ pub struct Schedule {
     requests: u32,
     /// The least time in which one of its counters can wrap.
     wrap_time: Option<Duration>,
+    /// Only for a counter that moves every millisecond: when it may next be read, by `BURST` and `PACE`.
+    allowed: Option<Moment>,
 }
 
 impl Schedule {
-    pub fn new(link: Link, bmc_period: Option<Duration>) -> Self {
+    /// `is_exact` says that the meter is a counter that moves every millisecond.
+    pub fn new(link: Link, bmc_period: Option<Duration>, is_exact: bool) -> Self {
         Self {
             link,
             fixed_period: bmc_period.filter(|_| link != Link::Kernel),
@@ -87,6 +96,7 @@ impl Schedule {
             read_again: false,
             requests: 1,
             wrap_time: None,
+            allowed: is_exact.then_some(Moment::BOOT),
         }
     }
 
@@ -110,6 +120,7 @@ impl Schedule {
 
     pub fn ask(&mut self, now: Moment, timeout: Duration) {
         (self.asked, self.expires, self.read_again) = (Some(now), Some(now + timeout), false);
+        self.allowed = self.allowed.map(|allowed| allowed.max(now - (BURST - 1) * PACE) + PACE);
     }
 
     pub fn expires(&self) -> Option<Moment> {
@@ -142,10 +153,14 @@ impl Schedule {
     /// When the meter is to be asked, and how much sooner will do if the poller is awake anyway.
     pub fn due(&self, health: &Health, demand: Demand) -> (Moment, Duration) {
         let Some(asked) = self.asked else { return (Moment::BOOT, Duration::ZERO) };
+        let is_owed = demand.edge.is_some_and(|edge| self.owes(edge, asked, health));
         // This is the limit of 20 requests a second.
-        let soonest = asked + if self.link == Link::Network { NETWORK_PERIOD } else { FRESH * self.requests };
-        let is_urgent = (demand.confirm && health.fault.is_none())
-            || demand.edge.is_some_and(|edge| self.owes(edge, asked, health));
+        let soonest = match self.allowed {
+            _ if self.link == Link::Network => asked + NETWORK_PERIOD,
+            Some(allowed) if is_owed && health.fault.is_none() => allowed,
+            allowed => (asked + FRESH * self.requests).max(allowed.unwrap_or(asked)),
+        };
+        let is_urgent = is_owed || (demand.confirm && health.fault.is_none());
         let (due, period) = match health.retry_after() {
             _ if self.read_again || (is_urgent && self.link != Link::Network) => {
                 return (soonest, Duration::ZERO);
@@ -160,8 +175,8 @@ impl Schedule {
     /// Whether the meter is to be asked for the sake of a step's edge.
     fn owes(&self, edge: Moment, asked: Moment, health: &Health) -> bool {
         match (health.status(), health.fault.as_ref().map(|fault| fault.kind)) {
-            (_, None) => asked + FRESH < edge,
-            (Status::Present, _) => asked < edge + OVERDUE && !is_fresh(health, edge),
+            (_, None) => asked + self.greatest_age(edge) < edge,
+            (Status::Present, _) => asked < edge + OVERDUE && !self.is_fresh(health, edge),
             (Status::Absent, Some(FaultKind::Unsupported)) => false,
             (Status::Absent, _) => self.answered + RETRY_ABSENT_AT_EDGE <= edge,
             _ => self.answered + RETRY_FAILING_AT_EDGE <= edge,
@@ -182,12 +197,17 @@ impl Schedule {
         health.status() == Status::Present
             && is_quick
             && is_coming
-            && (demand.confirm || !is_fresh(health, at))
+            && (demand.confirm || !self.is_fresh(health, at))
     }
-}
 
-fn is_fresh(health: &Health, edge: Moment) -> bool {
-    health.last_good.is_some_and(|good| good + FRESH >= edge)
+    fn is_fresh(&self, health: &Health, edge: Moment) -> bool {
+        health.last_good.is_some_and(|good| good + self.greatest_age(edge) >= edge)
+    }
+
+    /// How long before `edge` a reading may be, and still serve for it.
+    fn greatest_age(&self, edge: Moment) -> Duration {
+        if self.allowed.is_some_and(|allowed| allowed <= edge) { EXACT } else { FRESH }
+    }
 }
 
 #[cfg(test)]

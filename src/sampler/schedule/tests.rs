@@ -1,6 +1,9 @@
+use proptest::collection::vec;
+use proptest::prelude::*;
+
 use super::*;
 use crate::energy::{Counter, Fault, Wrap};
-use crate::testing::{at, joules, watts};
+use crate::testing::{at, joules, seeded, watts};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const IDLE: Demand = Demand { edge: None, is_busy: false, confirm: false };
@@ -24,7 +27,7 @@ fn read(mut schedule: Schedule, reading: &Reading, latency: f64) -> (Schedule, H
 }
 
 fn on_bmc(latency: f64) -> (Schedule, Health) {
-    read(Schedule::new(Link::Ipmi, None), &counter(), latency)
+    read(Schedule::new(Link::Ipmi, None, false), &counter(), latency)
 }
 
 fn due((schedule, health): &(Schedule, Health), demand: Demand) -> f64 {
@@ -44,7 +47,7 @@ fn a_meter_is_read_each_second_on_a_busy_node_and_seldom_on_an_empty_one() {
         (Link::Kernel, seven, 30.0, 1.0),
         (Link::Network, None, 30.0, 5.0),
     ] {
-        let meter = read(Schedule::new(link, period), &counter(), 0.01);
+        let meter = read(Schedule::new(link, period, false), &counter(), 0.01);
         assert_eq!((due(&meter, IDLE), due(&meter, BUSY)), (idle, busy), "{meter:?}");
     }
 }
@@ -53,7 +56,7 @@ fn a_meter_is_read_each_second_on_a_busy_node_and_seldom_on_an_empty_one() {
 fn a_counter_is_read_well_inside_its_wrap_time() {
     let wrap = Some(Wrap { range: joules(50_000), ceiling: Some(watts(2500)) });
     let reading = Reading::whole_node(Value::Counter(Counter { energy: joules(1), wrap }));
-    assert_eq!(due(&read(Schedule::new(Link::Kernel, None), &reading, 0.0), IDLE), 10.0);
+    assert_eq!(due(&read(Schedule::new(Link::Kernel, None, false), &reading, 0.0), IDLE), 10.0);
 }
 
 #[test]
@@ -63,9 +66,46 @@ fn edges_share_a_fresh_reading_and_cause_at_most_twenty_a_second() {
     assert_eq!([0.04, 0.06].map(|seconds| is_awaited(&meter, seconds)), [false, true]);
 }
 
+fn rapl() -> (Schedule, Health) {
+    read(Schedule::new(Link::Kernel, None, true), &counter(), 0.0)
+}
+
+#[test]
+fn rapl_is_read_anew_for_a_step_that_begins_just_after_another_has_ended() {
+    let meter = rapl();
+    assert_eq!((due(&meter, edge(0.001)), due(&meter, edge(0.03))), (1.0, 0.0));
+    assert_eq!([0.001, 0.03].map(|seconds| is_awaited(&meter, seconds)), [false, true]);
+    assert_eq!(due(&meter, Demand { confirm: true, ..IDLE }), 0.05);
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn any_edges_get_a_fresh_reading_of_rapl_soon_and_cause_at_most_twenty_a_second(
+        gaps in vec(prop_oneof![9 => 0.0..0.02, 1 => 0.0..0.4], 1..200),
+    ) {
+        let ((mut schedule, mut health), mut reads, mut now) = (rapl(), vec![at(0.0)], at(0.0));
+        for gap in gaps {
+            now = now + Duration::from_secs_f64(gap);
+            let (edge, demand) = (now, Demand { edge: Some(now), ..BUSY });
+            let due = schedule.due(&health, demand).0;
+            if due <= now || schedule.is_awaited(&health, demand, edge, now) {
+                now = now.max(due);
+                schedule.ask(now, TIMEOUT);
+                schedule.answer(now, now, Some((&counter(), 1)));
+                health.succeed(now);
+                reads.push(now);
+            }
+            prop_assert!(reads[reads.len() - 1] + FRESH >= edge && now <= edge + PACE - FRESH);
+        }
+        prop_assert!(reads.windows(21).all(|reads| reads[20].since(reads[0]) > Duration::from_secs(1)));
+    }
+}
+
 #[test]
 fn a_meter_on_the_network_is_neither_read_nor_awaited_for_an_edge() {
-    let meter = read(Schedule::new(Link::Network, None), &counter(), 0.01);
+    let meter = read(Schedule::new(Link::Network, None, false), &counter(), 0.01);
     assert_eq!((due(&meter, edge(4.9)), is_awaited(&meter, 4.9)), (5.0, false));
 }
 
