@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::energy::node::model::Parts;
-use crate::energy::{Energy, Moment};
+use crate::energy::{Energy, FRESH, Moment};
 
 /// The longest window that can be learned, with the longest delay and refresh.
 const KEPT: Duration = Duration::from_secs(550);
@@ -11,6 +11,10 @@ const KEPT: Duration = Duration::from_secs(550);
 const MOST_POINTS: usize = 2048;
 /// The time constant with which fans follow the load. Those of a real node took 25 s to slow down.
 const FAN_LAG: Duration = Duration::from_secs(25);
+
+/// The load before the history is taken from its first moments. Counters tick, readings come late and loads flicker,
+/// so the joules of those moments can be off by this many seconds' worth.
+const START_DOUBT: f64 = 0.025;
 
 /// The watts of the processors, of the GPUs, and of the heat, which is their sum as the fans follow it.
 pub type Terms = [f64; 3];
@@ -91,10 +95,26 @@ impl LoadHistory {
     pub fn totals_at(&self, second: f64) -> Terms {
         let moment = Moment::from_seconds(second);
         let next = self.points.partition_point(|point| point.at < moment).min(self.points.len() - 1);
-        let [from, to, ..] = &self.points[next.saturating_sub(1)..] else { return Terms::default() };
+        let ends =
+            if next == 0 { self.first_moments() } else { Some([self.points[next - 1], self.points[next]]) };
+        let Some([from, to]) = ends else { return Terms::default() };
         // As floating-point seconds, two points that are microseconds apart can have the same time.
         let part = (second - from.at.seconds()) / to.at.since(from.at).as_secs_f64();
         std::array::from_fn(|term| from.totals[term] + part * (to.totals[term] - from.totals[term]))
+    }
+
+    /// The joules by which the load from `second` up to the history's start can be off.
+    pub fn doubt_at(&self, second: f64) -> f64 {
+        let before = self.start().seconds() - second;
+        let Some([from, to]) = (before > 0.0).then(|| self.first_moments()).flatten() else { return 0.0 };
+        let joules = load_of(to.totals).sum() - load_of(from.totals).sum();
+        before * joules * START_DOUBT / to.at.since(from.at).as_secs_f64().powi(2)
+    }
+
+    /// The first point, and the next that is at least `FRESH` later, or else the last.
+    fn first_moments(&self) -> Option<[Point; 2]> {
+        let (first, later) = self.points.split_first()?;
+        Some([*first, *later.iter().find(|point| point.at >= first.at + FRESH).or(later.last())?])
     }
 
     /// The mean load in the `seconds` before `at`.

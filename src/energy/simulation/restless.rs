@@ -157,6 +157,22 @@ fn work_right_after_a_restart_is_not_taken_for_the_idle_load() {
 }
 
 #[test]
+fn an_odd_first_moment_does_not_spoil_a_new_nodes_light_steps_for_long() {
+    // slurmd's own start draws these watts, and a job is waiting for the node.
+    for (seconds, watts) in [(0.003, 100.0), (0.07, 60.0), (0.2, 20.0)] {
+        let mut world = World::new(Bmc::LATE_WATTS, Some(1.0), false, 0.1);
+        world.node.draw(0.0, [watts, 0.0, 0.0]);
+        world.pass(seconds);
+        world.node.draw(seconds, [-watts, 0.0, 0.0]);
+        let errors = [60.0, 5.3, 5.3].map(|seconds| {
+            world.run_shaped(seconds, CPU_WORK, Shape::TRAINING);
+            world.run(8.0, LIGHT_WORK)
+        });
+        assert_within(errors[2], 0.01);
+    }
+}
+
+#[test]
 fn steps_are_within_twelve_percent_behind_a_bmc_that_is_renewed_once_a_minute() {
     for mut world in each_phase(Bmc::watts(60.0, 60.0, 0.0), false, 0.12) {
         for (seconds, watts) in
