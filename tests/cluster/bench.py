@@ -13,6 +13,7 @@ from . import measure, plot
 from .measure import COUNTER, NO_PLUGIN, STEP_WATTS, STOCK_IPMI, STOCK_XCC, USUAL, USUAL_RECORDING, Errors, Setup
 
 _PLOT = Path(__file__).parents[2] / "docs/bench.svg"
+_EARLY = "sjoule, after a minute"
 _PARTS = {
     "usual": "the error of training loops and light steps on a node with late DCMI watts and RAPL, and the plot",
     "counter": "the error of steady steps on an XCC counter",
@@ -55,12 +56,13 @@ def _error_table(subject: str, results: Mapping[str, Future[Errors]]) -> dict[st
 def _waiting_parts(parts: Sequence[str], quick: bool, picture: Path | None) -> None:
     """These mostly wait, so they run side by side."""
     lengths, budget = ((0.5, 2, 5), 10) if quick else ((0.1, 0.5, 1, 2, 5, 10, 30, 100), 100)
-    # Seconds of work before the measured steps. sjoule is cautious until it has seen about 50 s.
-    earlier = 15 if quick else 60
+    earlier = 15 if quick else 600  # seconds of work before the measured steps
     usual, counter, shares = {}, {}, {}
     with ThreadPoolExecutor(max_workers=16) as pool:
         if "usual" in parts:
             usual["sjoule"] = pool.submit(measure.restless_step_errors, USUAL, lengths, budget, earlier)
+            if not quick:
+                usual[_EARLY] = pool.submit(measure.restless_step_errors, USUAL, lengths, budget, 60)
             usual["sjoule, first step"] = pool.submit(measure.first_step_errors, USUAL, lengths)
             for setup in (STOCK_IPMI, measure.STOCK_IPMI_TUNED):
                 usual[setup.name] = pool.submit(measure.restless_step_errors, setup, lengths, budget, earlier)
@@ -72,9 +74,15 @@ def _waiting_parts(parts: Sequence[str], quick: bool, picture: Path | None) -> N
                 shares[setup] = pool.submit(measure.slurmd_cpu_share, setup, budget)
     if usual:
         medians = _error_table("training loops and light steps, on late DCMI watts and RAPL", usual)
+        errors = usual["sjoule"].result()
+        sizes = [abs(error) for length in lengths if length >= 0.5 for error in errors[length]]
+        median, most = statistics.median(sizes), statistics.quantiles(sizes, n=20)[-1]
+        print(
+            f"\nsjoule's {len(sizes)} steps from 0.5 s up: the median is {median:.1%}, and 95% are within {most:.1%}."
+        )
         if picture:
             title = "Median error in sacct: training loops and light steps, on simulated late DCMI watts and RAPL"
-            picture.write_text(plot.svg(title, medians))
+            picture.write_text(plot.svg(title, {name: medians[name] for name in medians if name != _EARLY}))
     if counter:
         _error_table(f"a steady {STEP_WATTS} W step, on an XCC counter", counter)
     if shares:

@@ -109,8 +109,8 @@ def steady_step_errors(setup: Setup, lengths: Sequence[float], budget: float) ->
     return _on_a_node_each(setup, lengths, work)
 
 
-def restless_step_errors(setup: Setup, lengths: Sequence[float], budget: float, earlier: float) -> Errors:
-    """Of light steps and training loops in turn, for about `budget` seconds after a loop of `earlier` seconds.
+def restless_step_errors(setup: Setup, lengths: Sequence[float], budget: float, earlier: int) -> Errors:
+    """Of light steps and training loops in turn, for about `budget` seconds after `earlier` seconds of loops.
 
     Each light step begins as soon as a loop has ended, while the BMC's watts and the fans are still high.
     """
@@ -118,7 +118,8 @@ def restless_step_errors(setup: Setup, lengths: Sequence[float], budget: float, 
     def work(job: Job, length: float) -> list[Step]:
         steps = []
         with job.nodes[0].lagging_fans():
-            job.do(TRAINING, earlier + lengths.index(length))  # apart, as above
+            for start in range(0, earlier, 60):
+                job.do(TRAINING, min(earlier - start, 60) + (0 if start else lengths.index(length)))  # apart, as above
             for pause in _pauses(2 * length, 10, budget):
                 steps.append(job.do(LIGHT, length))
                 time.sleep(pause)
