@@ -18,7 +18,7 @@ const RETRY_ABSENT_AT_EDGE: Duration = Duration::from_secs(5);
 /// A counter that moves every millisecond is read anew for a step's edge, unless it was read this soon before. One
 /// step can begin 30 ms after another has ended, and a reading that is `FRESH` would not tell their loads apart.
 const EXACT: Duration = Duration::from_millis(2);
-/// It can be read `BURST` times at once, and then once in `PACE`. That makes at most 20 in any second.
+/// Such a counter can be read `BURST` times at once, and then once in `PACE`. That makes at most 20 in any second.
 const BURST: u32 = 4;
 const PACE: Duration = Duration::from_micros(62_500);
 /// The node counts as busy for this long after its last step, so that a late meter is seen to come down.
@@ -206,7 +206,8 @@ impl Schedule {
 
     /// How long before `edge` a reading may be, and still serve for it.
     fn greatest_age(&self, edge: Moment) -> Duration {
-        if self.allowed.is_some_and(|allowed| allowed <= edge) { EXACT } else { FRESH }
+        let gets_its_own = |allowed| allowed <= edge || self.asked >= Some(edge);
+        if self.allowed.is_some_and(gets_its_own) { EXACT } else { FRESH }
     }
 }
 

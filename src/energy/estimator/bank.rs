@@ -117,7 +117,9 @@ impl Bank {
         let repeats = if is_sample { SAME_PHASE * self.best().see(figure, history).unsure } else { 0.0 };
         let run = response.refresh.map_or(1.0, |time| (QUICK_REFRESH / time.as_secs_f64().max(1.0)).max(1.0));
         let outdated = if let Kind::Repeated(doubt) = figure.kind { Some(doubt) } else { None };
-        let unseen = run * flicker.powi(2) + outdated.unwrap_or(0.0).powi(2) + repeats;
+        // All filters get the same doubt. One that grew with the window would count against the long guesses.
+        let unread = history.doubt(figure.at - figure.age / 2, window);
+        let unseen = run * flicker.powi(2) + outdated.unwrap_or(0.0).powi(2) + repeats + unread.powi(2);
         for filter in &mut self.filters {
             filter.learn(watts, &filter.see(figure, history), noise + unseen, least_jump, seconds);
         }

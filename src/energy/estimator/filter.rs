@@ -54,7 +54,7 @@ type Vector = [f64; STATES];
 /// The load that a figure shows, by one filter's window and delay.
 pub struct Seen {
     pub terms: Terms,
-    /// The variance of the figure, in square watts, that comes of not knowing its time, or the load before the history.
+    /// The variance of the figure, in square watts, that comes of not knowing its time.
     pub unsure: f64,
     /// The watts by which it would rise with a second more of window, and of delay.
     slopes: [f64; 2],
@@ -148,9 +148,7 @@ impl Filter {
         let at_start = from_fn(|term| (starts[2][term] - starts[0][term]) / span);
         let by_window = if figure.window.is_some() { 0.0 } else { off(at_start) / window };
         // The times end at the present. Where that shortens their span, the variance is scaled up to the full span.
-        let untimed = dot(&misses, &misses) / 3.0 * (2.0 * shift / span).powi(2);
-        let unread = (history.doubt_at(ends[1] - window) - history.doubt_at(ends[1])) / window;
-        let unsure = untimed + unread.powi(2);
+        let unsure = dot(&misses, &misses) / 3.0 * (2.0 * shift / span).powi(2);
         Seen { terms, unsure, slopes: [by_window, (misses[0] - misses[2]) / span] }
     }
 

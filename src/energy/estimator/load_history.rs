@@ -13,7 +13,7 @@ const MOST_POINTS: usize = 2048;
 const FAN_LAG: Duration = Duration::from_secs(25);
 
 /// The load before the history is taken from its first moments. Counters tick, readings come late and loads flicker,
-/// so the joules of those moments can be off by this many seconds' worth.
+/// so that load is as uncertain as if the length of those moments were off by this many seconds.
 const START_DOUBT: f64 = 0.025;
 
 /// The watts of the processors, of the GPUs, and of the heat, which is their sum as the fans follow it.
@@ -103,12 +103,12 @@ impl LoadHistory {
         std::array::from_fn(|term| from.totals[term] + part * (to.totals[term] - from.totals[term]))
     }
 
-    /// The joules by which the load from `second` up to the history's start can be off.
-    pub fn doubt_at(&self, second: f64) -> f64 {
-        let before = self.start().seconds() - second;
-        let Some([from, to]) = (before > 0.0).then(|| self.first_moments()).flatten() else { return 0.0 };
-        let joules = load_of(to.totals).sum() - load_of(from.totals).sum();
-        before * joules * START_DOUBT / to.at.since(from.at).as_secs_f64().powi(2)
+    /// The watts by which the mean load in the `seconds` before `at` can be off, as far as they precede the history.
+    pub fn doubt(&self, at: Moment, seconds: f64) -> f64 {
+        let Some([from, to]) = self.first_moments() else { return 0.0 };
+        let (span, before) = (to.at.since(from.at).as_secs_f64(), seconds - at.since(from.at).as_secs_f64());
+        let watts = (load_of(to.totals).sum() - load_of(from.totals).sum()) / span;
+        watts * START_DOUBT / span * before.max(0.0) / seconds
     }
 
     /// The first point, and the next that is at least `FRESH` later, or else the last.

@@ -119,8 +119,8 @@ impl History {
         let last_edge = |after: Moment, until: Moment| {
             edges.iter().copied().filter(|&edge| after < edge && edge < until).max()
         };
-        // A fresh reading served for this edge, and was carried forward to it.
-        if let Some((edge, power)) = last_edge(last.at, at.min(last.at + FRESH)).zip(before) {
+        // No reading marks this edge. The last one served for it, and was carried forward.
+        if let Some((edge, power)) = last_edge(last.at, (at - AT_EDGE).min(last.at + FRESH)).zip(before) {
             self.push(edge, (power * edge.since(last.at)).min(gain), estimated, true);
         }
         let start = self.last().unwrap_or(last);

@@ -173,6 +173,15 @@ fn an_odd_first_moment_does_not_spoil_a_new_nodes_light_steps_for_long() {
 }
 
 #[test]
+fn an_idle_node_teaches_no_window_however_short_its_first_moments_are() {
+    let mut world = World::new(Bmc { noise: 0.01, ..Bmc::watts(45.0, 1.0, 0.0) }, Some(1.0), false, 0.1);
+    world.pass(0.06);
+    world.read([true, false]);
+    world.pass(15.0);
+    assert_eq!(world.ledger.node.learned.responses["xcc"].window, None);
+}
+
+#[test]
 fn steps_are_within_twelve_percent_behind_a_bmc_that_is_renewed_once_a_minute() {
     for mut world in each_phase(Bmc::watts(60.0, 60.0, 0.0), false, 0.12) {
         for (seconds, watts) in

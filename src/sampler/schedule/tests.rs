@@ -67,7 +67,8 @@ fn edges_share_a_fresh_reading_and_cause_at_most_twenty_a_second() {
 }
 
 fn rapl() -> (Schedule, Health) {
-    read(Schedule::new(Link::Kernel, None, true), &counter(), 0.0)
+    let source = crate::meter::source("rapl").unwrap();
+    read(Schedule::new(source.link, None, source.is_exact()), &counter(), 0.0)
 }
 
 #[test]
@@ -93,6 +94,7 @@ proptest! {
             if due <= now || schedule.is_awaited(&health, demand, edge, now) {
                 now = now.max(due);
                 schedule.ask(now, TIMEOUT);
+                prop_assert!(schedule.is_awaited(&health, demand, edge, now), "its own reading is not awaited");
                 schedule.answer(now, now, Some((&counter(), 1)));
                 health.succeed(now);
                 reads.push(now);

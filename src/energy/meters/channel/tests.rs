@@ -211,6 +211,15 @@ fn a_coarse_counter_is_quick_again_after_four_quick_changes() {
 }
 
 #[test]
+fn a_reading_at_a_steps_start_keeps_earlier_energy_from_it_however_recent_the_last_one_is() {
+    let mut channel = after(1.0, [0, 200_000_000].map(rapl));
+    let context = Context { limit: LIMIT, edges: &[at(1.04)], ..Context::default() };
+    // The power has risen from 200 W to 700 W.
+    channel.record(rapl(228_700_000), at(1.041), context, &mut Vec::new()).unwrap();
+    assert_eq!(channel.total_at(at(1.04)), joules(228));
+}
+
+#[test]
 fn watts_close_the_edge_that_a_counter_left_open() {
     let mut channel = after(1.0, [1000, 1100].map(xcc));
     let context = Context { limit: LIMIT, edges: &[at(1.5)], ..Context::default() };
