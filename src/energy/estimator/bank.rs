@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::belief::Belief;
-use super::figures::{Figure, Kind};
+use super::figures::{Figure, Kind, USUAL_REFRESH};
 use super::filter::{CPU, DELAY, Filter, GPUS, WINDOW};
 use super::learned::{Fit, Response};
 use super::load_history::LoadHistory;
@@ -15,6 +15,9 @@ const WINDOWS: [f64; 10] = [1.0, 2.3, 5.0, 10.0, 18.0, 30.0, 43.0, 60.0, 130.0, 
 const DELAYS: [f64; 4] = [0.0, 2.0, 4.5, 7.5];
 /// No score falls further behind the best, so that a meter whose settings change is learned anew.
 const LONGEST_LEAD: f64 = 40.0;
+/// A guess that is this far behind takes the gains of the best. Under a long loop, which tells little of them, it
+/// could otherwise catch up with gains that it has bent.
+const CLEAR_LEAD: f64 = 8.0;
 /// After a restart, a guess begins this far behind for each unit of its `distance` from what was learned.
 const HEAD_START: f64 = 10.0;
 /// A window is usually about the refresh, or else this many seconds. A guess loses `ODD_WINDOW` of its score for
@@ -124,8 +127,12 @@ impl Bank {
             filter.learn(watts, &filter.see(figure, history), noise + unseen, least_jump, seconds);
         }
         self.weigh(response);
+        let (best, load) =
+            (*self.best(), history.mean_load(figure.at, window.max(USUAL_REFRESH.as_secs_f64())));
+        for filter in self.filters.iter_mut().filter(|filter| filter.score < -CLEAR_LEAD) {
+            filter.take_gains(&best, [load.cpu, load.gpus, history.heat().unwrap_or_default()]);
+        }
 
-        let best = self.best();
         if outdated.is_none() {
             let excess = (best.miss.powi(2).min(LOUDEST) - 1.0) * noise / best.variance;
             response.noise = Some(scatter * (NOISE_STEP * excess).exp());
@@ -134,7 +141,7 @@ impl Bank {
             .filters
             .iter()
             .zip(&self.weights)
-            .map(|(filter, weight)| weight * distance(timing(filter), timing(best)));
+            .map(|(filter, weight)| weight * distance(timing(filter), timing(&best)));
         if distances.sum::<f64>() < AGREEMENT {
             let window = figure.window.map_or(best.state[WINDOW], |window| window.as_secs_f64());
             [response.window, response.delay] =

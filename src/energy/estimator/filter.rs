@@ -14,7 +14,10 @@ pub const GPUS: usize = 2;
 pub const FANS: usize = 3;
 pub const WINDOW: usize = 4;
 pub const DELAY: usize = 5;
-const STATES: usize = 6;
+/// How much more sharply the meter shows a swing of the load than the fast meters' readings do, as a multiple of what
+/// `see` smooths away. Without it, a long loop would bend the gains to make up the difference.
+const SHARPNESS: usize = 6;
+const STATES: usize = 7;
 /// The places of the gains, in the order of `Terms`, each with the least and the most that a node can have.
 const GAINS: [(usize, f64, f64); 3] = [(CPU, -0.1, 2.5), (GPUS, -0.1, 1.7), (FANS, -0.05, 0.3)];
 
@@ -29,6 +32,8 @@ const LOSS_DOUBT: f64 = 0.1;
 const REST_DOUBTS: [f64; 2] = [10_000.0, 20.0];
 /// The doubt about a guess at the window, as a part of it, and at the delay, in seconds.
 const TIMING_DOUBTS: [f64; 2] = [0.15, 0.6];
+/// The doubt about the sharpness, which begins at zero.
+const SHARPNESS_DOUBT: f64 = 2.0;
 /// How far a filter may leave its guess: a factor on the window, and seconds of delay. The next guess is nearer.
 const TIMING_REACH: [f64; 2] = [1.6, 2.0];
 
@@ -42,6 +47,13 @@ const DELAY_DRIFT: f64 = 0.01;
 /// The fast meters are read each second, so they cannot tell a shorter window, in seconds, nor its time more closely.
 pub const SHORTEST_WINDOW: f64 = 1.0;
 const TIME_DOUBT: f64 = 0.4;
+/// Under a loop, the figures of some phases seem surer than the others, and would pull the rest their way. So each is
+/// at least as unsure as those of the last `RECENT_FIGURES` seconds, but at most `MOST_UNSURE` times its own variance.
+/// A steady load therefore counts in full at once.
+const RECENT_FIGURES: f64 = 20.0;
+const MOST_UNSURE: f64 = 30.0;
+/// One figure makes up at most this part of the recent ones.
+const LARGEST_PART: f64 = 0.3;
 /// A miss of this many standard deviations is surprising. Two in a row mean that the node has changed.
 const SURPRISE: f64 = 3.0;
 /// The doubt that this adds to a gain, if its load has just changed by as much as the miss.
@@ -56,8 +68,8 @@ pub struct Seen {
     pub terms: Terms,
     /// The variance of the figure, in square watts, that comes of not knowing its time.
     pub unsure: f64,
-    /// The watts by which it would rise with a second more of window, and of delay.
-    slopes: [f64; 2],
+    /// The watts by which it would rise with a second more of window, a second more of delay, and one more of sharpness.
+    slopes: [f64; 3],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -73,6 +85,8 @@ pub struct Filter {
     pub variance: f64,
     /// The load at the last figure that was no surprise.
     held_at: Option<Terms>,
+    /// The mean of `Seen::unsure` over the recent figures.
+    unsure: f64,
 }
 
 fn dot<const N: usize>(one: &[f64; N], other: &[f64; N]) -> f64 {
@@ -82,7 +96,7 @@ fn dot<const N: usize>(one: &[f64; N], other: &[f64; N]) -> f64 {
 impl Filter {
     pub fn new(fit: &Fit, covers_gpus: bool, guess: [f64; 2], score: f64) -> Self {
         let (mut state, mut covariance) =
-            ([0.0, 1.0, covers_gpus.into(), 0.0, 0.0, 0.0], [[0.0; STATES]; STATES]);
+            ([0.0, 1.0, covers_gpus.into(), 0.0, 0.0, 0.0, 0.0], [[0.0; STATES]; STATES]);
         state[REST] = fit.rest.map_or(0.0, Power::as_f64);
         covariance[REST][REST] = REST_DOUBTS[usize::from(fit.rest.is_some())].powi(2);
         for (term, known) in [fit.cpu, fit.gpus, fit.fans].into_iter().enumerate() {
@@ -95,23 +109,35 @@ impl Filter {
         if covers_gpus && fit.cpu.is_none() && fit.gpus.is_none() {
             [covariance[CPU][GPUS], covariance[GPUS][CPU]] = [SUPPLY_DOUBT.powi(2); 2];
         }
-        Self { state, covariance, guess, score, miss: 0.0, variance: 1.0, held_at: None }.at_guess(guess)
+        Self { state, covariance, guess, score, miss: 0.0, variance: 1.0, held_at: None, unsure: 0.0 }
+            .at_guess(guess)
     }
 
-    /// The same rest and gains, with the window and the delay begun anew at `guess`.
+    /// The same rest and gains, with the timing begun anew at `guess`.
     fn at_guess(mut self, guess: [f64; 2]) -> Self {
-        let doubts = [TIMING_DOUBTS[0] * guess[0], TIMING_DOUBTS[1]];
-        for (index, place) in [WINDOW, DELAY].into_iter().enumerate() {
+        for (place, value, doubt) in [
+            (WINDOW, guess[0], TIMING_DOUBTS[0] * guess[0]),
+            (DELAY, guess[1], TIMING_DOUBTS[1]),
+            (SHARPNESS, 0.0, SHARPNESS_DOUBT),
+        ] {
             self.covariance.iter_mut().for_each(|row| row[place] = 0.0);
             self.covariance[place] = [0.0; STATES];
-            (self.state[place], self.covariance[place][place]) = (guess[index], doubts[index].powi(2));
+            (self.state[place], self.covariance[place][place]) = (value, doubt.powi(2));
         }
         Self { guess, miss: 0.0, ..self }
     }
 
     /// Starts again from what `best` has learned. A wrong guess would otherwise bend its gains to fit the figures.
     pub fn restart_from(&mut self, best: &Self, score: f64) {
-        *self = Self { score, ..best.at_guess(self.guess) };
+        *self = Self { score, unsure: self.unsure, ..best.at_guess(self.guess) };
+    }
+
+    /// Takes the gains of `best`, and keeps what it expects under `load`.
+    pub fn take_gains(&mut self, best: &Self, load: Terms) {
+        for ((place, ..), load) in GAINS.into_iter().zip(load) {
+            self.state[REST] += (self.state[place] - best.state[place]) * load;
+            self.state[place] = best.state[place];
+        }
     }
 
     pub fn window(&self, figure: &Figure) -> f64 {
@@ -120,7 +146,7 @@ impl Filter {
 
     /// The watts that the meter shows under this load.
     pub fn expects(&self, [cpu, gpus, heat]: Terms) -> f64 {
-        dot(&self.state, &[1.0, cpu, gpus, heat, 0.0, 0.0])
+        dot(&self.state, &[1.0, cpu, gpus, heat, 0.0, 0.0, 0.0])
     }
 
     pub fn gain(&self, place: usize) -> Gain {
@@ -149,7 +175,7 @@ impl Filter {
         let by_window = if figure.window.is_some() { 0.0 } else { off(at_start) / window };
         // The times end at the present. Where that shortens their span, the variance is scaled up to the full span.
         let unsure = dot(&misses, &misses) / 3.0 * (2.0 * shift / span).powi(2);
-        Seen { terms, unsure, slopes: [by_window, (misses[0] - misses[2]) / span] }
+        Seen { terms, unsure, slopes: [by_window, (misses[0] - misses[2]) / span, misses[1]] }
     }
 
     /// Takes in a figure whose noise has the variance `noise`, and which came `seconds` after the last. Misses of
@@ -157,9 +183,11 @@ impl Filter {
     pub fn learn(&mut self, watts: f64, seen: &Seen, noise: f64, least_jump: f64, seconds: f64) {
         let held_at = *self.held_at.get_or_insert(seen.terms);
         self.drift(watts, held_at, seconds);
-        let ([cpu, gpus, heat], [by_window, by_delay]) = (seen.terms, seen.slopes);
-        let slopes = [1.0, cpu, gpus, heat, by_window, by_delay];
-        let (miss, mut noise) = (watts - self.expects(seen.terms), noise + seen.unsure);
+        let ([cpu, gpus, heat], [by_window, by_delay, by_sharpness]) = (seen.terms, seen.slopes);
+        let slopes = [1.0, cpu, gpus, heat, by_window, by_delay, by_sharpness];
+        let miss = watts - self.expects(seen.terms) - self.state[SHARPNESS] * by_sharpness;
+        self.unsure += (seen.unsure - self.unsure) * (seconds / RECENT_FIGURES).min(LARGEST_PART);
+        let mut noise = noise + seen.unsure.max(self.unsure.min(MOST_UNSURE * seen.unsure));
         let was_surprised = self.is_surprised() && self.miss * miss > 0.0;
         self.variance = dot(&self.covariance.map(|row| dot(&row, &slopes)), &slopes).max(0.0) + noise;
         self.miss = miss / self.variance.sqrt();

@@ -15,6 +15,9 @@ const FAN_LAG: Duration = Duration::from_secs(25);
 /// The load before the history is taken from its first moments. Counters tick, readings come late and loads flicker,
 /// so that load is as uncertain as if the length of those moments were off by this many seconds.
 const START_DOUBT: f64 = 0.025;
+/// They last for at most this long, and while their mean load changes by less than this part.
+const FIRST_MOMENTS: Duration = Duration::from_millis(1100);
+const SAME_LOAD: f64 = 0.01;
 
 /// The watts of the processors, of the GPUs, and of the heat, which is their sum as the fans follow it.
 pub type Terms = [f64; 3];
@@ -111,10 +114,18 @@ impl LoadHistory {
         watts * START_DOUBT / span * before.max(0.0) / seconds
     }
 
-    /// The first point, and the next that is at least `FRESH` later, or else the last.
+    /// The first point, and the last up to which the load stays as it was in the first `FRESH`.
     fn first_moments(&self) -> Option<[Point; 2]> {
         let (first, later) = self.points.split_first()?;
-        Some([*first, *later.iter().find(|point| point.at >= first.at + FRESH).or(later.last())?])
+        let watts = |to: &Point| {
+            (load_of(to.totals).sum() - load_of(first.totals).sum()) / to.at.since(first.at).as_secs_f64()
+        };
+        let mut ends = later.iter().skip_while(|point| point.at < first.at + FRESH);
+        let shortest = ends.next().or(later.last())?;
+        let is_same = |to: &&Point| {
+            to.at <= first.at + FIRST_MOMENTS && (watts(to) / watts(shortest) - 1.0).abs() < SAME_LOAD
+        };
+        Some([*first, *ends.take_while(is_same).last().unwrap_or(shortest)])
     }
 
     /// The mean load in the `seconds` before `at`.

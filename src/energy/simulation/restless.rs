@@ -181,6 +181,43 @@ fn an_idle_node_teaches_no_window_however_short_its_first_moments_are() {
     assert_eq!(world.ledger.node.learned.responses["xcc"].window, None);
 }
 
+/// Runs ten steps of a minute of a noisy loop, and then a light one. Returns the errors of their sum, and of that.
+fn light_after_long_loop(bmc: Bmc, period: f64, seed: u64) -> (f64, f64) {
+    let (dice, mut world) = (&mut Dice(seed), World::new(bmc, Some(1.0), false, 0.1));
+    (world.node.losses.fans, world.node.losses.fan_ramps) = (40.0, [1.0, 1.0]);
+    world.now = dice.between(0.0, 5.0);
+    world.emptied += world.now;
+    world.pass(dice.between(0.5, 3.0));
+    let sum = error_of_sum((1..=10).map(|job| {
+        let mut step = world.begin(job, [0.0; 3]);
+        for quarter in 0..240 {
+            let is_busy = ((f64::from(quarter) * 0.25 + 0.01) / period).fract() < 0.7;
+            let watts = if is_busy { 455.0 * dice.between(0.83, 1.17) } else { 0.0 };
+            world.node.draw(world.now, [watts - std::mem::replace(&mut step.work[0], watts), 0.0, 0.0]);
+            world.pass(0.25);
+        }
+        (world.end(step), world.pass(dice.between(0.03, 0.1))).0
+    }));
+    (sum, world.run(2.0, LIGHT_WORK))
+}
+
+#[test]
+fn a_long_loop_bends_neither_the_gain_nor_the_rest() {
+    for (bmc, period) in [(Bmc::LATE_WATTS, 3.3), (Bmc::watts(1.0, 1.0, 2.0), 2.5)] {
+        let errors: Vec<_> = (0..6).map(|seed| light_after_long_loop(bmc, period, seed)).collect();
+        assert_within(errors.iter().map(|(sum, _)| sum.abs()).sum::<f64>() / 6.0, 0.01);
+        assert_within(errors.iter().map(|(_, light)| light.abs()).sum::<f64>() / 6.0, 0.1);
+    }
+}
+
+#[test]
+fn a_guess_with_a_bent_gain_does_not_take_the_lead_under_a_long_loop() {
+    // With these seeds such a guess would win, and the light step would be 40 to 60% too high.
+    for seed in [19, 42, 46, 59] {
+        assert_within(light_after_long_loop(Bmc::LATE_WATTS, 3.3, seed).1, 0.3);
+    }
+}
+
 #[test]
 fn steps_are_within_twelve_percent_behind_a_bmc_that_is_renewed_once_a_minute() {
     for mut world in each_phase(Bmc::watts(60.0, 60.0, 0.0), false, 0.12) {
