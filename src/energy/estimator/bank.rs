@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::belief::Belief;
-use super::figures::{Figure, Kind, USUAL_REFRESH};
+use super::figures::{Figure, Kind};
 use super::filter::{CPU, DELAY, Filter, GPUS, WINDOW};
 use super::learned::{Fit, Response};
 use super::load_history::LoadHistory;
@@ -15,8 +15,8 @@ const WINDOWS: [f64; 10] = [1.0, 2.3, 5.0, 10.0, 18.0, 30.0, 43.0, 60.0, 130.0, 
 const DELAYS: [f64; 4] = [0.0, 2.0, 4.5, 7.5];
 /// No score falls further behind the best, so that a meter whose settings change is learned anew.
 const LONGEST_LEAD: f64 = 40.0;
-/// A guess that is this far behind takes the gains of the best. Under a long loop, which tells little of them, it
-/// could otherwise catch up with gains that it has bent.
+/// A guess that is this far behind takes the gains of the best, if its own are less usual. A long loop tells little of
+/// the gains, so a guess with wrong ones could otherwise take the lead.
 const CLEAR_LEAD: f64 = 8.0;
 /// After a restart, a guess begins this far behind for each unit of its `distance` from what was learned.
 const HEAD_START: f64 = 10.0;
@@ -94,7 +94,7 @@ impl Bank {
     }
 
     /// Takes in a figure that came `seconds` after the last, under a load of `work` watts above idle. Returns the
-    /// watts of it that the best filter still does not explain, and the part of them that is not due to its unknown time.
+    /// watts of it that the best rest and gains do not explain, and the part of them that is not due to its unknown time.
     pub fn learn(
         &mut self,
         figure: &Figure,
@@ -120,19 +120,15 @@ impl Bank {
         let repeats = if is_sample { SAME_PHASE * self.best().see(figure, history).unsure } else { 0.0 };
         let run = response.refresh.map_or(1.0, |time| (QUICK_REFRESH / time.as_secs_f64().max(1.0)).max(1.0));
         let outdated = if let Kind::Repeated(doubt) = figure.kind { Some(doubt) } else { None };
-        // All filters get the same doubt. One that grew with the window would count against the long guesses.
+        // All filters get the same doubt. A doubt that grew with the window would count against the long guesses.
         let unread = history.doubt(figure.at - figure.age / 2, window);
         let unseen = run * flicker.powi(2) + outdated.unwrap_or(0.0).powi(2) + repeats + unread.powi(2);
         for filter in &mut self.filters {
             filter.learn(watts, &filter.see(figure, history), noise + unseen, least_jump, seconds);
         }
         self.weigh(response);
-        let (best, load) =
-            (*self.best(), history.mean_load(figure.at, window.max(USUAL_REFRESH.as_secs_f64())));
-        for filter in self.filters.iter_mut().filter(|filter| filter.score < -CLEAR_LEAD) {
-            filter.take_gains(&best, [load.cpu, load.gpus, history.heat().unwrap_or_default()]);
-        }
 
+        let best = self.best();
         if outdated.is_none() {
             let excess = (best.miss.powi(2).min(LOUDEST) - 1.0) * noise / best.variance;
             response.noise = Some(scatter * (NOISE_STEP * excess).exp());
@@ -141,7 +137,7 @@ impl Bank {
             .filters
             .iter()
             .zip(&self.weights)
-            .map(|(filter, weight)| weight * distance(timing(filter), timing(&best)));
+            .map(|(filter, weight)| weight * distance(timing(filter), timing(best)));
         if distances.sum::<f64>() < AGREEMENT {
             let window = figure.window.map_or(best.state[WINDOW], |window| window.as_secs_f64());
             [response.window, response.delay] =
@@ -154,13 +150,15 @@ impl Bank {
     fn weigh(&mut self, response: &Response) {
         let usual = response.refresh.map_or(0.0, |refresh| refresh.as_secs_f64()).max(USUAL_WINDOW);
         let left_out = f64::from(!self.covers_gpus);
+        let outside = |gain: f64| (gain - gain.clamp(USUAL_GAINS[0], USUAL_GAINS[1])).abs();
+        let oddness =
+            |filter: &Filter| outside(filter.state[CPU]).max(outside(filter.state[GPUS] + left_out));
         let odds = |filter: &Filter| {
             let state = &filter.state;
-            let outside = |gain: f64| (gain - gain.clamp(USUAL_GAINS[0], USUAL_GAINS[1])).abs();
             filter.score
                 - ODD_WINDOW * (state[WINDOW] / usual).ln().abs()
                 - ODD_DELAY * state[DELAY]
-                - ODD_GAIN * outside(state[CPU]).max(outside(state[GPUS] + left_out))
+                - ODD_GAIN * oddness(filter)
         };
         self.weights.clear();
         self.weights.extend(self.filters.iter().map(odds));
@@ -175,6 +173,8 @@ impl Bank {
             filter.score -= best.score;
             if filter.score < -LONGEST_LEAD {
                 filter.restart_from(&best, -LONGEST_LEAD);
+            } else if filter.score < -CLEAR_LEAD && oddness(filter) > oddness(&best) {
+                filter.take_gains(&best);
             }
         }
     }

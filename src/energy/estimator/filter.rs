@@ -14,8 +14,8 @@ pub const GPUS: usize = 2;
 pub const FANS: usize = 3;
 pub const WINDOW: usize = 4;
 pub const DELAY: usize = 5;
-/// How much more sharply the meter shows a swing of the load than the fast meters' readings do, as a multiple of what
-/// `see` smooths away. Without it, a long loop would bend the gains to make up the difference.
+/// `see` smooths the load, so a loop's swing looks smaller than the meter shows it. This is how many times the part
+/// that was smoothed away must be added again. Without it, a long loop would bend the gains to make up the difference.
 const SHARPNESS: usize = 6;
 const STATES: usize = 7;
 /// The places of the gains, in the order of `Terms`, each with the least and the most that a node can have.
@@ -32,8 +32,9 @@ const LOSS_DOUBT: f64 = 0.1;
 const REST_DOUBTS: [f64; 2] = [10_000.0, 20.0];
 /// The doubt about a guess at the window, as a part of it, and at the delay, in seconds.
 const TIMING_DOUBTS: [f64; 2] = [0.15, 0.6];
-/// The doubt about the sharpness, which begins at zero.
+/// The doubt about the sharpness, which begins at zero, and the least and the most that it can be.
 const SHARPNESS_DOUBT: f64 = 2.0;
+const SHARPNESS_RANGE: [f64; 2] = [-2.0, 6.0];
 /// How far a filter may leave its guess: a factor on the window, and seconds of delay. The next guess is nearer.
 const TIMING_REACH: [f64; 2] = [1.6, 2.0];
 
@@ -48,9 +49,9 @@ const DELAY_DRIFT: f64 = 0.01;
 pub const SHORTEST_WINDOW: f64 = 1.0;
 const TIME_DOUBT: f64 = 0.4;
 /// Under a loop, the figures of some phases seem surer than the others, and would pull the rest their way. So each is
-/// at least as unsure as those of the last `RECENT_FIGURES` seconds, but at most `MOST_UNSURE` times its own variance.
+/// at least as unsure as those of the last `RECENT_SECONDS`, but at most `MOST_UNSURE` times its own variance.
 /// A steady load therefore counts in full at once.
-const RECENT_FIGURES: f64 = 20.0;
+const RECENT_SECONDS: f64 = 20.0;
 const MOST_UNSURE: f64 = 30.0;
 /// One figure makes up at most this part of the recent ones.
 const LARGEST_PART: f64 = 0.3;
@@ -83,7 +84,8 @@ pub struct Filter {
     /// The last miss in standard deviations, and the variance that this was measured by.
     pub miss: f64,
     pub variance: f64,
-    /// The load at the last figure that was no surprise.
+    /// The load at the last figure, and at the last that was no surprise.
+    load: Terms,
     held_at: Option<Terms>,
     /// The mean of `Seen::unsure` over the recent figures.
     unsure: f64,
@@ -109,8 +111,18 @@ impl Filter {
         if covers_gpus && fit.cpu.is_none() && fit.gpus.is_none() {
             [covariance[CPU][GPUS], covariance[GPUS][CPU]] = [SUPPLY_DOUBT.powi(2); 2];
         }
-        Self { state, covariance, guess, score, miss: 0.0, variance: 1.0, held_at: None, unsure: 0.0 }
-            .at_guess(guess)
+        Self {
+            state,
+            covariance,
+            guess,
+            score,
+            miss: 0.0,
+            variance: 1.0,
+            load: Terms::default(),
+            held_at: None,
+            unsure: 0.0,
+        }
+        .at_guess(guess)
     }
 
     /// The same rest and gains, with the timing begun anew at `guess`.
@@ -132,11 +144,13 @@ impl Filter {
         *self = Self { score, unsure: self.unsure, ..best.at_guess(self.guess) };
     }
 
-    /// Takes the gains of `best`, and keeps what it expects under `load`.
-    pub fn take_gains(&mut self, best: &Self, load: Terms) {
-        for ((place, ..), load) in GAINS.into_iter().zip(load) {
-            self.state[REST] += (self.state[place] - best.state[place]) * load;
-            self.state[place] = best.state[place];
+    /// Takes the gains that `best` has learned, and keeps what it expects under the load that it last saw.
+    pub fn take_gains(&mut self, best: &Self) {
+        for ((place, ..), load) in GAINS.into_iter().zip(self.load) {
+            if best.gain(place).is_learned() {
+                self.state[REST] += (self.state[place] - best.state[place]) * load;
+                self.state[place] = best.state[place];
+            }
         }
     }
 
@@ -182,11 +196,12 @@ impl Filter {
     /// less than `least_jump` watts are never taken for a change of the node.
     pub fn learn(&mut self, watts: f64, seen: &Seen, noise: f64, least_jump: f64, seconds: f64) {
         let held_at = *self.held_at.get_or_insert(seen.terms);
+        self.load = seen.terms;
         self.drift(watts, held_at, seconds);
         let ([cpu, gpus, heat], [by_window, by_delay, by_sharpness]) = (seen.terms, seen.slopes);
         let slopes = [1.0, cpu, gpus, heat, by_window, by_delay, by_sharpness];
         let miss = watts - self.expects(seen.terms) - self.state[SHARPNESS] * by_sharpness;
-        self.unsure += (seen.unsure - self.unsure) * (seconds / RECENT_FIGURES).min(LARGEST_PART);
+        self.unsure += (seen.unsure - self.unsure) * (seconds / RECENT_SECONDS).min(LARGEST_PART);
         let mut noise = noise + seen.unsure.max(self.unsure.min(MOST_UNSURE * seen.unsure));
         let was_surprised = self.is_surprised() && self.miss * miss > 0.0;
         self.variance = dot(&self.covariance.map(|row| dot(&row, &slopes)), &slopes).max(0.0) + noise;
@@ -251,5 +266,6 @@ impl Filter {
         state[WINDOW] = state[WINDOW].clamp(window / factor, window * factor).max(SHORTEST_WINDOW);
         // It is counted from the middle of the time in which the figure can have been taken, so it can be negative.
         state[DELAY] = state[DELAY].clamp(delay - seconds, delay + seconds).max(-SHORTEST_WINDOW);
+        state[SHARPNESS] = state[SHARPNESS].clamp(SHARPNESS_RANGE[0], SHARPNESS_RANGE[1]);
     }
 }

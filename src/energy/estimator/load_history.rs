@@ -15,7 +15,7 @@ const FAN_LAG: Duration = Duration::from_secs(25);
 /// The load before the history is taken from its first moments. Counters tick, readings come late and loads flicker,
 /// so that load is as uncertain as if the length of those moments were off by this many seconds.
 const START_DOUBT: f64 = 0.025;
-/// They last for at most this long, and while their mean load changes by less than this part.
+/// The first moments last for at most this long, and while their mean load changes by less than this part.
 const FIRST_MOMENTS: Duration = Duration::from_millis(1100);
 const SAME_LOAD: f64 = 0.01;
 

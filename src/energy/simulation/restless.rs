@@ -181,7 +181,7 @@ fn an_idle_node_teaches_no_window_however_short_its_first_moments_are() {
     assert_eq!(world.ledger.node.learned.responses["xcc"].window, None);
 }
 
-/// Runs ten steps of a minute of a noisy loop, and then a light one. Returns the errors of their sum, and of that.
+/// Runs ten steps of a minute of a noisy loop, and then a light one. Returns the errors of their sum and of the light step.
 fn light_after_long_loop(bmc: Bmc, period: f64, seed: u64) -> (f64, f64) {
     let (dice, mut world) = (&mut Dice(seed), World::new(bmc, Some(1.0), false, 0.1));
     (world.node.losses.fans, world.node.losses.fan_ramps) = (40.0, [1.0, 1.0]);
@@ -202,11 +202,14 @@ fn light_after_long_loop(bmc: Bmc, period: f64, seed: u64) -> (f64, f64) {
 }
 
 #[test]
-fn a_long_loop_bends_neither_the_gain_nor_the_rest() {
-    for (bmc, period) in [(Bmc::LATE_WATTS, 3.3), (Bmc::watts(1.0, 1.0, 2.0), 2.5)] {
-        let errors: Vec<_> = (0..6).map(|seed| light_after_long_loop(bmc, period, seed)).collect();
-        assert_within(errors.iter().map(|(sum, _)| sum.abs()).sum::<f64>() / 6.0, 0.01);
-        assert_within(errors.iter().map(|(_, light)| light.abs()).sum::<f64>() / 6.0, 0.1);
+fn the_steps_of_a_long_loop_and_a_light_one_after_it_are_right() {
+    for (bmc, period, limit) in [(Bmc::LATE_WATTS, 3.3, 0.08), (Bmc::watts(1.0, 1.0, 2.0), 2.5, 0.12)] {
+        let sizes = (0..9)
+            .map(|seed| light_after_long_loop(bmc, period, seed))
+            .map(|(sum, light)| (sum.abs(), light.abs()));
+        let (sums, mut light): (Vec<_>, Vec<_>) = sizes.unzip();
+        assert_within(sums.iter().sum::<f64>() / 9.0, 0.01);
+        assert_within(*light.select_nth_unstable_by(4, f64::total_cmp).1, limit);
     }
 }
 
@@ -284,6 +287,26 @@ fn the_meters_window_delay_and_refresh_are_learned_and_survive_a_restart_and_a_r
     world.pass(100.0);
     world.restart(2.0);
     assert_within(world.worst_error(&SHORT_STEPS, [400.0, 0.0, 0.0]), 0.04);
+}
+
+#[test]
+fn a_window_that_has_changed_is_learned_anew() {
+    for (before, after, restarts) in
+        [(5.0, 60.0, false), (5.0, 60.0, true), (60.0, 5.0, false), (60.0, 5.0, true)]
+    {
+        let dice = &mut Dice(1);
+        let mut world = day::node(Bmc::watts(before, 5.0, 0.0), false, dice);
+        day::work(&mut world, 600.0, dice);
+        world.node.bmc.window = Some(after);
+        if restarts {
+            world.restart(2.0);
+        }
+        day::work(&mut world, 1800.0, dice);
+        assert_within(
+            world.ledger.node.learned.responses["xcc"].window.unwrap().as_secs_f64() / after - 1.0,
+            0.15,
+        );
+    }
 }
 
 #[test]

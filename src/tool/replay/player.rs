@@ -322,7 +322,7 @@ impl Player {
         self.uncut = self.uncut.max(Some(at)).filter(|_| !self.has_cuts);
     }
 
-    /// The sampler reads no meter more than 20 times a second, so one cut in [`FRESH`] is enough.
+    /// A trace without cuts of its own gets at most one in [`FRESH`].
     fn cut_after_round(&mut self) {
         let Some(at) = self.uncut.take_if(|at| at.since(self.last_cut) >= FRESH) else { return };
         if !self.steps.any_runs() && self.gpus_read.take_if(|read| at.since(*read) > GPUS_UNREAD).is_some() {
