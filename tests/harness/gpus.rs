@@ -44,7 +44,7 @@ fn separate_gpus_are_added_by_their_counter_or_else_their_power() {
     counter.fail("power", NvmlStatus::NotSupported);
     watts_only.fail("energy", NvmlStatus::NotSupported);
     let truth = || bmc.joules() + counter.joules() + watts_only.joules();
-    let slurmd = slurm.slurmd_at(1000);
+    let slurmd = slurm.slurmd_with_gpus_at(1000);
     Step::begin(slurm.slurmstepd(&slurmd), &truth).run_and_check(1000);
     assert_eq!(slurmd.logged("error"), [""; 0]);
     slurmd.stop();
@@ -57,7 +57,7 @@ fn a_gpu_that_is_lost_from_the_start_affects_only_itself() {
     slurm.node.add_gpu(600).lose();
     let healthy = slurm.node.add_gpu(400);
     let truth = || bmc.joules() + healthy.joules();
-    let slurmd = slurm.slurmd_at(500);
+    let slurmd = slurm.slurmd_with_gpus_at(500);
     Step::begin(slurm.slurmstepd(&slurmd), &truth).run_and_check(500);
     wait_until("the loss is logged", || !slurmd.logged("error").is_empty());
     assert_eq!(slurmd.logged("error").len(), 1);
@@ -72,7 +72,7 @@ fn a_gpu_that_fails_under_a_step_holds_up_no_other_meter() {
         let bmc = slurm.node.add_bmc(100);
         let (sick, healthy) = (slurm.node.add_gpu(50), slurm.node.add_gpu(100));
         let truth = || bmc.joules() + sick.joules() + healthy.joules();
-        let mut slurmd = slurm.slurmd_at(250);
+        let mut slurmd = slurm.slurmd_with_gpus_at(250);
         let mut step = Step::begin(slurm.slurmstepd(&slurmd), &truth);
         step.run_and_check(250);
 
@@ -95,7 +95,7 @@ fn a_gpu_that_is_stuck_from_the_start_holds_up_no_other_meter() {
     slurm.node.add_bmc(100);
     slurm.node.add_gpu(600).stick();
     slurm.node.add_gpu(400);
-    slurm.slurmd_at(500).stop();
+    slurm.slurmd_with_gpus_at(500).stop();
 }
 
 #[test]
@@ -104,7 +104,7 @@ fn a_gpu_whose_counter_restarts_takes_no_energy_from_the_step() {
     let bmc = slurm.node.add_bmc(100);
     let gpu = slurm.node.add_gpu(500);
     let truth = || bmc.joules() * 6.0;
-    let slurmd = slurm.slurmd_at(600);
+    let slurmd = slurm.slurmd_with_gpus_at(600);
     let mut step = Step::begin(slurm.slurmstepd(&slurmd), &truth);
     step.run_and_check(600);
     gpu.reset_counter();

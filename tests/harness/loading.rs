@@ -257,11 +257,12 @@ fn a_whole_life_is_clean_under_valgrind() {
     assert!(!slurmctld.list("conf_values").is_empty());
     slurmctld.stop();
 
-    let mut slurmd = slurm.slurmd_at(650);
+    let mut slurmd = slurm.start(Role::Slurmd);
     let mut slurmstepd = slurm.slurmstepd(&slurmd);
     slurmstepd.call("profile_energy");
     slurmstepd.set(Set::Profile);
     slurmstepd.set(Set::StepPtr);
+    slurmd.await_watts(650);
     slurmd.call("fini");
     slurmd.call("unload");
     slurmd.load(&slurm.plugin);

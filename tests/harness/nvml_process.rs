@@ -33,14 +33,6 @@ fn only_child(daemon: &Daemon) -> Pid {
     children[0]
 }
 
-/// A slurmd with a running step, for which it needs the GPUs. It waits until the node shows `watts`.
-fn busy(slurm: &Slurm, mut slurmd: Daemon, watts: u64) -> (Daemon, Daemon) {
-    let mut slurmstepd = slurm.slurmstepd(&slurmd);
-    slurmstepd.set(Set::StepPtr);
-    slurmd.await_watts(watts);
-    (slurmd, slurmstepd)
-}
-
 /// A node of 100 W, and a GPU of 400 W.
 fn node_with_gpu() -> (Slurm, support::Gpu) {
     let slurm = Slurm::new(&CONF);
@@ -63,7 +55,7 @@ fn the_child_has_nvml_and_none_of_slurmds_descriptors_and_is_reaped_at_the_end()
     slurmd.call("open_sockets");
     slurmd.load(&slurm.plugin);
     slurmd.configure(&slurm.conf);
-    let (mut slurmd, _step) = busy(&slurm, slurmd, 500);
+    let (mut slurmd, _step) = slurm.busy(slurmd, 500);
     let child = only_child(&slurmd);
     assert_eq!(status(child, "Name").unwrap(), "sjoule-nvml");
 
@@ -86,7 +78,7 @@ fn the_child_has_nvml_and_none_of_slurmds_descriptors_and_is_reaped_at_the_end()
 #[test]
 fn the_child_dies_with_a_slurmd_that_is_killed() {
     let (slurm, gpu) = node_with_gpu();
-    let (mut slurmd, _step) = busy(&slurm, slurm.start(Role::Slurmd), 500);
+    let (mut slurmd, _step) = slurm.busy(slurm.start(Role::Slurmd), 500);
     let child = only_child(&slurmd);
     gpu.stick();
     wait_until("a call is stuck", || gpu.stuck_calls() > 0);
@@ -101,7 +93,7 @@ fn the_child_dies_with_a_slurmd_that_is_killed() {
 fn a_child_that_crashes_is_started_anew_also_if_the_host_reaps_it() {
     for host in ["ping", "reap_children"] {
         let (slurm, gpu) = node_with_gpu();
-        let (mut slurmd, _step) = busy(&slurm, slurm.start(Role::Slurmd), 500);
+        let (mut slurmd, _step) = slurm.busy(slurm.start(Role::Slurmd), 500);
         slurmd.call(host);
         let first = only_child(&slurmd);
         kill(first, Signal::SIGKILL).unwrap();
@@ -117,7 +109,7 @@ fn a_child_that_crashes_is_started_anew_also_if_the_host_reaps_it() {
 fn a_child_that_is_stopped_is_replaced() {
     let (slurm, gpu) = node_with_gpu();
     slurm.node.add_gpu(500);
-    let (mut slurmd, _step) = busy(&slurm, slurm.start(Role::Slurmd), 1000);
+    let (mut slurmd, _step) = slurm.busy(slurm.start(Role::Slurmd), 1000);
     let stopped = only_child(&slurmd);
     kill(stopped, Signal::SIGSTOP).unwrap();
     gpu.set_watts(1400);
@@ -129,7 +121,7 @@ fn a_child_that_is_stopped_is_replaced() {
 #[test]
 fn a_child_that_hangs_in_nvml_for_every_gpu_is_replaced() {
     let (slurm, gpu) = node_with_gpu();
-    let (mut slurmd, _step) = busy(&slurm, slurm.start(Role::Slurmd), 500);
+    let (mut slurmd, _step) = slurm.busy(slurm.start(Role::Slurmd), 500);
     let hung = only_child(&slurmd);
     gpu.stick();
     wait_until("another child asks the GPU", || gpu.stuck_calls() > 1);
@@ -144,7 +136,7 @@ fn a_child_that_hangs_in_nvml_for_every_gpu_is_replaced() {
 fn a_slurmd_that_has_executed_itself_again_reaps_its_earlier_child() {
     for gpus in ["separate", "ignore"] {
         let (mut slurm, _) = node_with_gpu();
-        let (mut slurmd, _step) = busy(&slurm, slurm.start(Role::Slurmd), 500);
+        let (mut slurmd, _step) = slurm.busy(slurm.start(Role::Slurmd), 500);
         let earlier = only_child(&slurmd);
         slurmd.call("exec");
         slurm.conf[0] = format!("EnergyGPUs={gpus}");
@@ -161,7 +153,7 @@ fn the_child_starts_after_the_plugins_file_has_been_replaced_or_deleted() {
     let installed = slurm.node.path("lib/a name: with spaces.so");
     fs::copy(&slurm.plugin, &installed).unwrap();
     slurm.plugin = installed.clone();
-    let (mut slurmd, _step) = busy(&slurm, slurm.start(Role::Slurmd), 500);
+    let (mut slurmd, _step) = slurm.busy(slurm.start(Role::Slurmd), 500);
 
     fs::rename(slurm.node.write("later", "another release"), &installed).unwrap();
     gpu.set_watts(900);
@@ -190,7 +182,7 @@ fn make_unkillable(process: Pid) -> Pid {
 fn a_gpu_that_holds_one_child_is_not_asked_by_the_next_ones() {
     let (slurm, sick) = node_with_gpu();
     let healthy = slurm.node.add_gpu(500);
-    let (mut slurmd, _step) = busy(&slurm, slurm.start(Role::Slurmd), 1000);
+    let (mut slurmd, _step) = slurm.busy(slurm.start(Role::Slurmd), 1000);
     sick.stick();
     wait_until("the fault is logged", || errors_with(&slurmd, "gpu0") > 0);
     let stuck_thread = make_unkillable(only_child(&slurmd));
@@ -218,7 +210,7 @@ fn a_gpu_that_holds_one_child_is_not_asked_by_the_next_ones() {
 fn a_gpu_that_holds_the_child_of_an_earlier_slurmd_is_not_asked_until_that_has_gone() {
     let (mut slurm, sick) = node_with_gpu();
     slurm.node.add_gpu(500);
-    let (first, _step) = busy(&slurm, slurm.start(Role::Slurmd), 1000);
+    let (first, _step) = slurm.busy(slurm.start(Role::Slurmd), 1000);
     sick.stick();
     wait_until("a call is stuck", || sick.stuck_calls() == 1);
     let orphan = only_child(&first);
@@ -228,7 +220,7 @@ fn a_gpu_that_holds_the_child_of_an_earlier_slurmd_is_not_asked_until_that_has_g
 
     // A new state folder, so that the sick GPU is not estimated.
     *slurm.conf.last_mut().unwrap() = format!("EnergyStateDir={}", slurm.node.path("state2").display());
-    let (mut second, _step) = busy(&slurm, slurm.start(Role::Slurmd), 600);
+    let (mut second, _step) = slurm.busy(slurm.start(Role::Slurmd), 600);
     wait_until("the fault is logged", || errors_with(&second, "gpu0") > 0);
     assert_eq!(sick.stuck_calls(), 1);
 

@@ -185,6 +185,24 @@ impl Slurm {
         slurmd
     }
 
+    /// The same, for watts that include those of a GPU's counter. A step runs for as long as it waits.
+    #[track_caller]
+    pub fn slurmd_with_gpus_at(&self, watts: u64) -> Daemon {
+        let (slurmd, slurmstepd) = self.busy(self.start(Role::Slurmd), watts);
+        slurmstepd.stop();
+        slurmd
+    }
+
+    /// Begins a step, and waits until slurmd shows about `watts`. An empty node would measure its GPUs' power only
+    /// once in five minutes, and a reading that came late would spoil it for that long.
+    #[track_caller]
+    pub fn busy(&self, mut slurmd: Daemon, watts: u64) -> (Daemon, Daemon) {
+        let mut slurmstepd = self.slurmstepd(&slurmd);
+        slurmstepd.set(Set::StepPtr);
+        slurmd.await_watts(watts);
+        (slurmd, slurmstepd)
+    }
+
     /// Starts a slurmstepd whose step has not begun. It is configured twice, as from Slurm 23.02.
     pub fn slurmstepd(&self, slurmd: &Daemon) -> Daemon {
         let mut slurmstepd = self.start(Role::Slurmstepd);
