@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::belief::Belief;
+use super::belief::{Belief, Idle};
 use super::figures::{Figure, Kind};
-use super::filter::{CPU, DELAY, Filter, GPUS, WINDOW};
+use super::filter::{CPU, DELAY, Filter, GPUS, Seen, WINDOW, dot};
 use super::learned::{Fit, Response};
 use super::load_history::LoadHistory;
 use crate::energy::Power;
@@ -52,6 +52,14 @@ const QUICK_REFRESH: f64 = 4.0;
 /// this many times in a row. Once the gains are no longer new, such a run of figures counts only as one.
 const SAME_PHASE: f64 = 20.0;
 const SHORT_WINDOW: f64 = 1.5;
+/// The fast meters are read each second, so they blur a loop of about that period into slow waves that the node never
+/// drew. Each figure's load is in doubt by this many seconds of the work, and a miss of under twice that counts for no
+/// guess. Otherwise a long loop would teach a wrong gain or window.
+const BLUR: f64 = 0.3;
+/// That holds after this many seconds of work. Until then, the guesses need all the evidence that there is.
+const SETTLED: f64 = 300.0;
+/// A figure shows an idle node if its work is at most this part of it. That is little, as a wrong guess hides some work.
+const NO_WORK: f64 = 0.04;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Bank {
@@ -62,6 +70,10 @@ pub struct Bank {
     covers_gpus: bool,
     /// The last figure, and by how much the figures have lately changed from one to the next.
     swing: Option<(f64, f64)>,
+    /// The last figure without work.
+    idle: Option<Idle>,
+    /// The seconds of work that the figures have shown.
+    worked: f64,
 }
 
 /// How far apart two windows and delays are. 1 is a factor of e in the window, or 2 s of delay.
@@ -84,7 +96,9 @@ impl Bank {
         let score =
             |guess| known.map_or(0.0, |known| -(HEAD_START * distance(guess, known)).min(LONGEST_LEAD));
         let filters = guesses.map(|guess| Filter::new(fit, covers_gpus, guess, score(guess))).collect();
-        let mut bank = Self { filters, weights: Vec::new(), best: 0, swing: None, covers_gpus };
+        let worked = if known.is_some() && !fit.is_new() { SETTLED } else { 0.0 };
+        let mut bank =
+            Self { filters, weights: Vec::new(), best: 0, swing: None, idle: None, worked, covers_gpus };
         bank.weigh(response);
         bank
     }
@@ -117,16 +131,30 @@ impl Bank {
         // Rounding to a step has the variance of an even spread, and no meter is finer than a watt.
         let noise = (scatter * watts).powi(2) + step.max(1.0).powi(2) / 12.0;
         let is_sample = !is_new && (response.only_samples() || window < SHORT_WINDOW);
-        let repeats = if is_sample { SAME_PHASE * self.best().see(figure, history).unsure } else { 0.0 };
+        let Seen { terms, unsure, .. } = self.best().see(figure, history);
+        let repeats = if is_sample { SAME_PHASE * unsure } else { 0.0 };
         let run = response.refresh.map_or(1.0, |time| (QUICK_REFRESH / time.as_secs_f64().max(1.0)).max(1.0));
         let outdated = if let Kind::Repeated(doubt) = figure.kind { Some(doubt) } else { None };
         // All filters get the same doubt. A doubt that grew with the window would count against the long guesses.
         let unread = history.doubt(figure.at - figure.age / 2, window);
-        let unseen = run * flicker.powi(2) + outdated.unwrap_or(0.0).powi(2) + repeats + unread.powi(2);
+        let is_settled = self.worked >= SETTLED && response.window.is_some();
+        let blur = if is_settled { BLUR * work / window } else { 0.0 };
+        let doubts = [outdated.unwrap_or(0.0), unread, blur.min(2.0 * swing)];
+        let unseen = run * flicker.powi(2) + repeats + dot(&doubts, &doubts);
+        let tells_timing = (watts - self.best().expects(terms)).abs() >= 2.0 * blur;
         for filter in &mut self.filters {
-            filter.learn(watts, &filter.see(figure, history), noise + unseen, least_jump, seconds);
+            let score =
+                filter.learn(watts, &filter.see(figure, history), noise + unseen, least_jump, seconds);
+            filter.score += if tells_timing { score } else { 0.0 };
         }
         self.weigh(response);
+        if work <= NO_WORK * watts {
+            let weighted = self.filters.iter().zip(&self.weights);
+            let watts = weighted.map(|(filter, weight)| weight * filter.expects(terms)).sum();
+            self.idle = Some(Idle { terms, watts });
+        } else {
+            self.worked += seconds;
+        }
 
         let best = self.best();
         if outdated.is_none() {
@@ -180,6 +208,6 @@ impl Bank {
     }
 
     pub fn belief(&self) -> Belief {
-        Belief::of(self.filters.iter().zip(&self.weights))
+        Belief::of(self.filters.iter().zip(&self.weights), self.idle)
     }
 }

@@ -6,6 +6,7 @@ use super::figures::Figure;
 use super::learned::{Fit, Gain};
 use super::load_history::{LoadHistory, Terms};
 use crate::energy::Power;
+use crate::energy::node::model::LEAST_PART;
 
 // The places in the state. The rest is in watts, and the window and the delay are in seconds.
 pub const REST: usize = 0;
@@ -91,7 +92,7 @@ pub struct Filter {
     unsure: f64,
 }
 
-fn dot<const N: usize>(one: &[f64; N], other: &[f64; N]) -> f64 {
+pub fn dot<const N: usize>(one: &[f64; N], other: &[f64; N]) -> f64 {
     one.iter().zip(other).map(|(one, other)| one * other).sum()
 }
 
@@ -148,10 +149,14 @@ impl Filter {
     pub fn take_gains(&mut self, best: &Self) {
         for ((place, ..), load) in GAINS.into_iter().zip(self.load) {
             if best.gain(place).is_learned() {
-                self.state[REST] += (self.state[place] - best.state[place]) * load;
-                self.state[place] = best.state[place];
+                self.set_gain(place, best.state[place], load);
             }
         }
+    }
+
+    /// The rest makes up for the change, so that as much is expected as before under that gain's `load`.
+    fn set_gain(&mut self, place: usize, gain: f64, load: f64) {
+        self.state[REST] += (std::mem::replace(&mut self.state[place], gain) - gain) * load;
     }
 
     pub fn window(&self, figure: &Figure) -> f64 {
@@ -161,6 +166,11 @@ impl Filter {
     /// The watts that the meter shows under this load.
     pub fn expects(&self, [cpu, gpus, heat]: Terms) -> f64 {
         dot(&self.state, &[1.0, cpu, gpus, heat, 0.0, 0.0, 0.0])
+    }
+
+    /// Whether it expects less under this load than any node draws.
+    pub fn expects_too_little(&self, terms @ [cpu, gpus, _]: Terms) -> bool {
+        self.expects(terms) < LEAST_PART * (self.state[CPU].min(1.0) * cpu + self.state[GPUS].min(1.0) * gpus)
     }
 
     pub fn gain(&self, place: usize) -> Gain {
@@ -192,9 +202,18 @@ impl Filter {
         Seen { terms, unsure, slopes: [by_window, (misses[0] - misses[2]) / span, misses[1]] }
     }
 
+    /// The watts that the meter can have shown at each half second of the figure's age, if its window is under half that.
+    pub fn possible_samples(&self, figure: &Figure, history: &LoadHistory) -> impl Iterator<Item = f64> {
+        let (window, age) = (self.window(figure), figure.age.as_secs_f64());
+        let count = if window < age / 2.0 { (2.0 * age) as u32 } else { 0 };
+        let latest = figure.at.seconds() - self.state[DELAY].max(0.0);
+        (0..count)
+            .map(move |halves| self.expects(history.mean_terms(latest - f64::from(halves) / 2.0, window)))
+    }
+
     /// Takes in a figure whose noise has the variance `noise`, and which came `seconds` after the last. Misses of
-    /// less than `least_jump` watts are never taken for a change of the node.
-    pub fn learn(&mut self, watts: f64, seen: &Seen, noise: f64, least_jump: f64, seconds: f64) {
+    /// less than `least_jump` watts are never taken for a change of the node. Returns how well it was predicted.
+    pub fn learn(&mut self, watts: f64, seen: &Seen, noise: f64, least_jump: f64, seconds: f64) -> f64 {
         let held_at = *self.held_at.get_or_insert(seen.terms);
         self.load = seen.terms;
         self.drift(watts, held_at, seconds);
@@ -206,7 +225,7 @@ impl Filter {
         let was_surprised = self.is_surprised() && self.miss * miss > 0.0;
         self.variance = dot(&self.covariance.map(|row| dot(&row, &slopes)), &slopes).max(0.0) + noise;
         self.miss = miss / self.variance.sqrt();
-        self.score -= (self.variance.ln() + (FREEDOM + 1.0) * (self.miss.powi(2) / FREEDOM).ln_1p()) / 2.0;
+        let score = -(self.variance.ln() + (FREEDOM + 1.0) * (self.miss.powi(2) / FREEDOM).ln_1p()) / 2.0;
 
         if self.is_surprised() && was_surprised && miss.abs() > least_jump {
             // The rest can rise by any amount, but cannot fall by more than there is of it.
@@ -230,6 +249,7 @@ impl Filter {
             self.covariance[place] = from_fn(|other| row[other] - part * shared[other] / variance);
         }
         self.keep_in_bounds(seen.terms);
+        score
     }
 
     fn drift(&mut self, watts: f64, load: Terms, seconds: f64) {
@@ -257,11 +277,10 @@ impl Filter {
 
     /// What a gain cannot be goes to the rest.
     fn keep_in_bounds(&mut self, load: Terms) {
-        let state = &mut self.state;
         for ((place, least, most), load) in GAINS.into_iter().zip(load) {
-            let bounded = state[place].clamp(least, most);
-            state[REST] += (std::mem::replace(&mut state[place], bounded) - bounded) * load;
+            self.set_gain(place, self.state[place].clamp(least, most), load);
         }
+        let state = &mut self.state;
         let ([window, delay], [factor, seconds]) = (self.guess, TIMING_REACH);
         state[WINDOW] = state[WINDOW].clamp(window / factor, window * factor).max(SHORTEST_WINDOW);
         // It is counted from the middle of the time in which the figure can have been taken, so it can be negative.

@@ -31,6 +31,13 @@ struct Point {
     heat: f64,
 }
 
+impl Point {
+    /// The fast meters' mean watts from this point to a later one.
+    fn watts_to(&self, to: &Self) -> f64 {
+        (load_of(to.totals).sum() - load_of(self.totals).sum()) / to.at.since(self.at).as_secs_f64()
+    }
+}
+
 /// The time between two points.
 pub struct Stretch {
     pub from: Moment,
@@ -110,28 +117,30 @@ impl LoadHistory {
     pub fn doubt(&self, at: Moment, seconds: f64) -> f64 {
         let Some([from, to]) = self.first_moments() else { return 0.0 };
         let (span, before) = (to.at.since(from.at).as_secs_f64(), seconds - at.since(from.at).as_secs_f64());
-        let watts = (load_of(to.totals).sum() - load_of(from.totals).sum()) / span;
-        watts * START_DOUBT / span * before.max(0.0) / seconds
+        from.watts_to(&to) * START_DOUBT / span * before.max(0.0) / seconds
     }
 
     /// The first point, and the last up to which the load stays as it was in the first `FRESH`.
     fn first_moments(&self) -> Option<[Point; 2]> {
         let (first, later) = self.points.split_first()?;
-        let watts = |to: &Point| {
-            (load_of(to.totals).sum() - load_of(first.totals).sum()) / to.at.since(first.at).as_secs_f64()
-        };
         let mut ends = later.iter().skip_while(|point| point.at < first.at + FRESH);
         let shortest = ends.next().or(later.last())?;
         let is_same = |to: &&Point| {
-            to.at <= first.at + FIRST_MOMENTS && (watts(to) / watts(shortest) - 1.0).abs() < SAME_LOAD
+            to.at <= first.at + FIRST_MOMENTS
+                && (first.watts_to(to) / first.watts_to(shortest) - 1.0).abs() < SAME_LOAD
         };
         Some([*first, *ends.take_while(is_same).last().unwrap_or(shortest)])
     }
 
     /// The mean load in the `seconds` before `at`.
     pub fn mean_load(&self, at: Moment, seconds: f64) -> Parts {
-        let [start, end] = [at.seconds() - seconds, at.seconds()].map(|second| self.totals_at(second));
-        load_of(std::array::from_fn(|term| (end[term] - start[term]) / seconds))
+        load_of(self.mean_terms(at.seconds(), seconds))
+    }
+
+    /// The mean of each term in the `seconds` before the second `end`.
+    pub fn mean_terms(&self, end: f64, seconds: f64) -> Terms {
+        let [start, end] = [end - seconds, end].map(|second| self.totals_at(second));
+        std::array::from_fn(|term| (end[term] - start[term]) / seconds)
     }
 
     /// Calls `revise` with each stretch that ends between `after` and `until`, and adds its result to that stretch's charge.

@@ -198,9 +198,11 @@ impl Estimator {
         self.idle = Some(Parts { cpu: idle.cpu.min(load.cpu), gpus: idle.gpus.min(load.gpus) });
         // A meter that only samples a loop can show nearly the same watts each time, so any change counts.
         let has_moved = figure.kind == Kind::Changed && self.response.only_samples();
+        // A meter must not be held against a fit that cannot be right, or it could never mend that fit.
+        let begins_anew = has_moved || best.expects_too_little(seen.terms);
         if let Some(since) = self
             .standstill
-            .take_if(|still| has_moved || still.has_ended(&figure))
+            .take_if(|still| begins_anew || still.has_ended(&figure))
             .and_then(|still| still.missed_at)
         {
             // Until the meter has changed twice, only a long wait for its first change tells of its refresh.

@@ -2,6 +2,9 @@
 
 use crate::energy::Power;
 
+/// No node draws less than this part of what its fast meters read. Only a run of unlucky figures can suggest that.
+pub const LEAST_PART: f64 = 0.6;
+
 /// A value for the processors with their memory, and one for the GPUs.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Parts {

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use super::model::Parts;
+use super::model::{LEAST_PART, Parts};
 use crate::energy::estimator::learned::{Gain, Learned, Response};
 use crate::energy::estimator::{Miss, SLOWEST_REFRESH};
 use crate::energy::{EventKind, Moment, Power};
@@ -22,8 +22,6 @@ const LEFT_OUT: f64 = 0.4;
 const GPU_PATIENCE: [Duration; 2] = [Duration::from_secs(20), Duration::from_secs(600)];
 /// A meter that shows less than this part of the fast meters' watts, or of their changes, disagrees with them.
 const AGREES: f64 = 0.9;
-/// No node draws less than this part of what its fast meters read. Only a run of unlucky figures can suggest that.
-const LEAST_PART: f64 = 0.6;
 
 #[derive(Debug, PartialEq)]
 pub enum Verdict {

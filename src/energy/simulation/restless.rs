@@ -173,6 +173,23 @@ fn an_odd_first_moment_does_not_spoil_a_new_nodes_light_steps_for_long() {
 }
 
 #[test]
+fn the_overhead_of_a_job_that_waited_for_a_new_node_does_not_pass_for_idle_power() {
+    for bmc in [Bmc::LATE_WATTS, Bmc::watts(1.0, 1.0, 1.0), Bmc::watts(30.0, 5.0, 0.0)] {
+        for seed in 0..40 {
+            let (dice, mut world) = (&mut Dice(seed), World::new(bmc, Some(1.0), false, 0.1));
+            world.now = dice.between(0.0, 10.0);
+            world.emptied += world.now;
+            world.pass(dice.of_any_size(0.06, 0.35));
+            for seconds in [0.5, 3.0] {
+                world.run(seconds, [730.0, 0.0, 0.0]);
+                world.pass(dice.between(0.2, 0.4));
+            }
+            assert_within(world.run(5.0, [0.0; 3]), 0.03);
+        }
+    }
+}
+
+#[test]
 fn an_idle_node_teaches_no_window_however_short_its_first_moments_are() {
     let mut world = World::new(Bmc { noise: 0.01, ..Bmc::watts(45.0, 1.0, 0.0) }, Some(1.0), false, 0.1);
     world.pass(0.06);
@@ -210,6 +227,44 @@ fn the_steps_of_a_long_loop_and_a_light_one_after_it_are_right() {
         let (sums, mut light): (Vec<_>, Vec<_>) = sizes.unzip();
         assert_within(sums.iter().sum::<f64>() / 9.0, 0.01);
         assert_within(*light.select_nth_unstable_by(4, f64::total_cmp).1, limit);
+    }
+}
+
+#[test]
+fn a_loop_that_the_fast_meters_blur_changes_neither_the_gains_nor_the_window() {
+    for bmc in [Bmc::LATE_WATTS, Bmc::watts(10.0, 2.0, 2.0)] {
+        for period in [0.93, 0.964, 1.04, 1.2, 1.84] {
+            let dice = &mut Dice(1);
+            let mut world = day::node(bmc, false, dice);
+            day::work(&mut world, 600.0, dice);
+            world.run_shaped(240.0, [500.0, 0.0, 0.0], Shape::Loop { period, duty: 0.45 });
+            let window = world.ledger.node.learned.responses["xcc"].window.unwrap().as_secs_f64();
+            assert_within(window / bmc.window.unwrap() - 1.0, 0.25);
+            assert_within(world.worst_error(&[0.5, 20.0], LIGHT_WORK), 0.05);
+        }
+    }
+}
+
+#[test]
+fn a_meter_that_always_samples_the_pause_of_a_loop_is_not_frozen() {
+    for period in [5.0, 10.0] {
+        for mut world in each_phase(Bmc::watts(1.0, 10.0, 0.0), false, 0.1) {
+            day::work(&mut world, 900.0, &mut Dice(1));
+            world.run_shaped(200.0, [400.0, 0.0, 0.0], Shape::Loop { period, duty: 0.55 });
+            assert!(world.alarms().is_empty(), "{:?}", world.alarms());
+        }
+    }
+}
+
+#[test]
+fn a_meter_that_has_become_quicker_is_not_frozen_when_it_shows_the_end_of_work_early() {
+    for window in [1.0, 5.0] {
+        let mut world = day::node(Bmc::watts(30.0, 2.0, 4.0), false, &mut Dice(1));
+        day::work(&mut world, 600.0, &mut Dice(1));
+        world.run(120.0, CPU_WORK);
+        world.node.bmc = Bmc::watts(window, 2.0, 0.0);
+        assert_within(world.run(200.0, [0.0; 3]), 0.1);
+        assert!(world.alarms().is_empty(), "{:?}", world.alarms());
     }
 }
 
