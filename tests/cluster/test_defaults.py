@@ -5,13 +5,23 @@ import time
 from .gpu import LIBRARY
 from .jobs import Bounds, Job
 from .node import FANS, IDLE_WATTS, OVERHEAD, Node
-from .slurm import cluster, wait_for
+from .slurm import Cluster, cluster, wait_for
 from .work import LIGHT, TRAINING
+
+
+def job_after_idle(slurm: Cluster) -> Job:
+    """A job whose node has been measured while idle.
+
+    Otherwise the work would race with slurmd's first readings. The simulation tries that case, with a clock of its own.
+    """
+    job = Job(slurm)
+    job.run(2, watts=0)
+    return job
 
 
 def test_short_steps_are_right_on_late_watts_with_rapl() -> None:
     with cluster(node := Node.usual()) as slurm:
-        job = Job(slurm)
+        job = job_after_idle(slurm)
         for seconds in (0.5, 3):
             # No gain is learned yet, so the overhead that RAPL does not see may be missing.
             job.run(seconds).check(unseen=OVERHEAD)
@@ -22,7 +32,7 @@ def test_short_steps_are_right_on_late_watts_with_rapl() -> None:
 
 def test_a_training_loop_and_a_light_step_after_it_are_right_on_late_watts() -> None:
     with cluster(node := Node.usual()) as slurm, node.lagging_fans():
-        job = Job(slurm)
+        job = job_after_idle(slurm)
         for step in (job.do(TRAINING, 20), job.do(LIGHT, 3)):
             # This is too short to learn from, so what RAPL does not see may be missing.
             step.check(unseen=OVERHEAD + FANS)

@@ -142,7 +142,7 @@ fn the_counter_of_a_gh200_covers_grace_too_so_its_power_is_used() {
         gpu.set("counter_factor", 2);
         make_module(&slurm, &gpu);
         let truth = || grace.joules() + gpu.joules();
-        let slurmd = slurm.slurmd_at(800);
+        let slurmd = slurm.slurmd_with_gpus_at(800);
         Step::begin(slurm.slurmstepd(&slurmd), &truth).run_and_check(800);
     }
 }

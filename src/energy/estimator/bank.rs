@@ -52,13 +52,14 @@ const QUICK_REFRESH: f64 = 4.0;
 /// this many times in a row. Once the gains are no longer new, such a run of figures counts only as one.
 const SAME_PHASE: f64 = 20.0;
 const SHORT_WINDOW: f64 = 1.5;
-/// The fast meters are read each second, so they blur a loop of about that period into slow waves that the node never
-/// drew. Each figure's load is in doubt by this many seconds of the work, and a miss of under twice that counts for no
-/// guess. Otherwise a long loop would teach a wrong gain or window.
-const BLUR: f64 = 0.3;
-/// That holds after this many seconds of work. Until then, the guesses need all the evidence that there is.
-const SETTLED: f64 = 300.0;
-/// A figure shows an idle node if its work is at most this part of it. That is little, as a wrong guess hides some work.
+/// The fast meters are read each second, so a loop of about that period shows in them as slow waves that the node never
+/// drew. The joules in a window can be off by the work of this many seconds. A miss of under twice that changes no
+/// guess's score. Otherwise a long loop would teach a wrong gain or window.
+const HIDDEN_SECONDS: f64 = 0.3;
+/// That holds only after this many seconds of work. Until then, the guesses need all the evidence that there is.
+const FIRST_WORK: f64 = 300.0;
+/// A figure shows an idle node if the work in its window is at most this part of its watts. The limit is low, because
+/// the true window may hold more work than the guessed one.
 const NO_WORK: f64 = 0.04;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -71,7 +72,7 @@ pub struct Bank {
     /// The last figure, and by how much the figures have lately changed from one to the next.
     swing: Option<(f64, f64)>,
     /// The last figure without work.
-    idle: Option<Idle>,
+    last_idle: Option<Idle>,
     /// The seconds of work that the figures have shown.
     worked: f64,
 }
@@ -96,9 +97,9 @@ impl Bank {
         let score =
             |guess| known.map_or(0.0, |known| -(HEAD_START * distance(guess, known)).min(LONGEST_LEAD));
         let filters = guesses.map(|guess| Filter::new(fit, covers_gpus, guess, score(guess))).collect();
-        let worked = if known.is_some() && !fit.is_new() { SETTLED } else { 0.0 };
+        let worked = if known.is_some() && !fit.is_new() { FIRST_WORK } else { 0.0 };
         let mut bank =
-            Self { filters, weights: Vec::new(), best: 0, swing: None, idle: None, worked, covers_gpus };
+            Self { filters, weights: Vec::new(), best: 0, swing: None, last_idle: None, worked, covers_gpus };
         bank.weigh(response);
         bank
     }
@@ -137,11 +138,11 @@ impl Bank {
         let outdated = if let Kind::Repeated(doubt) = figure.kind { Some(doubt) } else { None };
         // All filters get the same doubt. A doubt that grew with the window would count against the long guesses.
         let unread = history.doubt(figure.at - figure.age / 2, window);
-        let is_settled = self.worked >= SETTLED && response.window.is_some();
-        let blur = if is_settled { BLUR * work / window } else { 0.0 };
-        let doubts = [outdated.unwrap_or(0.0), unread, blur.min(2.0 * swing)];
+        let is_timed = self.worked >= FIRST_WORK && response.window.is_some();
+        let hidden = if is_timed { HIDDEN_SECONDS * work / window } else { 0.0 };
+        let doubts = [outdated.unwrap_or(0.0), unread, hidden.min(2.0 * swing)];
         let unseen = run * flicker.powi(2) + repeats + dot(&doubts, &doubts);
-        let tells_timing = (watts - self.best().expects(terms)).abs() >= 2.0 * blur;
+        let tells_timing = (watts - self.best().expects(terms)).abs() >= 2.0 * hidden;
         for filter in &mut self.filters {
             let score =
                 filter.learn(watts, &filter.see(figure, history), noise + unseen, least_jump, seconds);
@@ -151,7 +152,7 @@ impl Bank {
         if work <= NO_WORK * watts {
             let weighted = self.filters.iter().zip(&self.weights);
             let watts = weighted.map(|(filter, weight)| weight * filter.expects(terms)).sum();
-            self.idle = Some(Idle { terms, watts });
+            self.last_idle = Some(Idle { terms, watts });
         } else {
             self.worked += seconds;
         }
@@ -208,6 +209,6 @@ impl Bank {
     }
 
     pub fn belief(&self) -> Belief {
-        Belief::of(self.filters.iter().zip(&self.weights), self.idle)
+        Belief::of(self.filters.iter().zip(&self.weights), self.last_idle)
     }
 }

@@ -168,7 +168,8 @@ impl Filter {
         dot(&self.state, &[1.0, cpu, gpus, heat, 0.0, 0.0, 0.0])
     }
 
-    /// Whether it expects less under this load than any node draws.
+    /// Whether its rest is so far below zero that it expects less than `LEAST_PART` of the load, or of what its gains
+    /// make of the load if that is less.
     pub fn expects_too_little(&self, terms @ [cpu, gpus, _]: Terms) -> bool {
         self.expects(terms) < LEAST_PART * (self.state[CPU].min(1.0) * cpu + self.state[GPUS].min(1.0) * gpus)
     }

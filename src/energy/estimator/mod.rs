@@ -198,8 +198,9 @@ impl Estimator {
         self.idle = Some(Parts { cpu: idle.cpu.min(load.cpu), gpus: idle.gpus.min(load.gpus) });
         // A meter that only samples a loop can show nearly the same watts each time, so any change counts.
         let has_moved = figure.kind == Kind::Changed && self.response.only_samples();
-        // A meter must not be held against a fit that cannot be right, or it could never mend that fit.
-        let begins_anew = has_moved || best.expects_too_little(seen.terms);
+        let is_timed = self.response.window.is_some() && !self.fit.is_new();
+        // If a fit that was once learned has become impossible, the meter's watts must mend it, even if they stand still.
+        let begins_anew = has_moved || (is_timed && best.expects_too_little(seen.terms));
         if let Some(since) = self
             .standstill
             .take_if(|still| begins_anew || still.has_ended(&figure))
@@ -209,7 +210,6 @@ impl Estimator {
             let waited = Some(at.since(since).min(SLOWEST_REFRESH)).filter(|&time| time > USUAL_REFRESH);
             self.response.refresh = self.response.refresh.or(waited);
         }
-        let is_timed = self.response.window.is_some() && !self.fit.is_new();
         let new = || Standstill::new(&figure, load, best.window(&figure), is_timed, &self.history);
         let standstill = self.standstill.get_or_insert_with(new);
         // While a GPU is unread, nothing tells what the meter should show.

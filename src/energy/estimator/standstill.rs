@@ -109,10 +109,11 @@ impl Standstill {
         // Under a loop, a meter with a short window can rightly show any level of it.
         let unsure = if self.is_timed { seen.unsure.sqrt() / 2.0 } else { 0.0 };
         let is_far = |change: f64| change * miss.signum() > large;
-        let is_sample = || best.possible_samples(figure, history).any(|watts| !is_far(watts - figure.watts));
+        let may_be_right =
+            || best.possible_samples(figure, history).any(|watts| !is_far(watts - figure.watts));
         let is_large = miss.abs() > large + unsure
             && changes.clone().all(|change| is_far(change.sum()))
-            && !(self.is_timed && is_sample());
+            && !(self.is_timed && may_be_right());
         self.missed_at = is_large.then(|| self.missed_at.unwrap_or(figure.at));
         changes.min_by(|one, other| one.sum().abs().total_cmp(&other.sum().abs())).filter(|_| is_large)
     }

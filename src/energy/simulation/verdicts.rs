@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 
-use super::restless::usual_bmc;
+use super::restless::{LIGHT_WORK, usual_bmc};
 use super::work::Dice;
 use super::*;
 
@@ -226,6 +226,34 @@ fn a_meter_that_follows_the_load_has_the_last_word_over_rapl() {
         (0..4).for_each(|_| _ = (world.run_shaped(60.0, CPU_WORK, Shape::TRAINING), world.pass(20.0)));
         assert_eq!(world.alarms()[1..], [&EventKind::RaplReadsHigh(None)]);
     }
+}
+
+#[test]
+fn a_rest_that_a_frozen_bmc_has_made_impossible_is_mended() {
+    // After the restart, nothing tells that the idle watts are older than the work.
+    let mut world = World::learned(Bmc::LATE_WATTS, false, 0.1);
+    world.node.frozen_at = world.now;
+    let step = world.begin(1, CPU_WORK);
+    world.pass(30.0);
+    world.restart(2.0);
+    world.pass(120.0);
+    world.end(step);
+    assert_within(world.run(100.0, LIGHT_WORK), 0.25);
+    assert_within(world.run(150.0, CPU_WORK), 0.1);
+    assert_eq!(world.count(|event| matches!(event, EventKind::Failing(..))), 1);
+}
+
+#[test]
+fn a_bmc_that_froze_before_a_new_node_was_found_at_work_is_failing_and_teaches_no_gain() {
+    let mut world = World::new(Bmc::LATE_WATTS, Some(1.0), false, 0.1);
+    world.node.draw(10.0, CPU_WORK);
+    (world.node.frozen_at, world.now, world.emptied) = (0.0, 20.0, 22.0);
+    world.pass(30.0);
+    world.node.draw(world.now, CPU_WORK.map(|watts| -watts));
+    world.run(100.0, LIGHT_WORK);
+    world.run(150.0, CPU_WORK);
+    assert!(matches!(world.alarms()[..], [EventKind::Failing(..)]), "{:?}", world.alarms());
+    assert_within(world.ledger.node.learned.fit.cpu.unwrap().value - 1.0, 0.05);
 }
 
 #[test]
