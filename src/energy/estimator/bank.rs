@@ -143,10 +143,14 @@ impl Bank {
         let doubts = [outdated.unwrap_or(0.0), unread, hidden.min(2.0 * swing)];
         let unseen = run * flicker.powi(2) + repeats + dot(&doubts, &doubts);
         let tells_timing = (watts - self.best().expects(terms)).abs() >= 2.0 * hidden;
+        // A guess also scores by being sure. At a new node's few edges a wrong one can be the surest by chance, and a
+        // repeat of the watts would count that chance again.
+        let scores_sureness = !is_new || outdated.is_none();
         for filter in &mut self.filters {
-            let score =
+            let missed =
                 filter.learn(watts, &filter.see(figure, history), noise + unseen, least_jump, seconds);
-            filter.score += if tells_timing { score } else { 0.0 };
+            let unsure = if scores_sureness { filter.variance.ln() / 2.0 } else { 0.0 };
+            filter.score -= if tells_timing { missed + unsure } else { 0.0 };
         }
         self.weigh(response);
         if work <= NO_WORK * watts {

@@ -213,7 +213,7 @@ impl Filter {
     }
 
     /// Takes in a figure whose noise has the variance `noise`, and which came `seconds` after the last. Misses of
-    /// less than `least_jump` watts are never taken for a change of the node. Returns how well it was predicted.
+    /// less than `least_jump` watts are never taken for a change of the node. Returns the score that its miss costs.
     pub fn learn(&mut self, watts: f64, seen: &Seen, noise: f64, least_jump: f64, seconds: f64) -> f64 {
         let held_at = *self.held_at.get_or_insert(seen.terms);
         self.load = seen.terms;
@@ -226,7 +226,7 @@ impl Filter {
         let was_surprised = self.is_surprised() && self.miss * miss > 0.0;
         self.variance = dot(&self.covariance.map(|row| dot(&row, &slopes)), &slopes).max(0.0) + noise;
         self.miss = miss / self.variance.sqrt();
-        let score = -(self.variance.ln() + (FREEDOM + 1.0) * (self.miss.powi(2) / FREEDOM).ln_1p()) / 2.0;
+        let cost = (FREEDOM + 1.0) * (self.miss.powi(2) / FREEDOM).ln_1p() / 2.0;
 
         if self.is_surprised() && was_surprised && miss.abs() > least_jump {
             // The rest can rise by any amount, but cannot fall by more than there is of it.
@@ -250,7 +250,7 @@ impl Filter {
             self.covariance[place] = from_fn(|other| row[other] - part * shared[other] / variance);
         }
         self.keep_in_bounds(seen.terms);
-        score
+        cost
     }
 
     fn drift(&mut self, watts: f64, load: Terms, seconds: f64) {

@@ -141,7 +141,7 @@ fn fans_that_speed_up_are_seldom_taken_for_the_phase_of_a_loop() {
         error(world.end(step))
     });
     let wrong: Vec<_> = errors.filter(|error| error.abs() > 0.03).collect();
-    assert!(wrong.len() <= 5, "{wrong:?}");
+    assert!(wrong.len() <= 2, "{wrong:?}");
 }
 
 #[test]
