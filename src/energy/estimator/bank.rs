@@ -138,19 +138,19 @@ impl Bank {
         let outdated = if let Kind::Repeated(doubt) = figure.kind { Some(doubt) } else { None };
         // All filters get the same doubt. A doubt that grew with the window would count against the long guesses.
         let unread = history.doubt(figure.at - figure.age / 2, window);
-        let is_timed = self.worked >= FIRST_WORK && response.window.is_some();
-        let hidden = if is_timed { HIDDEN_SECONDS * work / window } else { 0.0 };
+        let is_past_first_work = self.worked >= FIRST_WORK && response.window.is_some();
+        let hidden = if is_past_first_work { HIDDEN_SECONDS * work / window } else { 0.0 };
         let doubts = [outdated.unwrap_or(0.0), unread, hidden.min(2.0 * swing)];
         let unseen = run * flicker.powi(2) + repeats + dot(&doubts, &doubts);
         let tells_timing = (watts - self.best().expects(terms)).abs() >= 2.0 * hidden;
-        // A guess also scores by being sure. At a new node's few edges a wrong one can be the surest by chance, and a
-        // repeat of the watts would count that chance again.
-        let scores_sureness = !is_new || outdated.is_none();
+        // A guess loses score by its miss and by its variance. At a new node's few edges, a wrong guess can have the
+        // least variance by luck. Watts that are only repeated must not add to its lead.
+        let counts_variance = !is_new || outdated.is_none();
         for filter in &mut self.filters {
             let missed =
                 filter.learn(watts, &filter.see(figure, history), noise + unseen, least_jump, seconds);
-            let unsure = if scores_sureness { filter.variance.ln() / 2.0 } else { 0.0 };
-            filter.score -= if tells_timing { missed + unsure } else { 0.0 };
+            let spread = if counts_variance { filter.variance.ln() / 2.0 } else { 0.0 };
+            filter.score -= if tells_timing { missed + spread } else { 0.0 };
         }
         self.weigh(response);
         if work <= NO_WORK * watts {

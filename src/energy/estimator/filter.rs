@@ -168,8 +168,8 @@ impl Filter {
         dot(&self.state, &[1.0, cpu, gpus, heat, 0.0, 0.0, 0.0])
     }
 
-    /// Whether its rest is so far below zero that it expects less than `LEAST_PART` of the load, or of what its gains
-    /// make of the load if that is less.
+    /// Whether it expects less than `LEAST_PART` of the load, as only a rest far below zero can make it do.
+    /// A gain below 1 lowers that limit.
     pub fn expects_too_little(&self, terms @ [cpu, gpus, _]: Terms) -> bool {
         self.expects(terms) < LEAST_PART * (self.state[CPU].min(1.0) * cpu + self.state[GPUS].min(1.0) * gpus)
     }
@@ -213,7 +213,7 @@ impl Filter {
     }
 
     /// Takes in a figure whose noise has the variance `noise`, and which came `seconds` after the last. Misses of
-    /// less than `least_jump` watts are never taken for a change of the node. Returns the score that its miss costs.
+    /// less than `least_jump` watts are never taken for a change of the node. Returns the score lost by the miss.
     pub fn learn(&mut self, watts: f64, seen: &Seen, noise: f64, least_jump: f64, seconds: f64) -> f64 {
         let held_at = *self.held_at.get_or_insert(seen.terms);
         self.load = seen.terms;

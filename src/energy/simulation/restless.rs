@@ -257,6 +257,18 @@ fn a_meter_that_always_samples_the_pause_of_a_loop_is_not_frozen() {
 }
 
 #[test]
+fn a_meter_that_has_become_quicker_is_not_frozen_when_it_shows_the_end_of_work_early() {
+    for window in [1.0, 5.0] {
+        let mut world = day::node(Bmc::watts(30.0, 2.0, 4.0), false, &mut Dice(1));
+        day::work(&mut world, 600.0, &mut Dice(1));
+        world.run(120.0, CPU_WORK);
+        world.node.bmc = Bmc::watts(window, 2.0, 0.0);
+        assert_within(world.run(200.0, [0.0; 3]), 0.1);
+        assert!(world.alarms().is_empty(), "{:?}", world.alarms());
+    }
+}
+
+#[test]
 fn a_guess_with_a_bent_gain_does_not_take_the_lead_under_a_long_loop() {
     // With these seeds such a guess would win, and the light step would be 40 to 60% too high.
     for seed in [19, 42, 46, 59] {

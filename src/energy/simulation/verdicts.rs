@@ -244,6 +244,30 @@ fn a_rest_that_a_frozen_bmc_has_made_impossible_is_mended() {
 }
 
 #[test]
+fn a_frozen_bmc_that_was_said_to_leave_the_gpus_out_is_cleared_by_later_gpu_work() {
+    let mut world = World::started(Bmc::LATE_WATTS, true, 0.1);
+    world.run(120.0, CPU_WORK);
+    world.pass(30.0);
+    let never = std::mem::replace(&mut world.node.frozen_at, world.now);
+    let step = world.begin(1, GPU_WORK);
+    world.pass(30.0);
+    world.restart(2.0);
+    world.pass(120.0);
+    world.end(step);
+    world.node.frozen_at = never;
+    for _ in 0..4 {
+        world.pass(20.0);
+        world.run_shaped(60.0, GPU_WORK, Shape::TRAINING);
+    }
+    let alarms = world.alarms();
+    assert!(
+        matches!(alarms[..], [EventKind::FollowsGpus(false), EventKind::FollowsGpus(true)]),
+        "{alarms:?}"
+    );
+    assert_within(world.run(20.0, GPU_WORK), 0.03);
+}
+
+#[test]
 fn a_bmc_that_froze_before_a_new_node_was_found_at_work_is_failing_and_teaches_no_gain() {
     let mut world = World::new(Bmc::LATE_WATTS, Some(1.0), false, 0.1);
     world.node.draw(10.0, CPU_WORK);
