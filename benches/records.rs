@@ -1,6 +1,6 @@
 //! The time and the peak memory of `sjoule job` and `sjoule nodes` on the records of 1000 nodes.
 //!
-//! The targets are 2 s for a job of a day, and 20 s and 100 MiB for `nodes` over 30 days. The records take
+//! The targets are 2 s for a job of a day, and 6 s and 100 MiB for `nodes` over 30 days. The records take
 //! 90 MB a day in the temporary folder. `SJOULE_BENCH_DAYS=300` measures a longer period.
 
 use std::error::Error;
@@ -124,9 +124,11 @@ fn write_day(folder: &Path, node: i64, day: i64) -> io::Result<()> {
 
 /// A sacct that knows the first day's job.
 fn write_sacct(folder: &Path) -> io::Result<()> {
-    let fields = format!("1 1 train ann COMPLETED {START} {START} {} {DAY} 'n[000-999]' 0", START + DAY);
+    let header = "JobID JobIDRaw JobName User State Submit Start End ElapsedRaw NodeList ConsumedEnergyRaw";
+    let row = format!("1 1 train ann COMPLETED {START} {START} {} {DAY} n[000-999] 0", START + DAY);
     let script = format!(
-        "#!/bin/sh\nfor word; do case $word in --delimiter=*) mark=${{word#*=}};; esac; done\nprintf \"%s$mark\" {fields}\n"
+        "#!/bin/sh\nfor word; do case $word in --delimiter=*) mark=${{word#*=}};; esac; done\n\
+         for line in '{header}' '{row}'; do set -f; printf \"%s$mark\" $line; echo; done\n"
     );
     fs::write(folder.join("sacct"), script)?;
     fs::set_permissions(folder.join("sacct"), fs::Permissions::from_mode(0o755))

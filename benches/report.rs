@@ -1,5 +1,5 @@
 //! The time and the peak memory of `sjoule report`. The targets for a million jobs, prorated over a year of
-//! quarter-hour prices and intensities, are 3 s and 100 MiB. Ten million may take ten times as long.
+//! quarter-hour prices and intensities, are 2 s and 100 MiB, on two cores. Ten million may take ten times as long.
 
 use std::error::Error;
 use std::fs::File;

@@ -19,7 +19,8 @@ def main(triple: str) -> None:
     # Many crates have the same text, which is then printed once.
     users: defaultdict[str, list[str]] = defaultdict(list)
     for crate in crates:
-        if (crate["name"], f"v{crate['version']}") not in linked:
+        # Our own crates have no source.
+        if not crate["source"] or (crate["name"], f"v{crate['version']}") not in linked:
             continue
         files = sorted(Path(crate["manifest_path"]).parent.iterdir())
         names = ("LICENSE", "LICENCE", "COPYING", "NOTICE", "UNLICENSE")

@@ -12,7 +12,7 @@ INSTALL_FILES = PREFIX='$(PREFIX)' DESTDIR='$(DESTDIR)' SLURM_PLUGIN_DIR='$(SLUR
 
 # Under sudo it takes what the user built: root may have no Rust, and would leave its files in target/.
 install: $(if $(SUDO_USER),,build) ## Install the plugin, the tool, man pages, completions, units and examples
-	$(INSTALL_FILES) install '$(or $(CARGO_TARGET_DIR),target)/release'
+	$(INSTALL_FILES) install '$(TARGET)/release'
 
 uninstall: ## Remove what `make install` installed, given the same variables
 	$(INSTALL_FILES) uninstall

@@ -1,9 +1,13 @@
 //! The plugin's own costs: a cached get, a round of readings, the estimator, and a round of shares.
 #![allow(missing_docs, reason = "criterion's macros make public functions")]
 
+#[allow(unused, reason = "only a get is timed")]
+#[path = "../../src/plugin/mod.rs"]
+mod plugin;
+mod work;
+
 use std::time::Duration;
 
-use acct_gather_energy_sjoule::internals::bench;
 use criterion::{BenchmarkId, Criterion, SamplingMode, criterion_group, criterion_main};
 use tempfile::TempDir;
 
@@ -21,7 +25,7 @@ fn private_kib() -> u64 {
 /// It runs first, while the allocator has no spare memory that would hide the sampler's.
 fn round(criterion: &mut Criterion) {
     let (root, before) = (scratch(), private_kib());
-    let rounds = bench::Rounds::start(root.path());
+    let rounds = work::Rounds::start(root.path());
     (0..20).for_each(|_| _ = rounds.time_one());
     println!(
         "The sampler of two sockets and eight GPUs adds {} KiB of private memory.",
@@ -38,14 +42,14 @@ fn round(criterion: &mut Criterion) {
 
 fn cached_get(criterion: &mut Criterion) {
     let root = scratch();
-    let [mut slurmd, mut slurmstepd] = bench::gets(root.path());
+    let [mut slurmd, mut slurmstepd] = work::gets(root.path());
     criterion.bench_function("cached get/slurmd", |bencher| bencher.iter(&mut slurmd));
     criterion.bench_function("cached get/slurmstepd", |bencher| bencher.iter(&mut slurmstepd));
 }
 
 fn estimator(criterion: &mut Criterion) {
-    println!("The error of restless steps after a node's first ten minutes:\n\n{}", bench::restless_days());
-    let mut read = bench::estimator();
+    println!("The error of restless steps after a node's first ten minutes:\n\n{}", work::restless_days());
+    let mut read = work::estimator();
     criterion.bench_function("estimator/one reading", |bencher| bencher.iter(&mut read));
 }
 
@@ -54,7 +58,7 @@ fn shares(criterion: &mut Criterion) {
     group.sampling_mode(SamplingMode::Flat).sample_size(30);
     for jobs in [256, 1024, 2560] {
         let root = scratch();
-        let mut round = bench::shares(root.path(), jobs);
+        let mut round = work::shares(root.path(), jobs);
         group.bench_function(BenchmarkId::new("jobs", jobs), |bencher| bencher.iter(&mut round));
     }
 }

@@ -1,4 +1,4 @@
-//! What `benches/core.rs` times. Each takes an empty folder for its fixture tree and state.
+//! What is timed. Each takes an empty folder for its fixture tree and state.
 
 use std::fs;
 use std::hint::black_box;
@@ -7,19 +7,19 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use nix::time::ClockId;
+use sjoule_energy::estimator::Estimator;
+use sjoule_energy::estimator::load_history::LoadHistory;
+use sjoule_energy::model::Parts;
+use sjoule_energy::simulation::{Bmc, day};
+use sjoule_energy::{Attribution, Energy, FRESH, Ledger, Moment, Power, Reading, StepId, StepInfo, Value};
+use sjoule_node::config::Settings;
+use sjoule_node::jobs::{RunningJobs, Surveyor};
+use sjoule_node::meter::Hardware;
+use sjoule_node::os;
+use sjoule_node::sampler::Sampler;
+use sjoule_node::state::{StateDir, envelope};
 
-use crate::config::Settings;
-use crate::energy::estimator::Estimator;
-use crate::energy::estimator::load_history::LoadHistory;
-use crate::energy::node::model::Parts;
-use crate::energy::simulation::{Bmc, day};
-use crate::energy::{Attribution, Energy, FRESH, Ledger, Moment, Power, Reading, StepId, StepInfo, Value};
-use crate::jobs::{RunningJobs, Surveyor};
-use crate::meter::Hardware;
-use crate::os;
 use crate::plugin::{Daemon, Host, Plugin, Table};
-use crate::sampler::Sampler;
-use crate::state::{StateDir, envelope};
 
 fn put(root: &Path, path: &str, content: impl std::fmt::Display) {
     let path = root.join(path);
@@ -100,7 +100,7 @@ impl Rounds {
     }
 
     fn advance_counters(root: &Path) {
-        let micro = os::now().since(crate::energy::Moment::BOOT).as_micros() * 100 % 262_143_328_850;
+        let micro = os::now().since(sjoule_energy::Moment::BOOT).as_micros() * 100 % 262_143_328_850;
         for (zone, name) in [("0", "package-0"), ("0:0", "dram"), ("1", "package-1"), ("1:0", "dram")] {
             let zone = root.join(format!("sys/class/powercap/intel-rapl:{zone}"));
             put(&zone, "name", name);
@@ -141,15 +141,15 @@ pub fn shares(root: &Path, count: u32) -> impl FnMut() + use<> {
             now,
         );
     }
-    let mut surveyor = Surveyor::new(root.into());
+    let (mut surveyor, mut ledger_bytes, mut summary_bytes) =
+        (Surveyor::new(root.into()), Vec::new(), Vec::new());
     move || {
         (now, used) = (now + Duration::from_secs(1), used + Energy::from_whole(500));
         ledger.record("xcc", &Reading::whole_node(Value::counter(used)), now, now);
         ledger.cut(now, Some(&surveyor.survey(&RunningJobs::of(&ledger, Default::default()))));
-        black_box((
-            envelope::encode(&ledger, [0; 16]),
-            envelope::encode(&ledger.summary(now).coarse(), [0; 16]),
-        ));
+        envelope::encode_into(&mut ledger_bytes, &ledger, [0; 16]);
+        envelope::encode_into(&mut summary_bytes, &ledger.summary(now).coarse(), [0; 16]);
+        black_box((&ledger_bytes, &summary_bytes));
     }
 }
 

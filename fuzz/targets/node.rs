@@ -1,20 +1,18 @@
-//! What the targets in `fuzz/` run: each parser on arbitrary bytes, and then what uses its result.
+//! The parsers that run in slurmd and slurmstepd.
 
 use std::time::Duration;
 
-use crate::config::Settings;
-use crate::energy::{Fault, Ledger, Moment, Reading, StepInfo, Summary, Value};
-use crate::ipmi::{self, Bmc, Request, Transport};
-use crate::jobs::{cgroup, tree};
-use crate::meter::{self, Hardware};
-use crate::plugin::identity;
-#[cfg(feature = "cli")]
-pub use crate::records::fuzz as records;
-pub use crate::redfish::fuzz::redfish_replies;
-use crate::state::protocol::{Reply, Request as StepRequest};
-use crate::state::{envelope, format1};
-#[cfg(feature = "cli")]
-pub use crate::tool::fuzz::{rate_files, sacct_output, slurm_conf, times_and_hosts, traces};
+use serde_json::Value as Json;
+use sjoule_energy::{Fault, Ledger, Moment, Reading, StepInfo, Summary, Value};
+use sjoule_node::config::Settings;
+use sjoule_node::ipmi::{self, Bmc, Request};
+use sjoule_node::jobs::{cgroup, tree};
+use sjoule_node::meter::{self, Hardware};
+use sjoule_node::redfish::discovery::{Identity, Search};
+use sjoule_node::redfish::{self, Resources, figure};
+use sjoule_node::slurm::identity;
+use sjoule_node::state::protocol::{Reply, Request as StepRequest};
+use sjoule_node::state::{envelope, format1};
 
 /// Each value of acct_gather.conf. What is shown must read back.
 pub fn settings(bytes: &[u8]) {
@@ -24,16 +22,15 @@ pub fn settings(bytes: &[u8]) {
     assert_eq!(problems, []);
 }
 
-/// Replies, each a length, a completion code and data.
-struct Replies(std::vec::IntoIter<u8>);
-
-impl Transport for Replies {
-    fn exchange(&mut self, _: &Request) -> Result<(u8, Vec<u8>), ipmi::Error> {
-        let (length, code) = self.0.next().zip(self.0.next()).ok_or(ipmi::Error::Timeout(Duration::ZERO))?;
+/// A BMC that takes its replies from `bytes`. Each is a length, a completion code and data.
+fn scripted_bmc(bytes: &[u8]) -> Bmc {
+    let mut bytes = Vec::from(bytes).into_iter();
+    Bmc::over(move |_: &Request| {
+        let (length, code) = bytes.next().zip(bytes.next()).ok_or(ipmi::Error::Timeout(Duration::ZERO))?;
         // A busy BMC would only make the run sleep.
-        let code = if ipmi::Error::Code(code).is_passing() { 0 } else { code };
-        Ok((code, self.0.by_ref().take(usize::from(length) % 48).collect()))
-    }
+        let code = if ipmi::Error::Code(code).is_temporary() { 0 } else { code };
+        Ok((code, bytes.by_ref().take(usize::from(length) % 48).collect()))
+    })
 }
 
 /// Each of the BMC's meters, from its probe to the ledger. The total must never fall.
@@ -45,11 +42,8 @@ pub fn bmc_replies(bytes: &[u8]) {
     let source = sources[usize::from(choice & 15) % sources.len()];
     let settings = Settings { sources: Some(vec![source.name]), ..settings };
     let mut ledger = Ledger::new(settings.rules());
-    let hardware = Hardware {
-        bmc: Bmc::over(Replies(Vec::from(replies).into_iter())).into(),
-        ..Hardware::new(settings)
-    };
-    let Ok(mut meter) = (source.open)(&hardware) else { return };
+    let hardware = Hardware { bmc: scripted_bmc(replies).into(), ..Hardware::new(settings) };
+    let Ok(mut meter) = source.open(&hardware) else { return };
     for second in 1..20 {
         let now = Moment::BOOT + Duration::from_secs(second);
         let before = ledger.total(now - Duration::from_secs(1));
@@ -94,8 +88,8 @@ pub fn stored_state(bytes: &[u8]) {
 pub fn kernel_files(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     let _ = (
-        crate::sysfs::parse_number(bytes),
-        crate::gpu::amd::metrics::energy(bytes),
+        sjoule_node::sysfs::parse_number(bytes),
+        sjoule_node::gpu::amd::metrics::energy(bytes),
         cgroup::count_cpus(&text),
         tree::Process::parse(&text),
         identity::step_name(&text),
@@ -105,4 +99,24 @@ pub fn kernel_files(bytes: &[u8]) {
         identity::node_name(&text.split('\0').map(String::from).collect::<Vec<_>>())
             .is_none_or(|name| !name.contains('/'))
     );
+}
+
+struct Documents<I>(I);
+
+impl<I: Iterator<Item = Json>> Resources for Documents<I> {
+    fn get(&mut self, link: &str) -> Result<Json, redfish::Error> {
+        self.0.next().ok_or_else(|| redfish::Error::Status { path: link.into(), status: 404 })
+    }
+
+    fn is_late(&self) -> bool {
+        false
+    }
+}
+
+/// A series of JSON documents, as the replies to a search and then to readings.
+pub fn redfish_replies(bytes: &[u8]) {
+    let mut replies =
+        Documents(serde_json::Deserializer::from_slice(bytes).into_iter().map_while(Result::ok));
+    let _ = Search::default().run(&mut replies, &Identity { uuid: Some("1".into()), chassis: None });
+    replies.0.for_each(|resource| _ = figure::of_chassis(&resource));
 }

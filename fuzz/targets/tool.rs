@@ -1,12 +1,17 @@
-//! The tool's parsers, as the fuzz targets call them. None does any I/O.
+//! The tool's parsers.
 
 use std::path::Path;
+use std::time::Duration;
 
-use super::rates::{self, Kind};
-pub use super::replay::fuzz as traces;
-use super::report::sacct;
-use super::{hostlist, period};
-use crate::config::syntax::{Conf, Dialect};
+use jiff::Timestamp;
+use sjoule_billing::rates::{self, Kind};
+use sjoule_billing::records::{JobTotals, NodeReader, RecordedNode};
+use sjoule_billing::slurm::{hostlist, sacct};
+use sjoule_billing::time;
+use sjoule_cli::replay;
+use sjoule_node::config::syntax::{Conf, Dialect};
+use sjoule_node::records::{LATEST, Line};
+use sjoule_node::text::Unusable;
 
 /// Reads `input` as sacct's output.
 pub fn sacct_output(input: &[u8]) {
@@ -46,68 +51,35 @@ pub fn rate_files(input: &[u8]) {
 /// Reads `input` as the end of a period, and as a list of hosts.
 pub fn times_and_hosts(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
-    let _ = period::time(&text);
+    let _ = time::parse(&text);
     assert!(hostlist::expand(&text).into_iter().flatten().all(|name| !name.is_empty()));
 }
 
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-    use proptest::sample::{Index, select};
+/// Reads `input` as a file of the node `n1`, and sums it as the commands do.
+pub fn records(input: &[u8]) {
+    let always = Timestamp::UNIX_EPOCH..LATEST;
+    let (mut node, mut run) = (RecordedNode::default(), JobTotals::new(Duration::from_secs(86_400 * 365)));
+    let (mut reader, mut lines) = (NodeReader::new("n1"), 0);
+    reader.read("n1.jsonl", input, |line: Line| {
+        let (written, mut joules) = (serde_json::to_vec(&line).unwrap_or_default(), None);
+        NodeReader::new("n1").read("n1.jsonl", &written[..], |again: Line| joules = Some(again.joules));
+        assert_eq!(joules, Some(line.joules));
+        line.jobs.iter().for_each(|entry| run.add(entry));
+        lines += 1;
+    });
+    NodeReader::new("n1").read("n1.jsonl", input, |line| node.add(line, &always));
+    assert!(lines <= input.split(|&byte| byte == b'\n').count());
+    let _ = (node.missing(always), run.timeline().count(), reader.problems.messages());
+}
 
-    use super::*;
-
-    const RATES: [&[u8]; 6] = [
-        include_bytes!("../../tests/tool/fixtures/rates/plain.csv"),
-        include_bytes!("../../tests/tool/fixtures/rates/entso-e.csv"),
-        include_bytes!("../../tests/tool/fixtures/rates/smard.csv"),
-        include_bytes!("../../tests/tool/fixtures/rates/electricity-maps.csv"),
-        include_bytes!("../../tests/tool/fixtures/rates/rte.xls"),
-        b"day;price\n2025-11-01;1\n2025-11-02;2\n2025-11-02 01:00;3\n2025-11-02 01:00;4\n2025-12-01;5\n",
-    ];
-    const JOBS: [&[u8]; 3] = [
-        include_bytes!("../../tests/tool/fixtures/sacct.txt"),
-        b"JobID,User,End,Elapsed,ConsumedEnergyRaw\n1.0,\"u1\",31.05.25 23:00,1-0:09,\n1.extern,,Unknown,0:09,\"7,200,000\"\n",
-        b"JobID ConsumedEnergy NNodes\n----- -------------- ------\n1     18446744073709499209      2\n",
-    ];
-    const TRACES: [&[u8]; 2] = [
-        include_bytes!("../../tests/tool/fixtures/traces/minimal.csv"),
-        include_bytes!("../../tests/tool/fixtures/traces/full.csv"),
-    ];
-    const TIMES_AND_HOSTS: [&[u8]; 4] =
-        [b"now-30days", b"05/01/25-08:00", b"2025-05-01T08:00", b"r[1-2]n[08-10,7],x"];
-
-    /// One of `samples`, with a few short runs of bytes replaced.
-    fn damaged(samples: &'static [&'static [u8]]) -> impl Strategy<Value = Vec<u8>> {
-        let byte = prop_oneof![4 => select(&b"0123456789,;|.:-/ \"\n\r"[..]), 1 => any::<u8>()];
-        let edit = (any::<Index>(), 0..3_usize, prop::collection::vec(byte, 0..3));
-        (select(samples), prop::collection::vec(edit, 1..5)).prop_map(|(sample, edits)| {
-            let mut bytes = sample.to_vec();
-            for (at, length, noise) in edits {
-                let at = at.index(bytes.len() + 1);
-                bytes.splice(at..(at + length).min(bytes.len()), noise);
-            }
-            bytes
-        })
-    }
-
-    proptest! {
-        #![proptest_config(crate::testing::seeded())]
-
-        #[test]
-        fn the_readers_of_a_report_keep_their_rules_on_damaged_files(
-            rates in damaged(&RATES),
-            jobs in damaged(&JOBS),
-            text in damaged(&TIMES_AND_HOSTS),
-        ) {
-            rate_files(&rates);
-            sacct_output(&jobs);
-            times_and_hosts(&text);
+/// Replays `input` as a trace, and draws the result.
+pub fn traces(input: &[u8]) {
+    match replay::replay(input, Some(replay::Timeline::default())) {
+        Ok((player, _)) => {
+            assert!(player.steps.all.iter().all(|step| step.energy.0 >= 0));
+            assert!(player.log.is_sorted_by_key(|line| line.at));
+            assert!(!replay::display::text(&player).contains(['\r', '\x07']));
         }
-
-        #[test]
-        fn a_damaged_trace_is_replayed_or_refused_with_its_line(trace in damaged(&TRACES)) {
-            traces(&trace);
-        }
+        Err(error) => assert!(error.is::<Unusable>() || error.to_string().starts_with("line ")),
     }
 }

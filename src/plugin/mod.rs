@@ -1,20 +1,20 @@
 //! What the plugin does in each of Slurm's daemons. It knows Slurm only as a [`Host`].
 #![forbid(unsafe_code)]
 
-pub mod identity;
 mod profile;
 mod settings;
 mod slurmd;
 mod slurmstepd;
 
+use sjoule_energy::{Energy, Moment, Power};
+use sjoule_node::config::{Settings, handover};
+use sjoule_node::meter::Hardware;
+use sjoule_node::state::StateDir;
+pub use sjoule_node::step::SuspensionFlag;
+
 use self::settings::StepUpdate;
 use self::slurmd::Slurmd;
 use self::slurmstepd::Slurmstepd;
-use crate::config::{Settings, handover};
-use crate::energy::{Energy, Moment, Power};
-use crate::meter::Hardware;
-use crate::state::StateDir;
-pub use crate::step::SuspensionFlag;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Daemon {
@@ -64,7 +64,7 @@ pub struct Figures {
 
 #[derive(Default)]
 pub struct Plugin {
-    /// Not slurmd's, which can still change.
+    /// Unused in slurmd, which keeps its own, because /etc/sjoule.conf may be read late.
     settings: Settings,
     mode: Mode,
 }
@@ -81,12 +81,12 @@ impl Plugin {
     pub fn configure(&mut self, host: &impl Host, table: &impl Table) {
         match host.daemon() {
             Daemon::Slurmd => {
-                // An earlier sampler must let go of the folder first.
+                // The earlier sampler must release the state folder first.
                 self.mode = Mode::None;
                 self.mode = Mode::Slurmd(Slurmd::start(host, table));
             }
             Daemon::Slurmstepd if matches!(&self.mode, Mode::Slurmstepd(step) if step.has_begun()) => {}
-            // Its log is the user's terminal, so the problems are left to slurmd.
+            // A step's log is the user's terminal, so only slurmd reports problems in the settings.
             Daemon::Slurmstepd => {
                 let (settings, folder) = handover::receive(|key| table.get(key), StepUpdate::read);
                 let folder = folder.unwrap_or_else(|| settings::folder(&settings));

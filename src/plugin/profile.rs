@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use sjoule_energy::{Component, Energy, Power, Statement};
+use sjoule_node::os;
+
 use super::Host;
-use crate::energy::{Component, Energy, Power, Statement};
-use crate::os;
 
 #[derive(Default)]
 pub struct Profile {

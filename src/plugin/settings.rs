@@ -8,12 +8,12 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use sjoule_node::config::syntax::Conf;
+use sjoule_node::config::{Settings, handover, node_file};
+use sjoule_node::os;
+use sjoule_node::slurm::identity::node_name;
 
-use super::identity::node_name;
 use super::{Host, Table};
-use crate::config::syntax::Conf;
-use crate::config::{Settings, handover, node_file};
-use crate::os;
 
 /// Most of the 250 ms for which Slurm may be kept waiting.
 pub const READ_TIMEOUT: Duration = Duration::from_millis(200);

@@ -4,16 +4,16 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use sjoule_energy::{Energy, Moment};
+use sjoule_node::config::{Settings, handover, node_file};
+use sjoule_node::gpu::nvml;
+use sjoule_node::meter::Hardware;
+use sjoule_node::os;
+use sjoule_node::sampler::{self, Sampler};
+use sjoule_node::state::StateDir;
 
 use super::settings::{self, Pending, StepUpdate};
 use super::{Figures, Host, Table};
-use crate::config::{Settings, handover, node_file};
-use crate::energy::{Energy, Moment};
-use crate::gpu::nvml;
-use crate::meter::Hardware;
-use crate::os;
-use crate::sampler::{self, Sampler};
-use crate::state::StateDir;
 
 /// For the sampler and NVML together. With the wait for the settings file, it stays below a second.
 const TIME_TO_END: Duration = Duration::from_millis(750);

@@ -1,13 +1,15 @@
 //! In slurmstepd, the plugin measures one step.
 
+use sjoule_energy::{Attribution, FRESH, Statement, StepFigure};
+use sjoule_node::jobs::devices;
+use sjoule_node::meter::Hardware;
+use sjoule_node::os;
+use sjoule_node::slurm::identity;
+use sjoule_node::state::StateDir;
+use sjoule_node::step::{StepSession, SuspensionFlag};
+
 use super::profile::Profile;
-use super::{Figures, Host, identity};
-use crate::energy::{Attribution, FRESH, Statement, StepFigure};
-use crate::jobs::devices;
-use crate::meter::Hardware;
-use crate::os;
-use crate::state::StateDir;
-use crate::step::{StepSession, SuspensionFlag};
+use super::{Figures, Host};
 
 pub struct Slurmstepd {
     hardware: Hardware,

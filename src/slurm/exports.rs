@@ -5,13 +5,13 @@ use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use parking_lot::Mutex;
+use sjoule_node::config::{handover, key_names};
+use sjoule_node::os;
+use sjoule_node::slurm::version::{SUPPORTED, Version};
 
 use super::bindings::{self as abi, SJ_ERROR};
 use super::host::{self, Slurm};
-use super::version::{SUPPORTED, Version};
 use super::{loader, logger, record};
-use crate::config::{handover, key_names};
-use crate::os;
 use crate::plugin::{Daemon, Host, Plugin};
 
 const SUCCESS: c_int = abi::SJ_SUCCESS as c_int;

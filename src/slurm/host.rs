@@ -6,9 +6,10 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr;
 
+use sjoule_node::slurm::version::Version;
+
 use super::bindings::{self as abi, sj_key_pair_t, sj_option_t, sj_profile_field_t};
 use super::loader::{self, symbol};
-use super::version::Version;
 use crate::plugin::{Daemon, Host, SuspensionFlag, Table};
 
 type Allocate =

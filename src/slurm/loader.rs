@@ -7,8 +7,7 @@ use std::path::{Path, PathBuf};
 
 use libloading::os::unix::{Library, RTLD_LAZY};
 use nix::libc;
-
-use super::version::Version;
+use sjoule_node::slurm::version::Version;
 
 /// Plugins of which every installation has one, and that do nothing when they are loaded.
 const STOCK_PLUGINS: [&str; 4] = ["auth_munge.so", "cred_munge.so", "auth_slurm.so", "auth_none.so"];

@@ -56,7 +56,7 @@ impl Log for SlurmLog {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
         // SAFETY: it takes nothing and only reads a number.
         let level = self.level.map_or(abi::SJ_LOG_INFO as c_int, |level| unsafe { level() });
-        metadata.target().starts_with(env!("CARGO_CRATE_NAME"))
+        [env!("CARGO_CRATE_NAME"), "sjoule_"].iter().any(|ours| metadata.target().starts_with(ours))
             && self.route(metadata.level()).0 as c_int <= level
     }
 

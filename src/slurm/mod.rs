@@ -9,7 +9,6 @@ mod host;
 mod loader;
 mod logger;
 mod record;
-pub mod version;
 
 #[cfg(all(test, feature = "bindgen"))]
 #[test]

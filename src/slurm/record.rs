@@ -2,10 +2,11 @@
 
 use std::ffi::c_void;
 
+use sjoule_energy::Power;
+use sjoule_node::os;
+use sjoule_node::slurm::version::Version;
+
 use super::bindings::{SJ_NO_VAL, sj_energy_2011_t, sj_energy_2411_t, sj_energy_24114_t};
-use super::version::Version;
-use crate::energy::Power;
-use crate::os;
 use crate::plugin::{Daemon, Figures};
 
 /// # Safety

@@ -1,15 +1,11 @@
 //! The plugin as a file: what it exports, what it links, and whether our header matches Slurm's.
 
-#![allow(clippy::unwrap_used)]
-
-mod support;
-
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use support::{CBuild, plugin, repository};
+use crate::support::{CBuild, plugin};
 
 fn stdout_of(command: &mut Command) -> String {
     let output = command.env("LC_ALL", "C").output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
@@ -50,7 +46,7 @@ fn our_header_agrees_with_slurms() {
     let include = slurm_include_dir();
     // The size is a flag so that a change of Slurm's header is a change of input, and compiles anew.
     let size = fs::metadata(include.join("slurm/slurm.h")).unwrap().len();
-    let check = CBuild::program("against_slurm", &["tests/abi/against_slurm.c"])
+    let check = CBuild::program("against_slurm", &["tests/harness/against_slurm.c"])
         .flag(format!("-isystem{}", include.display()))
         .flag(format!("-DSLURM_H_BYTES={size}"))
         .compile();
@@ -107,19 +103,16 @@ fn the_plugin_survives_dlclose_and_binds_to_its_own_symbols() {
 #[cfg(feature = "cli")]
 #[test]
 fn none_of_the_tools_crates_is_in_the_plugin() {
-    let manifest = fs::read_to_string(repository().join("Cargo.toml")).unwrap();
-    let feature = manifest.split_once("\ncli = [").unwrap().1.split_once(']').unwrap().0;
-    let crates: Vec<String> = feature
-        .split('"')
-        .filter_map(|item| item.strip_prefix("dep:"))
-        .map(|name| name.replace('-', "_"))
-        .collect();
+    let crates = ["sjoule_cli", "sjoule_billing", "clap", "ratatui", "comfy_table"];
     // By prefix, since a crate's code may live in others: clap's is in clap_builder.
     let from_those_crates = |file: &Path| -> Vec<String> {
         let is_theirs =
             |symbol: &String| crates.iter().any(|name| symbol.trim_start_matches('<').starts_with(name));
         symbols(file, &["--demangle"]).into_iter().filter(is_theirs).collect()
     };
-    assert!(!from_those_crates(Path::new(env!("CARGO_BIN_EXE_sjoule"))).is_empty(), "the search is blind");
+    assert!(
+        !from_those_crates(Path::new(env!("CARGO_BIN_EXE_sjoule"))).is_empty(),
+        "the search finds nothing even in the tool"
+    );
     assert_eq!(from_those_crates(&plugin()), [""; 0]);
 }

@@ -1,5 +1,7 @@
 //! Each get and set, on a healthy node.
 
+use sjoule_energy::FRESH;
+
 use super::*;
 
 /// Runs `test` for the first and the last release of each struct layout, all at once.
@@ -24,13 +26,17 @@ fn slurmd_answers_every_get_in_every_layout() {
         assert!((began - 1..=unix_time() + 1).contains(&slurmd.get(Get::LastPoll)[0]));
         let mut total = 1;
         for what in [Get::Struct, Get::NodeEnergy, Get::JoulesTask, Get::NodeEnergyUp] {
-            let energy = slurmd.energy(what);
-            let most = bmc.joules() - before + 400.0 * LEEWAY_SECONDS;
-            assert!((total..=most as u64).contains(&energy.joules), "{what:?}: {energy:?}");
-            assert!((300..500).contains(&energy.watts), "{what:?}: {energy:?}");
-            assert!((300..500).contains(&energy.average_watts), "{what:?}: {energy:?}");
-            assert!((began - 1..=unix_time() + 1).contains(&energy.poll_time), "{what:?}: {energy:?}");
-            total = energy.joules;
+            // A reading that a busy machine has delayed gives wrong watts for a moment.
+            wait_until(&format!("{what:?} gives 400 W and the joules since the start"), || {
+                let energy = slurmd.energy(what);
+                assert!(
+                    energy.joules >= std::mem::replace(&mut total, energy.joules),
+                    "{what:?}: {energy:?}"
+                );
+                assert!((began - 1..=unix_time() + 1).contains(&energy.poll_time), "{what:?}: {energy:?}");
+                [energy.watts, energy.average_watts].iter().all(|watts| (380..=420).contains(watts))
+                    && energy.joules as f64 <= bmc.joules() - before + 400.0 * FRESH.as_secs_f64()
+            });
         }
         assert_eq!(slurmd.logged("error"), [""; 0]);
         slurmd.stop();
@@ -45,13 +51,12 @@ fn a_step_is_charged_from_its_start_by_fresh_readings_in_every_layout() {
         let slurmd = slurm.slurmd_at(400);
         let slurmstepd = slurm.slurmstepd(&slurmd);
         // Neither this wait nor the old power may show in the step's figure.
-        sleep(STEP_LENGTH);
+        use_energy();
         let mut step = Step::begin(slurmstepd, &truth);
         step.run_and_check(400);
         bmc.set_watts(2000);
         step.run_and_check(2000);
-        let (joules, truth) = step.measure(Get::NodeEnergy, 2000);
-        assert!(truth.contains(&joules), "{joules} J is outside {truth:?}");
+        step.check(Get::NodeEnergy, 2000);
         assert_eq!(step.slurmstepd.logged("error"), [""; 0]);
         step.end();
         slurmd.stop();
@@ -64,7 +69,7 @@ fn with_no_meter_slurmd_shows_unknown_watts_and_a_step_is_billed_nothing() {
         let mut slurmd = slurm.start(Role::Slurmd);
         let mut slurmstepd = slurm.slurmstepd(&slurmd);
         slurmstepd.set(Set::StepPtr);
-        sleep(STEP_LENGTH);
+        wait_until("slurmd has probed", || slurmd.log().contains("no usable meter"));
         assert_eq!(slurmd.energy(Get::NodeEnergyUp).watts, NO_VAL);
         assert_eq!(slurmd.get(Get::SensorCount), [1]);
         let step = slurmstepd.energy(Get::NodeEnergyUp);
@@ -81,8 +86,7 @@ fn a_step_finds_a_slurmd_that_was_started_under_another_name() {
     let bmc = slurm.node.add_bmc(400);
     let truth = || bmc.joules();
     let mut slurmd = slurm.spawn(Role::Slurmd, &["-D", "-N", "rack7-n3"]);
-    slurmd.load(&slurm.plugin);
-    slurmd.configure(&slurm.conf);
+    slurm.load_into(&mut slurmd);
     slurmd.await_watts(400);
     assert!(slurm.node.path("state/rack7-n3").is_dir());
     let mut step = Step::begin(slurm.slurmstepd(&slurmd), &truth);
@@ -116,24 +120,27 @@ fn the_profiles_rows_add_up_to_the_step() {
     let mut slurmstepd = slurm.slurmstepd(&slurmd);
     slurmstepd.call("profile_energy");
     let began = unix_time();
-    // Slurm's profile thread may get in before the step's start.
+    let numbers = |row: &String| row.split('\t').map(|number| number.parse().unwrap()).collect();
+    let rows = |step: &Step| -> Vec<Vec<u64>> { step.slurmstepd.logged("row").iter().map(numbers).collect() };
+    // Slurm's profile thread may call before the step's start.
     slurmstepd.set(Set::Profile);
     let mut step = Step::begin(slurmstepd, &truth);
-    sleep(STEP_LENGTH);
-    step.slurmstepd.set(Set::Profile);
-    sleep(STEP_LENGTH);
+    for _ in 0..2 {
+        use_energy();
+        wait_until("a row shows 400 W", || {
+            step.slurmstepd.set(Set::Profile);
+            (380..=420).contains(&rows(&step).last().unwrap()[2])
+        });
+    }
     let least = step.slurmstepd.energy(Get::NodeEnergyUp).joules;
     step.slurmstepd.set(Set::Profile);
     let most = step.slurmstepd.energy(Get::NodeEnergyUp).joules;
 
     assert_eq!(step.slurmstepd.logged("table"), ["Energy\tEnergy\tCurrPower"]);
-    let numbers = |row: &String| row.split('\t').map(|number| number.parse().unwrap()).collect();
-    let rows: Vec<Vec<u64>> = step.slurmstepd.logged("row").iter().map(numbers).collect();
+    let rows = rows(&step);
     let sum = rows.iter().map(|row| row[1]).sum();
     assert!(least > 0 && (least - 1..=most + 1).contains(&sum), "{rows:?} against {least} to {most} J");
-    for row in &rows[rows.len() - 2..] {
-        assert!((began - 1..=unix_time() + 1).contains(&row[0]) && (300..500).contains(&row[2]), "{rows:?}");
-    }
+    assert!(rows.iter().all(|row| (began - 1..=unix_time() + 1).contains(&row[0])), "{rows:?}");
     step.end();
 }
 
@@ -189,7 +196,7 @@ fn polls_and_steps_leave_no_descriptor_open() {
     let slurm = Slurm::new(&[]);
     let bmc = slurm.node.add_bmc(400);
     let mut slurmd = slurm.slurmd_at(400);
-    let (descriptors, requests) = (slurmd.proc_entries("fd").len(), bmc.requests().len());
+    let descriptors = slurmd.proc_entries("fd").len();
     for _ in 0..20 {
         let mut slurmstepd = slurm.slurmstepd(&slurmd);
         slurmstepd.set(Set::StepPtr);
@@ -197,10 +204,12 @@ fn polls_and_steps_leave_no_descriptor_open() {
             slurmd.call("update");
             slurmd.get(Get::NodeEnergyUp);
         }
-        sleep(Duration::from_millis(60));
-        slurmstepd.get(Get::NodeEnergyUp);
+        let requests = bmc.requests().len();
+        wait_until("the step's gets reach the BMC", || {
+            slurmstepd.get(Get::NodeEnergyUp);
+            bmc.requests().len() > requests
+        });
         slurmstepd.stop();
     }
-    assert!(bmc.requests().len() >= requests + 10, "the polls must reach the BMC");
     wait_until("slurmd holds no more than before", || slurmd.proc_entries("fd").len() <= descriptors);
 }

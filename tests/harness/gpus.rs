@@ -23,16 +23,18 @@ fn gpus_that_the_bmc_covers_are_profile_columns_and_are_not_added() {
     slurm.node.add_gpu(500);
     slurm.node.add_gpu(100);
     let truth = || bmc.joules();
-    let slurmd = slurm.slurmd_at(900);
+    let (slurmd, _other_step) = slurm.busy_slurmd_at(900);
+    wait_until("both GPUs are read", || {
+        ["gpu0: read", "gpu1: read"].iter().all(|text| slurmd.log().contains(text))
+    });
+    // slurmd holds NVML while a step runs, so it is loaded again only if a step does that itself.
+    let loads = slurm.node.nvml_loads();
     let mut step = Step::begin(slurm.slurmstepd(&slurmd), &truth);
     step.slurmstepd.call("profile_energy");
     step.run_and_check(900);
     step.slurmstepd.set(Set::Profile);
     let table = step.slurmstepd.logged("table").concat().to_lowercase();
     assert!(table.contains("gpu0") && table.contains("gpu1"), "{table}");
-    // slurmd holds NVML while a step runs, so a further step loads it only if steps do that themselves.
-    let loads = slurm.node.nvml_loads();
-    Step::begin(slurm.slurmstepd(&slurmd), &truth).run_and_check(900);
     assert_eq!(slurm.node.nvml_loads(), loads, "only slurmd loads NVML");
 }
 
@@ -70,20 +72,20 @@ fn a_gpu_that_fails_under_a_step_holds_up_no_other_meter() {
         // NVML's child must start within this timeout, also under an emulator.
         let slurm = Slurm::new(&["EnergyGPUs=separate", "EnergyIPMITimeout=4"]);
         let bmc = slurm.node.add_bmc(100);
-        let (sick, healthy) = (slurm.node.add_gpu(50), slurm.node.add_gpu(100));
-        let truth = || bmc.joules() + sick.joules() + healthy.joules();
-        let mut slurmd = slurm.slurmd_with_gpus_at(250);
+        let (faulty, healthy) = (slurm.node.add_gpu(50), slurm.node.add_gpu(100));
+        let truth = || bmc.joules() + faulty.joules() + healthy.joules();
+        let (mut slurmd, _other_step) = slurm.busy_slurmd_at(250);
         let mut step = Step::begin(slurm.slurmstepd(&slurmd), &truth);
         step.run_and_check(250);
 
-        fault(&sick);
+        fault(&faulty);
         wait_until("the fault is logged", || !slurmd.logged("error").is_empty());
         bmc.set_watts(1000);
         healthy.set_watts(1000);
         step.run_and_check(2050);
         slurmd.await_watts(2050);
         assert_eq!(slurmd.logged("error").len(), 1);
-        assert!(sick.stuck_calls() <= 1, "a stuck GPU gets no further call");
+        assert!(faulty.stuck_calls() <= 1, "a stuck GPU gets no further call");
         step.end();
         slurmd.stop();
     }
@@ -123,7 +125,8 @@ fn a_driver_that_does_not_match_its_library_is_one_error_and_the_node_is_still_m
     // The GPUs are looked for only while a step runs.
     let mut step = Step::begin(slurm.slurmstepd(&slurmd), &truth);
     step.run_and_check(400);
-    assert_eq!((slurmd.logged("error").len(), errors_with(&slurmd, "versions")), (1, 1));
+    wait_until("the mismatch is logged", || errors_with(&slurmd, "versions") > 0);
+    assert_eq!(slurmd.logged("error").len(), 1);
     slurm.node.fail_nvml(None);
     slurmd.await_watts(650);
     slurmd.stop();
@@ -157,8 +160,8 @@ fn check_shares(slurm: &Slurm, use_gpus: impl Fn(u32), expected: [f64; 2]) {
     use_gpus(jobs[0].pid().as_raw().unsigned_abs());
     wait_until(&format!("the jobs are charged {expected:?} W"), || {
         let mut charges = || jobs.each_mut().map(|job| job.energy(Get::NodeEnergyUp).joules as f64);
-        let (before, began) = (charges(), std::time::Instant::now());
-        sleep(STEP_LENGTH);
+        let (before, began) = (charges(), Instant::now());
+        use_energy();
         let (after, seconds) = (charges(), began.elapsed().as_secs_f64());
         (0..2).all(|job| ((after[job] - before[job]) / seconds / expected[job] - 1.0).abs() < 0.1)
     });

@@ -4,20 +4,9 @@ use super::*;
 
 #[test]
 fn one_binary_loads_in_every_series() {
-    let series = [
-        [20, 11],
-        [21, 8],
-        [22, 5],
-        [23, 2],
-        [23, 11],
-        [24, 5],
-        [24, 11],
-        [25, 5],
-        [25, 11],
-        [26, 5],
-        [26, 11],
-    ];
-    for ([major, minor], api) in series.into_iter().zip(36..) {
+    let years = [20, 21, 22, 23, 23, 24, 24, 25, 25, 26, 26];
+    let months = [11, 8, 5, 2, 11, 5, 11, 5, 11, 5, 11];
+    for ((major, minor), api) in years.into_iter().zip(months).zip(36..) {
         let slurm = Slurm::of_release(Release([major, minor, 7], api), &[]);
         let mut slurmctld = slurm.spawn(Role::Slurmctld, &[]);
         assert_eq!(slurmctld.try_load(&slurm.plugin), "acct_gather_energy/sjoule", "{major}.{minor}");
@@ -224,18 +213,15 @@ fn reloading_under_a_step_loses_nothing_and_leaves_nothing_behind() {
     let truth = || bmc.joules();
     let mut slurmd = slurm.spawn(Role::Slurmd, &[]);
     let descriptors = slurmd.proc_entries("fd").len();
-    slurmd.load(&slurm.plugin);
-    slurmd.configure(&slurm.conf);
+    slurm.load_into(&mut slurmd);
     slurmd.await_watts(400);
     let mut step = Step::begin(slurm.slurmstepd(&slurmd), &truth);
     for _ in 0..3 {
         let total = slurmd.energy(Get::NodeEnergyUp).joules;
-        slurmd.call("fini");
-        slurmd.call("unload");
+        slurmd.unload();
         wait_until("the threads end", || slurmd.plugin_threads().is_empty());
         wait_until("the descriptors close", || slurmd.proc_entries("fd").len() == descriptors);
-        slurmd.load(&slurm.plugin);
-        slurmd.configure(&slurm.conf);
+        slurm.load_into(&mut slurmd);
         slurmd.set(Set::Reconfig);
         slurmd.await_watts(400);
         assert!(slurmd.energy(Get::NodeEnergyUp).joules >= total);
@@ -247,7 +233,7 @@ fn reloading_under_a_step_loses_nothing_and_leaves_nothing_behind() {
 }
 
 #[test]
-fn a_whole_life_is_clean_under_valgrind() {
+fn loading_reloading_and_unloading_are_clean_under_valgrind() {
     let mut slurm = Slurm::new(&["EnergyGPUs=separate", "EnergyIPMIPassword=secret", "EnergyMaxWatts=many"]);
     slurm.under_valgrind = true;
     slurm.node.add_bmc(400);
@@ -262,17 +248,15 @@ fn a_whole_life_is_clean_under_valgrind() {
     slurmstepd.call("profile_energy");
     slurmstepd.set(Set::Profile);
     slurmstepd.set(Set::StepPtr);
-    slurmd.await_watts(650);
-    slurmd.call("fini");
-    slurmd.call("unload");
-    slurmd.load(&slurm.plugin);
-    slurmd.configure(&slurm.conf);
+    wait_until("the step has energy, and slurmd shows 650 W", || {
+        slurmstepd.energy(Get::NodeEnergyUp).joules > 0 && slurmd.shows_watts(650)
+    });
+    slurm.reload(&mut slurmd);
     slurmd.set(Set::Reconfig);
     slurmd.await_watts(650);
     for what in [Get::JoulesTask, Get::Struct, Get::LastPoll, Get::SensorCount, Get::NodeEnergy] {
         slurmd.get(what);
     }
-    wait_until("the step has energy", || slurmstepd.energy(Get::NodeEnergyUp).joules > 0);
     slurmstepd.set(Set::Profile);
     slurmstepd.stop();
     slurmd.stop();

@@ -20,8 +20,11 @@ fn slurmd_applies_it_and_passes_it_to_steps_and_slurmctld_does_not() {
     assert!(shows(&mut slurm.start(Role::Slurmctld), "EnergyMaxWatts=5000"));
     let mut slurmd = slurm.start(Role::Slurmd);
     wait_until("the file applies", || shows(&mut slurmd, "EnergyMaxWatts=4000"));
-    assert_eq!(errors_with(&slurmd, "/etc/sjoule.conf:2: EnergyColour is unknown"), 1);
-    assert_eq!(errors_with(&slurmd, "/etc/sjoule.conf:3: EnergyFusion=maybe is not valid"), 1);
+    for error in
+        ["/etc/sjoule.conf:2: EnergyColour is unknown", "/etc/sjoule.conf:3: EnergyFusion=maybe is not valid"]
+    {
+        wait_until(error, || errors_with(&slurmd, error) == 1);
+    }
 
     // A step follows its slurmd, not a file that has changed since.
     write_node_file(&slurm, "EnergyMaxWatts=3000\n", 0o644);

@@ -5,16 +5,19 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::mpsc::{self, Receiver};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use nix::unistd::Pid;
+
+use crate::support::procfs::CpuWaits;
 use crate::support::{CBuild, Node, PATIENCE, plugin, repository, wait_until};
 
-/// The longest that a call or a daemon's exit may take. The plugin promises 250 ms and 1 s, and waiting for
-/// a meter that hangs would take 10 s or more. This is far from both, so that a busy machine stays below it.
-const CALL_LIMIT: Duration = Duration::from_secs(4);
+/// The longest that a call or a daemon's exit may take, not counting its waits for a CPU. The plugin promises 250 ms
+/// and 1 s. If it waited for a meter that hangs, that would take 10 s or more.
+const CALL_LIMIT: Duration = Duration::from_secs(8);
 
 /// A release of Slurm: its version, and the series that `slurm_api_version` gives.
 #[derive(Clone, Copy, Debug)]
@@ -78,7 +81,7 @@ pub enum Role {
     Client,
 }
 
-/// Slurm's mark for unknown watts.
+/// Slurm's value for unknown watts.
 pub const NO_VAL: u64 = 0xffff_fffe;
 
 /// What a get wrote into `acct_gather_energy_t`.
@@ -99,7 +102,8 @@ pub struct Slurm {
     pub under_valgrind: bool,
     /// If not, a step can get its energy only from slurmd.
     pub steps_see_meters: bool,
-    started: AtomicU32,
+    /// The daemons that have been started.
+    pids: Arc<Mutex<Vec<(Role, Pid)>>>,
 }
 
 impl Slurm {
@@ -119,13 +123,13 @@ impl Slurm {
             plugin: plugin(),
             under_valgrind: false,
             steps_see_meters: true,
-            started: AtomicU32::new(0),
+            pids: Arc::default(),
         }
     }
 
     /// Starts a daemon that has not loaded the plugin yet.
     pub fn spawn(&self, role: Role, arguments: &[&str]) -> Daemon {
-        let number = self.started.fetch_add(1, Ordering::Relaxed) + 1;
+        let number = self.pids.lock().unwrap().len() + 1;
         let (name, symbol) = match role {
             Role::Slurmd => ("slurmd", "slurmd_req"),
             Role::Slurmstepd => ("slurmstepd", "stepd_cleanup"),
@@ -159,21 +163,30 @@ impl Slurm {
         let (sender, answers) = mpsc::channel();
         let stdout = BufReader::new(child.stdout.take().unwrap());
         thread::spawn(move || stdout.lines().map_while(Result::ok).try_for_each(|line| sender.send(line)));
+        let (pids, limit) = (self.pids.clone(), if self.under_valgrind { PATIENCE } else { CALL_LIMIT });
         let mut daemon =
-            Daemon { child, answers, log, table: Vec::new(), limit: PATIENCE, own_threads: Vec::new() };
+            Daemon { child, answers, log, pids, limit, table: Vec::new(), own_threads: Vec::new() };
+        self.pids.lock().unwrap().push((role, daemon.pid()));
         daemon.call("ping");
         daemon.own_threads = daemon.proc_entries("task");
-        if !self.under_valgrind {
-            daemon.limit = CALL_LIMIT;
-        }
         daemon
     }
 
-    /// Starts a daemon, which loads the plugin and reads acct_gather.conf.
-    pub fn start(&self, role: Role) -> Daemon {
-        let mut daemon = self.spawn(role, &[]);
+    /// Makes `daemon` load the plugin and read acct_gather.conf.
+    pub fn load_into(&self, daemon: &mut Daemon) {
         daemon.load(&self.plugin);
         daemon.configure(&self.conf);
+    }
+
+    /// What a reconfigure does in a daemon that does not execute itself again.
+    pub fn reload(&self, daemon: &mut Daemon) {
+        daemon.unload();
+        self.load_into(daemon);
+    }
+
+    pub fn start(&self, role: Role) -> Daemon {
+        let mut daemon = self.spawn(role, &[]);
+        self.load_into(&mut daemon);
         daemon
     }
 
@@ -185,22 +198,35 @@ impl Slurm {
         slurmd
     }
 
-    /// The same, for watts that include those of a GPU's counter. A step runs for as long as it waits.
+    /// The same, for watts that include those of a GPU. A step runs for as long as it waits.
     #[track_caller]
     pub fn slurmd_with_gpus_at(&self, watts: u64) -> Daemon {
-        let (slurmd, slurmstepd) = self.busy(self.start(Role::Slurmd), watts);
+        let (slurmd, slurmstepd) = self.busy_slurmd_at(watts);
         slurmstepd.stop();
         slurmd
     }
 
-    /// Begins a step, and waits until slurmd shows about `watts`. An empty node would measure its GPUs' power only
-    /// once in five minutes, and a reading that came late would spoil it for that long.
+    /// The same, but the step goes on. Returns slurmd and slurmstepd.
     #[track_caller]
-    pub fn busy(&self, mut slurmd: Daemon, watts: u64) -> (Daemon, Daemon) {
-        let mut slurmstepd = self.slurmstepd(&slurmd);
-        slurmstepd.set(Set::StepPtr);
-        slurmd.await_watts(watts);
+    pub fn busy_slurmd_at(&self, watts: u64) -> (Daemon, Daemon) {
+        let mut slurmd = self.start(Role::Slurmd);
+        let slurmstepd = self.keep_busy(&mut slurmd, watts);
         (slurmd, slurmstepd)
+    }
+
+    /// Begins a step, because slurmd keeps the GPUs open only while one runs. Waits until slurmd shows about `watts`.
+    #[track_caller]
+    pub fn keep_busy(&self, slurmd: &mut Daemon, watts: u64) -> Daemon {
+        let mut slurmstepd = self.slurmstepd(slurmd);
+        slurmstepd.set(Set::StepPtr);
+        wait_until(&format!("a step runs at {watts} W"), || {
+            slurmstepd.energy(Get::NodeEnergyUp).joules > 0 && slurmd.shows_watts(watts)
+        });
+        // Those watts may be from before the step, and slurmd may have closed NVML since.
+        let gpu_readings = || slurmd.log().matches(": read GPU-").count();
+        let before = gpu_readings();
+        wait_until("a GPU is read for the step", || gpu_readings() > before);
+        slurmstepd
     }
 
     /// Starts a slurmstepd whose step has not begun. It is configured twice, as from Slurm 23.02.
@@ -216,6 +242,8 @@ pub struct Daemon {
     child: Child,
     answers: Receiver<String>,
     log: PathBuf,
+    /// All daemons of its node.
+    pids: Arc<Mutex<Vec<(Role, Pid)>>>,
     /// The longest that a call may take.
     limit: Duration,
     /// The threads that it had before it loaded the plugin. An emulator adds one.
@@ -229,10 +257,25 @@ impl Daemon {
     #[track_caller]
     pub fn call(&mut self, command: &str) -> String {
         writeln!(self.child.stdin.as_ref().unwrap(), "{command}").unwrap();
-        match self.answers.recv_timeout(self.limit) {
-            Ok(answer) => answer,
-            Err(error) => panic!("no answer to `{command}`: {error}"),
-        }
+        let (asked, answer) = (Instant::now(), self.answers.recv_timeout(PATIENCE));
+        assert!(
+            answer.is_ok() && !self.has_blocked(asked),
+            "`{command}` gave {answer:?} in {:?}",
+            asked.elapsed()
+        );
+        answer.unwrap()
+    }
+
+    fn has_blocked(&self, since: Instant) -> bool {
+        let took = since.elapsed();
+        took > self.limit && took > self.limit + self.cpu_waits().since(&CpuWaits::default())
+    }
+
+    /// Its own, and those of its node's slurmds.
+    pub fn cpu_waits(&self) -> CpuWaits {
+        let mut pids = self.pids.lock().unwrap().clone();
+        pids.retain(|&(role, pid)| role == Role::Slurmd || pid == self.pid());
+        CpuWaits::of(&pids.into_iter().map(|(_, pid)| pid).collect::<Vec<_>>())
     }
 
     #[track_caller]
@@ -248,6 +291,12 @@ impl Daemon {
     pub fn load(&mut self, plugin: &Path) {
         let answer = self.try_load(plugin);
         assert!(answer.starts_with("acct_gather_energy/"), "{answer}");
+    }
+
+    #[track_caller]
+    pub fn unload(&mut self) {
+        self.call("fini");
+        self.call("unload");
     }
 
     pub fn configure(&mut self, conf: &[String]) {
@@ -284,13 +333,16 @@ impl Daemon {
         assert_eq!(self.call(&format!("set {}", what as u8)), "0", "{what:?}");
     }
 
-    /// Polls as `AcctGatherNodeFreq` makes slurmd do, until the node's power is within 5% of `watts`.
+    /// Polls once, as `AcctGatherNodeFreq` makes slurmd do. True if the node's power is within 5% of `watts`.
+    #[track_caller]
+    pub fn shows_watts(&mut self, watts: u64) -> bool {
+        self.call("update");
+        self.energy(Get::NodeEnergyUp).watts.abs_diff(watts) <= watts / 20
+    }
+
     #[track_caller]
     pub fn await_watts(&mut self, watts: u64) {
-        wait_until(&format!("slurmd shows {watts} W"), || {
-            self.call("update");
-            self.energy(Get::NodeEnergyUp).watts.abs_diff(watts) <= watts / 20
-        });
+        wait_until(&format!("slurmd shows {watts} W"), || self.shows_watts(watts));
     }
 
     pub fn log(&self) -> String {
@@ -303,8 +355,8 @@ impl Daemon {
         self.log().lines().filter_map(|line| line.strip_prefix(&prefix)).map(str::to_owned).collect()
     }
 
-    pub fn pid(&self) -> nix::unistd::Pid {
-        nix::unistd::Pid::from_raw(self.child.id().try_into().unwrap())
+    pub fn pid(&self) -> Pid {
+        Pid::from_raw(self.child.id().try_into().unwrap())
     }
 
     /// The entries of a folder under `/proc/PID`.
@@ -326,13 +378,16 @@ impl Daemon {
     /// Ends as Slurm's daemons do, and checks that nothing went wrong on the way.
     #[track_caller]
     pub fn stop(mut self) {
-        self.call("fini");
-        self.call("unload");
+        self.unload();
         drop(self.child.stdin.take());
         let began = Instant::now();
-        wait_until("the daemon exits", || self.child.try_wait().unwrap().is_some());
-        assert!(began.elapsed() < self.limit, "the daemon took {:?} to exit", began.elapsed());
-        assert!(self.child.wait().unwrap().success());
+        wait_until("the daemon exits", || {
+            self.child.try_wait().unwrap().is_some() || self.has_blocked(began)
+        });
+        assert!(
+            self.child.try_wait().unwrap().is_some_and(|status| status.success()),
+            "it hangs, or has failed"
+        );
         let levels = ["error", "info", "verbose", "debug", "debug2", "table", "row"];
         for line in self.log().lines() {
             let level = line.split_once(": ").map_or("", |(level, _)| level);

@@ -56,7 +56,7 @@ static uint8_t device_id(struct user *user)
     put(user, 0x0001, 2); /* firmware 1.00 */
     put(user, 0x02, 1);   /* IPMI 2.0 */
     put(user, 0x80, 1);   /* a chassis device */
-    put(user, (uint64_t)number_setting("bmc", "manufacturer", 19046), 3);
+    put(user, 19046, 3);  /* Lenovo */
     put(user, 0, 2);
     return 0;
 }
@@ -80,8 +80,6 @@ static uint8_t xcc_counter(struct user *user, const struct ipmi_msg *request)
 
 static uint8_t dcmi_power(struct user *user, const struct ipmi_msg *request)
 {
-    if (!number_setting("bmc", "dcmi", 1))
-        return INVALID_COMMAND;
     if (request->data_len != 4 || memcmp(request->data, "\xDC\x01", 2) != 0)
         return INVALID_DATA;
     struct load load = read_load("bmc");
@@ -142,15 +140,16 @@ static void record(const struct ipmi_msg *request)
 static int send_request(int fd, struct user *user, const struct ipmi_req *request)
 {
     char fault[SETTING_MAX] = "";
-    record(&request->msg);
     await_setting("bmc", "fault", fault);
-    if (strcmp(fault, "mute") == 0)
-        return 0;
     user->id = request->msgid;
     user->netfn = request->msg.netfn | 1;
     user->command = request->msg.cmd;
     user->length = 1;
-    user->reply[0] = strcmp(fault, "busy") == 0 ? BUSY : answer(user, &request->msg);
+    user->reply[0] = *fault ? BUSY : answer(user, &request->msg);
+    /* Only now, because a busy disk can block a write, and that must not delay the reading of the counter. */
+    record(&request->msg);
+    if (strcmp(fault, "mute") == 0)
+        return 0;
 
     long delay = number_setting("bmc", "delay_ms", 0);
     /* The extra nanosecond keeps a delay of 0 from disarming the timer. */

@@ -49,13 +49,16 @@ impl CBuild {
 
     /// Compiles, unless an earlier test compiled the same input, and returns the product's path.
     pub fn compile(&self) -> PathBuf {
+        // Otherwise, in a fresh checkout, all running tests would compile the same file at once.
+        static COMPILING: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+        let _turn = COMPILING.lock();
         let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("c-{:016x}", self.fingerprint()));
         let product = folder.join(&self.name);
         if product.exists() {
             return product;
         }
         fs::create_dir_all(&folder).unwrap();
-        // Tests run in parallel: each builds apart, and the first to finish provides the product.
+        // Another test program may be compiling it too. The first to finish provides the product.
         let scratch = tempfile::tempdir_in(&folder).unwrap();
         let built = scratch.path().join(&self.name);
         let compiler = cc::Build::new()

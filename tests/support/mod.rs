@@ -12,6 +12,7 @@
 
 mod build;
 mod node;
+pub mod procfs;
 
 use std::time::{Duration, Instant};
 

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
+use nix::sys::stat::{Mode, umask};
 use nix::time::ClockId;
 use tempfile::TempDir;
 
@@ -22,6 +23,8 @@ pub struct Node {
 
 impl Node {
     pub fn new() -> Self {
+        // sjoule trusts no folder that the group may write to, and many users have a umask of 002.
+        umask(Mode::from_bits_truncate(0o022));
         let node = Self { root: tempfile::Builder::new().prefix("sjoule-").tempdir().unwrap() };
         set_mode(node.root.path(), 0o755);
         for folder in ["dev", "lib"] {
@@ -77,7 +80,7 @@ impl Node {
         let bmc = Bmc(Settings::create(self.path("bmc")));
         bmc.0.restart_counter(watts, 1_000_000_000);
         bmc.0.set("requests", "");
-        bmc.set_policy(1);
+        bmc.set("policy", 1);
         for module in ["ipmi_msghandler", "ipmi_si", "ipmi_devintf"] {
             self.write(&format!("/sys/module/{module}/initstate"), "live\n");
         }
@@ -164,8 +167,8 @@ pub enum BmcFault {
 pub struct Bmc(Settings);
 
 impl Bmc {
-    /// Changes one of the settings that `bmc.c` reads: `xcc` and `dcmi` (0 removes the command),
-    /// `manufacturer`, `delay_ms`, `supported_policies` (a mask) or `forgets_policy`.
+    /// Changes one of the settings that `bmc.c` reads: `xcc` (0 removes the command),
+    /// `delay_ms`, `policy`, `supported_policies` (a mask) or `forgets_policy`.
     pub fn set(&self, name: &str, value: u32) {
         self.0.set(name, value);
     }
@@ -176,7 +179,7 @@ impl Bmc {
 
     /// The true energy, on the counter's scale but without its wrap.
     pub fn joules(&self) -> f64 {
-        self.0.millijoules() as f64 / 1000.0
+        self.0.millijoules_at(monotonic_micros()) as f64 / 1000.0
     }
 
     /// Moves the XCC counter, as a reset does, or to bring a wrap near.
@@ -197,10 +200,6 @@ impl Bmc {
         self.0.get("policy").parse().unwrap()
     }
 
-    pub fn set_policy(&self, policy: u8) {
-        self.0.set("policy", policy);
-    }
-
     /// Every request so far, as in `3A 32 04 02 00 00 00`.
     pub fn requests(&self) -> Vec<String> {
         self.0.get("requests").lines().map(str::to_owned).collect()
@@ -216,11 +215,8 @@ impl Bmc {
 #[derive(Clone, Copy, Debug)]
 pub enum NvmlStatus {
     NotSupported = 3,
-    NoPermission = 4,
-    DriverNotLoaded = 9,
     GpuLost = 15,
     VersionMismatch = 18,
-    Unknown = 999,
 }
 
 impl NvmlStatus {
@@ -230,23 +226,20 @@ impl NvmlStatus {
 }
 
 /// What a new GPU answers. `nvml.c` shows which call reads each setting.
-const A100: [(&str, &str); 22] = [
+const A100: [(&str, &str); 19] = [
     ("name", "NVIDIA A100-SXM4-40GB"),
     ("memory", "42949672960 1073741824"),
     ("capability", "8.0"),
     ("cores", "6912"),
     ("clocks", "1095 1095 1215 585"),
     ("max_clocks", "1410 1410 1215 1290"),
-    ("celsius", "41"),
     ("utilization", "97 40"),
     ("limit_milliwatts", "400000"),
     ("ecc", "1 1"),
     ("corrected_errors", "0"),
     ("uncorrected_errors", "0"),
-    ("retirement_pending", "0"),
     ("compute_mode", "0"),
     ("mig", "0 0"),
-    ("mig_slots", "7"),
     ("peer_status", "0"),
     ("power", ""),
     ("energy", ""),
@@ -295,7 +288,7 @@ impl Gpu {
 
     /// The true energy, on the counter's scale.
     pub fn joules(&self) -> f64 {
-        self.0.millijoules() as f64 / 1000.0
+        self.0.millijoules_at(monotonic_micros()) as f64 / 1000.0
     }
 
     /// Restarts the energy counter at 0, as reloading the driver does.
@@ -351,13 +344,15 @@ impl Settings {
         self.set("load", format!("{watts} {millijoules} {}", monotonic_micros()));
     }
 
-    fn millijoules(&self) -> u64 {
+    fn millijoules_at(&self, micros: u64) -> u64 {
         let (watts, millijoules, since) = self.load();
-        millijoules + watts * (monotonic_micros() - since) / 1000
+        millijoules + watts * micros.saturating_sub(since) / 1000
     }
 
     fn set_watts(&self, watts: u64) {
-        self.restart_counter(watts, self.millijoules());
+        // One timestamp for both the old load and the new, or the time between would be lost.
+        let now = monotonic_micros();
+        self.set("load", format!("{watts} {} {now}", self.millijoules_at(now)));
     }
 }
 

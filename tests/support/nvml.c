@@ -10,7 +10,6 @@ enum {
     UNINITIALIZED = 1,
     INVALID_ARGUMENT = 2,
     NOT_SUPPORTED = 3,
-    NOT_FOUND = 6,
     INSUFFICIENT_SIZE = 7,
     MAX_GPUS = 16,
 };
@@ -79,20 +78,6 @@ int nvmlInit_v2(void)
     return status;
 }
 
-int nvmlInitWithFlags(unsigned flags)
-{
-    (void)flags;
-    return nvmlInit_v2();
-}
-
-int nvmlShutdown(void)
-{
-    if (!sessions)
-        return UNINITIALIZED;
-    sessions--;
-    return SUCCESS;
-}
-
 int nvmlSystemGetDriverVersion(char *out, unsigned size)
 {
     return ask_text("nvml", "driver", out, size);
@@ -112,15 +97,6 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, gpu_t *out)
     return SUCCESS;
 }
 
-int nvmlDeviceGetHandleByUUID(const char *uuid, gpu_t *out)
-{
-    char text[SETTING_MAX];
-    for (unsigned i = 0; i < MAX_GPUS; i++)
-        if (read_setting(folders[i], "uuid", text) && strcmp(text, uuid) == 0)
-            return nvmlDeviceGetHandleByIndex_v2(i, out);
-    return NOT_FOUND;
-}
-
 int nvmlDeviceGetUUID(gpu_t gpu, char *out, unsigned size)
 {
     return ask_text(gpu, "uuid", out, size);
@@ -131,14 +107,10 @@ int nvmlDeviceGetName(gpu_t gpu, char *out, unsigned size)
     return ask_text(gpu, "name", out, size);
 }
 
-CALL(nvmlDeviceGetIndex(gpu_t gpu, unsigned *out), gpu, "index", "%u", out)
 CALL(nvmlDeviceGetMinorNumber(gpu_t gpu, unsigned *out), gpu, "minor", "%u", out)
 CALL(nvmlDeviceGetNumGpuCores(gpu_t gpu, unsigned *out), gpu, "cores", "%u", out)
 CALL(nvmlDeviceGetComputeMode(gpu_t gpu, unsigned *out), gpu, "compute_mode", "%u", out)
 CALL(nvmlDeviceGetEnforcedPowerLimit(gpu_t gpu, unsigned *out), gpu, "limit_milliwatts", "%u", out)
-CALL(nvmlDeviceGetPowerManagementLimit(gpu_t gpu, unsigned *out), gpu, "limit_milliwatts", "%u", out)
-CALL(nvmlDeviceGetRetiredPagesPendingStatus(gpu_t gpu, unsigned *out), gpu, "retirement_pending", "%u", out)
-CALL(nvmlDeviceGetMaxMigDeviceCount(gpu_t gpu, unsigned *out), gpu, "mig_slots", "%u", out)
 CALL(nvmlDeviceGetCudaComputeCapability(gpu_t gpu, int *major, int *minor), gpu, "capability", "%d.%d", major, minor)
 CALL(nvmlDeviceGetUtilizationRates(gpu_t gpu, unsigned *out), gpu, "utilization", "%u %u", out, out + 1)
 CALL(nvmlDeviceGetEccMode(gpu_t gpu, unsigned *now, unsigned *pending), gpu, "ecc", "%u %u", now, pending)
@@ -163,12 +135,6 @@ int nvmlDeviceGetClockInfo(gpu_t gpu, unsigned kind, unsigned *out)
 int nvmlDeviceGetMaxClockInfo(gpu_t gpu, unsigned kind, unsigned *out)
 {
     return clock_of(gpu, "max_clocks", kind, out);
-}
-
-int nvmlDeviceGetTemperature(gpu_t gpu, unsigned sensor, unsigned *out)
-{
-    SCAN(gpu, "celsius", "%u", out);
-    return sensor == 0 ? SUCCESS : INVALID_ARGUMENT;
 }
 
 int nvmlDeviceGetTotalEccErrors(gpu_t gpu, unsigned uncorrected, unsigned lifetime, uint64_t *out)

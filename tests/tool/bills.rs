@@ -92,7 +92,7 @@ fn a_period_includes_its_start_and_not_its_end() {
     };
     assert_eq!((jobs(""), jobs("--prorate")), ([json!(0), json!(1)], [json!(1), json!(0)]));
     report(&node, "jobs -S 2025-06-02 -E 2025-06-01").ended(1, "is empty");
-    report(&node, "jobs -S 31.05.2025").ended(2, "give a time such as");
+    report(&node, "jobs -S 01/06/2025").ended(2, "give a time such as");
     node.write("jobs", "JobID|User|ConsumedEnergyRaw\n1|u1|5\n");
     report(&node, &format!("jobs {MAY}")).ended(1, "jobs: line 2: it is not known when the job ran");
 }
@@ -237,7 +237,7 @@ fn every_publishers_file_gives_the_same_bill() {
         for name in [price, intensity] {
             node.write(
                 name,
-                fs::read(format!("{}/tests/tool/fixtures/rates/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap(),
+                fs::read(format!("{}/tests/fixtures/rates/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap(),
             );
         }
         let total = total(&node, &format!("--price {price} --carbon-intensity {intensity}"));

@@ -1,40 +1,50 @@
+use std::fs::{self, File};
 use std::os::unix::process::ExitStatusExt;
 use std::process::Stdio;
 use std::time::Instant;
 
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::sys::signal::Signal;
 
-use crate::support::{BmcFault, Node, wait_until};
+use crate::support::{Bmc, BmcFault, Node, wait_until};
 use crate::{Running, configure, install_script, ran, read_after, sjoule};
 
 fn meter<'a>(comparison: &'a serde_json::Value, name: &str) -> &'a serde_json::Value {
     comparison["meters"].as_array().unwrap().iter().find(|meter| meter["name"] == name).unwrap()
 }
 
-/// Runs `compare` with a command that takes `seconds`, and calls `on_load` when that has begun.
-fn compare_while(node: &Node, seconds: u32, on_load: impl FnOnce()) -> serde_json::Value {
-    install_script(node, "load", &format!("echo chatter; touch loaded; sleep {seconds}"));
-    std::thread::scope(|scope| {
-        let compare = scope.spawn(|| ran(node, "compare --json --idle 2 -- load"));
-        wait_until("the load begins", || node.path("loaded").exists());
-        on_load();
-        compare.join().unwrap().json()
-    })
+/// Runs `compare`, and calls `on_load` when its load has begun. The load lasts until `bmc` has had twice as many
+/// requests as before, and 60 more. Those take over 4 s, and a slow machine makes the load longer.
+fn compare_while(node: &Node, bmc: &Bmc, on_load: impl FnOnce()) -> serde_json::Value {
+    install_script(node, "load", "echo chatter; touch loaded; while [ -e loaded ]; do sleep 0.1; done");
+    let output = File::create(node.path("comparison.json")).unwrap();
+    let mut command = sjoule(node, "compare --json --idle 3 -- load");
+    let mut compare = Running(command.stdout(output).stderr(Stdio::null()).spawn().unwrap());
+    wait_until("the load begins", || node.path("loaded").exists());
+    on_load();
+    let before = bmc.requests().len();
+    wait_until("the meters have been read under load", || bmc.requests().len() >= 2 * before + 60);
+    fs::remove_file(node.path("loaded")).unwrap();
+    compare.0.wait().unwrap();
+    serde_json::from_slice(&fs::read(node.path("comparison.json")).unwrap()).unwrap()
 }
 
 #[test]
-fn every_meter_is_read_idle_and_under_load_and_the_bmc_is_spared() {
+fn every_meter_is_read_idle_and_under_load_and_the_bmc_gets_at_most_20_requests_a_second() {
     let node = Node::new();
     let (bmc, gpu, began) = (node.add_bmc(200), node.add_gpu(50), Instant::now());
-    let comparison = compare_while(&node, 5, || {
-        bmc.set_watts(800);
+    let comparison = compare_while(&node, &bmc, || {
+        bmc.set_watts(1000);
         gpu.set_watts(300);
     });
-    for (name, idle, loaded) in [("xcc", 200.0, 800.0), ("dcmi", 200.0, 800.0), ("gpu0", 50.0, 300.0)] {
-        for (field, truth) in [("idle_watts", idle), ("loaded_watts", loaded)] {
-            let found = meter(&comparison, name)[field].as_f64().unwrap();
-            assert!((found / truth - 1.0).abs() < 0.3, "{name} {field}: {comparison}");
+    let levels = |name| ["idle_watts", "loaded_watts"].map(|field| meter(&comparison, name)[field].as_u64());
+    assert_eq!(levels("dcmi"), [Some(200), Some(1000)], "{comparison}");
+    // A counter's level depends on when its readings arrive. The unit tests check it exactly.
+    for (name, truths) in [("xcc", [200, 1000]), ("gpu0", [50, 300])] {
+        for (level, truth) in levels(name).into_iter().zip(truths) {
+            assert!(
+                level.is_some_and(|level| (truth / 2..truth * 2).contains(&level)),
+                "{name}: {comparison}"
+            );
         }
     }
     assert_eq!(comparison["selected"], "xcc");
@@ -44,8 +54,11 @@ fn every_meter_is_read_idle_and_under_load_and_the_bmc_is_spared() {
 #[test]
 fn a_meter_that_hangs_is_named_and_the_others_are_still_read() {
     let node = Node::new();
-    let (_bmc, gpu) = (node.add_bmc(200), node.add_gpu(50));
-    let comparison = compare_while(&node, 6, || gpu.stick());
+    let (bmc, gpu) = (node.add_bmc(200), node.add_gpu(50));
+    let comparison = compare_while(&node, &bmc, || {
+        gpu.stick();
+        wait_until("a read of the GPU hangs", || gpu.stuck_calls() > 0);
+    });
     assert_eq!(meter(&comparison, "gpu0")["usable"], false, "{comparison}");
     assert_eq!(meter(&comparison, "dcmi")["loaded_watts"], 200);
 }
@@ -80,7 +93,7 @@ fn an_interruption_ends_the_load_and_shows_what_was_measured() {
         let mut command = sjoule(&node, &format!("compare --idle 0.5 {load}"));
         let mut compare = Running(command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap());
         read_after(compare.0.stderr.as_mut().unwrap(), sign);
-        kill(Pid::from_raw(compare.0.id() as i32), Signal::SIGTERM).unwrap();
+        compare.signal(Signal::SIGTERM);
         read_after(compare.0.stdout.as_mut().unwrap(), "METER");
         assert_eq!(compare.0.wait().unwrap().signal(), Some(Signal::SIGTERM as i32));
     }

@@ -1,14 +1,12 @@
 use std::fs::{self, Permissions};
-use std::os::unix::fs::{FileExt, PermissionsExt, symlink};
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::process::Command;
-use std::thread;
-use std::time::{Duration, Instant};
 
 use insta::assert_snapshot;
 
 use crate::slurm::{Daemon, Get, Release, Slurm};
 use crate::support::{BmcFault, Node, plugin, wait_until};
-use crate::{Ran, configure, install_script, ran, sjoule_unprivileged};
+use crate::{Ran, configure, install_script, ran, sjoule_unprivileged, with_rapl};
 
 const SOUND: &str = "\
 ClusterName=test
@@ -36,9 +34,10 @@ fn install_slurm(node: &Node) {
     fs::copy(plugin(), node.path(OURS)).unwrap();
 }
 
-/// A node on which the doctor finds nothing.
+/// A node on which the doctor finds nothing. Its BMC is read each second, so that the reading is not stale by
+/// any period that a test writes into the configuration.
 fn sound_node() -> (Slurm, Daemon) {
-    let slurm = Slurm::new(&[]);
+    let slurm = Slurm::new(&["EnergyIPMIFrequency=1"]);
     install_slurm(&slurm.node);
     slurm.node.add_bmc(400);
     let slurmd = slurm.slurmd_at(400);
@@ -214,7 +213,7 @@ fn without_plugin_dir_slurms_own_folder_is_checked() {
 }
 
 #[test]
-fn gpu_shares_want_confined_devices() {
+fn shares_of_gpus_need_confined_devices() {
     let (Slurm { node, .. }, _slurmd) = &sound_node();
     configure(node, "EnergyAttribution=share");
     let shared = SOUND.replace(" OverSubscribe=EXCLUSIVE", "\nTaskPlugin=task/affinity,task/cgroup");
@@ -328,28 +327,11 @@ fn a_meter_of_the_processors_is_partial_and_must_not_hide_the_gpus() {
     let node = Node::new();
     install_slurm(&node);
     node.add_gpu(250);
-    let zone = |name: &str| format!("/sys/class/powercap/intel-rapl:0/{name}");
-    node.write(&zone("name"), "package-0\n");
-    node.write(&zone("max_energy_range_uj"), "262143328850\n");
-    let counter = fs::File::create(node.write(&zone("energy_uj"), "")).unwrap();
-    let began = Instant::now();
-    let tick = || {
-        counter
-            .write_all_at(format!("{}\n", 1_000_000_000 + 100 * began.elapsed().as_micros()).as_bytes(), 0)
-            .unwrap()
-    };
-    tick();
-    thread::scope(|scope| {
-        let checks = scope.spawn(|| {
-            let doctor = assert_finds(&node, &["warning sampler", "warning partial-meter"]);
-            assert_eq!(doctor.json()["meter"]["covers"], "processors");
-            configure(&node, "EnergyGPUs=ignore");
-            assert_finds(&node, &["error gpu-setting", "warning sampler", "warning partial-meter"]);
-        });
-        while !checks.is_finished() {
-            thread::sleep(Duration::from_millis(20));
-            tick();
-        }
+    with_rapl(&node, || {
+        let doctor = assert_finds(&node, &["warning sampler", "warning partial-meter"]);
+        assert_eq!(doctor.json()["meter"]["covers"], "processors");
+        configure(&node, "EnergyGPUs=ignore");
+        assert_finds(&node, &["error gpu-setting", "warning sampler", "warning partial-meter"]);
     });
 }
 

@@ -24,7 +24,7 @@ fn a_failing_gpu_is_reported_and_the_others_are_listed() {
     gpus[1].lose();
     gpus[2].set_pids(&[4243, 4242]);
     let mut settings = insta::Settings::clone_current();
-    settings.add_filter(r#""energy_joules": \d{4,5},"#, r#""energy_joules": [5000 and rising],"#);
+    settings.add_filter(r#""energy_joules": \d{4,},"#, r#""energy_joules": [5000 and rising],"#);
     settings.add_filter(r"[\d.]+ kJ", "[5 and rising] kJ");
     let _filtered = settings.bind_to_scope();
     assert_snapshot!("table", ran(&node, "gpus"));

@@ -1,17 +1,13 @@
 //! Installing: the script behind `make install`, `make uninstall` and the packages, and `cargo install`.
 
-#![cfg(feature = "cli")]
-#![allow(clippy::unwrap_used)]
-
-mod support;
-
 use std::fs::{self, File};
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::PathBuf;
 use std::process::{Command, Output};
 
-use support::{plugin, repository};
 use tempfile::TempDir;
+
+use crate::support::{plugin, repository};
 
 const PLUGIN: &str = "opt/slurm/lib/slurm/acct_gather_energy_sjoule.so";
 

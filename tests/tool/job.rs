@@ -4,7 +4,7 @@ use std::process::Command;
 use serde_json::json;
 
 use crate::support::Node;
-use crate::{Ran, configure, install_script, sjoule};
+use crate::{Ran, configure, install_script, ran, sjoule};
 
 /// When the fixture's job 17 starts: 2026-03-01 23:35 UTC. It runs for half an hour on n1 and n2.
 const START: i64 = 1_772_408_100;
@@ -22,18 +22,22 @@ pub fn with_records() -> Node {
 /// A row of sacct for half an hour from `start`.
 fn row(id: &str, raw: u32, state: &str, start: i64, nodes: &str, joules: &str) -> String {
     let end = if state == "RUNNING" { "Unknown".into() } else { (start + 1800).to_string() };
-    format!("{id}|{raw}|train|ann|{state}|{start}|{start}|{end}|1800|{nodes}|{joules}|\n")
+    format!("{id}|{raw}|train|ann|{state}|{start}|{start}|{end}|1800|{nodes}|{joules}\n")
 }
 
 fn job_17(joules: &str) -> String {
     row("17", 17, "COMPLETED", START, "n[1-2]", joules)
 }
 
-/// A sacct that has `rows` for `id`.
+/// A sacct that has `rows` for `id`. For a period, it gives those of job 17.
 fn sacct_has(node: &Node, id: &str, rows: &str) {
+    node.write(
+        "sacct/header",
+        "JobID|JobIDRaw|JobName|User|State|Submit|Start|End|ElapsedRaw|NodeList|ConsumedEnergyRaw\n",
+    );
     node.write(&format!("sacct/{id}"), rows);
     let script = r#"for word; do case $word in --jobs=*) id=${word#*=};; --delimiter=*) mark=${word#*=};; esac; done
-        [ ! -e "sacct/$id" ] || sed "s/|/$mark/g" "sacct/$id""#;
+        cat sacct/header "sacct/${id:-17}" 2>/dev/null | sed "s/|/$mark/g""#;
     install_script(node, "sacct", script);
 }
 
@@ -102,6 +106,50 @@ fn a_job_whose_node_failed_has_the_energy_that_slurm_lost() {
 }
 
 #[test]
+fn a_receipt_and_a_bill_have_one_figure_and_say_where_it_is_from() {
+    let node = with_records();
+    let step = |name: &str, joules| {
+        job_17(joules).replace("17|17|train|ann", &format!("17.{name}|17.{name}|{name}|"))
+    };
+    for (rows, records, joules, source) in [
+        (job_17("1979900"), "records", 1_979_900, "slurm"),
+        (job_17("") + &step("extern", "1979900"), "records", 1_979_900, "slurm"),
+        (job_17("1440000"), "records", JOULES, "records"),
+        (job_17("4294967294"), "records", JOULES, "records"),
+        (job_17("0") + &step("batch", "1440000"), "records", JOULES, "records"),
+        (job_17("0") + &step("batch", "1440000"), "nowhere", 1_440_000, "steps"),
+    ] {
+        sacct_has(&node, "17", &rows);
+        let receipt = job(&node, &format!("17 --json --records {records}")).json();
+        let bill = ran(&node, &format!("report -S 2026-03-01 --json --records {records}")).json();
+        assert_eq!([&receipt["joules"], &bill["total"]["joules"]], [joules; 2], "{rows}");
+        assert_eq!(receipt["sources"], json!([source]), "{rows}");
+    }
+    sacct_has(&node, "17", &job_17("4294967294"));
+    job(&node, "17 --records nowhere").ended(1, "Slurm has an impossible energy for job 17");
+}
+
+#[test]
+fn a_job_that_changed_its_size_counts_once() {
+    let node = with_records();
+    let (resized, end) = (START + 1799, START + 1800);
+    for (last_row, extern_row) in [("1980000", "1980000"), ("1980000", ""), ("", "1980000"), ("", "")] {
+        let rows = format!(
+            "17|17|train|ann|RESIZING|{START}|{START}|{resized}|1799|n[1-2]|0\n\
+             17.extern|17.extern|extern||COMPLETED|{START}|{START}|{end}|1800|n[1-2]|{extern_row}\n\
+             17|17|train|ann|COMPLETED|{resized}|{resized}|{end}|1|n1|{last_row}\n"
+        );
+        sacct_has(&node, "17", &rows);
+        let (receipt, bill) =
+            (job(&node, "17 --json").json(), ran(&node, "report -S 2026-03-01 --json").json());
+        assert_eq!(
+            [&receipt["joules"], &bill["total"]["joules"], &receipt["seconds"]],
+            [JOULES, JOULES, 1800]
+        );
+    }
+}
+
+#[test]
 fn a_heterogeneous_job_is_the_sum_of_its_components() {
     let node = with_records();
     for day in ["01", "02"] {
@@ -121,7 +169,9 @@ fn a_number_that_came_round_again_means_the_latest_job() {
     sacct_has(&node, "17", &(job_17("1980000") + &row("17", 17, "FAILED", START + 9_000_000, "n1", "500")));
     job(&node, "17").ended(0, "Another job had this number on 2026-03-01 23:35 UTC");
     assert_eq!(job(&node, "17 --json").json()["joules"], 500);
-    assert_eq!(job(&node, "17 --json --before 2026-04-01").json()["joules"], JOULES);
+    for date in ["2026-04-01", "01.04.2026", "01.04.26", "04/01/26"] {
+        assert_eq!(job(&node, &format!("17 --json --before {date}")).json()["joules"], JOULES);
+    }
 }
 
 #[test]
@@ -158,7 +208,7 @@ fn the_folder_is_asked_of_slurmctld_if_the_file_does_not_name_it() {
 fn what_cannot_be_shown_gets_a_reason() {
     let node = with_records();
     job(&node, "17").ended(1, "cannot run sacct");
-    sacct_has(&node, "5", "5|5|wait|ann|PENDING|1|Unknown|Unknown|0|None assigned||\n");
+    sacct_has(&node, "5", "5|5|wait|ann|PENDING|1772408100|Unknown|Unknown|0|None assigned|\n");
     sacct_has(&node, "6", &row("6", 6, "COMPLETED", START, "n1", "0"));
     job(&node, "4").ended(1, "sacct knows no job 4");
     job(&node, "5").ended(1, "job 5 has not run; it is PENDING");

@@ -8,6 +8,7 @@ mod compare;
 mod conventions;
 mod doctor;
 mod gpus;
+mod install;
 mod job;
 mod metrics;
 mod monitoring;
@@ -27,16 +28,21 @@ mod trace;
 mod units;
 
 use std::fmt;
+use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
+use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
+use std::time::{Duration, Instant};
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use support::Node;
 
 const SJOULE: &str = env!("CARGO_BIN_EXE_sjoule");
 
-/// `sjoule` with the words of `arguments`, in the node's folder and blind to any Slurm on this machine.
+/// `sjoule` with the words of `arguments`, in the node's folder. It finds no Slurm that this machine has.
 fn sjoule(node: &Node, arguments: &str) -> Command {
     prepared(node.command(SJOULE), node, arguments)
 }
@@ -93,11 +99,35 @@ fn install_script(node: &Node, name: &str, body: &str) {
 /// A command that runs beside the test, and is killed if the test ends first.
 struct Running(Child);
 
+impl Running {
+    fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.0.id() as i32), signal).unwrap();
+    }
+}
+
 impl Drop for Running {
     fn drop(&mut self) {
         let _ = self.0.kill();
         let _ = self.0.wait();
     }
+}
+
+/// Runs `test` while the node has a RAPL package that counts 100 W.
+fn with_rapl(node: &Node, test: impl FnOnce() + Send) {
+    let write =
+        |name: &str, text: &str| node.write(&format!("/sys/class/powercap/intel-rapl:0/{name}"), text);
+    write("name", "package-0\n");
+    write("max_energy_range_uj", "262143328850\n");
+    let counter = File::options().write(true).open(write("energy_uj", "100000000000\n")).unwrap();
+    let began = Instant::now();
+    std::thread::scope(|scope| {
+        let test = scope.spawn(test);
+        while !test.is_finished() {
+            let microjoules = 100_000_000_000 + 100 * began.elapsed().as_micros();
+            counter.write_all_at(microjoules.to_string().as_bytes(), 0).unwrap();
+            std::thread::sleep(Duration::from_millis(20));
+        }
+    });
 }
 
 /// The rest of the first line of `stream` that has `text`.
@@ -107,7 +137,7 @@ fn read_after(stream: impl Read, text: &str) -> String {
     lines.find_map(|line| Some(line.split_once(text)?.1.to_owned())).unwrap()
 }
 
-/// All that a command left behind. It shows as a snapshot holds it.
+/// A command's exit status and output. `Display` gives the form for snapshots.
 #[derive(Debug, PartialEq)]
 struct Ran {
     status: Option<i32>,

@@ -51,7 +51,12 @@ fn anyone_gets_whole_joules_and_the_bmc_is_not_asked() {
     let bmc = slurm.node.add_bmc(400);
     let _slurmd = slurm.slurmd_at(400);
     let (_server, address) = serve(&slurm.node);
-    let asked = bmc.requests().len();
+    wait_until("slurmd has published some energy", || {
+        value(&request(&address, "GET /metrics"), "sjoule_node_energy_joules_total") > Some(0.0)
+    });
+    // slurmd may still be probing for other meters, so only the reads of xcc count.
+    let reads = || bmc.requests().iter().filter(|request| request.starts_with("3A 32")).count();
+    let reads_before = reads();
     let by_nobody = sjoule_as_nobody(&slurm.node, "metrics").map(|mut command| Ran::of(&mut command).stdout);
     let scrapes = (0..10).map(|_| request(&address, "GET /metrics"));
     for metrics in scrapes.chain([ran(&slurm.node, "metrics").stdout]).chain(by_nobody) {
@@ -59,7 +64,7 @@ fn anyone_gets_whole_joules_and_the_bmc_is_not_asked() {
         assert!(joules > 0.0 && joules.fract() == 0.0, "{metrics}");
     }
     // One read may have been under way.
-    assert!(bmc.requests().len() <= asked + 1);
+    assert!(reads() <= reads_before + 1);
 }
 
 #[test]
@@ -101,10 +106,10 @@ fn a_silent_or_wrong_client_holds_up_no_other() {
     assert!(request(&address, "GET /").starts_with("HTTP/1.1 404"));
     assert!(request(&address, "DELETE /metrics").starts_with("HTTP/1.1 405"));
     assert!(request(&address, "HEAD /metrics").ends_with("\r\n\r\n"));
-    assert!(value(&request(&address, "GET /metrics"), "sjoule_node_power_watts").is_some());
+    assert!(value(&request(&address, "GET /metrics"), "sjoule_node_energy_joules_total").is_some());
 
     silent.set_nonblocking(true).unwrap();
-    assert!(silent.peek(&mut [0]).is_err() || began.elapsed().as_secs() >= 5, "it was sent away early");
+    assert!(silent.peek(&mut [0]).is_err() || began.elapsed().as_secs() >= 5, "it was disconnected early");
     silent.set_nonblocking(false).unwrap();
     assert_eq!(silent.read(&mut [0]).unwrap(), 0);
     ran(&node, &format!("metrics --listen {address}")).ended(1, "Address already in use");

@@ -1,16 +1,14 @@
 //! The alert rules and the dashboard that are shipped.
 
 use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
 use std::process::Command;
-use std::time::Instant;
 
 use serde_json::Value;
 
 use crate::metrics::serve;
 use crate::slurm::{Get, Set, Slurm};
 use crate::support::wait_until;
-use crate::{Ran, Running};
+use crate::{Ran, Running, with_rapl};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
@@ -41,14 +39,11 @@ fn dashboard_queries() -> Vec<String> {
 fn every_query_has_a_result_in_a_prometheus_that_scrapes_a_node() {
     let slurm = Slurm::new(&[]);
     slurm.node.add_bmc(400);
-    let zone = |name, value: &str| {
-        slurm.node.write(&format!("/sys/class/powercap/intel-rapl:0/{name}"), format!("{value}\n"))
-    };
-    zone("name", "package-0");
-    zone("max_energy_range_uj", "262143328850");
-    let counter = File::options().write(true).open(zone("energy_uj", "100000000000")).unwrap();
-    let began = Instant::now();
     slurm.node.add_gpu(250);
+    with_rapl(&slurm.node, || check_each_query(&slurm));
+}
+
+fn check_each_query(slurm: &Slurm) {
     let slurmd = slurm.slurmd_at(400);
     let mut step = slurm.slurmstepd(&slurmd);
     step.set(Set::StepPtr);
@@ -87,8 +82,6 @@ fn every_query_has_a_result_in_a_prometheus_that_scrapes_a_node() {
     assert!(metrics.len() > 5 && dashboard_queries().len() > 10);
     for query in dashboard_queries().iter().map(String::as_str).chain(metrics) {
         wait_until(&format!("{query} has a result"), || {
-            let microjoules = 100_000_000_000 + began.elapsed().as_micros() * 100;
-            counter.write_all_at(microjoules.to_string().as_bytes(), 0).unwrap();
             step.get(Get::NodeEnergyUp);
             let answer =
                 Ran::of(Command::new("promtool").args(["query", "instant", url.as_ref().unwrap(), query]));

@@ -32,7 +32,7 @@ fn a_policy_that_the_bmc_lacks_is_not_sent() {
 }
 
 #[test]
-fn a_bmc_that_forgets_the_policy_is_found_out() {
+fn a_bmc_that_forgets_the_policy_is_an_error() {
     let node = Node::new();
     node.add_bmc(400).set("forgets_policy", 1);
     ran(&node, "power-restore always-on").ended(1, "accepted always-on, but its policy is still previous");

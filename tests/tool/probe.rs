@@ -39,7 +39,7 @@ fn a_node_with_no_meter_selects_none() {
 }
 
 #[test]
-fn a_sick_bmc_does_not_hang_the_tool() {
+fn a_bmc_that_is_silent_or_stuck_does_not_hang_the_tool() {
     for fault in [BmcFault::Mute, BmcFault::Stuck] {
         let node = Node::new();
         node.add_bmc(400).set_fault(fault);

@@ -4,10 +4,10 @@ use std::os::unix::fs::{MetadataExt, symlink};
 use insta::assert_snapshot;
 use serde_json::json;
 
-use crate::support::Node;
-use crate::{Ran, install, install_script, ran, sjoule, sjoule_unprivileged};
+use crate::support::{Node, NvmlStatus};
+use crate::{Ran, configure, install, install_script, ran, sjoule, sjoule_unprivileged};
 
-const MINIMAL: &str = include_str!("fixtures/traces/minimal.csv");
+const MINIMAL: &str = include_str!("../fixtures/traces/minimal.csv");
 
 #[test]
 fn anyone_sees_the_meters_beside_the_result() {
@@ -50,10 +50,9 @@ fn a_damaged_or_missing_trace_gives_no_result() {
 }
 
 #[test]
-fn a_comparison_is_saved_with_its_load_as_a_step() {
+fn a_comparison_is_not_saved_where_others_could_read_it_and_a_failed_one_keeps_the_earlier_trace() {
     let node = Node::new();
     node.add_bmc(400);
-    let gpu = node.add_gpu(50);
     ran(&node, "compare --idle 80000 --trace missing/t.csv").ended(1, "cannot write missing/t.csv");
     ran(&node, "compare --idle 80000 --trace -").ended(1, "the comparison itself goes to stdout");
     let earlier = node.write("t.csv", "kept");
@@ -69,17 +68,27 @@ fn a_comparison_is_saved_with_its_load_as_a_step() {
     install(&node, &node.write("drafts/broken", "#!/missing\n"), "broken");
     ran(&node, "compare --idle 1 --trace t.csv -- broken").ended(1, "cannot run broken");
     assert_eq!(fs::read_to_string(&earlier).unwrap(), "kept");
-    install_script(&node, "load", "sleep 3");
-    ran(&node, "compare --idle 2 --trace t.csv -- load");
+}
+
+#[test]
+fn a_comparison_is_saved_with_its_load_as_a_step() {
+    let node = Node::new();
+    node.add_bmc(400);
+    let gpu = node.add_gpu(50);
+    // Steady watts give the same figure however late a reading is. A counter does not.
+    configure(&node, "EnergySource=dcmi");
+    gpu.fail("energy", NvmlStatus::NotSupported);
+    node.write("t.csv", "kept");
+    install_script(&node, "load", "sleep 1");
+    ran(&node, "compare --idle 1 --trace t.csv -- load");
     assert_eq!(fs::metadata(node.path("t.csv")).unwrap().mode() & 0o777, 0o600);
     let trace = fs::read_to_string(node.path("t.csv")).unwrap();
-    for row in [",node_joules,xcc,", ",node_watts,dcmi,400,", ",gpu_joules,gpu0,"] {
+    for row in [",node_joules,xcc,", ",node_watts,dcmi,400,", ",gpu_watts,gpu0,50,"] {
         assert!(trace.contains(row), "no {row} in {trace}");
     }
     assert!(!trace.contains(&gpu.uuid()) && !trace.contains("kept"));
 
     let step = &ran(&node, "replay --json t.csv").json()["steps"][0];
     let [joules, began, ended] = ["joules", "began", "ended"].map(|field| step[field].as_f64().unwrap());
-    // A busy machine may part a reading from its time.
-    assert!(step["name"] == "load" && (joules / (ended - began) / 400.0 - 1.0).abs() < 0.3, "{step}");
+    assert!(step["name"] == "load" && (joules / (ended - began) / 400.0 - 1.0).abs() < 0.01, "{step}");
 }

@@ -7,7 +7,7 @@ use crate::support::Node;
 use crate::{Ran, install_script, ran, sjoule};
 
 /// Four jobs of 27.5 kWh in all, two with no energy, and two that other plugins left impossible.
-const JOBS: &str = include_str!("fixtures/sacct.txt");
+const JOBS: &str = include_str!("../fixtures/sacct/jobs.txt");
 
 fn node_with(jobs: &str) -> Node {
     let node = Node::new();
@@ -113,6 +113,6 @@ fn a_sacct_that_fails_midway_gives_no_total() {
     ran(&node, "report").ended(1, "cannot run sacct");
     install_script(&node, "sacct", "cat jobs; echo 'sacct: error: connection lost' >&2; exit 1");
     let failed = ran(&node, "report");
-    failed.ended(1, "connection lost\nsjoule: error: sacct failed");
+    failed.ended(1, "sacct failed (exit status: 1): sacct: error: connection lost");
     assert_eq!(failed.stdout, "");
 }

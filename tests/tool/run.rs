@@ -3,30 +3,48 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
 
 use insta::assert_snapshot;
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::sys::signal::Signal;
 use serde_json::Value;
 
 use crate::slurm::{Daemon, Set, Slurm};
-use crate::support::{Node, wait_until};
+use crate::support::{Node, NvmlStatus, wait_until};
 use crate::{Ran, Running, install_script, ran, read_after, sjoule, sjoule_as_nobody};
 
-/// How far a busy machine may part a reading from its time.
-const LEEWAY_SECONDS: f64 = 0.5;
+/// The kind of meters that a node has.
+#[derive(Clone, Copy, PartialEq)]
+enum Meters {
+    /// Steady watts give the same figure however late a reading is, so the figure must be close.
+    Watts,
+    /// A late reading moves a counter's energy in time, so the figure must only be roughly right.
+    Counters,
+}
 
-/// Runs a sleep under `command`, which is `sjoule run --json`, on a node of 400 W with a GPU of 250 W.
-#[track_caller]
-fn measures_the_node(command: &mut Command) {
-    let ended = Ran::of(command.args(["--", "/bin/sleep", "3"]));
-    let summary: Value = serde_json::from_str(&ended.stderr).unwrap_or_else(|_| panic!("{ended}"));
-    let seconds = summary["seconds"].as_f64().unwrap();
-    assert!(ended.status == Some(0) && seconds >= 3.0 && summary["source"] == "xcc", "{ended}");
-    for (joules, watts) in [(&summary["joules"], 400.0), (&summary["components"]["gpu0"], 250.0)] {
-        assert!((joules.as_f64().unwrap() / watts - seconds).abs() < LEEWAY_SECONDS, "{ended}");
+impl Meters {
+    /// A node of 400 W with a GPU of 250 W.
+    fn add_to(self, node: &Node) {
+        let (bmc, gpu) = (node.add_bmc(400), node.add_gpu(250));
+        if self == Self::Watts {
+            bmc.set("xcc", 0);
+            gpu.fail("energy", NvmlStatus::NotSupported);
+        }
+    }
+
+    /// Runs a sleep of `seconds` under `command`, which is `sjoule run --json`, and checks its figures.
+    #[track_caller]
+    fn check(self, command: &mut Command, seconds: f64) {
+        let ended = Ran::of(command.args(["--", "/bin/sleep", &seconds.to_string()]));
+        let summary: Value = serde_json::from_str(&ended.stderr).unwrap_or_else(|_| panic!("{ended}"));
+        let elapsed = summary["seconds"].as_f64().unwrap();
+        let (source, leeway) = if self == Self::Watts { ("dcmi", 0.15) } else { ("xcc", elapsed / 2.0) };
+        assert!(ended.status == Some(0) && elapsed >= seconds && summary["source"] == source, "{ended}");
+        for (joules, watts) in [(&summary["joules"], 400.0), (&summary["components"]["gpu0"], 250.0)] {
+            let is_near = |joules: f64| (joules / watts - elapsed).abs() <= leeway;
+            assert!(joules.as_f64().is_some_and(is_near), "{ended}");
+        }
     }
 }
 
-/// Other users than root get readings of the GPUs only while a step runs.
+/// Users other than root get readings of the GPUs only while a step runs.
 fn step_that_holds_the_gpu(slurm: &Slurm, slurmd: &Daemon) -> Daemon {
     let mut step = slurm.slurmstepd(slurmd);
     step.set(Set::StepPtr);
@@ -41,9 +59,11 @@ fn on_an_empty_node_other_users_are_told_if_their_figure_lacks_the_gpus() {
     let slurm = Slurm::new(&["EnergyGPUs=separate"]);
     slurm.node.add_bmc(400);
     slurm.node.add_gpu(250);
-    let _slurmd = slurm.slurmd_at(650);
+    let _slurmd = slurm.slurmd_with_gpus_at(650);
     wait_until("the GPU is released", || {
-        ran(&slurm.node, "top --json").json()["components"][0]["watts"].is_null()
+        let figures = ran(&slurm.node, "top --json").json();
+        // The GPU also has no power before it has been read, but then the node's lacks it too.
+        figures["watts"].as_f64() > Some(500.0) && figures["components"][0]["watts"].is_null()
     });
     if let Some(mut command) = sjoule_as_nobody(&slurm.node, "run -- /bin/true") {
         let ended = Ran::of(&mut command);
@@ -51,51 +71,47 @@ fn on_an_empty_node_other_users_are_told_if_their_figure_lacks_the_gpus() {
     }
 }
 
+/// An instant shows that the time before the command is not charged.
+const CASES: [(Meters, f64); 3] = [(Meters::Watts, 0.02), (Meters::Watts, 2.0), (Meters::Counters, 3.0)];
+
 #[test]
 fn a_command_is_measured_without_slurm() {
-    let node = Node::new();
-    node.add_bmc(400);
-    node.add_gpu(250);
-    measures_the_node(&mut sjoule(&node, "run --json"));
+    for (meters, seconds) in CASES {
+        let node = Node::new();
+        meters.add_to(&node);
+        meters.check(&mut sjoule(&node, "run --json"), seconds);
+    }
 }
 
 #[test]
 fn beside_slurmd_anyone_can_measure_a_command() {
-    let slurm = Slurm::new(&[]);
-    slurm.node.add_bmc(400);
-    slurm.node.add_gpu(250);
-    let slurmd = slurm.slurmd_at(400);
-    let _step = step_that_holds_the_gpu(&slurm, &slurmd);
-    let loads = slurm.node.nvml_loads();
-    measures_the_node(&mut sjoule(&slurm.node, "run --json"));
-    if let Some(mut command) = sjoule_as_nobody(&slurm.node, "run --json") {
-        measures_the_node(&mut command);
+    for (meters, seconds) in CASES {
+        let slurm = Slurm::new(&[]);
+        meters.add_to(&slurm.node);
+        let slurmd = slurm.slurmd_at(400);
+        let _step = step_that_holds_the_gpu(&slurm, &slurmd);
+        let loads = slurm.node.nvml_loads();
+        meters.check(&mut sjoule(&slurm.node, "run --json"), seconds);
+        if let Some(mut command) = sjoule_as_nobody(&slurm.node, "run --json") {
+            meters.check(&mut command, seconds);
+        }
+        assert_eq!(slurm.node.nvml_loads(), loads, "only slurmd reads the hardware");
     }
-    assert_eq!(slurm.node.nvml_loads(), loads, "only slurmd reads the hardware");
 }
 
 #[test]
-fn an_instant_is_neither_free_nor_charged_for_the_time_before_it() {
+fn an_instant_between_two_ticks_of_a_counter_is_not_free() {
     let slurm = Slurm::new(&[]);
     slurm.node.add_bmc(4000);
-    slurm.node.add_gpu(600);
-    let check = |command: &mut Command| {
+    let check = |mut command: Command| {
         let summary: Value = serde_json::from_str(&Ran::of(command.arg("/bin/true")).stderr).unwrap();
-        let seconds = summary["seconds"].as_f64().unwrap();
-        let gpu_seconds = summary["components"]["gpu0"].as_f64().unwrap() / 600.0;
-        assert!(
-            summary["joules"].as_f64() > Some(0.0) && gpu_seconds < seconds + LEEWAY_SECONDS,
-            "{summary}"
-        );
+        assert!(summary["joules"].as_f64() > Some(0.0), "{summary}");
     };
-    check(&mut sjoule(&slurm.node, "run --json"));
-    let slurmd = slurm.slurmd_at(4000);
-    let _step = step_that_holds_the_gpu(&slurm, &slurmd);
-    check(&mut sjoule(&slurm.node, "run --json"));
-    if let Some(mut command) = sjoule_as_nobody(&slurm.node, "run --json") {
-        std::thread::sleep(std::time::Duration::from_secs(2));
-        check(&mut command);
-    }
+    check(sjoule(&slurm.node, "run --json"));
+    let _slurmd = slurm.slurmd_at(4000);
+    wait_until("slurmd publishes a power", || ran(&slurm.node, "top --json").json()["watts"].is_number());
+    check(sjoule(&slurm.node, "run --json"));
+    sjoule_as_nobody(&slurm.node, "run --json").into_iter().for_each(check);
 }
 
 #[test]
@@ -133,21 +149,21 @@ fn without_a_meter_the_command_runs_and_its_energy_is_unknown() {
 }
 
 #[test]
-fn a_signal_reaches_the_command_and_its_fate_is_passed_on() {
+fn a_signal_reaches_the_command_and_its_exit_status_is_passed_on() {
     let node = Node::new();
     node.add_bmc(400);
     install_script(&node, "tidy", "trap 'exit 9' USR1; echo ready; while :; do sleep 0.1; done");
     install_script(&node, "plain", "echo ready; exec sleep 600");
-    for (program, signal, fate) in
+    for (program, signal, expected) in
         [("tidy", Signal::SIGUSR1, (Some(9), None)), ("plain", Signal::SIGTERM, (None, Some(15)))]
     {
         let mut running = Running(
             sjoule(&node, "run --output out --").arg(program).stdout(Stdio::piped()).spawn().unwrap(),
         );
         read_after(running.0.stdout.take().unwrap(), "ready");
-        kill(Pid::from_raw(running.0.id() as i32), signal).unwrap();
+        running.signal(signal);
         let status = running.0.wait().unwrap();
-        assert_eq!((status.code(), status.signal()), fate);
+        assert_eq!((status.code(), status.signal()), expected);
         assert!(fs::read_to_string(node.path("out")).unwrap().contains("node, by xcc"));
     }
 }

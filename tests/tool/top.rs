@@ -2,9 +2,8 @@ use std::fs::File;
 use std::io::{Read, Write};
 
 use nix::pty::{Winsize, openpty};
-use nix::sys::signal::{Signal, kill};
+use nix::sys::signal::Signal;
 use nix::sys::termios::tcgetattr;
-use nix::unistd::Pid;
 
 use crate::slurm::{Get, Set, Slurm};
 use crate::support::{Node, wait_until};
@@ -39,7 +38,7 @@ fn it_draws_in_a_terminal_and_leaves_it_as_it_was() {
         if by_key {
             terminal.write_all(b"q").unwrap();
         } else {
-            kill(Pid::from_raw(top.0.id() as i32), Signal::SIGTERM).unwrap();
+            top.signal(Signal::SIGTERM);
         }
         await_text(&mut terminal, "\x1b[?1049l");
         assert!(top.0.wait().unwrap().success());

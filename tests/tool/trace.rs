@@ -7,9 +7,9 @@ use std::os::unix::net::{UnixDatagram, UnixListener};
 use std::process::Stdio;
 
 use nix::fcntl::{self, FcntlArg, OFlag};
-use nix::sys::signal::{Signal, kill};
+use nix::sys::signal::Signal;
 use nix::sys::socket::{self, AddressFamily, Backlog, MsgFlags, SockFlag, SockType, UnixAddr};
-use nix::unistd::{self, Pid, geteuid};
+use nix::unistd::{self, geteuid};
 
 use crate::slurm::{Get, Set, Slurm};
 use crate::support::{Node, wait_until};
@@ -28,7 +28,7 @@ fn await_rows(node: &Node, file: &str, text: &str, count: usize) {
 }
 
 fn interrupt(mut tracing: Running) -> Option<i32> {
-    kill(Pid::from_raw(tracing.0.id() as i32), Signal::SIGINT).unwrap();
+    tracing.signal(Signal::SIGINT);
     tracing.0.wait().unwrap().code()
 }
 
@@ -56,7 +56,11 @@ fn a_replay_gives_a_step_what_slurm_got_and_the_trace_outlives_slurmd() {
     await_rows(node, "t.csv", ",node_joules,xcc,", 2);
     let mut step = slurm.slurmstepd(&slurmd);
     step.set(Set::StepPtr);
-    await_rows(node, "t.csv", ",gpu_joules,gpu0,", 4);
+    wait_until("the step has run for some seconds", || {
+        let trace = fs::read_to_string(node.path("t.csv")).unwrap();
+        trace.split_once(",begin,").is_some_and(|(_, since)| since.matches(",gpu_joules,gpu0,").count() >= 5)
+    });
+    // Ask only once. A step answers a quick second call by itself, so the trace would not show it.
     let charged = step.energy(Get::JoulesTask).joules;
     step.stop();
     await_rows(node, "t.csv", ",end,", 1);

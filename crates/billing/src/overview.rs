@@ -1,31 +1,39 @@
 //! Each node's figures and status. The names of the fields are those of `sjoule nodes --json`.
 
 use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use serde::Serialize;
+use sjoule_node::records::{Covers, MeterStatus, unix_seconds};
 
-use crate::records::{Covers, MeterStatus, NodeTotals, Span, Time};
-use crate::tool::rates::JOULES_PER_KWH;
+use crate::rates::JOULES_PER_KWH;
+use crate::records::RecordedNode;
+use crate::slurm::queries;
+use crate::time::TimeRange;
 
-/// A node writes a line every quarter of an hour. It is silent once one is five minutes late.
+/// A node writes a line every quarter of an hour. It counts as silent when a line is five minutes late.
 pub const SILENT_AFTER: Duration = Duration::from_secs(20 * 60);
 /// A node that estimated or missed more than this part of the period needs attention.
 const NOTABLE: f64 = 0.01;
 
 #[derive(Serialize)]
 pub struct Overview {
-    pub since: Time,
-    pub until: Time,
+    #[serde(with = "unix_seconds")]
+    pub since: Timestamp,
+    #[serde(with = "unix_seconds")]
+    pub until: Timestamp,
     /// Those that need attention come first.
-    pub nodes: Vec<Node>,
+    pub nodes: Vec<NodeOverview>,
     pub total: Total,
 }
 
 /// The worst comes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Status {
+pub enum NodeStatus {
     Failing,
     Silent,
     Partial,
@@ -34,17 +42,18 @@ pub enum Status {
 
 /// The joules are `None` if nothing is known of the period.
 #[derive(Serialize)]
-pub struct Node {
+pub struct NodeOverview {
     pub name: String,
     pub meter: Option<String>,
-    pub status: Status,
+    pub status: NodeStatus,
     pub joules: Option<u64>,
     pub estimated_joules: Option<u64>,
     pub unallocated_joules: Option<u64>,
     pub mean_watts: Option<u64>,
     /// The time for which lines are due and absent, or in which the node had no meter.
     pub missing_seconds: u64,
-    pub last_seen: Option<Time>,
+    #[serde(serialize_with = "unix_seconds::serialize_option")]
+    pub last_seen: Option<Timestamp>,
     #[serde(skip)]
     is_notable: bool,
 }
@@ -60,18 +69,18 @@ pub struct Total {
     pub complete: bool,
 }
 
-impl Node {
-    pub fn new(name: String, totals: &NodeTotals, period: Span, now: Time) -> Self {
+impl NodeOverview {
+    fn new(name: String, totals: &RecordedNode, period: &Range<Timestamp>, now: Timestamp) -> Self {
         let newest = totals.newest.as_ref();
-        let status = match newest.filter(|line| period.end.min(now).since(line.end) <= SILENT_AFTER) {
-            None => Status::Silent,
-            Some(line) if line.status == MeterStatus::Failing => Status::Failing,
-            Some(line) if line.covers == Some(Covers::Part) => Status::Partial,
-            Some(_) => Status::Ok,
+        let status = match newest.filter(|line| (line.end..period.end.min(now)).length() <= SILENT_AFTER) {
+            None => NodeStatus::Silent,
+            Some(line) if line.status == MeterStatus::Failing => NodeStatus::Failing,
+            Some(line) if line.covers == Some(Covers::Part) => NodeStatus::Partial,
+            Some(_) => NodeStatus::Ok,
         };
-        let metered = period.length() - totals.missing(period);
+        let metered = period.length() - totals.missing(period.clone());
         let joules = |joules: f64| (!metered.is_zero()).then_some(joules.round() as u64);
-        let missing = totals.missing(period.within(Span { start: Time::EPOCH, end: now - SILENT_AFTER }));
+        let missing = totals.missing(period.within(&(Timestamp::UNIX_EPOCH..now - SILENT_AFTER)));
         Self {
             name,
             meter: newest.and_then(|line| line.meter.clone()),
@@ -88,27 +97,51 @@ impl Node {
     }
 
     pub fn needs_attention(&self) -> bool {
-        self.status != Status::Ok || self.is_notable
+        self.status != NodeStatus::Ok || self.is_notable
     }
 }
 
 impl Overview {
-    /// `is_spoilt` is whether some of the records could not be read.
-    pub fn new(mut nodes: Vec<Node>, period: Span, is_spoilt: bool) -> Self {
+    /// `has_problems` is whether some of the records could not be read.
+    pub fn new(
+        totals: BTreeMap<String, RecordedNode>,
+        period: &Range<Timestamp>,
+        now: Timestamp,
+        has_problems: bool,
+    ) -> Self {
+        let mut nodes = Vec::from_iter(
+            totals.into_iter().map(|(name, totals)| NodeOverview::new(name, &totals, period, now)),
+        );
         nodes.sort_by_cached_key(|node| (node.status, Reverse(node.is_notable), natural_order(&node.name)));
-        let sum =
-            |figure: fn(&Node) -> Option<u64>| nodes.iter().filter_map(figure).fold(0, u64::saturating_add);
+        let sum = |figure: fn(&NodeOverview) -> Option<u64>| {
+            nodes.iter().filter_map(figure).fold(0, u64::saturating_add)
+        };
         let (joules, missing_seconds) = (sum(|node| node.joules), sum(|node| Some(node.missing_seconds)));
-        let is_whole = |node: &Node| node.joules.is_some() && node.status != Status::Partial;
+        let is_whole = |node: &NodeOverview| node.joules.is_some() && node.status != NodeStatus::Partial;
         let total = Total {
             joules,
             kwh: joules as f64 / JOULES_PER_KWH,
             estimated_joules: sum(|node| node.estimated_joules),
             unallocated_joules: sum(|node| node.unallocated_joules),
             missing_seconds,
-            complete: !is_spoilt && missing_seconds == 0 && nodes.iter().all(is_whole),
+            complete: !has_problems && missing_seconds == 0 && nodes.iter().all(is_whole),
         };
         Self { since: period.start, until: period.end, nodes, total }
+    }
+}
+
+/// Keeps only the nodes called `names`, and adds those of them that have no records.
+pub fn keep_only(totals: &mut BTreeMap<String, RecordedNode>, names: BTreeSet<&String>) {
+    totals.retain(|name, _| names.contains(name));
+    names.into_iter().for_each(|name| _ = totals.entry(name.clone()).or_default());
+}
+
+/// A node on which the folder is not mounted has no file, and only Slurm knows that it exists.
+pub fn add_nodes_that_never_wrote(totals: &mut BTreeMap<String, RecordedNode>) {
+    for [name, host] in queries::powered_nodes() {
+        if !totals.contains_key(&host) {
+            totals.entry(name).or_default();
+        }
     }
 }
 

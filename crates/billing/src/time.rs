@@ -1,27 +1,58 @@
-//! A period of time, and its ends as sacct's `--starttime` and `--endtime` take them.
+//! Ranges of time, and times as the command line takes them.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use anyhow::ensure;
 use jiff::civil::{Date, Time};
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
+use sjoule_node::records::LATEST;
 
-use super::written::{TimeReader, WrittenTime, shown, time_of_day};
+use crate::input::written::{TimeReader, WrittenTime, shown, time_of_day};
 
 const UNITS: [(&str, i64); 5] =
     [("seconds", 1), ("minutes", 60), ("hours", 3600), ("days", 86_400), ("weeks", 7 * 86_400)];
 const NAMED_HOURS: [(&str, i8); 6] =
     [("today", 0), ("midnight", 0), ("elevenses", 11), ("noon", 12), ("fika", 15), ("teatime", 16)];
 
-/// It includes its start and not its end. An end that is not set is open.
+pub trait TimeRange {
+    /// Zero if it ends before it starts.
+    fn length(&self) -> Duration;
+
+    /// The part that lies in `other`. It may have no length.
+    fn within(&self, other: &Self) -> Self;
+
+    /// The fraction that lies in `other`. For a range of no length, that is 0 or 1.
+    fn fraction_within(&self, other: &Self) -> f64;
+}
+
+impl TimeRange for Range<Timestamp> {
+    fn length(&self) -> Duration {
+        self.end.duration_since(self.start).max(SignedDuration::ZERO).unsigned_abs()
+    }
+
+    fn within(&self, other: &Self) -> Self {
+        let start = self.start.max(other.start);
+        start..self.end.min(other.end).max(start)
+    }
+
+    fn fraction_within(&self, other: &Self) -> f64 {
+        if self.is_empty() {
+            return f64::from(other.contains(&self.start));
+        }
+        self.within(other).length().div_duration_f64(self.length())
+    }
+}
+
+/// The time that a bill is for. It includes `since` and not `until`. An end that is not set is open.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Period {
+pub struct BillingPeriod {
     pub since: Option<Timestamp>,
     pub until: Option<Timestamp>,
 }
 
-impl Period {
+impl BillingPeriod {
     pub fn new(since: Option<Timestamp>, until: Option<Timestamp>, zone: &TimeZone) -> anyhow::Result<Self> {
         if let Some((since, until)) = since.zip(until) {
             let [from, to] = [since, until].map(|time| shown(time, zone));
@@ -30,58 +61,71 @@ impl Period {
         Ok(Self { since, until })
     }
 
-    pub fn contains(self, time: Timestamp) -> bool {
+    pub(crate) fn contains(self, time: Timestamp) -> bool {
         self.since.is_none_or(|since| since <= time) && self.until.is_none_or(|until| time < until)
     }
 
     /// Whether any of `span` is in the period. A span of no length is an instant.
-    pub fn overlaps(self, span: &Range<Timestamp>) -> bool {
+    pub(crate) fn overlaps(self, span: &Range<Timestamp>) -> bool {
         self.contains(span.start) || self.since.is_some_and(|since| span.start < since && since < span.end)
     }
-
-    /// The first end of the period that comes after `time`.
-    pub fn next_end(self, time: Timestamp) -> Option<Timestamp> {
-        [self.since, self.until].into_iter().flatten().find(|&end| end > time)
-    }
 }
 
-/// The end of this second, so that a period up to now has all that Slurm has stamped so far.
+/// The end of this second, so that a period up to now includes the jobs that have just ended.
 pub fn now() -> Timestamp {
-    Timestamp::from_second(Timestamp::now().as_second() + 1).unwrap_or(Timestamp::MAX)
+    Timestamp::from_second(Timestamp::now().as_second() + 1).unwrap_or(LATEST)
 }
 
-/// Reads `--since` or `--until` from the command line.
-pub fn time(text: &str) -> Result<Timestamp, String> {
-    time_at(&text.trim().to_lowercase(), now(), &TimeZone::system()).ok_or_else(|| {
-        "give a time such as 2025-05-01, 2025-05-01T08:00, 08:00, today or now-7days".to_owned()
-    })
+/// Reads the value of `--since` or `--until`.
+pub fn parse(text: &str) -> Result<Timestamp, &'static str> {
+    parse_at(text.trim(), now(), &TimeZone::system())
+        .ok_or("give a time such as 2025-05-01, 2025-05-01T08:00, 08:00, today or now-7days")
 }
 
-fn time_at(text: &str, now: Timestamp, zone: &TimeZone) -> Option<Timestamp> {
-    if let Some(shift) = text.strip_prefix("now") {
-        let (count, unit) = shift.split_at(shift.find(|c: char| c.is_alphabetic()).unwrap_or(shift.len()));
-        let count = if shift.is_empty() { 0 } else { count.trim().parse::<i32>().ok()? };
-        let (_, seconds) = UNITS.iter().find(|(name, _)| name.starts_with(unit))?;
-        let time = now.checked_add(SignedDuration::from_secs(i64::from(count) * seconds)).ok();
-        return time.filter(|_| !shift.starts_with(|c: char| c.is_ascii_digit()));
+/// Reads the value of `--before`. It differs from [`parse`] only in that `05.01.25` is in January, as in a file.
+pub fn parse_day_first(text: &str) -> Result<Timestamp, &'static str> {
+    let written = TimeReader::default().read(text);
+    written.map(|time| time.instants(&TimeZone::system())[0]).or_else(|_| parse(text))
+}
+
+/// sacct's own forms come first, so `05.01.25` is in May, as it is for sacct.
+fn parse_at(text: &str, now: Timestamp, zone: &TimeZone) -> Option<Timestamp> {
+    let lower_case = text.to_lowercase();
+    if let Some(shift) = lower_case.strip_prefix("now") {
+        return shifted(now, shift);
     }
-    let today = zone.to_datetime(now).date();
-    let local = |date: Date, time: Time| WrittenTime { civil: date.to_datetime(time), offset: None };
-    let written = if text == "tomorrow" {
-        local(today.tomorrow().ok()?, Time::midnight())
-    } else if let Some(&(_, hour)) = NAMED_HOURS.iter().find(|(name, _)| *name == text) {
-        local(today, Time::new(hour, 0, 0, 0).ok()?)
-    } else if let Some(time) = clock(text) {
-        local(today, time)
-    } else if text.as_bytes().get(4) == Some(&b'-') && text.as_bytes().get(7).is_none_or(|&byte| byte == b'-')
-    {
-        TimeReader::default().read(&text.to_uppercase()).ok()?
-    } else {
-        let (date, time) =
-            text.split_once('-').map_or((text, Some(Time::midnight())), |(date, time)| (date, clock(time)));
-        local(month_and_day(date, today)?, time?)
+    let local = sacct_form(&lower_case, zone.to_datetime(now).date());
+    let written = match local {
+        Some((date, time)) => WrittenTime { civil: date.to_datetime(time), offset: None },
+        None => TimeReader::default().read(&text.to_uppercase()).ok()?,
     };
     Some(written.instants(zone)[0])
+}
+
+/// `shift` is empty, or like `-7days`.
+fn shifted(now: Timestamp, shift: &str) -> Option<Timestamp> {
+    if shift.starts_with(|first: char| first.is_ascii_digit()) {
+        return None;
+    }
+    let (count, unit) = shift.split_at(shift.find(char::is_alphabetic).unwrap_or(shift.len()));
+    let count = if shift.is_empty() { 0 } else { count.trim().parse::<i32>().ok()? };
+    let (_, seconds) = UNITS.iter().find(|(name, _)| name.starts_with(unit))?;
+    let time = now.checked_add(SignedDuration::from_secs(i64::from(count) * seconds)).ok()?;
+    Some(time.clamp(Timestamp::UNIX_EPOCH, LATEST))
+}
+
+fn sacct_form(text: &str, today: Date) -> Option<(Date, Time)> {
+    if text == "tomorrow" {
+        return Some((today.tomorrow().ok()?, Time::midnight()));
+    }
+    if let Some(&(_, hour)) = NAMED_HOURS.iter().find(|(name, _)| *name == text) {
+        return Some((today, Time::new(hour, 0, 0, 0).ok()?));
+    }
+    match (clock(text), text.split_once('-')) {
+        (Some(time), _) => Some((today, time)),
+        (None, Some((date, time))) => month_and_day(date, today).zip(clock(time)),
+        (None, None) => Some((month_and_day(text, today)?, Time::midnight())),
+    }
 }
 
 fn clock(text: &str) -> Option<Time> {
@@ -108,12 +152,12 @@ mod tests {
 
     fn read(text: &str) -> Option<String> {
         let zone = TimeZone::posix("CET-1CEST,M3.5.0,M10.5.0/3").unwrap();
-        time_at(text, "2025-06-10T12:00:00Z".parse().unwrap(), &zone)
+        parse_at(text, "2025-06-10T12:00:00Z".parse().unwrap(), &zone)
             .map(|time| time.strftime("%F %T").to_string())
     }
 
     #[test]
-    fn each_of_saccts_forms_of_time_is_read() {
+    fn saccts_forms_of_time_and_those_of_spreadsheets_are_read() {
         for (text, utc) in [
             ("now", "2025-06-10 12:00:00"),
             ("now-90", "2025-06-10 11:58:30"),
@@ -131,11 +175,17 @@ mod tests {
             ("12/24", "2024-12-23 23:00:00"),
             ("05/01/25-08:00", "2025-05-01 06:00:00"),
             ("05.01", "2025-04-30 22:00:00"),
+            ("05.01.25", "2025-04-30 22:00:00"),
+            ("31.05.25", "2025-05-30 22:00:00"),
+            ("01.05.2025 08:00", "2025-05-01 06:00:00"),
+            ("May 31, 2025 11:00 pm", "2025-05-31 21:00:00"),
+            ("2025/05/31 23:00 UTC", "2025-05-31 23:00:00"),
+            ("1748732400", "2025-05-31 23:00:00"),
         ] {
             assert_eq!(read(text).as_deref(), Some(utc), "{text}");
         }
         for text in
-            ["", "now5", "now-1fortnight", "now-2000000000weeks", "31.05.2025", "2025-02-30", "2025", "may"]
+            ["", "now5", "now-1fortnight", "now-2000000000weeks", "01/06/2025", "2025-02-30", "2025", "may"]
         {
             assert_eq!(read(text), None, "{text}");
         }

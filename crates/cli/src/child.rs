@@ -1,12 +1,11 @@
-//! Finds and runs other programs.
+//! Finds a user's program, and runs it as a shell would.
 
 use std::ffi::OsStr;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitStatus, Stdio};
-use std::time::Duration;
+use std::process::{Command, ExitStatus};
 
 use nix::libc::SI_KERNEL;
 use nix::poll::{PollFd, PollFlags, poll};
@@ -16,8 +15,7 @@ use nix::sys::signal::Signal::{
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
-use crate::os;
-use crate::tool::process::{self, HeldSignals};
+use crate::process::{self, HeldSignals};
 
 /// The signals that stop or warn a program, and SIGCHLD.
 const HELD: [Signal; 9] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU, SIGCHLD];
@@ -31,20 +29,6 @@ pub fn find(program: &OsStr) -> Option<PathBuf> {
     }
     let path = std::env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
     std::env::split_paths(&path).map(|folder| folder.join(program)).find(|file| file.is_file())
-}
-
-/// What `command` prints, if it succeeds within `timeout`. Otherwise it is killed.
-pub fn output_within(command: &mut Command, timeout: Duration) -> Option<String> {
-    let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().ok()?;
-    let pid = Pid::from_raw(child.id() as i32);
-    let Some(output) = os::within(timeout, || child.wait_with_output()) else {
-        let _ = kill(pid, Signal::SIGKILL);
-        return None;
-    };
-    output
-        .ok()
-        .filter(|output| output.status.success())
-        .map(|output| String::from_utf8_lossy(&output.stdout).into())
 }
 
 /// Runs `command` to its end, passes signals on to it, and calls `tick` about once a second.

@@ -1,53 +1,32 @@
-//! The `sjoule` command: a file or folder for each subcommand.
+//! The `sjoule` command.
 
 mod child;
-mod compare;
-mod delimiter;
-mod doctor;
-mod figures;
-#[cfg(feature = "internals")]
-pub mod fuzz;
-mod generate;
-mod gpus;
-mod graph;
-mod hostlist;
-mod job;
-mod learned;
-mod lines;
-mod metrics;
-mod nodes;
-mod numbers;
-mod output;
-mod period;
-mod power_restore;
-mod probe;
+mod commands;
+mod findings;
+mod hardware;
+mod options;
 mod process;
-mod progress_bar;
-mod quantity;
-mod rates;
-mod record_dir;
-mod replay;
-mod report;
-mod run;
 #[cfg(test)]
 mod samples;
 mod setup;
-mod slurm_command;
-mod status_line;
-mod top;
-mod trace;
+mod ui;
 mod watch;
-mod written;
 
 use std::io;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+
+pub use self::commands::replay;
+use self::commands::{
+    compare, doctor, generate, gpus, job, metrics, nodes, power_restore, probe, report, run, top, trace,
+};
+use self::ui::output;
 
 /// The exit status of a request that was met, or a check that passed.
 const SUCCESS: u8 = 0;
 /// The exit status of a failed request or check.
 const FAILURE: u8 = 1;
-/// The exit status of wrong usage, as clap has it.
+/// The exit status of wrong usage. clap uses the same.
 const WRONG_USAGE: u8 = 2;
 
 /// What a subcommand ends with: its exit status, or why it could not do its work.
@@ -108,7 +87,7 @@ pub fn main() -> ! {
         Command::Replay(arguments) => replay::run(&arguments),
         Command::Gpus(arguments) => gpus::run(&arguments),
         Command::PowerRestore(arguments) => power_restore::run(&arguments),
-        Command::Generate(arguments) => generate::run(&arguments),
+        Command::Generate(arguments) => generate::run(&arguments, &Arguments::command()),
     };
     process::exit(outcome.unwrap_or_else(|error| {
         let cause = error.downcast_ref::<io::Error>().map(io::Error::kind);
@@ -123,8 +102,6 @@ pub fn main() -> ! {
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
-
     use super::*;
 
     #[test]

@@ -15,7 +15,7 @@ pub fn root_hint() -> &'static str {
     if geteuid().is_root() { "" } else { "; run this as root" }
 }
 
-/// Signals that no longer act on this process, and are read from a descriptor instead.
+/// Signals that are blocked, and are read from a descriptor instead.
 ///
 /// Every other thread must block them too, as the sampler's do.
 pub struct HeldSignals {
@@ -59,7 +59,7 @@ pub fn die_of(signal: Signal) {
 pub fn exit(status: u8) -> ! {
     // Each writer has already flushed stdout and handled any error.
     let _ = io::stdout().flush();
-    crate::gpu::nvml::end_children(std::time::Duration::from_secs(1));
+    sjoule_node::gpu::nvml::end_children(std::time::Duration::from_secs(1));
     // SAFETY: `_exit` has no preconditions, and no code of this process runs after it.
     unsafe { libc::_exit(status.into()) }
 }

@@ -1,4 +1,4 @@
-//! Why a meter, or one of its channels, gave no figure.
+//! Why a meter, or one of its channels, gave no value.
 
 use std::fmt;
 

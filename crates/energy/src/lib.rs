@@ -9,47 +9,48 @@
 //!                          └─────────corrections────────┘
 //! ```
 //!
-//! The [`Ledger`] holds them all. It keeps the last few seconds open, and any gap in the readings, because
-//! a later reading can change what is known about them. Older time is settled into the accounts.
+//! The [`Ledger`] holds all of these. It keeps the last few seconds open, and also any gap in the readings, because a
+//! later reading can change the energy of that time. Older time is settled into the accounts.
 //!
-//! Fields are public so that `state::schema` can store them.
+//! Fields are public so that `sjoule_node::state` can store them.
 #![forbid(unsafe_code)]
 
 pub mod accounts;
 pub mod estimator;
-mod event;
 mod fault;
 pub mod ledger;
 pub mod meters;
+pub mod model;
 pub mod node;
 mod reading;
 mod rules;
-#[cfg(any(test, feature = "internals"))]
+#[cfg(any(test, feature = "testing"))]
 pub mod simulation;
 mod step_figure;
 mod summary;
+#[cfg(any(test, feature = "testing"))]
+pub mod testing;
 mod units;
-mod usage;
 
 use std::time::Duration;
 
+pub use accounts::usage::{GpuUsage, JobPeriod, JobUsage, Period, PowerSpan};
 pub use accounts::{JobId, JobUse, Pause, StepId, StepInfo};
 pub use estimator::learned::{Fit, Gain, Response};
-pub use event::{Event, EventKind};
 pub use fault::{Fault, FaultKind};
 pub use ledger::Ledger;
+pub use meters::event::{Event, EventKind};
 pub use meters::health::{Health, Status};
 pub use reading::{Counter, Coverage, GpuDevice, Odometer, Part, Reading, Sample, Value, Wrap};
 pub use rules::{Attribution, GPUS_ALONE, GpuPolicy, Rules};
 pub use step_figure::{Statement, StepFigure};
 pub use summary::{Component, JobSummary, MeterSummary, ModelSummary, StepSummary, Summary};
 pub use units::{Energy, Fraction, Moment, Power};
-pub use usage::{GpuUsage, JobPeriod, JobUsage, Period, PowerSpan};
 
-/// A reading younger than this serves as a reading of now. It is one tick of the XCC counter.
+/// A reading younger than this counts as current. It is one tick of the XCC counter.
 pub const FRESH: Duration = Duration::from_millis(50);
 
-/// A counter's watts are taken over about this long, so that its ticks do not show as noise.
+/// A counter's power is averaged over about this long, so that its ticks do not show as noise.
 pub const POWER_WINDOW: Duration = Duration::from_secs(2);
 
 /// How long a silent meter's last power counts as recent.

@@ -1,9 +1,9 @@
-//! The model of the node: its power as a function of that of the fast meters, which are RAPL and the GPUs.
+//! The model of the node: its power as a function of the power of the fast meters, which are RAPL and the GPUs.
 
-use crate::energy::Power;
+use crate::Power;
 
-/// No node draws less than this part of what its fast meters read. Only a run of unlucky figures can suggest that.
-pub const LEAST_PART: f64 = 0.6;
+/// No node draws less than this fraction of what its fast meters read. Only a run of unlucky readings can suggest less.
+pub(crate) const LEAST_PART: f64 = 0.6;
 
 /// A value for the processors with their memory, and one for the GPUs.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -16,17 +16,17 @@ pub struct Parts {
 pub struct Model {
     /// The node's watts for each watt of the fast meters.
     pub gains: Parts,
-    /// The power that they do not explain.
+    /// The power that the fast meters do not explain.
     pub rest: Power,
-    /// The gains that give the least that the node can draw, whatever its meter says.
+    /// The gains that give a lower limit for the node's power, whatever its meter says.
     pub least: Parts,
-    /// What the node's meter shows of the work of GPUs that are not being read. It counts only after their last reading.
+    /// The work of unread GPUs, as the node's meter shows it. It is charged only for the time after their last reading.
     pub unread: Power,
 }
 
 impl Parts {
-    /// The watts of `load`, if these are gains.
-    pub fn times(self, load: Self) -> f64 {
+    /// Applies these gains to `load`, and returns the watts.
+    pub(crate) fn times(self, load: Self) -> f64 {
         self.cpu * load.cpu + self.gpus * load.gpus
     }
 

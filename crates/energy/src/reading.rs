@@ -10,13 +10,13 @@ use super::{Energy, Fault, Power};
 pub struct Reading {
     pub coverage: Coverage,
     pub samples: Vec<Sample>,
-    /// Something odd that did not spoil the reading, for the log.
+    /// A problem that did not spoil the reading, for the log.
     pub warning: Option<String>,
-    /// The processes on a GPU, where shares need them.
+    /// The processes on a GPU, if shares need them.
     pub pids: Vec<u32>,
-    /// Whether a GPU is at work, where its driver says.
+    /// Whether a GPU is at work, if its driver reports that.
     pub busy: Option<bool>,
-    /// The time over which the meter averages its watts, where it says.
+    /// The time over which the meter averages its watts, if it reports that.
     pub window: Option<Duration>,
 }
 
@@ -25,7 +25,7 @@ impl Reading {
         Self { coverage, samples, warning: None, pids: Vec::new(), busy: None, window: None }
     }
 
-    /// The reading of a meter that has one figure, for the whole node.
+    /// The reading of a meter that has one value, for the whole node.
     pub fn whole_node(value: Value) -> Self {
         Self::new(Coverage::WholeNode, vec![Sample::counted("node", Part::Whole, Ok(value))])
     }
@@ -54,8 +54,8 @@ pub enum Coverage {
     Gpu(Option<GpuDevice>),
 }
 
-/// The minor number of a GPU's device file. `/dev/nvidiaN` counts from 0 and `/dev/dri/renderDN` from
-/// 128, so one number tells both apart.
+/// The minor number of a GPU's device file. `/dev/nvidiaN` counts from 0 and `/dev/dri/renderDN` from 128, so their
+/// numbers do not collide.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct GpuDevice(pub u8);
 
@@ -65,9 +65,9 @@ pub struct Sample {
     /// Names the channel within its meter, also across restarts. A GPU's is its UUID.
     pub key: String,
     pub part: Part,
-    /// Whether the channel adds to its meter's total. One that does not lies within another.
+    /// Whether the channel adds to its meter's total. If not, another channel already includes it.
     pub counted: bool,
-    /// The figure, or why this channel has none.
+    /// The value, or why this channel has none.
     pub value: Result<Value, Fault>,
 }
 
@@ -132,7 +132,7 @@ pub struct Counter {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Wrap {
     pub range: Energy,
-    /// The most that this channel can draw, where that is far below a node's limit.
+    /// The most that this channel can draw, if that is far below a node's limit.
     pub ceiling: Option<Power>,
 }
 

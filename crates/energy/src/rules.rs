@@ -1,23 +1,25 @@
-//! The settings that bear on the figures.
+//! The settings that affect the accounting.
 
 use super::Power;
 
-/// In [`Rules::order`], lets the GPUs count by themselves while the node has no other meter.
+/// An entry for [`Rules::order`]. It lets the GPUs' meters give the total while the node has no other meter.
 pub const GPUS_ALONE: &str = "gpus";
 
-/// They are stored with the ledger, so that a step can carry on without slurmd.
+/// The rules are stored with the ledger, so that a step can carry on without slurmd.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rules {
     /// The meters that may give the node's total, best first.
     pub order: Vec<String>,
     pub gpus: GpuPolicy,
     pub attribution: Attribution,
+    /// The node's idle power, if the site has set it.
     pub idle: Option<Power>,
+    /// `EnergyMaxWatts`: a reading that implies more power is not believed.
     pub limit: Power,
     /// Whether a step is charged for the time since a reading that is no longer fresh.
     pub extrapolate: bool,
     pub calibration: f64,
-    /// Whether the fast meters may shape the node's energy.
+    /// Whether the model may combine the fast meters with the node's meter.
     pub fusion: bool,
 }
 

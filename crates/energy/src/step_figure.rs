@@ -1,11 +1,12 @@
-//! The figure that a step gives Slurm, from the statements that it has had.
+//! The energy that a step reports to Slurm, worked out from the ledger's statements.
 
 use std::time::Duration;
 
 use super::{Component, Energy, FRESH, Moment, Power};
 
-/// A figure may be off by this much time at its power: a counter's tick and a fresh reading's age, at each edge.
-const NOISE: Duration = FRESH.saturating_mul(4);
+/// A step's energy may be off by its power times this. At both its start and its end, that allows for one tick of a
+/// counter and for the age of a fresh reading.
+const TIMING_ERROR: Duration = FRESH.saturating_mul(4);
 
 /// A step's charge at one moment, as a ledger states it.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -30,22 +31,22 @@ impl StepFigure {
         Self { statement: Statement { at: began, ..Statement::default() }, energy: Energy::ZERO }
     }
 
-    /// The step's figure at `now`. `news` is a statement that has come since the last call.
-    pub fn at(mut self, now: Moment, news: Option<Statement>, extrapolate: bool) -> Self {
+    /// The step's figure at `now`. `latest` is a statement that has come since the last call.
+    pub fn at(mut self, now: Moment, latest: Option<Statement>, extrapolate: bool) -> Self {
         let carried = |statement: &Statement, to: Moment| {
             let age = to.since(statement.at);
             statement.energy
                 + statement.power.unwrap_or_default() * if extrapolate { age } else { age.min(FRESH) }
         };
-        // A ledger that was begun anew knows less than the step does, until it has measured some power.
+        // A ledger that was started anew knows less than the step does, until it has measured some power.
         let believed =
-            news.filter(|new| new.power.is_some() || new.energy >= carried(&self.statement, new.at));
+            latest.filter(|new| new.power.is_some() || new.energy >= carried(&self.statement, new.at));
         if let Some(statement) = believed {
             self.statement = statement;
         }
         let energy = carried(&self.statement, now);
         // A fall within the error of a reading is noise. A larger one is a counter correcting an estimate.
-        let noise = self.statement.power.unwrap_or_default() * NOISE;
+        let noise = self.statement.power.unwrap_or_default() * TIMING_ERROR;
         self.energy = if self.energy - energy <= noise { energy.max(self.energy) } else { energy };
         self
     }

@@ -8,9 +8,9 @@ use super::{
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Summary {
-    /// When the summary was drawn up.
+    /// When the summary was made.
     pub at: Moment,
-    /// The meter that gives the node's total, or `gpus` where only they have meters.
+    /// The meter that gives the node's total, or `gpus` if only the GPUs have meters.
     pub active: Option<String>,
     /// When that meter last gave a good reading.
     pub read_at: Option<Moment>,
@@ -18,7 +18,7 @@ pub struct Summary {
     pub gpus_added: bool,
     /// The node's total. It never falls.
     pub energy: Energy,
-    /// The part of `energy` that bridges gaps. It falls when a counter replaces an estimate.
+    /// The part of `energy` that was estimated during gaps. It falls when a counter replaces an estimate.
     pub estimated: Energy,
     pub power: Option<Power>,
     pub mean_power: Option<Power>,
@@ -36,7 +36,7 @@ pub struct Summary {
     pub began: Option<Moment>,
     /// Whether the total covers only a part of the node.
     pub partial: bool,
-    /// Whether the node's meter was seen to follow the GPUs' load. `None` until there has been one.
+    /// Whether the node's meter was seen to follow the GPUs' load. `None` until the GPUs have had a load.
     pub follows_gpus: Option<bool>,
     /// What was learned of the node, once its meter has been compared with the fast ones.
     pub model: Option<ModelSummary>,
@@ -44,9 +44,10 @@ pub struct Summary {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct ModelSummary {
-    /// If not, the node's meter is a quick counter, and the model only fills its gaps.
+    /// Whether the model gives the total. If not, the node's meter is a quick counter, and the model only fills its
+    /// gaps.
     pub gives_total: bool,
-    /// It has a gain only for the fast meters that the node has, and its rest includes the fans.
+    /// Has a gain only for the fast meters that the node has. Its rest includes the fans.
     pub fit: Fit,
     pub response: Response,
     pub rapl_reads_high: bool,
@@ -64,9 +65,9 @@ pub struct Component {
 pub struct MeterSummary {
     pub name: String,
     pub status: Status,
-    /// Why its last attempt failed.
+    /// Why the last attempt to read the meter failed.
     pub fault: Option<Fault>,
-    /// Known once it has given a reading.
+    /// Known once the meter has given a reading.
     pub coverage: Option<Coverage>,
     pub watts_only: bool,
     pub read_at: Option<Moment>,
@@ -117,8 +118,8 @@ impl ModelSummary {
 }
 
 impl Summary {
-    /// In whole joules and watts, which is all that users other than root may see: finer readings
-    /// of power leak what the processor is computing.
+    /// Rounds to whole joules and watts. Users other than root may see no more, because finer readings of power leak
+    /// what the processor is computing.
     pub fn coarse(mut self) -> Self {
         let components = self.components.iter_mut().map(|part| (&mut part.energy, &mut part.power));
         let steps = self.steps.iter_mut().map(|step| (&mut step.energy, &mut step.power));
@@ -127,7 +128,7 @@ impl Summary {
         for (energy, power) in components.chain(steps).chain(jobs).chain(node) {
             (*energy, *power) = (energy.rounded(), power.map(Power::rounded));
         }
-        self.jobs.iter_mut().for_each(|job| job.usage = job.usage.rounded());
+        self.jobs.iter_mut().for_each(|job| job.usage = std::mem::take(&mut job.usage).rounded());
         self.model = self.model.map(ModelSummary::coarse);
         self.unattributed = self.unattributed.map(Energy::rounded);
         self.idle_power = self.idle_power.map(Power::rounded);

@@ -7,8 +7,13 @@ use std::time::Duration;
 
 const MICRO: i64 = 1_000_000;
 
-/// `value * numerator / denominator`, rounded toward zero; 0 if the denominator is.
+/// `value * numerator / denominator`, rounded toward zero. Gives 0 if the denominator is 0.
 fn scale(value: i64, numerator: i64, denominator: i64) -> i64 {
+    // Most products fit 64 bits, and those divide several times faster.
+    if let Some(quotient) = value.checked_mul(numerator).and_then(|product| product.checked_div(denominator))
+    {
+        return quotient;
+    }
     let product = i128::from(value) * i128::from(numerator);
     product.checked_div(denominator.into()).unwrap_or(0).clamp(i64::MIN.into(), i64::MAX.into()) as i64
 }
@@ -126,18 +131,18 @@ impl Energy {
         self.scaled(micros(until.min(span.end).since(span.start)), micros(span.end.since(span.start)))
     }
 
-    /// The mean power of this much energy in `span`; zero for no time.
+    /// The mean power if this energy is used in `span`. Gives zero for an empty span.
     pub fn per(self, span: Duration) -> Power {
         Power(scale(self.0, MICRO, micros(span)))
     }
 
-    /// What part of `whole` this is, between none and all.
+    /// This energy as a fraction of `whole`, clamped to between 0 and 1.
     pub fn of(self, whole: Self) -> Fraction {
         Fraction::new(self.0.max(0) as u64, whole.0.max(0) as u64)
     }
 
     /// How many times `unit` fits, to the nearest count.
-    pub fn in_units_of(self, unit: Self) -> i64 {
+    pub(crate) fn in_units_of(self, unit: Self) -> i64 {
         self.0.saturating_add(unit.0 / 2).checked_div(unit.0).unwrap_or(0)
     }
 }
@@ -176,7 +181,7 @@ pub struct Fraction(pub u32);
 impl Fraction {
     pub const ONE: Self = Self(1_000_000_000);
 
-    /// `part / whole`, at most one; zero if `whole` is.
+    /// `part / whole`, at most one. Gives zero if `whole` is zero.
     pub fn new(part: u64, whole: u64) -> Self {
         let billionths = (u128::from(part.min(whole)) * u128::from(Self::ONE.0)).checked_div(whole.into());
         Self(billionths.unwrap_or(0) as u32)
@@ -186,12 +191,12 @@ impl Fraction {
         Self::new(micros(part) as u64, micros(whole) as u64)
     }
 
-    pub fn billionths(self) -> u64 {
+    pub(crate) fn billionths(self) -> u64 {
         self.0.into()
     }
 
     /// This fraction, moved `weight` of the way to `target`.
-    pub fn toward(self, target: Self, weight: Self) -> Self {
+    pub(crate) fn toward(self, target: Self, weight: Self) -> Self {
         let (from, to) = (i64::from(self.0), i64::from(target.0));
         Self((from + scale(to - from, weight.0.into(), Self::ONE.0.into())) as u32)
     }
@@ -205,7 +210,7 @@ impl Moment {
     pub const BOOT: Self = Self(0);
 
     /// A time before the boot gives the boot.
-    pub fn from_seconds(seconds: f64) -> Self {
+    pub(crate) fn from_seconds(seconds: f64) -> Self {
         Self((seconds * MICRO as f64) as u64)
     }
 
@@ -214,7 +219,7 @@ impl Moment {
         self.0 as f64 / MICRO as f64
     }
 
-    /// The time that has passed since `earlier`; zero if that is in fact later.
+    /// The time that has passed since `earlier`. Gives zero if `earlier` is in fact later.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_micros(self.0.saturating_sub(earlier.0))
     }

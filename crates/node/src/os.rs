@@ -11,8 +11,7 @@ use std::time::{Duration, SystemTime};
 use nix::poll::PollTimeout;
 use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::time::ClockId;
-
-use crate::energy::Moment;
+use sjoule_energy::Moment;
 
 pub fn now() -> Moment {
     Moment::BOOT + ClockId::CLOCK_MONOTONIC.now().map_or(Duration::ZERO, Duration::from)
@@ -57,7 +56,6 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<Thr
 }
 
 /// What `work` gives, or `None` if it takes longer than `timeout`. Its thread is then left to end by itself.
-#[cfg(feature = "cli")]
 pub fn within<T: Send + 'static>(timeout: Duration, work: impl FnOnce() -> T + Send + 'static) -> Option<T> {
     let (sender, receiver) = mpsc::channel();
     spawn("timed", move || drop(sender.send(work()))).ok()?.wait(timeout);

@@ -6,8 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
-
-use crate::energy::Fault;
+use sjoule_energy::Fault;
 
 /// A file that is read again and again. It stays open, since opening costs more than reading.
 pub struct Attribute {
@@ -31,7 +30,7 @@ impl Attribute {
         }
     }
 
-    /// The number at its start.
+    /// The number at the start of the file.
     pub fn number(&mut self) -> Result<u64, Fault> {
         let mut buffer = [0; 64];
         let text = self.bytes(&mut buffer)?;
@@ -42,7 +41,7 @@ impl Attribute {
         })
     }
 
-    /// As much of its start as fits `buffer`.
+    /// The start of the file, as far as it fits in `buffer`.
     pub fn bytes<'a>(&mut self, buffer: &'a mut [u8]) -> Result<&'a [u8], Fault> {
         // After any failure the file is opened anew: its driver may have been reloaded.
         let file = self.file.take().map_or_else(|| File::open(&self.path), Ok);
@@ -53,13 +52,34 @@ impl Attribute {
         Ok(&buffer[..length])
     }
 
-    /// What the kernel said to the last read, if that failed.
+    /// The error number of the last read, if that failed.
     pub fn last_error(&self) -> Option<Errno> {
         self.last_error
     }
 }
 
-/// The number at the start of a line. A line without its end was cut short, and so may the number be.
+/// A file that only some drivers or models have. Until it is found, it is looked for only at every 30th use.
+pub struct OptionalAttribute {
+    attribute: Attribute,
+    is_found: bool,
+    uses: u32,
+}
+
+impl OptionalAttribute {
+    const LOOK_EVERY: u32 = 30;
+
+    pub fn new(path: PathBuf) -> Self {
+        Self { attribute: Attribute::new(path), is_found: false, uses: 0 }
+    }
+
+    pub fn get(&mut self) -> Option<&mut Attribute> {
+        self.is_found = self.is_found || (self.uses == 0 && self.attribute.path.exists());
+        self.uses = (self.uses + 1) % Self::LOOK_EVERY;
+        self.is_found.then_some(&mut self.attribute)
+    }
+}
+
+/// The number at the start of a line. A line without a newline is refused, because its number may be cut short.
 pub fn parse_number(text: &[u8]) -> Option<u64> {
     first_number(std::str::from_utf8(text.strip_suffix(b"\n")?).ok()?)
 }
@@ -83,7 +103,7 @@ pub fn number(path: impl AsRef<Path>) -> Option<u64> {
     first_number(&text(path)?)
 }
 
-/// The names in `folder`, with `hwmon2` before `hwmon10`. None if it cannot be listed.
+/// The names in `folder`, with `hwmon2` before `hwmon10`. Empty if it cannot be listed.
 pub fn names(folder: &Path) -> Vec<String> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     let mut names: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
@@ -97,4 +117,20 @@ pub fn hwmon_chips(root: &Path, name: &str) -> Vec<PathBuf> {
     let chips = names(&class).into_iter().map(|chip| class.join(chip));
     let is_it = |folder: &PathBuf| text(folder.join("name")).as_deref() == Some(name);
     chips.filter_map(|chip| [chip.join("device"), chip].into_iter().find(is_it)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::put;
+
+    #[test]
+    fn a_missing_file_is_looked_for_seldom_and_a_found_one_is_always_read() {
+        let root = tempfile::tempdir().unwrap();
+        let mut file = OptionalAttribute::new(root.path().join("file"));
+        assert!(file.get().is_none());
+        put(root.path(), "file", 7);
+        let numbers: Vec<_> = (1..40).map(|_| file.get()?.number().ok()).collect();
+        assert_eq!(numbers, [vec![None; 29], vec![Some(7); 10]].concat());
+    }
 }

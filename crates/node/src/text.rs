@@ -1,9 +1,10 @@
-//! Files that should be text, and text that must stay text.
+//! Recognises files that are not text, and prepares text for a terminal, a spreadsheet or a message.
 
 use std::borrow::Cow;
+use std::fmt::Display;
 
 /// What some editors put at the start of a UTF-8 file.
-pub const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
+pub(crate) const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
 /// Why a file cannot be used, and what to do about it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -18,8 +19,7 @@ impl Unusable {
         Self { cause: cause.into(), remedy: remedy.into() }
     }
 
-    /// The cause and the remedy that `error` holds. `remedy` is for an error of the system, which has none.
-    #[cfg(feature = "cli")]
+    /// The cause and the remedy that `error` holds. For an error of the system, which has no remedy, `remedy` is used.
     pub fn of(error: &std::io::Error, remedy: &str) -> Self {
         let held = error.get_ref().and_then(|inner| inner.downcast_ref::<Self>());
         held.cloned().unwrap_or_else(|| Self::new(error.to_string(), remedy))
@@ -41,8 +41,9 @@ pub fn foreign_format(start: &[u8]) -> Option<Unusable> {
     Some(Unusable::new(cause, remedy))
 }
 
-/// UTF-8, or else Latin-1, which keeps different names different where a replacement mark would not.
-pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
+/// A line of a configuration file, as UTF-8 or else as Latin-1. The plugin has no library for encodings, to stay
+/// small. All other input goes through the billing crate's `input::decode`.
+pub(crate) fn decode(bytes: &[u8]) -> Cow<'_, str> {
     std::str::from_utf8(bytes).map_or_else(|_| bytes.iter().copied().map(char::from).collect(), Cow::Borrowed)
 }
 
@@ -69,8 +70,8 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     Cow::Owned(shown)
 }
 
-/// The inside of a quoted cell, in which no spreadsheet finds a formula: an apostrophe goes before
-/// whatever starts one. Spreadsheets that cut at semicolons start a cell there too.
+/// Escapes `text` for a quoted CSV cell. An apostrophe goes before anything that starts a formula. That includes
+/// a formula after a semicolon, because some spreadsheets start a new cell there.
 pub fn spreadsheet_text(text: &str) -> Cow<'_, str> {
     const FORMULA: [char; 8] = ['=', '+', '-', '@', '＝', '＋', '－', '＠'];
     let text = printable(text);
@@ -83,6 +84,28 @@ pub fn spreadsheet_text(text: &str) -> Cow<'_, str> {
         format!("{}{}", if is_formula { "'" } else { "" }, part.replace('"', "\"\""))
     });
     Cow::Owned(parts.collect::<Vec<_>>().join(";"))
+}
+
+/// `text`, cut to at most `most` characters.
+pub fn shortened(text: &str, most: usize) -> Cow<'_, str> {
+    match text.char_indices().nth(most.saturating_sub(1)) {
+        Some((end, _)) if text[end..].chars().nth(1).is_some() => Cow::Owned(format!("{}…", &text[..end])),
+        _ => Cow::Borrowed(text),
+    }
+}
+
+/// "1 job", "2 jobs".
+pub fn counted(count: impl Display, noun: &str) -> String {
+    let count = count.to_string();
+    format!("{count} {noun}{}", if count == "1" { "" } else { "s" })
+}
+
+/// "a, b, c, d, e, …".
+pub fn first_few(items: impl IntoIterator<Item: Display>) -> String {
+    let mut items = items.into_iter().map(|item| item.to_string());
+    let mut few: Vec<_> = items.by_ref().take(5).collect();
+    few.extend(items.next().map(|_| "…".into()));
+    few.join(", ")
 }
 
 #[cfg(test)]
@@ -100,5 +123,17 @@ mod tests {
         ] {
             assert_eq!(spreadsheet_text(name), cell);
         }
+    }
+
+    #[test]
+    fn a_terminal_obeys_nothing_in_printable_text() {
+        assert_eq!(printable("a\x1b[2Jb\r\n\u{9b}\u{202e}"), r"a\u{1b}[2Jb\r\n\u{9b}\u{202e}");
+        assert_eq!(printable("Zoë 計算"), "Zoë 計算");
+    }
+
+    #[test]
+    fn only_text_that_is_too_long_is_shortened() {
+        assert_eq!(shortened("äöüß", 4), "äöüß");
+        assert_eq!(shortened("äöüßé", 4), "äöü…");
     }
 }

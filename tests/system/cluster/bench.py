@@ -12,7 +12,7 @@ from pathlib import Path
 from . import measure, plot
 from .measure import COUNTER, NO_PLUGIN, STEP_WATTS, STOCK_IPMI, STOCK_XCC, USUAL, USUAL_RECORDING, Errors, Setup
 
-_PLOT = Path(__file__).parents[2] / "docs/bench.svg"
+_PLOT = Path(__file__).parents[3] / "docs/bench.svg"
 _EARLY = "sjoule, after a minute"
 _PARTS = {
     "usual": "the error of training loops and light steps on a node with late DCMI watts and RAPL, and the plot",

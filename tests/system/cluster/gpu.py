@@ -13,7 +13,7 @@ GPU_IDLE_WATTS = 50
 
 
 def build_library(file: Path) -> None:
-    source = Path(__file__).parents[1] / "support/nvml.c"
+    source = Path(__file__).parents[2] / "support/nvml.c"
     subprocess.run(["cc", "-shared", "-fPIC", f'-DSTAND_IN_NODE="{SETTINGS}"', source, "-o", file], check=True)
 
 

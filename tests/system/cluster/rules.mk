@@ -1,11 +1,11 @@
 # Real Slurm on simulated nodes. ARGS goes to the program: `make test-slurm ARGS=reconfigure`.
 
-SJOULE_TEST_FIRST_RELEASE ?= $(abspath $(or $(CARGO_TARGET_DIR),target))/first-release
+SJOULE_TEST_FIRST_RELEASE ?= $(TARGET)/first-release
 
 # sudo drops the environment, so the rig's own variables are passed by hand.
 AS_ROOT = $(if $(filter 0,$(shell id -u)),,sudo) env \
 	$(foreach name,$(filter SJOULE_TEST_%,$(.VARIABLES)),$(name)='$($(name))')
-RIG = $(AS_ROOT) PYTHONPATH=tests python3 -B -m
+RIG = $(AS_ROOT) PYTHONPATH=tests/system python3 -B -m
 # Whoever names a build has made it.
 RIG_BUILD = $(if $(SJOULE_TEST_BUILD),,build)
 
@@ -17,7 +17,7 @@ demo: $(RIG_BUILD)
 
 test-slurm: $(RIG_BUILD)
 	@scripts/install-deps demo
-	@tests/cluster/build-first-release '$(SJOULE_TEST_FIRST_RELEASE)'
+	@tests/system/cluster/build-first-release '$(SJOULE_TEST_FIRST_RELEASE)'
 	$(RIG) cluster.suite $(ARGS)
 
 soak: $(RIG_BUILD)

@@ -16,7 +16,7 @@ from .node import LOAD_SCRIPT, Node
 from .root import DATABASE
 from .sandbox import HEAD, Failure, Sandbox
 
-BUILD = Path(os.environ.get("SJOULE_TEST_BUILD") or Path(__file__).parents[2] / "target/release")
+BUILD = Path(os.environ.get("SJOULE_TEST_BUILD") or Path(__file__).parents[3] / "target/release")
 PLUGIN_FILE = "libacct_gather_energy_sjoule.so"
 CPUS = 256
 _PLUGIN_FOLDER = "/usr/local/lib/slurm"

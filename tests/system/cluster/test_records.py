@@ -67,7 +67,7 @@ def test_records_of_four_slurmds_add_up_to_the_jobs_figure() -> None:
         overview = json.loads(slurm.run("sjoule nodes --json"))
         assert [(node["name"], node["status"]) for node in overview["nodes"]] == [(node.name, "ok") for node in nodes]
         allocated = overview["total"]["joules"] - overview["total"]["unallocated_joules"]
-        assert abs(allocated - receipt["joules"]) <= 4 * len(nodes), f"{overview} for {receipt}"
+        _assert_agrees(receipt, allocated)
 
 
 def test_records_of_an_array_and_of_a_heterogeneous_job_add_up() -> None:

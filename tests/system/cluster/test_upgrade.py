@@ -11,7 +11,7 @@ from .jobs import SPIN, Job, check_shares
 from .node import IDLE_WATTS, Node
 from .slurm import PLUGIN_FILE, Cluster, cluster
 
-_FIRST_RELEASE = Path(os.environ.get("SJOULE_TEST_FIRST_RELEASE") or Path(__file__).parents[2] / "target/first-release")
+_FIRST_RELEASE = Path(os.environ.get("SJOULE_TEST_FIRST_RELEASE") or Path(__file__).parents[3] / "target/first-release")
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from cluster.root import slurm_root
 from cluster.sandbox import Sandbox
 from cluster.slurm import Cluster, Plugin
 
-_DIST = Path(__file__).parents[2] / "dist"
+_DIST = Path(__file__).parents[3] / "dist"
 _LEFT_BEHIND = "find /usr /etc -iname '*sjoule*'"
 
 

@@ -18,7 +18,7 @@ _RESTORE = "sjoule-power-restore.service"
 def _booted() -> Iterator[VmCluster]:
     with vm_cluster(systemd=True) as slurm:
         where = {"DESTDIR": str(slurm.sandbox.path("/")), "SLURM_PLUGIN_DIR": "/usr/local/lib/slurm"}
-        repository = Path(__file__).parents[2]
+        repository = Path(__file__).parents[3]
         subprocess.run(
             ["packaging/files", "install", BUILD],
             cwd=repository,

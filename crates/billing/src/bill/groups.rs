@@ -6,11 +6,11 @@ use std::collections::HashMap;
 use foldhash::fast::RandomState;
 use jiff::civil::Date;
 
-use super::accounts::Accounts;
-use super::sacct::{Column, Record};
 use super::sum::Sum;
+use crate::slurm::accounts::AccountTree;
+use crate::slurm::sacct::{Column, Run};
 
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum By {
     Job,
     User,
@@ -28,11 +28,14 @@ pub enum Label {
 }
 
 impl By {
+    pub const ALL: [Self; 6] =
+        [Self::Job, Self::User, Self::Account, Self::Partition, Self::Day, Self::Month];
+
     pub fn name(self) -> &'static str {
         ["job", "user", "account", "partition", "day", "month"][self as usize]
     }
 
-    pub fn column(self) -> Option<Column> {
+    pub(super) fn column(self) -> Option<Column> {
         match self {
             Self::User => Some(Column::User),
             Self::Account => Some(Column::Account),
@@ -41,12 +44,17 @@ impl By {
         }
     }
 
-    pub fn is_time(self) -> bool {
+    /// Whether rows of `by` can be shown as a tree of accounts.
+    pub fn can_nest(by: &[Self]) -> bool {
+        by.contains(&Self::Account) && !by.contains(&Self::Job)
+    }
+
+    pub(super) fn is_time(self) -> bool {
         matches!(self, Self::Day | Self::Month)
     }
 
     /// Empty for a time.
-    pub fn text<'a>(self, job: &'a Record) -> &'a str {
+    pub(super) fn text(self, job: &Run) -> &str {
         match self {
             Self::Job => &job.id,
             Self::User => &job.user,
@@ -57,7 +65,7 @@ impl By {
     }
 
     /// "2025-05-31" or "2025-05".
-    pub fn date(self, date: Option<Date>) -> String {
+    pub(super) fn date(self, date: Option<Date>) -> String {
         let mut text = date.map(|date| date.to_string()).unwrap_or_default();
         text.truncate(if self == Self::Month { "2025-05".len() } else { text.len() });
         text
@@ -87,7 +95,7 @@ impl Label {
     }
 
     /// `dates` are the row's day and month.
-    pub fn text<'a>(self, job: &'a Record, dates: &'a [String; 2]) -> &'a str {
+    pub(super) fn text<'a>(self, job: &'a Run, dates: &'a [String; 2]) -> &'a str {
         match self {
             Self::JobName => &job.name,
             Self::By(By::Day) => &dates[0],
@@ -114,18 +122,21 @@ const NAMED: [By; 3] = [By::User, By::Account, By::Partition];
 const ACCOUNT: usize = 1;
 
 /// A row of the report.
-pub struct Row<'a> {
+pub struct BillRow<'a> {
     pub labels: &'a [&'a str],
     /// With `--tree`, the accounts above the row's own, from the top down.
     pub above: &'a [String],
     pub sum: &'a Sum,
 }
 
+/// Gets each row of a bill as soon as it is final.
+pub type TakeRow<'a> = &'a mut dyn FnMut(&BillRow) -> anyhow::Result<()>;
+
 pub struct Groups {
     by: Vec<By>,
     numbers: HashMap<String, u32, RandomState>,
     names: Vec<String>,
-    /// The place of each row in `rows`. The table is sparse, so it holds no sums itself.
+    /// The place of each row in `rows`. A hash table has many empty places, so it does not hold the large sums itself.
     places: HashMap<Key, u32, RandomState>,
     rows: Vec<(Key, Sum)>,
 }
@@ -142,7 +153,7 @@ impl Groups {
     }
 
     /// The key of `job`'s rows, still without a date.
-    pub fn key(&mut self, job: &Record) -> Key {
+    pub fn key(&mut self, job: &Run) -> Key {
         Key {
             names: NAMED.map(|by| if self.by.contains(&by) { self.number(by.text(job)) } else { 0 }),
             date: None,
@@ -166,11 +177,7 @@ impl Groups {
     }
 
     /// Passes on the rows: the largest first, or in the order of their labels if those have times or a `tree`.
-    pub fn finish(
-        mut self,
-        tree: Option<&Accounts>,
-        mut take: impl FnMut(Row) -> anyhow::Result<()>,
-    ) -> anyhow::Result<()> {
+    pub fn finish(mut self, tree: Option<&AccountTree>, take: TakeRow) -> anyhow::Result<()> {
         let tree = tree.filter(|_| self.by.contains(&By::Account));
         self.places = HashMap::default();
         if let Some(tree) = tree {
@@ -207,7 +214,7 @@ impl Groups {
                 number(key, by).map_or(&*dates[usize::from(by == By::Month)], |number| &names[number])
             };
             let path = tree.and_then(|_| paths[key.names[ACCOUNT] as usize].split_last());
-            take(Row {
+            take(&BillRow {
                 labels: &by.iter().map(label).collect::<Vec<_>>(),
                 above: path.map_or(&[], |(_, above)| above),
                 sum,

@@ -1,283 +1,291 @@
-//! Decides which runs are billed and with what energy, and keeps the sums. Of each job it keeps almost nothing.
+//! A bill: the energy, carbon and cost of the runs in a period, summed into rows.
+//!
+//! It keeps almost nothing of each run, so its memory hardly grows with their number.
+
+mod groups;
+mod largest;
+mod repeats;
+mod sharing;
+mod sum;
+mod summary;
+mod terms;
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
 use anyhow::Context;
 use jiff::Timestamp;
-use jiff::civil::Date;
 
-use super::accounts::Accounts;
-use super::groups::{By, Groups, Label, Row};
-use super::recorded::{Part, Recorded};
-use super::sacct::Record;
-use super::sharing::Sharing;
-use super::split::{Portion, Split, Splitter};
-use super::sum::{Amounts, Repeats, RunEnergy, Sum};
-use super::summary::{Reconciliation, Summary};
-use super::table::Largest;
-use super::{Arguments, Sink};
+use self::groups::Groups;
+pub use self::groups::{BillRow, By, Label, TakeRow};
+pub use self::largest::{Kept, Largest};
+use self::repeats::Repeats;
+use self::sharing::Sharing;
+pub use self::sum::Sum;
+pub use self::summary::{BillSummary, Details, Examples, Reconciliation};
+pub use self::terms::{BillTerms, Cluster};
+use crate::pricing::{Portion, Portions, PricedEnergy, Pricing, UsagePart};
+use crate::records::{RecordedRun, RunRecords};
+use crate::run_energy::{FigureSource, NoEnergy, run_energy};
+use crate::slurm::sacct::Run;
+use crate::time::BillingPeriod;
 
 /// How many jobs a statement lists.
 const LARGEST_JOBS: usize = 15;
 
-/// What is known of the site.
-pub struct Site<'a> {
-    pub cluster: Option<String>,
-    /// Whether `EnergyAttribution=share` is set now.
-    pub has_shares: bool,
-    pub tree: Option<Accounts>,
-    pub records: Option<Recorded<'a>>,
-}
-
-/// What only a statement shows.
-pub struct Details {
-    pub days: BTreeMap<Date, Amounts>,
-    pub largest_jobs: Largest,
-}
-
-pub struct Bill<'a, 's> {
-    arguments: &'a Arguments,
-    splitter: Splitter<'a>,
-    site: Site<'a>,
+pub struct Bill<'a> {
+    terms: &'a BillTerms,
+    cluster: &'a Cluster,
+    pricing: Pricing<'a>,
+    records: Option<RunRecords<'a>>,
     labels: Vec<Label>,
-    sink: &'s mut Sink<'a>,
     groups: Groups,
     repeats: Repeats,
     sharing: Sharing,
-    /// Kept to the end, because a later export may have the finished run.
-    running: Vec<Record<'static>>,
-    /// Whether each account that has come so far is billed.
+    /// They are billed last, because a later file may have the finished run.
+    running: Vec<Run>,
+    /// For each account that has come so far, whether it is billed.
     billed_accounts: HashMap<String, bool>,
-    /// Kept between jobs for its memory.
-    split: Split,
     /// From the first start to the last end of the billed runs.
     extent: Option<Range<Timestamp>>,
+    /// The billed joules that were used outside the period.
     outside_joules: u64,
     /// What the records hold of the billed runs in the period.
     claimed_joules: f64,
-    idle_gpus: HashMap<String, Amounts>,
-    summary: Summary,
-    details: Option<Details>,
+    idle_gpus: HashMap<String, PricedEnergy>,
+    summary: BillSummary,
 }
 
-impl<'a, 's> Bill<'a, 's> {
-    pub fn new(
-        arguments: &'a Arguments,
-        splitter: Splitter<'a>,
-        site: Site<'a>,
-        sink: &'s mut Sink<'a>,
-    ) -> Self {
+impl<'a> Bill<'a> {
+    pub fn new(terms: &'a BillTerms, cluster: &'a Cluster) -> Self {
         let details = || Details { days: BTreeMap::new(), largest_jobs: Largest::new(LARGEST_JOBS, false) };
         Self {
-            arguments,
-            splitter,
-            site,
-            labels: Label::all(&arguments.by),
-            sink,
-            groups: Groups::new(&arguments.by),
+            terms,
+            cluster,
+            pricing: terms.pricing(),
+            records: cluster.records.as_ref().map(|dir| RunRecords::new(dir, terms.pricing(), None)),
+            labels: Label::all(&terms.by),
+            groups: Groups::new(&terms.by),
             repeats: Repeats::default(),
             sharing: Sharing::default(),
             running: Vec::new(),
             billed_accounts: HashMap::new(),
-            split: Split::default(),
             extent: None,
             outside_joules: 0,
             claimed_joules: 0.0,
             idle_gpus: HashMap::new(),
-            summary: Summary::default(),
-            details: arguments.html.is_some().then(details),
+            summary: BillSummary { details: terms.has_details.then(details), ..BillSummary::default() },
         }
     }
 
-    pub fn add(&mut self, job: &Record) -> anyhow::Result<()> {
-        if job.is_running == Some(true) {
-            self.running.push(job.clone().into_owned());
+    /// Bills `run` if the terms include it. In a bill by job, its rows go to `take_row` at once.
+    pub fn add(&mut self, run: &Run, take_row: TakeRow) -> anyhow::Result<()> {
+        if run.never_started && run.joules <= Some(0) {
             return Ok(());
         }
-        self.add_run(job)
+        if run.is_running == Some(true) {
+            // Its finished steps do not show what it has used in the period.
+            self.running.push(Run { steps: Vec::new(), ..run.clone() });
+            return Ok(());
+        }
+        self.bill(run, take_row)
     }
 
-    fn add_run(&mut self, job: &Record) -> anyhow::Result<()> {
-        let is_wanted = self.is_in_period(job) && self.has_wanted_owner(job);
-        if !is_wanted {
-            self.note_sharing(job, false, &[]);
-            return Ok(());
-        }
-        let mut energy = RunEnergy::of(job, f64::from(self.arguments.max_watts));
-        if !self.repeats.is_new(job, energy != RunEnergy::Missing) {
-            return Ok(());
-        }
-        let parts = self.take_records(job);
-        let recorded_joules = parts.iter().map(|part| part.usage.joules).sum::<f64>().round() as u64;
-        // Without an end, the run may have gone on. After a change of size, the last row has all the energy.
-        let has_ended = job.is_running == Some(false) && !job.is_resized;
-        if energy == RunEnergy::Missing
-            && recorded_joules > 0
-            && (has_ended || self.splitter.prorate && job.is_running == Some(true))
-        {
-            energy = RunEnergy::Joules(recorded_joules);
-            self.repeats.is_new(job, true);
-            self.summary.from_records.add(&job.id);
-        }
-        match energy {
-            RunEnergy::Joules(_) => self.note_sharing(job, true, &parts),
-            RunEnergy::Impossible => self.summary.impossible.add(&job.id),
-            RunEnergy::Missing if self.splitter.prorate && job.is_running == Some(true) => {
-                self.summary.unfinished.add(&job.id)
+    /// Gives the remaining rows to `take_row`. `now` is set if the runs came straight from sacct.
+    pub fn finish(mut self, now: Option<Timestamp>, take_row: TakeRow) -> anyhow::Result<BillSummary> {
+        for mut run in std::mem::take(&mut self.running) {
+            run.end = now.or(run.end).max(run.start);
+            if !self.repeats.has_seen(&run) {
+                self.bill(&run, take_row)?;
             }
-            RunEnergy::Missing => {}
         }
-        self.split(job, energy, &parts).with_context(|| format!("job {}", job.id))?;
-        self.add_to_sums(job, energy)
-    }
-
-    fn is_in_period(&self, job: &Record) -> bool {
-        let period = self.splitter.calendar.period;
-        match (self.splitter.prorate, job.is_running) {
-            _ if period.since.is_none() && period.until.is_none() => true,
-            (true, _) => job.span().is_some_and(|span| period.overlaps(&span)),
-            (false, Some(true)) => false,
-            (false, _) => job.end.is_some_and(|end| period.contains(end)),
-        }
-    }
-
-    fn has_wanted_owner(&mut self, job: &Record) -> bool {
-        let Arguments { user, account, .. } = self.arguments;
-        if !user.is_empty() && !user.iter().any(|name| *name == job.user) {
-            return false;
-        }
-        account.is_empty()
-            || self.billed_accounts.get(&*job.account).copied().unwrap_or_else(|| {
-                let is_billed = match &self.site.tree {
-                    Some(tree) => !tree.path(&job.account).is_empty(),
-                    None => account.iter().any(|name| name.eq_ignore_ascii_case(&job.account)),
-                };
-                *self.billed_accounts.entry(job.account.to_string()).or_insert(is_billed)
-            })
-    }
-
-    fn take_records(&mut self, job: &Record) -> Vec<Part> {
-        let is_local = job.cluster.is_empty()
-            || self.site.cluster.as_ref().is_none_or(|name| name.eq_ignore_ascii_case(&job.cluster));
-        let Some(records) = self.site.records.as_mut().filter(|_| is_local) else { return Vec::new() };
-        let Some((number, span)) = job.number.zip(job.span()) else {
-            self.summary.unmatched.add(&job.id);
-            return Vec::new();
+        let reconciliation = self.reconciliation();
+        let mut idle_gpus = Vec::from_iter(self.idle_gpus);
+        idle_gpus.sort_by(|one, other| (other.1.joules, &one.0).cmp(&(one.1.joules, &other.0)));
+        let has_jobs = |name: &&String| {
+            self.terms.tree.is_some()
+                || self.billed_accounts.keys().any(|seen| seen.eq_ignore_ascii_case(name))
         };
-        records.take(number, &span)
+        let mut summary = BillSummary {
+            reconciliation,
+            idle_gpus,
+            repeats: self.repeats.count,
+            idle_accounts: self.terms.accounts.iter().filter(|name| !has_jobs(name)).cloned().collect(),
+            record_problems: self.records.map(|records| records.problems.messages()).unwrap_or_default(),
+            ..self.summary
+        };
+        summary.details.iter_mut().for_each(|details| details.largest_jobs.trim());
+        drop(self.repeats);
+        self.groups.finish(self.terms.tree.as_ref(), take_row)?;
+        Ok(summary)
     }
 
-    /// The records know how a job was charged. For a job that has none, the present setting must do.
-    fn note_sharing(&mut self, job: &Record, is_billed: bool, parts: &[Part]) {
-        if parts.iter().any(|part| part.usage.is_overcharged) {
-            self.summary.overcharged.add(&job.id);
-        }
-        if !self.site.has_shares {
-            self.sharing.add(job, is_billed && parts.is_empty(), |id| self.summary.sharing.add(id));
-        }
-    }
-
-    fn split(&mut self, job: &Record, energy: RunEnergy, parts: &[Part]) -> anyhow::Result<()> {
-        let (joules, parts) =
-            if let RunEnergy::Joules(joules) = energy { (joules, parts) } else { (0, &[][..]) };
-        let Some(span) = job.span() else {
-            let day = job.end.and_then(|end| self.splitter.calendar.day(end));
-            self.split.portions = vec![Portion { day, amounts: Amounts { joules, ..Amounts::default() } }];
+    fn bill(&mut self, run: &Run, take_row: TakeRow) -> anyhow::Result<()> {
+        let is_in_period = self.is_in_period(run);
+        if !(is_in_period && self.has_wanted_owner(run)) {
+            if is_in_period {
+                // Its records are read with those of the billed runs, and would fill the memory.
+                self.take_records(run);
+            }
+            self.note_sharing(run, false, &[]);
             return Ok(());
-        };
-        self.splitter.split(joules, &span, parts, &mut self.split)?;
-        self.outside_joules = self.outside_joules.saturating_add(self.split.outside_joules);
-        let inside = parts.iter().filter(|part| self.splitter.calendar.period.contains(part.span.start));
-        self.claimed_joules += inside.map(|part| part.usage.joules).sum::<f64>();
-        let extent = self.extent.get_or_insert(span.clone());
-        *extent = extent.start.min(span.start)..extent.end.max(span.end);
+        }
+        if !self.repeats.is_new(run, run.joules > Some(0) || !run.steps.is_empty()) {
+            return Ok(());
+        }
+        let recorded = self.take_records(run).unwrap_or_else(|| {
+            self.summary.unmatched.add(&run.id);
+            RecordedRun::default()
+        });
+        let energy = run_energy(run, &recorded, self.terms.max_watts);
+        let parts = if energy.is_ok() { recorded.parts() } else { Vec::new() };
+        match energy.map(|energy| energy.source) {
+            Ok(FigureSource::Slurm) => {}
+            Ok(FigureSource::Records) => {
+                self.repeats.note_energy(run);
+                self.summary.from_records.add(&run.id);
+            }
+            Ok(FigureSource::Steps) => self.summary.from_steps.add(&run.id),
+            Err(NoEnergy::Impossible) => self.summary.impossible.add(&run.id),
+            Err(NoEnergy::Missing) if self.terms.prorate && run.is_running == Some(true) => {
+                self.summary.unfinished.add(&run.id);
+            }
+            Err(NoEnergy::Missing) => {}
+        }
+        if energy.is_ok() {
+            self.note_sharing(run, true, &parts);
+        }
+        let joules = energy.map_or(0, |energy| energy.joules);
+        let portions = self.price(run, joules, parts).with_context(|| format!("job {}", run.id))?;
+        self.add_to_rows(run, energy.err(), &portions, take_row)?;
+        self.add_to_summary(run, energy.err(), &portions);
         Ok(())
     }
 
-    /// Adds the job that has just been split to the total and to its rows. It counts once in each.
-    fn add_to_sums(&mut self, job: &Record, energy: RunEnergy) -> anyhow::Result<()> {
-        let sum_of = |portions: &[Portion]| {
-            let mut amounts = Amounts::default();
-            portions.iter().for_each(|portion| amounts += portion.amounts);
-            Sum::of(energy, amounts)
-        };
-        let (by, portions) = (&self.arguments.by, &self.split.portions);
-        let whole = sum_of(portions);
-        self.summary.total += whole;
+    fn is_in_period(&self, run: &Run) -> bool {
+        let period = self.terms.period;
+        match (self.terms.prorate, run.is_running) {
+            _ if period == BillingPeriod::default() => true,
+            (true, _) => run.span().is_some_and(|span| period.overlaps(&span)),
+            (false, Some(true)) => false,
+            (false, _) => run.end.is_some_and(|end| period.contains(end)),
+        }
+    }
 
+    fn has_wanted_owner(&mut self, run: &Run) -> bool {
+        let BillTerms { users, accounts, tree, .. } = self.terms;
+        if !users.is_empty() && !users.iter().any(|name| run.user == name) {
+            return false;
+        }
+        accounts.is_empty()
+            || self.billed_accounts.get(&*run.account).copied().unwrap_or_else(|| {
+                let is_billed = match tree {
+                    Some(tree) => !tree.path(&run.account).is_empty(),
+                    None => accounts.iter().any(|name| name.eq_ignore_ascii_case(&run.account)),
+                };
+                *self.billed_accounts.entry(run.account.to_string()).or_insert(is_billed)
+            })
+    }
+
+    /// `None` if the input lacks what is needed to find them.
+    fn take_records(&mut self, run: &Run) -> Option<RecordedRun> {
+        let is_local = run.cluster.is_empty()
+            || self.cluster.name.as_ref().is_none_or(|name| name.eq_ignore_ascii_case(&run.cluster));
+        // A run that is billed at its end has nothing to pay until then.
+        let is_due = self.terms.prorate || run.is_running != Some(true);
+        let records = self.records.as_mut().filter(|_| is_local && is_due);
+        records.map_or(Some(RecordedRun::default()), |records| records.take(run))
+    }
+
+    /// The records show how a run was charged. For a run that has none, the present setting is assumed.
+    fn note_sharing(&mut self, run: &Run, is_billed: bool, parts: &[UsagePart]) {
+        if parts.iter().any(|part| part.usage.is_overcharged) {
+            self.summary.overcharged.add(&run.id);
+        }
+        if !self.cluster.has_shares {
+            self.sharing.add(run, is_billed && parts.is_empty(), |id| self.summary.sharing.add(id));
+        }
+    }
+
+    /// Prices the run, and adds it to the figures of the reconciliation.
+    fn price(&mut self, run: &Run, joules: u64, mut parts: Vec<UsagePart>) -> anyhow::Result<Portions> {
+        if self.terms.prorate && run.before_resize.is_some() {
+            // A later period's bill sees only the job's last row, and both bills must spread it alike.
+            parts.retain(|part| Some(part.span.end) > run.start);
+        }
+        let Some(span) = (if self.terms.prorate { run.span() } else { run.whole_span() }) else {
+            let day = run.end.and_then(|end| self.pricing.calendar.day(end));
+            return Ok(Portions::from_elem(
+                Portion { day, amounts: PricedEnergy { joules, ..PricedEnergy::default() } },
+                1,
+            ));
+        };
+        let priced = self.pricing.price(joules, &span, &parts)?;
+        self.outside_joules = self.outside_joules.saturating_add(priced.outside_joules);
+        let inside = parts.iter().filter(|part| self.terms.period.contains(part.span.start));
+        self.claimed_joules += inside.map(|part| part.usage.joules).sum::<f64>();
+        let extent = self.extent.get_or_insert(span.clone());
+        *extent = extent.start.min(span.start)..extent.end.max(span.end);
+        Ok(priced.portions)
+    }
+
+    /// The run counts once in each row in which it has a portion.
+    fn add_to_rows(
+        &mut self,
+        run: &Run,
+        lacks: Option<NoEnergy>,
+        portions: &[Portion],
+        take_row: TakeRow,
+    ) -> anyhow::Result<()> {
+        let by = &self.terms.by;
         let date = |portion: &Portion| match (by.contains(&By::Day), by.contains(&By::Month)) {
             (false, true) => portion.day.map(|day| day.first_of_month()),
             (by_day, _) => portion.day.filter(|_| by_day),
         };
-        let key = (!by.contains(&By::Job)).then(|| self.groups.key(job));
+        let key = (!by.contains(&By::Job)).then(|| self.groups.key(run));
         for portions in portions.chunk_by(|one, next| date(one) == date(next)) {
-            let (date, sum) = (date(&portions[0]), sum_of(portions));
+            let (date, sum) = (
+                date(&portions[0]),
+                Sum::of_run(lacks, portions.iter().map(|portion| portion.amounts).sum()),
+            );
             match key {
                 Some(key) => self.groups.add(key.on(date), sum),
                 None => {
                     let dates = [By::Day, By::Month].map(|of| of.date(date));
-                    let labels: Vec<_> = self.labels.iter().map(|label| label.text(job, &dates)).collect();
-                    self.sink.row(&Row { labels: &labels, above: &[], sum: &sum })?;
+                    let labels: Vec<_> = self.labels.iter().map(|label| label.text(run, &dates)).collect();
+                    take_row(&BillRow { labels: &labels, above: &[], sum: &sum })?;
                 }
             }
-        }
-
-        if let Some(idle) =
-            whole.amounts.recorded.map(|recorded| recorded.idle_gpu_joules).filter(|&joules| joules >= 1.0)
-        {
-            // At rates that vary, idle energy is priced at the job's mean.
-            let charge = whole.amounts.charge.scaled(idle / whole.amounts.joules.max(1) as f64);
-            let amounts = Amounts { joules: idle.round() as u64, charge, recorded: None };
-            *self.idle_gpus.entry(self.arguments.owner().text(job).to_owned()).or_default() += amounts;
-        }
-        if let Some(details) = self.details.as_mut().filter(|_| whole.jobs > 0) {
-            for (day, amounts) in portions.iter().filter_map(|portion| Some((portion.day?, portion.amounts)))
-            {
-                *details.days.entry(day).or_default() += amounts;
-            }
-            let labels: [&str; 4] = [&job.id, &job.name, &job.user, &job.account];
-            details.largest_jobs.offer(&Row { labels: &labels, above: &[], sum: &whole });
         }
         Ok(())
     }
 
-    /// Passes on the rows that are still held. `now` is set if the jobs come straight from sacct.
-    pub fn finish(mut self, now: Option<Timestamp>) -> anyhow::Result<(Summary, Option<Details>)> {
-        for mut job in std::mem::take(&mut self.running) {
-            job.end = now.or(job.end).max(job.start);
-            if !self.repeats.has_seen(&job) {
-                self.add_run(&job)?;
+    fn add_to_summary(&mut self, run: &Run, lacks: Option<NoEnergy>, portions: &[Portion]) {
+        let whole = Sum::of_run(lacks, portions.iter().map(|portion| portion.amounts).sum());
+        self.summary.total += whole;
+        let idle_gpu_joules = whole.amounts.breakdown.map_or(0.0, |breakdown| breakdown.idle_gpu_joules);
+        if idle_gpu_joules >= 1.0 {
+            // At rates that vary, idle energy is priced at the run's mean.
+            let charge = whole.amounts.charge.scaled(idle_gpu_joules / whole.amounts.joules.max(1) as f64);
+            let amounts = PricedEnergy { joules: idle_gpu_joules.round() as u64, charge, breakdown: None };
+            *self.idle_gpus.entry(self.terms.gpu_owner().text(run).to_owned()).or_default() += amounts;
+        }
+        if let Some(details) = self.summary.details.as_mut().filter(|_| whole.jobs > 0) {
+            for (day, amounts) in portions.iter().filter_map(|portion| Some((portion.day?, portion.amounts)))
+            {
+                *details.days.entry(day).or_default() += amounts;
             }
+            let labels: [&str; 4] = [&run.id, &run.name, &run.user, &run.account];
+            details.largest_jobs.offer(&BillRow { labels: &labels, above: &[], sum: &whole });
         }
-        self.summary.reconciliation = self.reconciliation();
-        self.summary.repeats = self.repeats.count;
-        self.summary.idle_gpus = self.idle_gpus.into_iter().collect();
-        self.summary.idle_gpus.sort_by(|one, other| (other.1.joules, &one.0).cmp(&(one.1.joules, &other.0)));
-        self.summary.record_problems =
-            self.site.records.map(|records| records.problems.messages()).unwrap_or_default();
-        if self.site.tree.is_none() {
-            let has_jobs =
-                |name: &&String| self.billed_accounts.keys().any(|seen| seen.eq_ignore_ascii_case(name));
-            self.summary.idle_accounts =
-                self.arguments.account.iter().filter(|name| !has_jobs(name)).cloned().collect();
-        }
-        drop(self.repeats);
-        self.groups.finish(self.site.tree.as_ref(), |row| self.sink.row(&row))?;
-        Ok((self.summary, self.details))
     }
 
     fn reconciliation(&mut self) -> Option<Reconciliation> {
-        let (period, extent) = (self.splitter.calendar.period, self.extent.as_ref());
+        let (period, extent) = (self.terms.period, self.extent.as_ref());
         let since = period.since.or(extent.map(|extent| extent.start))?;
         let until = period.until.or(extent.map(|extent| extent.end))?;
-        let (nodes, span) = self.site.records.as_mut()?.node_sums(&(since..until.max(since)))?;
-        Some(Reconciliation::new(
-            span,
-            &nodes,
-            self.summary.total.amounts.joules,
-            self.outside_joules,
-            self.claimed_joules,
-        ))
+        let (nodes, span) = self.records.as_mut()?.node_sums(&(since..until.max(since)))?;
+        let billed = self.summary.total.amounts.joules;
+        Some(Reconciliation::new(span, &nodes, billed, self.outside_joules, self.claimed_joules))
     }
 }

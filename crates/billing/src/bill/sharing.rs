@@ -7,8 +7,8 @@ use std::num::NonZeroU32;
 
 use foldhash::quality::RandomState;
 
-use super::sacct::Record;
-use crate::tool::hostlist;
+use crate::slurm::hostlist;
+use crate::slurm::sacct::Run;
 
 /// sacct lists jobs nearly in the order of their starts, so the last few on a node show most sharing.
 const REMEMBERED: usize = 8;
@@ -24,19 +24,19 @@ pub struct Sharing {
     by_node: HashMap<u64, [Seen; REMEMBERED], RandomState>,
 }
 
-/// It is small, so that all of a node's stay in the cache.
+/// A run on a node. It is small, so that the table fits the CPU's cache.
 #[derive(Clone, Copy, Default)]
 struct Seen {
     /// In Unix seconds.
     start: u32,
     end: u32,
-    /// The number of a billed job that is not yet known to share, if it runs on this node alone.
+    /// The job's number, if it is billed, has only this node, and has not yet been found to share it.
     uncounted: Option<NonZeroU32>,
 }
 
 impl Sharing {
-    /// Notes `job`, and tells `found` of each billed job that is now known to have shared a node.
-    pub fn add(&mut self, job: &Record, is_billed: bool, mut found: impl FnMut(&dyn Display)) {
+    /// Remembers `job`, and calls `found` for each billed job that is now known to have shared a node.
+    pub fn add(&mut self, job: &Run, is_billed: bool, mut found: impl FnMut(&dyn Display)) {
         let seconds = [job.start, job.end].map(|time| u32::try_from(time?.as_second()).ok());
         let [Some(start), Some(end)] = seconds else { return };
         // While a job is suspended, another has its node.

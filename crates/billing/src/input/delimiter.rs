@@ -10,13 +10,13 @@ pub type Cells<'a> = Vec<Cow<'a, [u8]>>;
 #[derive(Clone, Debug)]
 pub struct Delimiter {
     pub bytes: Vec<u8>,
-    /// For the lines of a spreadsheet, which has a delimiter of one byte.
+    /// Reads quoted cells. Only spreadsheets quote, and their delimiter is always one byte.
     csv: Option<Box<RefCell<csv_core::Reader>>>,
 }
 
 impl Delimiter {
     pub fn new(bytes: Vec<u8>) -> Self {
-        // No text has a zero byte, so a line break in a name does not end the record.
+        // End a record at a zero byte, which no text has, so that a cell can hold a line break.
         let end = csv_core::Terminator::Any(0);
         let csv = (bytes.len() == 1)
             .then(|| csv_core::ReaderBuilder::new().delimiter(bytes[0]).terminator(end).build());

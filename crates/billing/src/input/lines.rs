@@ -4,12 +4,11 @@ use std::io::{self, BufRead, BufReader, Read};
 
 use anyhow::{bail, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
+use sjoule_node::text::foreign_format;
 
-use crate::text::foreign_format;
-
-/// Slurm allows a submit line of 1 MiB. Anything much longer is damage, and is not to fill the memory.
+/// Slurm allows a submit line of 1 MiB. A much longer line is damage, and must not fill the memory.
 const LONGEST_RECORD: usize = 2 << 20;
-/// This much of the start shows how the file writes line ends, numbers and dates.
+/// This many bytes from the start show how the file writes line ends, numbers and dates.
 const SAMPLE: u64 = 256 << 10;
 
 /// Lines that end in LF, CRLF or CR.
@@ -18,14 +17,15 @@ pub struct Lines<'a> {
     end: u8,
     /// What the file should be, such as "a trace".
     content: &'static str,
-    /// Of the line last read, from 1.
+    /// The number of the last line that was read, from 1.
     pub number: u64,
     /// Whether that line had a line end.
     pub had_end: bool,
 }
 
 impl<'a> Lines<'a> {
-    /// Also gives a copy of the start of `input`. A byte order mark may say that it is in UTF-16.
+    /// Also returns a copy of the first lines. UTF-16 with a byte order mark is turned into UTF-8. All other
+    /// bytes stay as they are, for [`decode`](super::decode).
     pub fn of(input: impl Read + 'a, content: &'static str) -> anyhow::Result<(Self, Vec<u8>)> {
         let mut input = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input);
         let mut sample = Vec::new();
@@ -45,13 +45,13 @@ impl<'a> Lines<'a> {
         ))
     }
 
-    /// Puts the next line in `line`, or says that there is none.
+    /// Puts the next line in `line`. Returns false at the end of the input.
     pub fn replace(&mut self, line: &mut Vec<u8>) -> anyhow::Result<bool> {
         line.clear();
         self.append(line)
     }
 
-    /// Continues `line` with the next one, or says that there is none.
+    /// Adds a line break and the next line to `line`. Returns false at the end of the input.
     pub fn extend(&mut self, line: &mut Vec<u8>) -> anyhow::Result<bool> {
         line.push(b'\n');
         self.append(line)
@@ -66,6 +66,10 @@ impl<'a> Lines<'a> {
             line.pop();
         }
         self.had_end = line.len() < before + length;
+        // Files that were joined with `cat` each keep their byte order mark.
+        if let Some(rest) = line[before..].strip_prefix("\u{feff}".as_bytes()) {
+            line.drain(before..line.len() - rest.len());
+        }
         Ok(length > 0)
     }
 }

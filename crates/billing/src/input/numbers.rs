@@ -1,7 +1,5 @@
 //! Numbers with a decimal point or a decimal comma, and with or without groups of thousands.
 
-use crate::tool::quantity::ungrouped;
-
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 pub enum BadNumber {
     #[error("it should be a number")]
@@ -18,21 +16,26 @@ pub fn is_missing(cell: &str) -> bool {
 }
 
 pub fn is_number(cell: &str) -> bool {
-    read(cell, None) != Err(BadNumber::Unreadable)
+    plain(cell, None) != Err(BadNumber::Unreadable)
 }
 
 /// The decimal mark that `cell` proves its file to use, if it does.
 pub fn decimal_mark(cell: &str) -> Option<char> {
-    match ['.', ','].map(|mark| read_with(cell, mark)) {
+    match ['.', ','].map(|mark| plain_with(cell, mark)) {
         [Some(_), None] => Some('.'),
         [None, Some(_)] => Some(','),
         _ => None,
     }
 }
 
-/// `mark` is the file's decimal mark, which decides only what could be read in two ways, such as `1.080`.
+/// `mark` is the file's decimal mark. It is used only if `cell` can be read in two ways, such as `1.080`.
 pub fn read(cell: &str, mark: Option<char>) -> Result<f64, BadNumber> {
-    match ['.', ','].map(|mark| read_with(cell, mark)) {
+    plain(cell, mark)?.parse().map_err(|_| BadNumber::Unreadable)
+}
+
+/// The number that [`read`] finds, with all its digits: `-1080.50` for `−1.080,50 €`.
+pub fn plain(cell: &str, mark: Option<char>) -> Result<String, BadNumber> {
+    match ['.', ','].map(|mark| plain_with(cell, mark)) {
         [Some(point), Some(comma)] if point != comma => {
             mark.map(|mark| if mark == '.' { point } else { comma }).ok_or(BadNumber::Ambiguous)
         }
@@ -40,7 +43,8 @@ pub fn read(cell: &str, mark: Option<char>) -> Result<f64, BadNumber> {
     }
 }
 
-fn read_with(cell: &str, mark: char) -> Option<f64> {
+/// `None` if `cell` is no finite number when its decimal mark is `mark`.
+fn plain_with(cell: &str, mark: char) -> Option<String> {
     let cell = cell.replace(['€', '$', '£'], "");
     let negative = cell.trim().strip_prefix(['-', '−', '–']);
     // Accountants put a negative number in brackets.
@@ -48,15 +52,24 @@ fn read_with(cell: &str, mark: char) -> Option<f64> {
     let unsigned = negative.unwrap_or(&cell).trim();
     let (whole, fraction) = unsigned.split_once(mark).unwrap_or((unsigned, ""));
     let digits = ungrouped(whole).unwrap_or_else(|| whole.to_owned());
-    if digits.contains(['.', ','])
-        || digits.starts_with('-')
-        || !unsigned.contains(|c: char| c.is_ascii_digit())
-    {
-        return None;
-    }
+    let sign = if negative.is_some() { "-" } else { "" };
     let point = if fraction.is_empty() { "" } else { "." };
-    let value = format!("{digits}{point}{fraction}").parse::<f64>().ok().filter(|value| value.is_finite())?;
-    Some(if negative.is_some() { -value } else { value })
+    let plain = [sign, &digits, point, fraction].concat();
+    (!digits.contains('.') && plain.parse().is_ok_and(f64::is_finite)).then_some(plain)
+}
+
+/// The digits of a whole number in groups of three, such as `7,200,000` or `7 200 000`.
+pub fn ungrouped(text: &str) -> Option<String> {
+    let separator = text.chars().find(|c| [',', '.', '\'', '’', ' ', '\u{a0}', '\u{202f}'].contains(c))?;
+    let fits = |(index, group): (usize, &str)| {
+        let shaped = if index == 0 {
+            (1..=3).contains(&group.len()) && !group.starts_with('0')
+        } else {
+            group.len() == 3
+        };
+        shaped && group.bytes().all(|byte| byte.is_ascii_digit())
+    };
+    text.split(separator).enumerate().all(fits).then(|| text.replace(separator, ""))
 }
 
 #[cfg(test)]

@@ -34,7 +34,7 @@ const DATES: [&str; 11] = [
 const DAY_FIRST: [&str; 3] = ["%d/%m/%y", "%d/%m/%Y", "%d-%m-%Y"];
 const MONTH_FIRST: [&str; 3] = ["%m/%d/%y", "%m/%d/%Y", "%m-%d-%Y"];
 const CLOCKS: [&str; 4] = ["%H:%M", "%H:%M:%S%.f", "%I:%M %p", "%I:%M:%S %p"];
-/// A year outside these is a misreading.
+/// A year outside these means that the text was misread.
 const YEARS: std::ops::RangeInclusive<i16> = 1970..=2200;
 
 /// A time on the clock, with its offset from UTC if the text gave one.

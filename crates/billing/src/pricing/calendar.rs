@@ -1,4 +1,4 @@
-//! Where a report cuts time: at the ends of its period, and at local midnights.
+//! Where a bill cuts time: at the ends of its period, and at local midnights.
 
 use std::ops::Range;
 
@@ -6,13 +6,12 @@ use jiff::Timestamp;
 use jiff::civil::Date;
 use jiff::tz::TimeZone;
 
-use crate::tool::period::Period;
+use crate::time::{BillingPeriod, TimeRange};
 
-#[derive(Clone)]
 pub struct Calendar {
-    pub period: Period,
+    pub period: BillingPeriod,
     pub zone: TimeZone,
-    /// Whether the report needs to know each day's energy.
+    /// Whether the bill needs to know each day's energy.
     pub has_days: bool,
 }
 
@@ -26,23 +25,24 @@ impl Calendar {
     pub fn next_cut(&self, time: Timestamp) -> Option<Timestamp> {
         let midnight =
             self.day(time).and_then(|day| self.zone.to_timestamp(day.tomorrow().ok()?.into()).ok());
-        midnight.filter(|&midnight| midnight > time).into_iter().chain(self.period.next_end(time)).min()
+        [midnight, self.period.since, self.period.until].into_iter().flatten().filter(|&cut| cut > time).min()
     }
 
     /// `span` in parts that no cut divides, each with its fraction of the whole. An instant is one part.
     pub fn parts(&self, span: Range<Timestamp>) -> impl Iterator<Item = (Range<Timestamp>, f64)> {
-        let length = span.end.duration_since(span.start);
-        let part = move |start| start..self.next_cut(start).map_or(span.end, |cut| cut.min(span.end));
-        let parts = std::iter::successors(Some(part(span.start)), move |last| {
-            (last.end < span.end).then(|| part(last.end))
-        });
+        let Range { start, end } = span;
+        let part = move |start| start..self.next_cut(start).map_or(end, |cut| cut.min(end));
+        let parts =
+            std::iter::successors(Some(part(start)), move |last| (last.end < end).then(|| part(last.end)));
         parts.map(move |part| {
-            let fraction = if length.is_zero() {
-                1.0
-            } else {
-                part.end.duration_since(part.start).div_duration_f64(length)
-            };
+            let fraction = if part == span { 1.0 } else { span.fraction_within(&part) };
             (part, fraction)
         })
+    }
+
+    /// The fraction of `span` that lies in the period.
+    pub fn fraction_in_period(&self, span: &Range<Timestamp>) -> f64 {
+        let BillingPeriod { since, until } = self.period;
+        span.fraction_within(&(since.unwrap_or(Timestamp::MIN)..until.unwrap_or(Timestamp::MAX)))
     }
 }

@@ -1,39 +1,50 @@
-//! Splits a run's energy over time, and prices what falls in the period.
+//! Spreads a run's energy over its time, and prices it. Receipts and bills both use it.
+
+mod amounts;
+mod calendar;
+mod parts;
 
 use std::ops::Range;
 
 use jiff::civil::Date;
+use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
+use smallvec::{SmallVec, smallvec};
 
-use super::calendar::Calendar;
-use super::recorded::{Part, Usage};
-use super::sum::{Amounts, Recorded};
-use crate::tool::rates::{Charge, Rates};
+pub use self::amounts::{Breakdown, PricedEnergy, PricedFigures};
+pub(crate) use self::calendar::Calendar;
+use self::parts::Usage;
+pub(crate) use self::parts::{UsagePart, power};
+use crate::rates::{Charge, Rates};
+use crate::time::{BillingPeriod, TimeRange};
 
-/// Records that leave out less of a run than this are taken as complete.
+/// A shorter gap in a run's records is ignored.
 const SHORTEST_GAP: SignedDuration = SignedDuration::from_secs(60);
 
-/// What a run is billed for one day, or for the whole period if days do not matter.
-#[derive(Clone, Copy, Debug)]
-pub struct Portion {
-    pub day: Option<Date>,
-    pub amounts: Amounts,
-}
-
-/// A run's bill.
-#[derive(Debug, Default)]
-pub struct Split {
-    /// In the order of time.
-    pub portions: Vec<Portion>,
-    /// Of the joules that are billed, those that were used outside the period.
-    pub outside_joules: u64,
-}
-
-pub struct Splitter<'a> {
-    pub calendar: &'a Calendar,
+pub(crate) struct Pricing<'a> {
+    pub calendar: Calendar,
     pub rates: &'a Rates,
     /// Whether a run is billed when it used its energy. Otherwise all of it is billed at its end.
     pub prorate: bool,
+}
+
+/// What a run is billed.
+#[derive(Debug, Default)]
+pub(crate) struct PricedRun {
+    /// In the order of time.
+    pub portions: Portions,
+    /// The part of the billed joules that was used outside the period.
+    pub outside_joules: u64,
+}
+
+/// Most runs have one or two, so they need no allocation.
+pub(crate) type Portions = SmallVec<[Portion; 2]>;
+
+/// What a run is billed for one day, or for the whole period if days do not matter.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Portion {
+    pub day: Option<Date>,
+    pub amounts: PricedEnergy,
 }
 
 /// Energy that is still to be rounded and priced.
@@ -44,17 +55,22 @@ struct Piece {
     is_recorded: bool,
 }
 
-impl Splitter<'_> {
-    /// Splits `joules` as the `recorded` parts of `run` show, and evenly where there are none.
-    pub fn split(
+impl<'a> Pricing<'a> {
+    /// For a receipt, which is priced like a bill that has no period.
+    pub fn of_whole_runs(rates: &'a Rates) -> Self {
+        let calendar = Calendar { period: BillingPeriod::default(), zone: TimeZone::UTC, has_days: false };
+        Self { calendar, rates, prorate: false }
+    }
+
+    /// Prices `joules` that were used during `run`: as its `recorded` parts show, and evenly where there are
+    /// none. It fails if a file of rates does not cover that time.
+    pub fn price(
         &self,
         joules: u64,
         run: &Range<Timestamp>,
-        recorded: &[Part],
-        into: &mut Split,
-    ) -> anyhow::Result<()> {
-        into.portions.clear();
-        into.outside_joules = 0;
+        recorded: &[UsagePart],
+    ) -> anyhow::Result<PricedRun> {
+        let mut priced = PricedRun::default();
         let mut pieces = self.pieces(joules as f64, run, recorded);
         pieces.sort_by_key(|piece| piece.span.start);
         let last_day = (!self.prorate).then(|| self.calendar.day(run.end));
@@ -68,41 +84,41 @@ impl Splitter<'_> {
                 if self.prorate {
                     continue;
                 }
-                into.outside_joules += whole;
+                priced.outside_joules += whole;
             }
             let amounts = self.amounts(piece, whole)?;
             let day = last_day.unwrap_or_else(|| self.calendar.day(piece.span.start));
-            match into.portions.last_mut().filter(|last| last.day == day) {
+            match priced.portions.last_mut().filter(|last| last.day == day) {
                 Some(last) => last.amounts += amounts,
-                None => into.portions.push(Portion { day, amounts }),
+                None => priced.portions.push(Portion { day, amounts }),
             }
         }
-        Ok(())
+        Ok(priced)
     }
 
-    fn pieces(&self, joules: f64, run: &Range<Timestamp>, recorded: &[Part]) -> Vec<Piece> {
+    fn pieces(&self, joules: f64, run: &Range<Timestamp>, recorded: &[UsagePart]) -> SmallVec<[Piece; 2]> {
         let known: f64 = recorded.iter().map(|part| part.usage.joules).sum();
         let gaps = if known == 0.0 {
-            vec![run.clone()]
+            smallvec![run.clone()]
         } else if known < joules {
             gaps(run, recorded)
         } else {
-            Vec::new()
+            SmallVec::new()
         };
-        // What the records lack was used in their gaps. If they have none, they give only the shape.
+        // What the records lack was used in their gaps. If there is no gap, they are scaled to `joules`.
         let scale = if gaps.is_empty() { joules / known } else { 1.0 };
         let last_instant = (run.end - SignedDuration::from_millis(1)).max(run.start);
-        let mut pieces = Vec::with_capacity(recorded.len() + 2);
-        pieces.extend(recorded.iter().map(|Part { span, usage }| {
-            // A node's times are a little off sacct's, which decide to which periods a run belongs.
+        let mut pieces = SmallVec::new();
+        pieces.extend(recorded.iter().map(|UsagePart { span, usage }| {
+            // A node's clock may be wrong, so sacct's times decide to which periods a run belongs.
             let start = span.start.clamp(run.start, last_instant);
             Piece {
                 span: start..span.end.clamp(start, run.end),
-                usage: scaled(usage, scale),
+                usage: usage.scaled(scale),
                 is_recorded: true,
             }
         }));
-        let seconds = |span: &Range<Timestamp>| span.end.duration_since(span.start).as_secs_f64();
+        let seconds = |span: &Range<Timestamp>| span.length().as_secs_f64();
         let all: f64 = gaps.iter().map(seconds).sum();
         for gap in gaps {
             let of_gap = (joules - known) * if all > 0.0 { seconds(&gap) / all } else { 1.0 };
@@ -118,7 +134,11 @@ impl Splitter<'_> {
         pieces
     }
 
-    fn amounts(&self, Piece { span, usage, is_recorded }: &Piece, whole: u64) -> anyhow::Result<Amounts> {
+    fn amounts(
+        &self,
+        Piece { span, usage, is_recorded }: &Piece,
+        whole: u64,
+    ) -> anyhow::Result<PricedEnergy> {
         let mut charge = Charge::default();
         if self.rates.vary() && usage.joules > 0.0 {
             charge = usage.charge;
@@ -127,15 +147,15 @@ impl Splitter<'_> {
             }
             charge = charge.scaled(whole as f64 / usage.joules);
         }
-        let recorded =
-            Recorded { estimated_joules: usage.estimated_joules, idle_gpu_joules: usage.idle_gpu_joules };
-        Ok(Amounts { joules: whole, charge, recorded: is_recorded.then_some(recorded) })
+        let breakdown =
+            Breakdown { estimated_joules: usage.estimated_joules, idle_gpu_joules: usage.idle_gpu_joules };
+        Ok(PricedEnergy { joules: whole, charge, breakdown: is_recorded.then_some(breakdown) })
     }
 }
 
 /// The times in `run` that no part covers. `parts` are in the order of their starts.
-fn gaps(run: &Range<Timestamp>, parts: &[Part]) -> Vec<Range<Timestamp>> {
-    let (mut gaps, mut covered) = (Vec::new(), run.start);
+fn gaps(run: &Range<Timestamp>, parts: &[UsagePart]) -> SmallVec<[Range<Timestamp>; 1]> {
+    let (mut gaps, mut covered) = (SmallVec::new(), run.start);
     for span in parts.iter().map(|part| part.span.clone()).chain(std::iter::once(run.end..run.end)) {
         let end = span.start.min(run.end);
         if end.duration_since(covered) >= SHORTEST_GAP {
@@ -146,53 +166,49 @@ fn gaps(run: &Range<Timestamp>, parts: &[Part]) -> Vec<Range<Timestamp>> {
     gaps
 }
 
-fn scaled(usage: &Usage, factor: f64) -> Usage {
-    Usage {
-        joules: usage.joules * factor,
-        estimated_joules: usage.estimated_joules * factor,
-        idle_gpu_joules: usage.idle_gpu_joules * factor,
-        charge: usage.charge.scaled(factor),
-        unpriced_joules: usage.unpriced_joules * factor,
-        ..*usage
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use jiff::tz::TimeZone;
     use proptest::prelude::*;
 
     use super::*;
-    use crate::tool::period::Period;
 
     fn at(seconds: i64) -> Timestamp {
         // Two days before clocks go back in Europe.
         Timestamp::from_second(1_761_264_000 + seconds).unwrap()
     }
 
-    fn billed(joules: u64, run: &Range<Timestamp>, period: Period, recorded: &[Part]) -> Vec<u64> {
+    fn billed(
+        joules: u64,
+        run: &Range<Timestamp>,
+        period: BillingPeriod,
+        recorded: &[UsagePart],
+    ) -> Vec<u64> {
         let zone = TimeZone::posix("CET-1CEST,M3.5.0,M10.5.0/3").unwrap();
         let calendar = Calendar { period, zone, has_days: true };
-        let (splitter, mut split) =
-            (Splitter { calendar: &calendar, rates: &Rates::default(), prorate: true }, Split::default());
-        splitter.split(joules, run, recorded, &mut split).unwrap();
-        split.portions.iter().map(|portion| portion.amounts.joules).collect()
+        let pricing = Pricing { calendar, rates: &Rates::default(), prorate: true };
+        pricing
+            .price(joules, run, recorded)
+            .unwrap()
+            .portions
+            .iter()
+            .map(|portion| portion.amounts.joules)
+            .collect()
     }
 
     #[test]
     fn the_day_on_which_clocks_go_back_has_25_hours() {
-        assert_eq!(billed(72, &(at(0)..at(72 * 3600)), Period::default(), &[]), [22, 24, 25, 1]);
+        assert_eq!(billed(72, &(at(0)..at(72 * 3600)), BillingPeriod::default(), &[]), [22, 24, 25, 1]);
     }
 
     #[test]
     fn what_the_records_lack_was_used_in_their_gap() {
         let first_day =
-            [Part { span: at(0)..at(22 * 3600), usage: Usage { joules: 10.0, ..Usage::default() } }];
-        assert_eq!(billed(100, &(at(0)..at(30 * 3600)), Period::default(), &first_day), [10, 90]);
+            [UsagePart { span: at(0)..at(22 * 3600), usage: Usage { joules: 10.0, ..Usage::default() } }];
+        assert_eq!(billed(100, &(at(0)..at(30 * 3600)), BillingPeriod::default(), &first_day), [10, 90]);
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded())]
+        #![proptest_config(sjoule_energy::testing::seeded())]
 
         #[test]
         fn two_periods_add_up_to_the_runs_joules(
@@ -201,10 +217,10 @@ mod tests {
             cut in prop_oneof![-1..4_i64, 0..400_000_i64],
             parts in prop::collection::vec((-2..400_000_i64, 0.0..1e12), 0..4),
         ) {
-            let part = |(start, joules)| Part { span: at(start)..at(start + 1), usage: Usage { joules, ..Usage::default() } };
+            let part = |(start, joules)| UsagePart { span: at(start)..at(start + 1), usage: Usage { joules, ..Usage::default() } };
             let mut recorded: Vec<_> = parts.into_iter().map(part).collect();
             recorded.sort_by_key(|part| part.span.start);
-            let periods = [Period { since: None, until: Some(at(cut)) }, Period { since: Some(at(cut)), until: None }];
+            let periods = [BillingPeriod { since: None, until: Some(at(cut)) }, BillingPeriod { since: Some(at(cut)), until: None }];
             let run = at(0)..at(length);
             let periods = periods.into_iter().filter(|period| period.overlaps(&run));
             prop_assert_eq!(periods.flat_map(|period| billed(joules, &run, period, &recorded)).sum::<u64>(), joules);

@@ -5,10 +5,10 @@ use jiff::tz::TimeZone;
 
 use super::Kind;
 use super::sheet::{Sheet, is_time};
-use crate::tool::numbers;
-use crate::tool::written::{TimeReader, time_of_day};
+use crate::input::numbers;
+use crate::input::written::{TimeReader, time_of_day};
 
-/// The EU's rules since 1996, spelt out so that a host needs no database of zones.
+/// The EU's rules since 1996, written out so that a host needs no database of zones.
 const CENTRAL_EUROPE: &str = "CET-1CEST,M3.5.0,M10.5.0/3";
 const ZONES_IN_TITLES: [(&str, &str); 5] = [
     ("utc", "UTC0"),
@@ -19,7 +19,7 @@ const ZONES_IN_TITLES: [(&str, &str); 5] = [
 ];
 const WORDS_FOR_END: [&str; 6] = ["end", "to", "until", "bis", "ende", "fin"];
 
-/// A source whose files need more than their header says.
+/// A publisher whose files need rules of their own, such as a time zone that the header does not give.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Publisher {
     EntsoE,
@@ -136,40 +136,12 @@ fn value_column(
     kind: Kind,
     wanted: Option<&str>,
 ) -> anyhow::Result<usize> {
-    let those = |among: &[usize], fits: &dyn Fn(&str) -> bool| -> Vec<usize> {
-        among.iter().copied().filter(|&column| fits(&titles[column])).collect()
-    };
-    let or =
-        |preferred: Vec<usize>, others: Vec<usize>| if preferred.is_empty() { others } else { preferred };
-    let candidates = match wanted.map(plain) {
-        Some(wanted) => {
-            let numbered = all.iter().copied().filter(|column| wanted.parse() == Ok(column + 1)).collect();
-            let named = or(those(&all, &|title| title == wanted), numbered);
-            or(named, those(&all, &|title| title.contains(&wanted)))
-        }
-        None => {
-            let named = those(&all, &|title| kind_of(title) == Some(kind));
-            let mut fitting =
-                or(named, those(&all, &|title| kind_of(title).is_none() && title != "sequence"));
-            if fitting.len() > 1 {
-                fitting.retain(|&column| sheet.rows().any(|row| numbers::is_number(row.cell(column))));
-            }
-            let is_usual = |title: &str| match kind {
-                Kind::Price => title.starts_with("day-ahead price"),
-                Kind::CarbonIntensity => {
-                    title.replace([' ', '-', '_'], "").contains("lifecycle")
-                        || words(title).any(|word| word == "lca")
-                }
-            };
-            or(those(&fitting, &is_usual), fitting)
-        }
+    let candidates = match wanted {
+        Some(wanted) => named_columns(titles, &all, &plain(wanted)),
+        None => likely_columns(sheet, titles, &all, kind),
     };
     let listed = |columns: &[usize]| {
-        columns
-            .iter()
-            .map(|&column| format!("\"{}\"", sheet.header.cell(column)))
-            .collect::<Vec<_>>()
-            .join(", ")
+        Vec::from_iter(columns.iter().map(|&column| format!("\"{}\"", sheet.header.cell(column)))).join(", ")
     };
     let line = sheet.header.line;
     ensure!(
@@ -184,6 +156,40 @@ fn value_column(
         listed(&candidates)
     );
     Ok(candidates[0])
+}
+
+/// The columns among `all` that `wanted` means: by their title, else by their number, else by a part of the title.
+fn named_columns(titles: &[String], all: &[usize], wanted: &str) -> Vec<usize> {
+    first_matches(
+        all,
+        &[&|column| titles[column] == wanted, &|column| wanted.parse() == Ok(column + 1), &|column| {
+            titles[column].contains(wanted)
+        }],
+    )
+}
+
+/// The columns among `all` that most likely hold a rate of `kind`.
+fn likely_columns(sheet: &Sheet, titles: &[String], all: &[usize], kind: Kind) -> Vec<usize> {
+    let is_named = |column: usize| kind_of(&titles[column]) == Some(kind);
+    let is_neutral = |column: usize| kind_of(&titles[column]).is_none() && titles[column] != "sequence";
+    let mut fitting = first_matches(all, &[&is_named, &is_neutral]);
+    if fitting.len() > 1 {
+        fitting.retain(|&column| sheet.rows().any(|row| numbers::is_number(row.cell(column))));
+    }
+    let is_usual = |column: usize| match (kind, &titles[column]) {
+        (Kind::Price, title) => title.starts_with("day-ahead price"),
+        (Kind::CarbonIntensity, title) => {
+            title.replace([' ', '-', '_'], "").contains("lifecycle") || words(title).any(|word| word == "lca")
+        }
+    };
+    first_matches(&fitting, &[&is_usual, &|_| true])
+}
+
+/// The `columns` that pass the first of `tests` that any of them passes.
+fn first_matches(columns: &[usize], tests: &[&dyn Fn(usize) -> bool]) -> Vec<usize> {
+    let mut matches =
+        tests.iter().map(|test| Vec::from_iter(columns.iter().copied().filter(|&column| test(column))));
+    matches.find(|matches| !matches.is_empty()).unwrap_or_default()
 }
 
 fn kind_of(title: &str) -> Option<Kind> {

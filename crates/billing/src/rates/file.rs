@@ -7,14 +7,14 @@ use anyhow::{Context, anyhow, bail, ensure};
 use jiff::civil::{DateTime, Time};
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp, ToSpan};
+use sjoule_node::text::{counted, shortened};
 
 use super::Kind;
 use super::columns::{Columns, Publisher};
 use super::series::Interval;
 use super::sheet::{Row, Sheet, is_time, start_and_end};
-use crate::tool::numbers;
-use crate::tool::output::{counted, shortened};
-use crate::tool::written::{TimeReader, WrittenTime, shown};
+use crate::input::numbers;
+use crate::input::written::{TimeReader, WrittenTime, shown};
 
 /// What a rate file holds.
 pub struct Contents {
@@ -24,8 +24,8 @@ pub struct Contents {
     pub intervals: Vec<Interval>,
 }
 
-/// A row as it is written.
-struct Written {
+/// A row's values. Its times may still lack a zone.
+struct ParsedRow {
     line: u64,
     start: WrittenTime,
     end: Option<WrittenTime>,
@@ -33,11 +33,11 @@ struct Written {
 }
 
 /// A row whose start is a known instant.
-struct Placed {
+struct TimedRow {
     start: Timestamp,
-    /// Whether it starts in the hour that comes twice.
-    repeats: bool,
-    row: Written,
+    /// Whether it starts in the hour that comes twice when clocks go back.
+    is_repeated: bool,
+    row: ParsedRow,
 }
 
 /// `column` is the COLUMN of `FILE:COLUMN`, and `local` the zone of times that have no other.
@@ -45,20 +45,20 @@ pub fn read(bytes: &[u8], kind: Kind, column: Option<&str>, local: &TimeZone) ->
     let sheet = Sheet::read(bytes)?;
     let columns = Columns::of(&sheet, kind, column)?;
     let zone = columns.zone.as_ref().unwrap_or(local);
-    let mut rows = written_rows(&sheet, &columns, kind)?;
+    let mut rows = parse_rows(&sheet, &columns, kind)?;
     // RTE's final figures have a row for each quarter of an hour, and a value for each half.
-    let on_half_hour = |row: &Written| row.start.civil.minute() % 30 == 0;
+    let on_half_hour = |row: &ParsedRow| row.start.civil.minute() % 30 == 0;
     if columns.publisher == Publisher::Rte && rows.iter().all(|row| on_half_hour(row) || row.value.is_none())
     {
         rows.retain(on_half_hour);
     }
-    let intervals = intervals(&placed(rows, columns.publisher, zone)?, zone)?;
+    let intervals = intervals(&in_order(rows, columns.publisher, zone)?, zone)?;
     let column = sheet.header.cell(columns.value).to_owned();
     ensure!(!intervals.is_empty(), "the column \"{column}\" has no values");
     Ok(Contents { column, intervals })
 }
 
-fn written_rows(sheet: &Sheet, columns: &Columns, kind: Kind) -> anyhow::Result<Vec<Written>> {
+fn parse_rows(sheet: &Sheet, columns: &Columns, kind: Kind) -> anyhow::Result<Vec<ParsedRow>> {
     let is_data = |row: &Row| {
         let start = row.cell(columns.start);
         let sequence = columns.sequence.map_or("", |column| row.cell(column));
@@ -81,20 +81,19 @@ fn written_rows(sheet: &Sheet, columns: &Columns, kind: Kind) -> anyhow::Result<
         _ => None,
     };
     let read = |row: Row| {
-        written_row(&row, sheet, columns, kind, &mut times, mark)
-            .with_context(|| format!("line {}", row.line))
+        parse_row(&row, sheet, columns, kind, &mut times, mark).with_context(|| format!("line {}", row.line))
     };
     sheet.rows().filter(is_data).map(read).collect()
 }
 
-fn written_row(
+fn parse_row(
     row: &Row,
     sheet: &Sheet,
     columns: &Columns,
     kind: Kind,
     times: &mut TimeReader,
     mark: Option<char>,
-) -> anyhow::Result<Written> {
+) -> anyhow::Result<ParsedRow> {
     let width = |row: &Row| row.filled().last().map_or(0, |(column, _)| column + 1);
     ensure!(
         width(row) <= sheet.header.cells.len(),
@@ -118,20 +117,25 @@ fn written_row(
     if let Some(value) = value {
         kind.check(value).map_err(|why| refused(&why))?;
     }
-    Ok(Written { line: row.line, start, end, value })
+    Ok(ParsedRow { line: row.line, start, end, value })
 }
 
-/// Finds each row's instant, and puts the rows in order. A row that comes again is dropped.
-fn placed(mut rows: Vec<Written>, publisher: Publisher, zone: &TimeZone) -> anyhow::Result<Vec<Placed>> {
+/// Finds each row's instant, and puts the rows in order. Duplicate rows are dropped.
+fn in_order(
+    mut rows: Vec<ParsedRow>,
+    publisher: Publisher,
+    zone: &TimeZone,
+) -> anyhow::Result<Vec<TimedRow>> {
     if rows.first().map(|row| row.start.civil) > rows.last().map(|row| row.start.civil) {
         rows.reverse();
     }
-    let mut placed = Vec::with_capacity(rows.len());
+    let mut timed = Vec::with_capacity(rows.len());
     // The times in the repeated hour that have come once so far, each with its row's place.
     let mut once = BTreeMap::new();
     for row in rows {
         if row.start.is_skipped(zone) {
-            // Publishers keep rows for the hour that clocks skip. In another file it shows a wrong zone.
+            // The known publishers keep rows for the hour that clocks skip. In any other file, such a row
+            // means that the zone is wrong.
             ensure!(
                 publisher != Publisher::Other || row.value.is_none(),
                 "line {}: the clocks skipped {}, so the file is not in this time zone; give its times a zone, \
@@ -142,19 +146,19 @@ fn placed(mut rows: Vec<Written>, publisher: Publisher, zone: &TimeZone) -> anyh
             continue;
         }
         let [earlier, later] = row.start.instants(zone);
-        let repeats = earlier != later;
-        let is_second = repeats && once.remove(&later).is_some();
-        if repeats && !is_second {
-            once.insert(later, placed.len());
+        let is_repeated = earlier != later;
+        let is_second = is_repeated && once.remove(&later).is_some();
+        if is_repeated && !is_second {
+            once.insert(later, timed.len());
         }
-        placed.push(Placed { start: if is_second { later } else { earlier }, repeats, row });
+        timed.push(TimedRow { start: if is_second { later } else { earlier }, is_repeated, row });
     }
-    // Every day of RTE's has 24 hours, so its rows for the repeated hour stand for both.
+    // RTE gives every day 24 hours, so its rows for the repeated hour are used twice.
     for (start, index) in once.into_iter().filter(|_| publisher == Publisher::Rte) {
-        placed.push(Placed { start, repeats: true, row: Written { ..placed[index].row } });
+        timed.push(TimedRow { start, is_repeated: true, row: ParsedRow { ..timed[index].row } });
     }
-    placed.sort_by_key(|placed| (placed.start.as_second(), placed.row.value.is_none()));
-    for pair in placed.windows(2).filter(|pair| pair[0].start.as_second() == pair[1].start.as_second()) {
+    timed.sort_by_key(|timed| (timed.start.as_second(), timed.row.value.is_none()));
+    for pair in timed.windows(2).filter(|pair| pair[0].start.as_second() == pair[1].start.as_second()) {
         ensure!(
             pair[1].row.value.is_none() || pair[0].row.value == pair[1].row.value,
             "lines {} and {} give different values for {}; keep one area and one row for each time",
@@ -163,27 +167,27 @@ fn placed(mut rows: Vec<Written>, publisher: Publisher, zone: &TimeZone) -> anyh
             shown(pair[0].start, zone)
         );
     }
-    placed.dedup_by_key(|placed| placed.start.as_second());
-    Ok(placed)
+    timed.dedup_by_key(|timed| timed.start.as_second());
+    Ok(timed)
 }
 
-fn intervals(rows: &[Placed], zone: &TimeZone) -> anyhow::Result<Vec<Interval>> {
-    let step = Step::usual(rows);
+fn intervals(rows: &[TimedRow], zone: &TimeZone) -> anyhow::Result<Vec<Interval>> {
+    let length = RowLength::usual(rows);
     let mut intervals = Vec::with_capacity(rows.len());
-    for (index, Placed { start, repeats, row }) in rows.iter().enumerate() {
+    for (index, TimedRow { start, is_repeated, row }) in rows.iter().enumerate() {
         let Some(value) = row.value else { continue };
         let next = rows.get(index + 1);
-        let end = match (row.end, step) {
+        let end = match (row.end, length) {
             (Some(end), _) => {
                 let end = end.instants(zone).into_iter().find(|end| end.as_second() > start.as_second());
                 let end =
                     end.with_context(|| format!("line {}: the row does not end after its start", row.line))?;
-                if let Some(next) = next.filter(|next| next.start < end && !repeats) {
+                if let Some(next) = next.filter(|next| next.start < end && !is_repeated) {
                     bail!("lines {} and {} overlap; keep rows of one resolution", row.line, next.row.line);
                 }
                 end
             }
-            (None, Some(step)) => step.after(*start, row.start, zone),
+            (None, Some(length)) => length.after(*start, row.start, zone),
             (None, None) => bail!(
                 "line {}: one row does not show how long it lasts; add the next, or give a number and no file",
                 row.line
@@ -196,23 +200,23 @@ fn intervals(rows: &[Placed], zone: &TimeZone) -> anyhow::Result<Vec<Interval>> 
 
 /// How long a row lasts. Days and months are the calendar's, so their length varies.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Step {
+enum RowLength {
     Seconds(i64),
     Days(i64),
     Months(i64),
 }
 
-impl Step {
-    /// The most common step between `rows`, and of several the shortest.
-    fn usual(rows: &[Placed]) -> Option<Self> {
+impl RowLength {
+    /// The most common distance between `rows`. In a tie, the shortest wins.
+    fn usual(rows: &[TimedRow]) -> Option<Self> {
         let mut counts = BTreeMap::new();
         for pair in rows.windows(2) {
             *counts.entry(Self::between(&pair[0], &pair[1])).or_insert(0) += 1;
         }
-        counts.into_iter().min_by_key(|&(step, count)| (Reverse(count), step)).map(|(step, _)| step)
+        counts.into_iter().min_by_key(|&(length, count)| (Reverse(count), length)).map(|(length, _)| length)
     }
 
-    fn between(one: &Placed, next: &Placed) -> Self {
+    fn between(one: &TimedRow, next: &TimedRow) -> Self {
         let (from, to) = (one.row.start.civil, next.row.start.civil);
         let month = |time: DateTime| i64::from(time.year()) * 12 + i64::from(time.month());
         if from >= to || from.time() != Time::midnight() || to.time() != Time::midnight() {

@@ -17,30 +17,12 @@ use jiff::tz::TimeZone;
 use serde::Serialize;
 
 pub use self::series::Series;
-use super::numbers;
-use super::setup::BillingDefaults;
-use super::written::shown;
-use crate::config::node_file;
+use crate::input::numbers;
+use crate::input::written::shown;
 
 pub const JOULES_PER_KWH: f64 = 3.6e6;
 /// Twice the size of the longest history that a grid operator publishes as one file.
 const LARGEST_FILE: u64 = 128 << 20;
-
-/// The options of each subcommand that shows cost and CO2e.
-#[derive(Default, clap::Args)]
-#[group(id = "rates")]
-pub struct Arguments {
-    /// Grams of CO2e for a kWh: a number, or a FILE or FILE:COLUMN of values over time
-    #[arg(long, value_name = "GRAMS", allow_negative_numbers = true)]
-    #[arg(value_parser = |text: &str| Given::parse(text, Kind::CarbonIntensity))]
-    carbon_intensity: Option<Given>,
-    /// The price of a kWh, in any currency: a number, or a FILE or FILE:COLUMN of values over time
-    #[arg(long, allow_negative_numbers = true, value_parser = |text: &str| Given::parse(text, Kind::Price))]
-    price: Option<Given>,
-    /// The facility's energy for each kWh that the nodes use; cost and CO2e are of that
-    #[arg(long, value_name = "FACTOR", value_parser = pue)]
-    pue: Option<f64>,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
@@ -67,14 +49,14 @@ impl fmt::Display for Kind {
 
 /// A rate as the user gave it.
 #[derive(Clone, Debug)]
-enum Given {
+pub enum Given {
     Number(f64),
     /// `FILE` or `FILE:COLUMN`.
     File(String),
 }
 
 impl Given {
-    fn parse(text: &str, kind: Kind) -> Result<Self, String> {
+    pub fn parse(text: &str, kind: Kind) -> Result<Self, String> {
         match text.parse() {
             Ok(number) => kind.check(number).map(Self::Number),
             Err(_) if text.is_empty() || numbers::is_number(text) => {
@@ -85,7 +67,7 @@ impl Given {
     }
 }
 
-fn pue(text: &str) -> Result<f64, String> {
+pub fn pue(text: &str) -> Result<f64, String> {
     text.parse()
         .ok()
         .filter(|pue| (1.0..=10.0).contains(pue))
@@ -106,7 +88,7 @@ pub enum Rate {
 }
 
 impl Rate {
-    fn load(given: &Given, kind: Kind) -> anyhow::Result<Self> {
+    pub fn load(given: &Given, kind: Kind) -> anyhow::Result<Self> {
         let text = match given {
             Given::Number(number) => return Ok(Self::Flat(*number)),
             Given::File(text) => text,
@@ -167,35 +149,6 @@ pub struct Rates {
 }
 
 impl Rates {
-    /// The rates that the options give, and for the others the site's defaults. Reads their files.
-    pub fn load(arguments: &Arguments) -> anyhow::Result<Self> {
-        let site = BillingDefaults::read();
-        let rate = |given: &Option<Given>, default: Option<String>, key: &str, kind| match (given, default) {
-            (Some(given), _) => Rate::load(given, kind).map(Some),
-            (None, Some(text)) => {
-                let given = Given::parse(&text, kind).map_err(anyhow::Error::msg);
-                given
-                    .and_then(|given| Rate::load(&given, kind))
-                    .map(Some)
-                    .with_context(|| setting(key, &text))
-            }
-            (None, None) => Ok(None),
-        };
-        let default_pue = site.pue.filter(|_| arguments.pue.is_none());
-        let default_pue = default_pue
-            .map(|text| pue(&text).map_err(anyhow::Error::msg).with_context(|| setting("PUE", &text)));
-        Ok(Self {
-            price: rate(&arguments.price, site.price, "Price", Kind::Price)?,
-            carbon_intensity: rate(
-                &arguments.carbon_intensity,
-                site.carbon_intensity,
-                "CarbonIntensity",
-                Kind::CarbonIntensity,
-            )?,
-            pue: arguments.pue.or(default_pue.transpose()?),
-        })
-    }
-
     /// Whether it matters when the energy was used.
     pub fn vary(&self) -> bool {
         [&self.price, &self.carbon_intensity].iter().any(|rate| matches!(rate, Some(Rate::Varying { .. })))
@@ -215,7 +168,7 @@ impl Rates {
         })
     }
 
-    /// As [`Self::charge`], without the work of saying which time is not covered.
+    /// The same as [`Self::charge`], but it is quicker to fail because it makes no message.
     pub fn charge_if_covered(&self, joules: f64, span: &Range<Timestamp>) -> Option<Charge> {
         let kwh = self.facility_kwh(joules);
         let amount = |rate: &Option<Rate>| {
@@ -227,7 +180,7 @@ impl Rates {
         })
     }
 
-    /// The charge for `joules`, whose parts were charged `summed`. A flat rate is applied to the whole,
+    /// The charge for `joules`, where `summed` is the sum of the charges of its parts. A flat rate is applied to the whole,
     /// so that no rounding errors add up.
     pub fn settle(&self, joules: f64, summed: Charge) -> Charge {
         let amount = |rate: &Option<Rate>, summed: Option<f64>, unit: f64| match rate.as_ref()? {
@@ -249,10 +202,6 @@ impl Rates {
         ];
         rates.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
     }
-}
-
-fn setting(key: &str, value: &str) -> String {
-    format!("{key}={value} in {}", node_file::PATH)
 }
 
 /// What some energy emitted and cost. An amount is `None` if its rate is not set.

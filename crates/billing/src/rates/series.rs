@@ -14,7 +14,7 @@ pub struct Interval {
 /// A mean takes two searches, however many intervals its span has.
 #[derive(Debug)]
 pub struct Series {
-    /// In Unix seconds, apart from the rest so that a search stays in the cache.
+    /// In Unix seconds. They have their own list so that a search stays in the CPU cache.
     starts: Vec<i64>,
     entries: Vec<Entry>,
 }
@@ -92,7 +92,7 @@ impl Series {
     }
 }
 
-/// Every number of seconds here came from a `Timestamp`.
+/// This cannot fail, because all seconds here came from a `Timestamp`.
 fn instant(seconds: i64) -> Timestamp {
     Timestamp::from_second(seconds).unwrap_or_default()
 }
@@ -104,7 +104,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::testing::seeded())]
+        #![proptest_config(sjoule_energy::testing::seeded())]
 
         #[test]
         fn a_mean_is_that_of_its_seconds_or_names_the_first_without_a_value(

@@ -1,19 +1,12 @@
-//! Finds the table in a rate file: its encoding, its delimiter and its header.
+//! Finds the table in a rate file: its delimiter and its header.
 
-use std::borrow::Cow;
-
-use anyhow::{anyhow, bail};
+use anyhow::anyhow;
 use csv::StringRecord;
-use encoding_rs::{UTF_8, WINDOWS_1252};
+use sjoule_node::text::shortened;
 
-use crate::text::foreign_format;
-use crate::tool::numbers;
-use crate::tool::output::shortened;
-use crate::tool::written::{BadTime, TimeReader};
-
-const DELIMITERS: [u8; 4] = [b',', b';', b'\t', b'|'];
-/// How many rows of titles and notes may stand above the header.
-const MOST_ROWS_ABOVE: usize = 100;
+use crate::input::lines::Lines;
+use crate::input::written::{BadTime, TimeReader};
+use crate::input::{DELIMITERS, MOST_ROWS_ABOVE, decode, numbers, trimmed};
 
 pub struct Sheet {
     text: String,
@@ -32,7 +25,7 @@ pub struct Row {
 impl Row {
     /// Empty if the row is too short.
     pub fn cell(&self, column: usize) -> &str {
-        self.cells.get(column).map_or("", |cell| cell.trim_start_matches('\u{feff}').trim())
+        self.cells.get(column).map_or("", trimmed)
     }
 
     pub fn filled(&self) -> impl Iterator<Item = (usize, &str)> {
@@ -42,7 +35,11 @@ impl Row {
 
 impl Sheet {
     pub fn read(bytes: &[u8]) -> anyhow::Result<Self> {
-        let text = decode(bytes)?.replace("\r\n", "\n").replace('\r', "\n") + "\n";
+        let (mut lines, _) = Lines::of(bytes, "a file of rates")?;
+        let mut all = Vec::new();
+        lines.replace(&mut all)?;
+        while lines.extend(&mut all)? {}
+        let text = decode(&all).replace('\r', "\n");
         let sheet = Self::find(text).or_else(|text| {
             // A spreadsheet that expects semicolons keeps each line of a comma file as one quoted cell.
             Self::find(rows(&text, b';').map(|row| format!("{}\n", row.cell(0))).collect())
@@ -50,7 +47,7 @@ impl Sheet {
         sheet.map_err(|text| why_no_table(&text))
     }
 
-    /// Takes the delimiter that gives the header the most columns, or hands `text` back.
+    /// Takes the delimiter that gives the header the most columns, or returns `text` if none gives a table.
     fn find(text: String) -> Result<Self, String> {
         let found = DELIMITERS.into_iter().filter_map(|delimiter| {
             let top: Vec<Row> = rows(&text, delimiter).take(MOST_ROWS_ABOVE).collect();
@@ -70,16 +67,6 @@ impl Sheet {
     /// The rows below the header.
     pub fn rows(&self) -> impl Iterator<Item = Row> {
         rows(&self.text, self.delimiter).skip_while(|row| row.line < self.first_row.line)
-    }
-}
-
-/// What the byte order mark says, else UTF-8, else the Latin-1 of Windows.
-fn decode(bytes: &[u8]) -> anyhow::Result<Cow<'_, str>> {
-    let (text, encoding, damaged) = UTF_8.decode(bytes);
-    match foreign_format(bytes) {
-        Some(why) if encoding == UTF_8 => bail!(why),
-        _ if damaged => Ok(WINDOWS_1252.decode(bytes).0),
-        _ => Ok(text),
     }
 }
 
@@ -111,7 +98,7 @@ pub fn is_time(cell: &str) -> bool {
 fn header_above(above: &[Row], row: &Row) -> Option<Row> {
     let (last, earlier) = above.split_last().filter(|(last, _)| is_titles(last))?;
     let (time, _) = row.filled().find(|(_, cell)| is_time(cell))?;
-    // A row of units has nothing over the times.
+    // If the last row has nothing above the times, it holds units, and the titles are in the row before.
     match earlier.last().filter(|titles| is_titles(titles) && numbers::is_missing(last.cell(time))) {
         Some(titles) => {
             let columns = 0..titles.cells.len().max(last.cells.len());

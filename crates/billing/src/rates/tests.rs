@@ -95,7 +95,7 @@ fn rte_gives_paris_time_in_latin_1() {
         let text = format!(
             "Périmètre\tDate\tHeures\tConsommation\tTaux de Co2\n{rows}RTE ne pourra être tenu responsable.\n"
         );
-        intensities(encoding_rs::WINDOWS_1252.encode(&text).0)
+        intensities(Vec::from_iter(text.chars().map(|letter| u8::try_from(letter).unwrap())))
     };
     let quarters = [("2025-06-01\t00:00", "18"), ("2025-06-01\t00:15", "17"), ("2025-06-01\t00:30", "ND")];
     assert_eq!(file(&quarters), ["05-31 22:00+15=18", "05-31 22:15+15=17"]);

@@ -3,19 +3,24 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{File, OpenOptions};
 use std::io::{self, BufReader};
+use std::ops::Range;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::Duration;
 
+use jiff::Timestamp;
+use jiff::civil::Date;
+use jiff::tz::Offset;
 use nix::fcntl::OFlag;
+use sjoule_node::records::{LATEST, Line, day_of};
 
 use super::file::{Jobs, NodeReader};
 use super::problems::{Kind, Problems};
-use crate::records::{Day, Line, Span, Time};
 
-/// A network file system answers several requests as soon as one, so this may exceed the CPUs.
+pub(super) const ONE_DAY: Duration = Duration::from_secs(86_400);
+/// The number of threads that read. It may exceed the CPUs, because they often wait for a network file system.
 const READERS: usize = 8;
 /// A node whose last record is older than this is no longer part of the cluster.
 const REMEMBERED: Duration = Duration::from_secs(7 * 86_400);
@@ -26,12 +31,12 @@ const LATE_CLOSE: Duration = Duration::from_secs(60);
 
 pub struct RecordDir {
     path: PathBuf,
-    days: BTreeSet<Day>,
+    days: BTreeSet<Date>,
 }
 
 /// Whose files to read.
 #[derive(Clone, Copy)]
-pub enum Nodes<'a> {
+pub(super) enum Nodes<'a> {
     /// Each node that has a file in the period, or in the week before it. If a node's lines leave out the
     /// start of the period, its last earlier file is read too: a line is filed under the day of its start.
     All,
@@ -50,10 +55,7 @@ impl RecordDir {
             };
             io::Error::other(format!("cannot read the records in {}: {error}; {remedy}", path.display()))
         })?;
-        Ok(Self {
-            path: path.into(),
-            days: names.iter().filter_map(|name| Day::from_folder_name(name)).collect(),
-        })
+        Ok(Self { path: path.into(), days: names.iter().filter_map(|name| day_of_folder(name)).collect() })
     }
 
     pub fn path(&self) -> &Path {
@@ -62,9 +64,9 @@ impl RecordDir {
 
     /// Folds each node's lines into a `T`, for the files that hold `span`. Those files also have lines
     /// outside `span`. A node that has no line is left out. `progress` gets the nodes done, and their number.
-    pub fn scan<J: Jobs, T: Send>(
+    pub(super) fn scan<J: Jobs, T: Send>(
         &self,
-        span: Span,
+        span: &Range<Timestamp>,
         nodes: Nodes,
         progress: &(dyn Fn(usize, usize) + Sync),
         first: impl Fn() -> T + Sync,
@@ -105,13 +107,13 @@ impl RecordDir {
     fn read_node<J: Jobs>(
         &self,
         node: &str,
-        span: Span,
-        days: &[Day],
-        earlier: Option<Day>,
+        span: &Range<Timestamp>,
+        days: &[Date],
+        earlier: Option<Date>,
         mut take: impl FnMut(Line<J>),
     ) -> Problems {
         let mut reader = NodeReader::new(node);
-        let mut read = |day: Day, take: &mut dyn FnMut(Line<J>)| {
+        let mut read = |day: Date, take: &mut dyn FnMut(Line<J>)| {
             let path = self.path.join(format!("{day}/{node}.jsonl"));
             match open_plain_file(&path) {
                 Ok(file) => reader.read(path.display(), BufReader::with_capacity(1 << 16, file), take),
@@ -121,7 +123,7 @@ impl RecordDir {
                     .add(Kind::Unreadable, || format!("cannot read {}: {error}", path.display())),
             }
         };
-        let mut first_start = Time::LAST;
+        let mut first_start = LATEST;
         for &day in days {
             read(day, &mut |line| {
                 first_start = first_start.min(line.start);
@@ -134,36 +136,37 @@ impl RecordDir {
         reader.problems
     }
 
-    /// The days of `span` that have a folder.
-    fn days_of(&self, span: Span, problems: &mut Problems) -> Vec<Day> {
-        let last_before = |end: Time| (end - Duration::from_millis(1)).max(span.start).day();
-        let days: Vec<_> = self.days.range(span.start.day()..=last_before(span.end)).copied().collect();
+    /// The days of `span` that have a folder. The others are added to `problems`.
+    fn days_of(&self, span: &Range<Timestamp>, problems: &mut Problems) -> Vec<Date> {
+        let first = day_of(span.start);
+        let last = day_of(span.end - Duration::from_millis(1)).max(first);
+        let days: Vec<_> = self.days.range(first..=last).copied().collect();
         // The days before the first record are not missing: the site had not begun to keep any.
         let Some(&first_ever) = self.days.first() else { return days };
-        let mut expected = span.start.day().max(first_ever);
-        let end = last_before(span.end).min((Time::now() - FIRST_LINE_DUE).day()).next();
+        let mut expected = first.max(first_ever);
+        let end = last.min(day_of(Timestamp::now() - FIRST_LINE_DUE)) + ONE_DAY;
         for day in days.iter().copied().filter(|&day| day < end).chain([end]) {
             if day > expected {
-                let last = (day.start() - Duration::from_millis(1)).day();
+                let last = day - ONE_DAY;
                 let dates = if last == expected { last.to_string() } else { format!("{expected} to {last}") };
                 problems.add(Kind::MissingDay, || {
                     format!("{} has no records for {dates} (UTC)", self.path.display())
                 });
             }
-            expected = day.next();
+            expected = day + ONE_DAY;
         }
         days
     }
 
-    /// The nodes to read, each with the last day before `span` on which it has a file, if that is wanted.
+    /// The nodes to read. For [`Nodes::All`], each comes with the last day before `span` on which it has a file.
     fn list(
         &self,
-        span: Span,
-        days: &[Day],
+        span: &Range<Timestamp>,
+        days: &[Date],
         nodes: Nodes,
         problems: &mut Problems,
-    ) -> BTreeMap<String, Option<Day>> {
-        let mut in_day = |day: &Day| {
+    ) -> BTreeMap<String, Option<Date>> {
+        let mut in_day = |day: &Date| {
             let path = self.path.join(day.to_string());
             let names = names_in(&path).unwrap_or_else(|error| {
                 problems.add(Kind::Unreadable, || format!("cannot read {}: {error}", path.display()));
@@ -184,13 +187,22 @@ impl RecordDir {
             }
             Nodes::All => {
                 listed.extend(days.iter().flat_map(&mut in_day).map(|node| (node, None)));
-                for day in self.days.range((span.start - REMEMBERED).day()..span.start.day()) {
+                for day in self.days.range(day_of(span.start - REMEMBERED)..day_of(span.start)) {
                     listed.extend(in_day(day).into_iter().map(|node| (node, Some(*day))));
                 }
             }
         }
         listed
     }
+}
+
+/// When `day` starts in UTC.
+pub(super) fn start_of(day: Date) -> Timestamp {
+    Offset::UTC.to_timestamp(day.into()).unwrap_or(LATEST)
+}
+
+fn day_of_folder(name: &str) -> Option<Date> {
+    name.parse().ok().filter(|day: &Date| day.to_string() == name)
 }
 
 fn is_node_name(name: &str) -> bool {

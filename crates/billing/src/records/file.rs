@@ -3,30 +3,42 @@
 use std::collections::HashSet;
 use std::fmt::Display;
 use std::io::{BufRead, Read};
+use std::ops::Range;
+use std::sync::LazyLock;
 use std::time::Duration;
 
+use compact_str::CompactString;
+use foldhash::fast::RandomState;
+use jiff::Timestamp;
+use memchr::memmem::Finder;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
+use sjoule_node::records::{FORMAT, JobEntry, Line};
 
 use super::problems::{Kind, Problems};
-use crate::records::line::FORMAT;
-use crate::records::{JobEntry, Line, Span, Time};
+use crate::time::TimeRange;
 
 /// Far more than a line with a job on each of a thousand CPUs.
 const LONGEST_LINE: u64 = 8 << 20;
 /// No node draws this. It also keeps every sum far from overflow.
 const MOST_WATTS: u64 = 1_000_000;
 const LONGEST_SPAN: Duration = Duration::from_secs(3650 * 86_400);
-/// A line may be this much shorter than the time whose energy it holds, as when a counter fills in a gap.
+/// A line may also hold the energy of this much earlier time, as when a counter fills in a gap.
 const LONGEST_CORRECTION: Duration = Duration::from_secs(86_400);
 /// Smaller steps of the wall clock are not worth a warning.
-const CLOCK_TOLERANCE: Duration = Duration::from_secs(5);
-/// How a line begins. A torn line that lost its newline has the next one behind it.
-const OPENING: &[u8] = br#"{"format":"#;
+const CLOCK_TOLERANCE_MS: u64 = 5000;
+/// Finds the start of a line. A torn line has no newline, so the next line follows it directly.
+static LINE_START: LazyLock<Finder> = LazyLock::new(|| Finder::new(br#"{"format":"#));
+static JOBS_START: LazyLock<Finder> = LazyLock::new(|| Finder::new(br#","jobs":["#));
 
 /// What a line's `jobs` are read as: a list, or nothing.
 pub trait Jobs: DeserializeOwned {
     fn entries(&self) -> &[JobEntry];
+
+    /// Reads a line of JSON.
+    fn line(text: &str) -> serde_json::Result<Line<Self>> {
+        serde_json::from_str(text)
+    }
 }
 
 impl Jobs for Vec<JobEntry> {
@@ -39,25 +51,49 @@ impl Jobs for IgnoredAny {
     fn entries(&self) -> &[JobEntry] {
         &[]
     }
+
+    /// Most of a line is its jobs, and cutting them off is much quicker than skipping them as JSON.
+    fn line(text: &str) -> serde_json::Result<Line<Self>> {
+        let cut = JOBS_START.find(text.as_bytes()).map(|at| text.split_at(at));
+        let short = cut
+            .filter(|(_, rest)| ends_one_line(rest.as_bytes()))
+            .map(|(node, _)| [node, r#","jobs":0}"#].concat());
+        short
+            .and_then(|short| serde_json::from_str(&short).ok())
+            .map_or_else(|| serde_json::from_str(text), Ok)
+    }
+}
+
+/// Whether `rest`, which starts at a line's jobs, closes that line and holds no part of another.
+fn ends_one_line(rest: &[u8]) -> bool {
+    let depth = rest.iter().fold(1_u8, |depth, &byte| {
+        let (opens, closes) = ((byte == b'{') | (byte == b'['), (byte == b'}') | (byte == b']'));
+        depth.wrapping_add(opens.into()).wrapping_sub(closes.into())
+    });
+    // After a crash, a file can have zeros in place of the lost bytes.
+    depth == 0
+        && rest.ends_with(b"]}")
+        && memchr::memchr(0, rest).is_none()
+        && LINE_START.find(rest).is_none()
 }
 
 pub struct NodeReader<'a> {
     node: &'a str,
-    seen: HashSet<(Time, Time, u64)>,
+    seen: HashSet<(Timestamp, Timestamp, u64), RandomState>,
     previous: Option<Previous>,
     pub problems: Problems,
 }
 
 /// Where the last line ended, on both clocks.
 struct Previous {
-    boot: String,
-    end: Time,
+    boot: CompactString,
+    end: Timestamp,
     uptime_ms: u64,
 }
 
 impl<'a> NodeReader<'a> {
     pub fn new(node: &'a str) -> Self {
-        Self { node, seen: HashSet::new(), previous: None, problems: Problems::default() }
+        Self { node, seen: HashSet::default(), previous: None, problems: Problems::default() }
     }
 
     /// Passes on each good line of the file called `name`, once.
@@ -92,7 +128,7 @@ impl<'a> NodeReader<'a> {
                 |kind, what| self.problems.add(kind, || format!("{name}, line {number}: {what}"));
             let line = parse(text).or_else(|(kind, what)| {
                 report(kind, what);
-                let behind = text.windows(OPENING.len()).rposition(|bytes| bytes == OPENING);
+                let behind = LINE_START.find_iter(text).last();
                 parse(&text[behind.filter(|&at| at > 0).ok_or(())?..]).map_err(drop)
             });
             let Ok(line) = line else { continue };
@@ -107,7 +143,7 @@ impl<'a> NodeReader<'a> {
         }
     }
 
-    /// What is odd about `line`, given the lines before it.
+    /// Checks `line` against the lines before it.
     fn compare<J>(&mut self, line: &Line<J>) -> Option<(Kind, String)> {
         if line.node != self.node {
             return Some((Kind::OtherNode, format!("it is a record of {}; skipped", line.node)));
@@ -120,20 +156,19 @@ impl<'a> NodeReader<'a> {
         }
         let uptime_ms = line.uptime_ms.saturating_add(line.span().length().as_millis() as u64);
         let previous =
-            self.previous.replace(Previous { boot: line.boot.clone(), end: line.end, uptime_ms })?;
+            self.previous.replace(Previous { boot: line.boot.as_str().into(), end: line.end, uptime_ms })?;
         let passed = line.uptime_ms.checked_sub(previous.uptime_ms).filter(|_| line.boot == previous.boot);
-        let expected = previous.end + Duration::from_millis(passed.unwrap_or(0));
-        let (ahead, behind) = (line.start.since(expected), expected.since(line.start));
+        let wall_clock_passed = line.start.as_millisecond() - previous.end.as_millisecond();
+        let jump = wall_clock_passed.saturating_sub_unsigned(passed.unwrap_or(0));
+        let (is_large, seconds) = (jump.unsigned_abs() > CLOCK_TOLERANCE_MS, jump.unsigned_abs() / 1000);
         match passed {
-            Some(_) if !line.boot.is_empty() && ahead.max(behind) > CLOCK_TOLERANCE => {
-                let way = if ahead.is_zero() { "back" } else { "forward" };
-                let seconds = ahead.max(behind).as_secs();
+            Some(_) if !line.boot.is_empty() && is_large => {
+                let way = if jump < 0 { "back" } else { "forward" };
                 let effect = "no energy is lost, but it may be shown at the wrong time";
                 Some((Kind::ClockSet, format!("the node's clock was set {way} by {seconds} s; {effect}")))
             }
-            _ if behind > CLOCK_TOLERANCE => {
+            _ if is_large && jump < 0 => {
                 let causes = "the clock was wrong, or two nodes write under one name";
-                let seconds = behind.as_secs();
                 Some((Kind::Overlap, format!("it starts {seconds} s before the last line ended: {causes}")))
             }
             _ => None,
@@ -149,7 +184,7 @@ fn parse<J: Jobs>(text: &[u8]) -> Result<Line<J>, (Kind, String)> {
 
     let damaged = |why: &str| (Kind::Damaged, format!("it is {why}; skipped"));
     let text = std::str::from_utf8(text).map_err(|_| damaged("not text"))?;
-    match serde_json::from_str::<Line<J>>(text) {
+    match J::line(text) {
         Ok(line) if line.format == FORMAT && is_possible(&line) => Ok(line),
         parsed => Err(match (serde_json::from_str(text), parsed) {
             (Ok(Version { format }), _) if format > FORMAT => (
@@ -164,7 +199,7 @@ fn parse<J: Jobs>(text: &[u8]) -> Result<Line<J>, (Kind, String)> {
 }
 
 fn is_possible<J: Jobs>(line: &Line<J>) -> bool {
-    let is_span = |span: Span| span.start <= span.end && span.length() <= LONGEST_SPAN;
+    let is_span = |span: Range<Timestamp>| span.start <= span.end && span.length() <= LONGEST_SPAN;
     let most = MOST_WATTS * (line.span().length() + LONGEST_CORRECTION).as_secs();
     let is_possible_job = |job: &JobEntry| {
         let parts = job.components.named().into_iter().filter_map(|(_, joules)| joules);
@@ -176,22 +211,4 @@ fn is_possible<J: Jobs>(line: &Line<J>) -> bool {
     is_span(line.span())
         && [line.joules, line.estimated_joules, line.unallocated_joules].iter().all(|&joules| joules <= most)
         && line.jobs.entries().iter().all(is_possible_job)
-}
-
-/// Reads `input` as a file of the node `n1`, and sums it as the commands do.
-#[cfg(feature = "internals")]
-pub fn fuzz(input: &[u8]) {
-    let always = Span { start: Time::EPOCH, end: Time::LAST };
-    let (mut node, mut run) =
-        (super::NodeTotals::default(), super::JobTotals::new(Duration::from_secs(86_400 * 365)));
-    let (mut reader, mut lines) = (NodeReader::new("n1"), 0);
-    reader.read("n1.jsonl", input, |line: Line| {
-        let written = serde_json::to_vec(&line).unwrap_or_default();
-        assert!(parse::<Vec<JobEntry>>(&written).is_ok_and(|again| again.joules == line.joules));
-        node.add(&line, always);
-        line.jobs.iter().for_each(|entry| run.add(entry));
-        lines += 1;
-    });
-    assert!(lines <= input.split(|&byte| byte == b'\n').count());
-    let _ = (node.missing(always), run.timeline().count(), reader.problems.messages());
 }

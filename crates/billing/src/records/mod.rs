@@ -1,22 +1,26 @@
-//! Reads the records as a stream, so that memory does not grow with the period.
+//! Reads the nodes' records. It reads them as a stream, so that memory does not grow with the period.
 //!
-//! Nothing in the folder is trusted. What cannot be read is skipped and noted in [`Problems`].
+//! Nothing in the folder is trusted. What cannot be read is skipped, and noted in [`Problems`].
 
 mod dir;
 mod file;
-mod jobs;
+mod matching;
 mod nodes;
 mod problems;
+mod recorded_run;
 mod runs;
-mod spans;
+mod stay;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
+mod time_set;
+mod totals;
 
-pub use dir::{Nodes, RecordDir};
-#[cfg(feature = "internals")]
-pub use file::fuzz;
-pub use jobs::{JobTotals, Point};
-pub use nodes::NodeTotals;
+pub use dir::RecordDir;
+pub use file::NodeReader;
+pub use nodes::RecordedNode;
 pub use problems::Problems;
-pub use runs::{Run, RunOnNode, RunRecords};
-pub use spans::SpanSet;
+pub use recorded_run::LiveJob;
+pub(crate) use recorded_run::RecordedRun;
+pub(crate) use runs::{NodeSums, OneJob, RunRecords};
+pub(crate) use time_set::TimeSet;
+pub use totals::JobTotals;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-/// Of each kind, this many problems are told one by one.
+/// How many problems of each kind get a message of their own.
 const EXAMPLES: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -53,7 +53,7 @@ impl Problems {
         }
     }
 
-    /// Whether a sum over what was read may be wrong. A repeated line or a clock that was set spoils none.
+    /// Whether a sum over what was read may be wrong. A repeated line or a clock that was set changes no sum.
     pub fn spoil_sums(&self) -> bool {
         self.0.keys().any(|kind| !matches!(kind, Kind::Duplicate | Kind::ClockSet))
     }

@@ -1,258 +1,260 @@
-//! Finds the records of the runs that Slurm knows.
-//!
-//! A job's number does not name a run: a requeued job keeps it, and it comes round again. So a job's
-//! entries on a node are first joined into stays by the monotonic clock. Each stay then goes to the run
-//! that it overlaps most, which also holds if the wall clock was set while the job ran.
+//! Finds the records of the runs that Slurm knows. Receipts and bills both get them here.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::{AddAssign, Range};
 use std::time::Duration;
 
-use super::spans::SpanSet;
-use super::{JobTotals, Nodes, Problems, RecordDir};
-use crate::records::{Covers, JobEntry, Line, Span, Time};
+use compact_str::CompactString;
+use jiff::Timestamp;
+use jiff::civil::Date;
+use sjoule_node::records::{JobEntry, Line, day_of};
 
-/// How far a node's clock may be from slurmctld's. MUNGE refuses more.
-const CLOCK_SKEW: Duration = Duration::from_secs(300);
+use super::dir::{Nodes, ONE_DAY, start_of};
+use super::matching::{self, CLOCK_SKEW};
+use super::recorded_run::{RecordedRun, RunOnNode};
+use super::stay::{self, Stay};
+use super::{Problems, RecordDir, TimeSet};
+use crate::pricing::Pricing;
+use crate::slurm::sacct::Run;
+use crate::time::TimeRange;
+
 /// sacct's times are whole seconds.
 const ROUNDING: Duration = Duration::from_secs(2);
-/// Two processes may give one moment times on the wall clock that differ by this.
-const CLOCK_READS: Duration = Duration::from_millis(300);
 /// A job's first step may start this long after the job, and its last may end this long before it.
-const SLURM_DELAY: Duration = Duration::from_secs(30);
-/// By then a node has written the line that follows a job's last step.
+pub(super) const SLURM_DELAY: Duration = Duration::from_secs(30);
+/// A node has written its next line this long after a job's last step.
 const NEXT_LINE_DUE: Duration = Duration::from_secs(20 * 60);
+/// A line is filed under the day of its start. That is usually at most a quarter of an hour before a job's.
+const LINE_LEAD: Duration = Duration::from_secs(3600);
+/// Only this much of the end of a longer run or period is searched.
+const LONGEST_SEARCH: Duration = Duration::from_secs(3650 * 86_400);
 
-/// One run of a job, as sacct has it.
-#[derive(Clone, Debug)]
-pub struct Run {
-    /// `JobIDRaw`.
-    pub job: u32,
-    /// Up to now, if it still runs.
-    pub span: Span,
-    pub nodes: Vec<String>,
+/// Reads a day's files when a run first needs them.
+pub struct RunRecords<'a> {
+    dir: &'a RecordDir,
+    pricing: Pricing<'a>,
+    only: Option<OneJob>,
+    /// The days that have been read.
+    days: BTreeMap<Date, NodeSums>,
+    nodes: HashMap<CompactString, NodeLines>,
+    /// By `JobIDRaw`. A stay is removed when a run takes it, so that none counts twice.
+    stays: HashMap<u32, Vec<Stay>>,
+    pub problems: Problems,
 }
 
-/// What the records hold of one run.
-#[derive(Debug, Default)]
-pub struct RunRecords {
-    /// By the name of the file, which is the host's where that differs from Slurm's name for the node.
-    pub nodes: BTreeMap<String, RunOnNode>,
-    /// The run's nodes of which no file was found.
-    pub absent: Vec<String>,
+/// Limits the reading to what one receipt needs, and keeps the details that it shows.
+pub struct OneJob {
+    /// The `JobIDRaw` of each part of the job.
+    numbers: BTreeSet<u32>,
+    nodes: Vec<String>,
+    /// The resolution of the timeline.
+    resolution: Duration,
 }
 
-#[derive(Clone, Debug)]
-pub struct RunOnNode {
-    pub totals: JobTotals,
-    /// The meter of the last line that has the job.
-    pub meter: Option<String>,
-    /// Whether a meter covered only a part of the node.
-    pub is_partial: bool,
-    /// The run's time for which the node has no lines, or had no meter.
-    pub missing: Duration,
-    /// When each stay's last entry ends, and its figures.
-    stays: Vec<(Time, JobTotals)>,
+impl OneJob {
+    pub fn of(runs: &[Run], resolution: Duration) -> Self {
+        let nodes = BTreeSet::from_iter(runs.iter().flat_map(Run::node_names)).into_iter().collect();
+        Self { numbers: runs.iter().filter_map(|run| run.number).collect(), nodes, resolution }
+    }
 }
 
-/// A job's entries on a node that follow one another without a break.
-struct Stay {
-    on_node: RunOnNode,
-    boot: String,
-    /// The monotonic clock at the end of the last entry.
-    uptime: Duration,
-    /// When the job left the node, if it did.
-    ended: Option<Time>,
+/// What the nodes used in the billing period.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct NodeSums {
+    pub joules: f64,
+    pub unallocated_joules: f64,
+    pub job_joules: f64,
 }
 
+impl AddAssign for NodeSums {
+    fn add_assign(&mut self, more: Self) {
+        self.joules += more.joules;
+        self.unallocated_joules += more.unallocated_joules;
+        self.job_joules += more.job_joules;
+    }
+}
+
+/// What a node's lines show apart from its jobs.
 #[derive(Default)]
-struct NodeStays {
-    metered: SpanSet,
-    meter: Option<String>,
-    by_job: BTreeMap<u32, Vec<Stay>>,
+struct NodeLines {
+    days: BTreeSet<Date>,
+    /// The time for which the node's energy is known.
+    metered: TimeSet,
+    meter: Option<CompactString>,
 }
 
-impl RecordDir {
-    /// The records of each of `runs`, with timelines of `resolution`. `others` are the other runs that had the
-    /// same numbers: their records are kept apart. It reads only the runs' days and nodes, unless a node has
-    /// no file. Then it looks for the job under the other names too.
-    pub fn runs(&self, runs: &[Run], others: &[Run], resolution: Duration) -> (Vec<RunRecords>, Problems) {
-        let mut found = Vec::from_iter(runs.iter().map(|_| RunRecords::default()));
-        let (start, end) =
-            (runs.iter().map(|run| run.span.start).min(), runs.iter().map(|run| run.span.end).max());
-        let Some((start, end)) = start.zip(end) else { return (found, Problems::default()) };
-        let span = Span { start, end }.widened(CLOCK_SKEW);
-        let mut numbered: BTreeMap<u32, Vec<(usize, &Run)>> = BTreeMap::new();
-        runs.iter()
-            .chain(others)
-            .enumerate()
-            .for_each(|run| numbered.entry(run.1.job).or_default().push(run));
-        let scan = |nodes| {
-            self.scan(span, nodes, &|_, _| (), NodeStays::default, |stays, line: Line| {
-                stays.add(&line, |job| numbered.contains_key(&job), resolution);
-            })
+/// One file.
+#[derive(Default)]
+struct NodeDay {
+    sums: NodeSums,
+    lines: NodeLines,
+    stays: HashMap<u32, Vec<Stay>>,
+}
+
+impl<'a> RunRecords<'a> {
+    pub fn new(dir: &'a RecordDir, pricing: Pricing<'a>, only: Option<OneJob>) -> Self {
+        let (days, nodes, stays, problems) = Default::default();
+        Self { dir, pricing, only, days, nodes, stays, problems }
+    }
+
+    /// Removes and returns the records of `run`. `None` if the run lacks its number or its times.
+    pub fn take(&mut self, run: &Run) -> Option<RecordedRun> {
+        let (number, span) = run.number.zip(run.whole_span())?;
+        let days = self.load(&(span.start..span.end + CLOCK_SKEW));
+        let stays = self.stays.remove(&number).unwrap_or_default();
+        let (mut near, mut left): (Vec<_>, Vec<_>) =
+            stays.into_iter().partition(|stay| matching::is_near(stay, &span));
+        if near.is_empty() && self.only.is_none() {
+            // A bill need not know which nodes lack the run, and listing them is slow.
+            self.put_back(number, left);
+            return Some(RecordedRun::default());
+        }
+        near.sort_by(|one, other| {
+            (&one.node, &one.boot, one.uptime_ms.start).cmp(&(
+                &other.node,
+                &other.boot,
+                other.uptime_ms.start,
+            ))
+        });
+
+        let listed = BTreeSet::from_iter(run.node_names());
+        let has_file = |name: &&String| {
+            self.nodes.get(name.as_str()).is_some_and(|node| node.days.range(days.clone()).next().is_some())
         };
+        let (with_file, mut absent): (Vec<_>, Vec<_>) = listed.iter().partition(has_file);
+        // A node's files have its host's name, which can differ from its name in Slurm.
+        let chosen = matching::choose(&near, &span, &listed, !absent.is_empty());
 
-        let names =
-            Vec::from_iter(BTreeSet::from_iter(runs.iter().flat_map(|run| &run.nodes)).into_iter().cloned());
-        let (mut nodes, problems) = scan(Nodes::Named(&names));
-        if nodes.len() < names.len() {
-            // What is wrong with these files concerns other jobs, or shows as missing time.
-            nodes.extend(scan(Nodes::Except(&names)).0);
+        let mut nodes: BTreeMap<CompactString, RunOnNode> =
+            with_file.iter().map(|name| (name.as_str().into(), RunOnNode::default())).collect();
+        for (stay, is_chosen) in near.into_iter().zip(chosen) {
+            if is_chosen { &mut nodes.entry(stay.node.clone()).or_default().stays } else { &mut left }
+                .push(stay);
         }
-        for (name, node) in &nodes {
-            for (job, stays) in &node.by_job {
-                for (index, stays) in
-                    assign(stays, &numbered[job]).into_iter().filter(|(index, _)| *index < runs.len())
-                {
-                    found[index].nodes.insert(name.clone(), node.sum(&stays, runs[index].span, resolution));
-                }
+        self.put_back(number, left);
+        for (name, on_node) in &mut nodes {
+            on_node.stays.sort_by_key(|stay| stay.span.start);
+            on_node.missing = self.nodes[name].missing(&span, on_node.stays.last());
+            on_node.meter = on_node.stays.last().map_or(&self.nodes[name].meter, |stay| &stay.meter).clone();
+        }
+        if nodes.len() >= listed.len() {
+            // Each absent node was found under another name.
+            absent.clear();
+        }
+        Some(RecordedRun { nodes, absent: absent.into_iter().cloned().collect() })
+    }
+
+    fn put_back(&mut self, number: u32, stays: Vec<Stay>) {
+        self.stays.extend((!stays.is_empty()).then_some((number, stays)));
+    }
+
+    /// What the nodes used in `span`, and the time that this is for. At an open end of the billing period, that
+    /// time is rounded to a whole day. `None` if the records have no energy then.
+    pub fn node_sums(&mut self, span: &Range<Timestamp>) -> Option<(NodeSums, Range<Timestamp>)> {
+        self.load(span);
+        let period = self.pricing.calendar.period;
+        let first = day_of(span.start - period.since.map_or(Duration::ZERO, |_| LINE_LEAD));
+        let last = day_of(span.end);
+        let mut total = NodeSums::default();
+        self.days.range(first..=last).for_each(|(_, &sums)| total += sums);
+        let span = period.since.unwrap_or(start_of(first))..period.until.unwrap_or(start_of(last) + ONE_DAY);
+        (total.joules > 0.0).then_some((total, span))
+    }
+
+    /// Reads the days that can have lines of `span`, and returns them.
+    fn load(&mut self, span: &Range<Timestamp>) -> Range<Date> {
+        let end = span.end.min(Timestamp::now() + LINE_LEAD);
+        let first = day_of((span.start - LINE_LEAD).max(end - LONGEST_SEARCH));
+        let mut day = first;
+        while day <= day_of(end) {
+            if !self.days.contains_key(&day) {
+                self.load_day(day);
+            }
+            day += ONE_DAY;
+        }
+        first..day
+    }
+
+    fn load_day(&mut self, day: Date) {
+        let span = start_of(day)..start_of(day) + ONE_DAY;
+        let add = |file: &mut NodeDay, line: Line| file.add(&line, &self.pricing, self.only.as_ref());
+        let scan = |nodes| self.dir.scan(&span, nodes, &|_, _| (), NodeDay::default, add);
+        let (mut files, problems) =
+            scan(self.only.as_ref().map_or(Nodes::Except(&[]), |job| Nodes::Named(&job.nodes)));
+        if let Some(job) = self.only.as_ref().filter(|job| files.len() < job.nodes.len()) {
+            // The job may be under another name. Problems in these files concern other jobs, or show as missing time.
+            files.extend(scan(Nodes::Except(&job.nodes)).0);
+        }
+        self.problems.merge(problems);
+        let sums = self.days.entry(day).or_default();
+        for (name, file) in files {
+            *sums += file.sums;
+            let node = self.nodes.entry(name.into()).or_default();
+            node.days.insert(day);
+            node.metered.merge(&file.lines.metered);
+            node.meter = file.lines.meter;
+            for (job, mut stays) in file.stays {
+                self.stays.entry(job).and_modify(|known| known.append(&mut stays)).or_insert(stays);
             }
         }
-        for (run, records) in runs.iter().zip(&mut found) {
-            let under_other_names = records.nodes.len()
-                - run.nodes.iter().filter(|name| records.nodes.contains_key(*name)).count();
-            for name in &run.nodes {
-                match nodes.get(name) {
-                    Some(node) => {
-                        _ = records
-                            .nodes
-                            .entry(name.clone())
-                            .or_insert_with(|| node.sum(&[], run.span, resolution))
-                    }
-                    None => records.absent.push(name.clone()),
-                }
-            }
-            if under_other_names >= records.absent.len() {
-                records.absent.clear();
-            }
-        }
-        (found, problems)
     }
 }
 
-/// The stays of each run. One that overlaps no run goes to a run nearby that has no other.
-fn assign<'a>(stays: &'a [Stay], runs: &[(usize, &Run)]) -> BTreeMap<usize, Vec<&'a Stay>> {
-    let fit = |stay: &Stay, run: &Run| {
-        let spans = &stay.on_node.totals.spans;
-        let distance = spans.iter().map(|span| span.distance_to(run.span)).min().unwrap_or(Duration::MAX);
-        (distance, std::cmp::Reverse(spans.within(run.span).map(Span::length).sum::<Duration>()))
-    };
-    let nearest = |stay: &'a Stay| {
-        let ((distance, _), index) = runs.iter().map(|&(index, run)| (fit(stay, run), index)).min()?;
-        Some((distance, index, stay)).filter(|_| distance <= CLOCK_SKEW)
-    };
-    let nearest: Vec<_> = stays.iter().filter_map(nearest).collect();
-    let overlapped: BTreeSet<_> =
-        nearest.iter().filter(|found| found.0 <= ROUNDING).map(|found| found.1).collect();
-    let mut assigned: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for (distance, index, stay) in nearest {
-        if distance <= ROUNDING || !overlapped.contains(&index) {
-            assigned.entry(index).or_default().push(stay);
-        }
-    }
-    assigned
-}
-
-impl NodeStays {
-    fn add(&mut self, line: &Line, is_wanted: impl Fn(u32) -> bool, resolution: Duration) {
-        if line.is_metered() {
-            self.metered.insert(line.span());
-        }
-        self.meter.clone_from(&line.meter);
-        let uptime = |time: Time| Duration::from_millis(line.uptime_ms) + time.since(line.start);
-        for entry in line.jobs.iter().filter(|entry| is_wanted(entry.job)) {
-            let stays = self.by_job.entry(entry.job).or_default();
-            let goes_on = |stay: &&Stay| {
-                stay.ended.is_none()
-                    && stay.boot == line.boot
-                    && stay.uptime.abs_diff(uptime(entry.start)) <= ROUNDING
-            };
-            match stays.last().filter(goes_on).and_then(|stay| stay.on_node.totals.spans.extent()) {
-                // If the wall clock was set forward between two entries, no time is missing there.
-                Some(so_far) if line.is_metered() => {
-                    self.metered.insert(Span { start: so_far.end.min(entry.start), end: entry.start })
-                }
-                Some(_) => {}
-                None => stays.push(Stay::new(line, resolution)),
-            }
-            if let Some(stay) = stays.last_mut() {
-                stay.add(line, entry, uptime(entry.end));
-            }
-        }
-    }
-
-    fn sum(&self, stays: &[&Stay], run: Span, resolution: Duration) -> RunOnNode {
-        let mut sum = RunOnNode::new(self.meter.clone(), resolution);
-        for Stay { on_node, .. } in stays {
-            sum.stays.extend(on_node.totals.spans.extent().map(|stay| (stay.end, on_node.totals.figures())));
-            sum.totals.merge(&on_node.totals);
-            sum.meter.clone_from(&on_node.meter);
-            sum.is_partial |= on_node.is_partial;
-        }
-        let end = match stays.last().and_then(|stay| stay.ended) {
-            Some(ended) => ended.max((run.end - SLURM_DELAY).min(Time::now() - NEXT_LINE_DUE)),
+impl NodeLines {
+    /// The time in `run` for which the node has no lines, or had no meter. `last` is the run's last stay.
+    fn missing(&self, run: &Range<Timestamp>, last: Option<&Stay>) -> Duration {
+        let end = match last.filter(|stay| stay.has_ended) {
+            Some(stay) => stay.span.end.max((run.end - SLURM_DELAY).min(Timestamp::now() - NEXT_LINE_DUE)),
             None => run.end,
         };
-        sum.missing = self.metered.missing_from(Span { start: run.start + ROUNDING, end });
-        if stays.last().is_some_and(|stay| stay.ended.is_none())
-            && self.metered.extent().is_none_or(|all| all.end <= run.end + ROUNDING)
+        let has_later_line = self.metered.within(run.end + ROUNDING..run.end + CLOCK_SKEW).next().is_some();
+        let lacks_its_end = last.is_some_and(|stay| !stay.has_ended) && !has_later_line;
+        self.metered.missing_from(run.start + ROUNDING..end).max(Duration::from_secs(lacks_its_end.into()))
+    }
+}
+
+impl NodeDay {
+    fn add(&mut self, line: &Line, pricing: &Pricing, only: Option<&OneJob>) {
+        let fraction = pricing.calendar.fraction_in_period(&line.span());
+        self.sums.joules += line.joules as f64 * fraction;
+        self.sums.unallocated_joules += line.unallocated_joules as f64 * fraction;
+        self.lines.meter = line.meter.as_deref().map(Into::into);
+        if line.is_metered() {
+            self.lines.metered.insert(line.span());
+        }
+        let is_overcharged = overcharged(line);
+        for entry in line.jobs.iter().filter(|entry| only.is_none_or(|job| job.numbers.contains(&entry.job)))
         {
-            // The job was still on the node when its last line was written.
-            sum.missing = sum.missing.max(Duration::from_secs(1));
+            let stays = self.stays.entry(entry.job).or_insert_with(|| Vec::with_capacity(1));
+            match stays.last().filter(|stay| stay.goes_on_at(&line.boot, stay::uptime_ms(line, entry).start))
+            {
+                // If the wall clock was set forward between two entries, no time is missing there.
+                Some(stay) if line.is_metered() => {
+                    self.lines.metered.insert(stay.span.end.min(entry.start)..entry.start)
+                }
+                Some(_) => {}
+                None => stays.push(Stay::new(line, entry, only.map(|job| job.resolution))),
+            }
+            if let Some(stay) = stays.last_mut() {
+                stay.add(line, entry);
+                self.sums.job_joules += pricing.add_parts(entry, is_overcharged(entry), &mut stay.parts);
+            }
         }
-        sum
     }
 }
 
-impl RunOnNode {
-    pub fn new(meter: Option<String>, resolution: Duration) -> Self {
-        Self {
-            totals: JobTotals::new(resolution),
-            meter,
-            is_partial: false,
-            missing: Duration::ZERO,
-            stays: Vec::new(),
-        }
-    }
-
-    /// Takes out of the live `entry` what these records already have of it. The ledger may keep counting a
-    /// job from one stay to the next, and from one run to the next.
-    pub fn deduct_from(&self, entry: &mut JobEntry) {
-        let live_since = entry.start + CLOCK_READS;
-        self.stays
-            .iter()
-            .filter(|(end, _)| *end > live_since)
-            .for_each(|(_, figures)| figures.deduct_from(entry));
-    }
-
-    /// Brings the figures up to now. `entry` is what no record has yet. `recent` has the timeline since the
-    /// last line.
-    pub fn add_live(&mut self, run: Span, entry: &JobEntry, recent: &JobEntry) {
-        let recorded_until = self.totals.spans.extent().map_or(Time::EPOCH, |all| all.end);
-        self.totals.add_without_timeline(entry);
-        if !recent.watts.is_empty() {
-            self.totals.add_timeline(recent, recorded_until);
-        }
-        let not_yet_recorded = entry.end.since(recorded_until.max(entry.start));
-        let missing = self.missing.saturating_sub(not_yet_recorded).min(entry.start.since(run.start));
-        self.missing = if missing > SLURM_DELAY { missing } else { Duration::ZERO };
-    }
-}
-
-impl Stay {
-    fn new(line: &Line, resolution: Duration) -> Self {
-        Self {
-            on_node: RunOnNode::new(None, resolution),
-            boot: line.boot.clone(),
-            uptime: Duration::ZERO,
-            ended: None,
-        }
-    }
-
-    fn add(&mut self, line: &Line, entry: &JobEntry, uptime: Duration) {
-        self.on_node.totals.add(entry);
-        self.on_node.meter.clone_from(&line.meter);
-        self.on_node.is_partial |= line.covers == Some(Covers::Part);
-        (self.uptime, self.ended) = (uptime, entry.ended.then_some(entry.end));
+/// Tells for an entry of `line` whether its job was charged the whole node while another job ran there too.
+fn overcharged(line: &Line) -> impl Fn(&JobEntry) -> bool {
+    let charged: u64 = line.jobs.iter().map(|entry| entry.joules).sum();
+    // Each entry is rounded to a joule.
+    let allocated = line.joules.saturating_sub(line.unallocated_joules) + line.jobs.len() as u64;
+    let exceeds_node = line.attribution != "share" && charged > allocated;
+    move |entry| {
+        let ran_beside = |other: &JobEntry| {
+            other.job != entry.job
+                && other.joules > 0
+                && other.span().within(&entry.span()).length() > ROUNDING
+        };
+        exceeds_node && entry.joules > 0 && line.jobs.iter().any(ran_beside)
     }
 }

@@ -1,25 +1,32 @@
 use std::fs;
+use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
 
-use super::*;
-use crate::records::{Components, Covers, JobEntry, Line, MeterStatus, Span, Time};
+use jiff::Timestamp;
+use sjoule_node::records::{Components, Covers, JobEntry, Line, MeterStatus};
 
-const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/records-1");
+use super::*;
+use crate::pricing::Pricing;
+use crate::rates::Rates;
+use crate::slurm::sacct::Run;
+
+const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/records-1");
 const MINUTE: Duration = Duration::from_secs(60);
 
 /// Minutes from 2026-03-01 23:30 UTC, when the fixture begins.
-fn minutes(start: i64, end: i64) -> Span {
-    let [start, end] = [start, end].map(|minute| Time::from_seconds(1_772_407_800 + 60 * minute));
-    Span { start, end }
+fn minutes(start: i64, end: i64) -> Range<Timestamp> {
+    let [start, end] = [start, end].map(|minute| Timestamp::constant(1_772_407_800 + 60 * minute, 0));
+    start..end
 }
 
-fn run(job: u32, span: Span, nodes: &[&str]) -> Run {
-    Run { job, span, nodes: nodes.iter().map(|&node| node.into()).collect() }
+fn run(job: u32, span: Range<Timestamp>, nodes: &[&str]) -> Run {
+    let (start, end) = (Some(span.start), Some(span.end));
+    Run { number: Some(job), start, end, node_list: nodes.join(",").into(), ..Run::default() }
 }
 
 /// A line of `n1` at 100 W. `job` is the number of one that ran all the time, and whether it ended.
-fn line(start: i64, end: i64, job: Option<(u32, bool)>) -> Line {
+pub fn line(start: i64, end: i64, job: Option<(u32, bool)>) -> Line {
     let (span, joules) = (minutes(start, end), 6000 * (end - start) as u64);
     let entry = |(job, ended)| JobEntry {
         job,
@@ -50,7 +57,7 @@ fn line(start: i64, end: i64, job: Option<(u32, bool)>) -> Line {
     }
 }
 
-fn text(line: &Line) -> String {
+pub fn text(line: &Line) -> String {
     serde_json::to_string(line).unwrap() + "\n"
 }
 
@@ -62,13 +69,19 @@ fn folder(content: impl AsRef<[u8]>) -> tempfile::TempDir {
     dir
 }
 
-fn n1_in(dir: &Path, span: Span) -> (NodeTotals, Problems) {
-    let (mut nodes, problems) = RecordDir::open(dir).unwrap().node_totals(span, &|_, _| ());
+fn n1_in(dir: &Path, span: Range<Timestamp>) -> (RecordedNode, Problems) {
+    let (mut nodes, problems) = RecordDir::open(dir).unwrap().node_totals(&span, &|_, _| ());
     (nodes.remove("n1").unwrap_or_default(), problems)
 }
 
-fn runs_in(dir: &Path, runs: &[Run], others: &[Run]) -> (Vec<RunRecords>, Problems) {
-    RecordDir::open(dir).unwrap().runs(runs, others, MINUTE)
+fn runs_in(dir: &Path, runs: &[Run]) -> (Vec<RecordedRun>, Problems) {
+    let (dir, rates) = (RecordDir::open(dir).unwrap(), Rates::default());
+    let mut records = RunRecords::new(&dir, Pricing::of_whole_runs(&rates), Some(OneJob::of(runs, MINUTE)));
+    (runs.iter().map(|run| records.take(run).unwrap()).collect(), records.problems)
+}
+
+fn totals(run: &RecordedRun) -> Vec<JobTotals> {
+    run.totals(run.joules(), MINUTE).map(|(.., totals)| totals).collect()
 }
 
 #[track_caller]
@@ -79,18 +92,19 @@ fn assert_told(problems: &Problems, text: &str) {
 /// The fixture is frozen: every later release must get these figures from it.
 #[test]
 fn format_1_is_read() {
-    let (found, problems) = runs_in(FIXTURE.as_ref(), &[run(17, minutes(5, 35), &["n1", "n2"])], &[]);
+    let (found, problems) = runs_in(FIXTURE.as_ref(), &[run(17, minutes(5, 35), &["n1", "n2"])]);
     assert_eq!((problems.messages(), &found[0].absent), (vec![], &vec![]));
     let [n1, n2] = ["n1", "n2"].map(|node| &found[0].nodes[node]);
-    assert_eq!((n1.totals.joules, n1.totals.estimated_joules, n1.totals.peak_watts), (1_440_000, 8000, 920));
+    let of_n1 = &totals(&found[0])[0];
+    assert_eq!((of_n1.joules, of_n1.estimated_joules, of_n1.peak_watts), (1_440_000, 8000, 920));
     assert_eq!(
-        n1.totals.components,
+        of_n1.components,
         Components { cpu: Some(360_000), memory: Some(54_000), gpu: Some(810_000), other: Some(216_000) }
     );
-    let gpus = n1.totals.gpus.iter().map(|gpu| (&gpu.uuid[..12], gpu.joules, gpu.idle_seconds));
+    let gpus = of_n1.gpus.iter().map(|gpu| (&gpu.uuid[..12], gpu.joules, gpu.idle_seconds));
     assert!(gpus.eq([("GPU-5f2c1a90", 90_000, 1800.0), ("GPU-b81e77d3", 720_000, 19.5)]));
-    assert_eq!(n1.totals.timeline().map(|point| point.watts * 60.0).sum::<f64>(), 1_440_000.0);
-    assert_eq!((n2.totals.joules, n2.meter.as_deref(), n2.is_partial), (540_000, Some("rapl"), true));
+    assert_eq!(of_n1.timeline().map(|(_, watts)| watts * 60.0).sum::<f64>(), 1_440_000.0);
+    assert_eq!((n2.joules(), n2.meter.as_deref(), n2.is_partial()), (540_000, Some("rapl"), true));
     assert_eq!(n1.missing + n2.missing, Duration::ZERO);
 
     let (n1, _) = n1_in(FIXTURE.as_ref(), minutes(0, 45));
@@ -124,12 +138,14 @@ fn a_line_from_an_earlier_day_that_reaches_into_the_period_counts() {
 #[test]
 fn a_line_torn_anywhere_costs_only_itself() {
     let [first, torn, last] = [0, 5, 10].map(|start| text(&line(start, start + 5, Some((7, start == 10)))));
-    for (length, newline) in (1..torn.len() - 1).step_by(7).flat_map(|length| [(length, "\n"), (length, "")])
-    {
+    for (length, newline) in (1..torn.len() - 1).flat_map(|length| [(length, "\n"), (length, "")]) {
         let dir = folder([&first, &torn[..length], newline, &last].concat());
-        let (found, problems) = runs_in(dir.path(), &[run(7, minutes(0, 15), &["n1"])], &[]);
+        let (found, problems) = runs_in(dir.path(), &[run(7, minutes(0, 15), &["n1"])]);
         let n1 = &found[0].nodes["n1"];
-        assert_eq!((n1.totals.joules, n1.missing), (60_000, 5 * MINUTE), "{length}");
+        assert_eq!((n1.joules(), n1.missing), (60_000, 5 * MINUTE), "{length}");
+        assert_told(&problems, "n1.jsonl, line 2: it is ");
+        let (n1, problems) = n1_in(dir.path(), minutes(0, 15));
+        assert_eq!((n1.joules, n1.missing(minutes(0, 15))), (60_000.0, 5 * MINUTE), "{length}");
         assert_told(&problems, "n1.jsonl, line 2: it is ");
     }
 }
@@ -137,7 +153,7 @@ fn a_line_torn_anywhere_costs_only_itself() {
 #[test]
 fn a_job_whose_last_line_is_missing_is_not_complete() {
     let dir = folder(text(&line(0, 15, Some((7, false)))));
-    let (found, _) = runs_in(dir.path(), &[run(7, minutes(0, 15), &["n1"])], &[]);
+    let (found, _) = runs_in(dir.path(), &[run(7, minutes(0, 15), &["n1"])]);
     assert!(found[0].nodes["n1"].missing > Duration::ZERO);
 }
 
@@ -149,8 +165,8 @@ fn unknown_fields_and_words_are_skipped_and_a_later_format_is_told() {
     let later = text(&line(5, 10, None)).replace(r#""format":1"#, r#""format":2"#);
     let dir =
         folder(["\u{feff}", &extended.replace('\n', "\r\n\n"), &later, r#"{"format":3,"node":[]}"#].concat());
-    let (found, problems) = runs_in(dir.path(), &[run(7, minutes(0, 5), &["n1"])], &[]);
-    assert_eq!((found[0].nodes["n1"].totals.joules, problems.messages().len()), (30_000, 2));
+    let (found, problems) = runs_in(dir.path(), &[run(7, minutes(0, 5), &["n1"])]);
+    assert_eq!((found[0].nodes["n1"].joules(), problems.messages().len()), (30_000, 2));
     assert_told(&problems, "line 3: it is in format 2, from a later release");
     assert!(problems.spoil_sums());
 }
@@ -159,7 +175,7 @@ fn unknown_fields_and_words_are_skipped_and_a_later_format_is_told() {
 fn impossible_figures_and_another_nodes_lines_are_left_out() {
     let bad = [
         Line { joules: u64::MAX, ..line(0, 5, None) },
-        Line { end: Time::EPOCH, ..line(5, 10, None) },
+        Line { end: Timestamp::UNIX_EPOCH, ..line(5, 10, None) },
         Line { node: "n2".into(), ..line(10, 15, None) },
     ];
     let dir = folder(String::from_iter(bad.iter().map(text)));
@@ -181,8 +197,8 @@ fn a_clock_that_was_set_loses_none_of_a_job() {
         let after =
             Line { uptime_ms: line(5, 10, None).uptime_ms, ..line(5 + jump, 10 + jump, Some((7, true))) };
         let dir = folder(text(&line(0, 5, Some((7, false)))) + &text(&after));
-        let (found, problems) = runs_in(dir.path(), &[run(7, minutes(0, 10), &["n1"])], &[]);
-        assert_eq!((found[0].nodes["n1"].totals.joules, problems.spoil_sums()), (60_000, false));
+        let (found, problems) = runs_in(dir.path(), &[run(7, minutes(0, 10), &["n1"])]);
+        assert_eq!((found[0].nodes["n1"].joules(), problems.spoil_sums()), (60_000, false));
         assert_told(&problems, way);
     }
 }
@@ -203,18 +219,36 @@ fn a_number_that_came_round_again_is_another_job() {
             .collect::<String>(),
     );
     let (old, new) = (run(7, minutes(0, 5), &["n1"]), run(7, minutes(6, 8), &["n1"]));
-    for others in [&[old][..], &[]] {
-        let (found, _) = runs_in(dir.path(), std::slice::from_ref(&new), others);
-        assert_eq!(found[0].nodes["n1"].totals.joules, 12_000);
+    for (run, joules) in [(old, 30_000), (new, 12_000)] {
+        assert_eq!(runs_in(dir.path(), &[run]).0[0].joules(), joules);
     }
+}
+
+#[test]
+fn a_wrong_clock_finds_a_short_run_only_on_its_own_nodes_and_only_if_the_length_fits() {
+    let dir = folder(text(&line(3, 5, Some((7, true)))));
+    let joules = |span, nodes: &[&str]| runs_in(dir.path(), &[run(7, span, nodes)]).0[0].joules();
+    assert_eq!([joules(minutes(0, 2), &["n1"]), joules(minutes(7, 9), &["n1"])], [12_000; 2]);
+    assert_eq!(joules(minutes(9, 11), &["n1"]), 0, "no clock is that far off");
+    assert_eq!(joules(minutes(3, 3), &["n1"]), 0, "it was requeued at once, and the next run has the entry");
+    assert_eq!(joules(minutes(0, 2), &["n2"]), 0, "the next run was on another node");
+}
+
+#[test]
+fn only_a_plain_date_names_a_days_folder() {
+    let dir = folder("");
+    for name in ["20260302", "2026-03-02T00:00", "2026-02-30", "lost+found"] {
+        fs::create_dir(dir.path().join(name)).unwrap();
+    }
+    assert_told(&n1_in(dir.path(), minutes(30, 60)).1, "no records for 2026-03-02");
 }
 
 #[test]
 fn a_node_is_found_under_its_hosts_name() {
     let dir = folder(text(&line(0, 5, Some((7, true)))));
     let (found, _) =
-        runs_in(dir.path(), &[run(7, minutes(0, 5), &["alias"]), run(8, minutes(0, 5), &["n9"])], &[]);
-    assert_eq!((found[0].nodes["n1"].totals.joules, found[0].absent.len()), (30_000, 0));
+        runs_in(dir.path(), &[run(7, minutes(0, 5), &["alias"]), run(8, minutes(0, 5), &["n9"])]);
+    assert_eq!((found[0].nodes["n1"].joules(), found[0].absent.len()), (30_000, 0));
     assert_eq!(found[1].absent, ["n9"]);
 }
 
@@ -238,15 +272,16 @@ fn live_figures_add_only_what_the_records_lack() {
     let dir = folder(String::from_iter(lines.iter().map(text)));
     // The ledger has counted since the job's second stay, or since its first.
     for (since, minutes_used) in [(6, 14), (0, 19)] {
-        let (mut found, _) = runs_in(dir.path(), &[run(7, minutes(0, 20), &["n1"])], &[]);
-        let n1 = found[0].nodes.get_mut("n1").unwrap();
-        assert_eq!(n1.missing, 5 * MINUTE);
+        let (mut found, _) = runs_in(dir.path(), &[run(7, minutes(0, 20), &["n1"])]);
+        let found = &mut found[0];
+        assert_eq!(found.nodes["n1"].missing, 5 * MINUTE);
         // The recent timeline was taken before the last line was written, and so overlaps it.
-        let [mut live, recent] = [since, 10].map(|start| line(start, 20, Some((7, false))).jobs.remove(0));
-        live.joules = minutes_used * 6000;
-        n1.deduct_from(&mut live);
-        n1.add_live(minutes(0, 20), &live, &recent);
-        assert_eq!((n1.totals.joules, n1.missing), (19 * 6000, Duration::ZERO));
-        assert_eq!(Vec::from_iter(n1.totals.timeline().map(|point| point.watts)), [100.0; 19]);
+        let [mut entry, recent] = [since, 10].map(|start| line(start, 20, Some((7, false))).jobs.remove(0));
+        entry.joules = minutes_used * 6000;
+        let mut live = LiveJob { node: "n1".into(), meter: None, is_partial: false, entry, recent };
+        found.deduct_from(&mut live);
+        found.add_live(live, &minutes(0, 20), &Pricing::of_whole_runs(&Rates::default()), MINUTE);
+        assert_eq!((found.joules(), found.is_complete()), (19 * 6000, true));
+        assert_eq!(Vec::from_iter(totals(found)[0].timeline().map(|(_, watts)| watts)), [100.0; 19]);
     }
 }

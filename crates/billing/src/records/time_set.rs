@@ -1,62 +1,63 @@
-//! The time that records cover.
+//! A set of ranges of time.
 
+use std::ops::Range;
 use std::time::Duration;
 
-use crate::records::Span;
+use jiff::Timestamp;
 
-/// A shorter gap between two lines is the error of the wall clock, or a restart of slurmd.
-const JOINED: Duration = Duration::from_secs(2);
+use crate::time::TimeRange;
 
-/// Spans in order, with gaps between them.
+/// A gap of up to this length is closed. It comes from the wall clock's error, or from a restart of slurmd.
+const CLOSED_GAP: Duration = Duration::from_secs(2);
+
+/// Ranges in order, with gaps between them.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct SpanSet(Vec<Span>);
+pub struct TimeSet(Vec<Range<Timestamp>>);
 
-impl SpanSet {
-    pub fn insert(&mut self, span: Span) {
-        let first = self.0.partition_point(|known| known.end + JOINED < span.start);
-        let last = self.0.partition_point(|known| known.start <= span.end + JOINED).max(first);
+impl TimeSet {
+    pub fn insert(&mut self, span: Range<Timestamp>) {
+        let first = self.0.partition_point(|known| (known.end..span.start).length() > CLOSED_GAP);
+        let last = self.0.partition_point(|known| (span.end..known.start).length() <= CLOSED_GAP).max(first);
         let joined = self.0[first..last]
             .iter()
-            .fold(span, |all, known| Span { start: all.start.min(known.start), end: all.end.max(known.end) });
+            .fold(span, |all, known| all.start.min(known.start)..all.end.max(known.end));
         self.0.splice(first..last, [joined]);
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = Span> {
-        self.0.iter().copied()
+    pub fn merge(&mut self, other: &Self) {
+        other.0.iter().for_each(|span| self.insert(span.clone()));
     }
 
-    /// The covered parts of `span`.
-    pub fn within(&self, span: Span) -> impl Iterator<Item = Span> {
+    pub fn length(&self) -> Duration {
+        self.0.iter().map(TimeRange::length).sum()
+    }
+
+    /// The parts of `span` that are in the set.
+    pub fn within(&self, span: Range<Timestamp>) -> impl Iterator<Item = Range<Timestamp>> {
         let later = &self.0[self.0.partition_point(|known| known.end <= span.start)..];
-        later.iter().take_while(move |known| known.start < span.end).map(move |known| known.within(span))
+        later.iter().take_while(move |known| known.start < span.end).map(move |known| known.within(&span))
     }
 
-    /// How much of `span` is not covered.
-    pub fn missing_from(&self, span: Span) -> Duration {
-        span.length().saturating_sub(self.within(span).map(Span::length).sum())
-    }
-
-    /// From the first start to the last end.
-    pub fn extent(&self) -> Option<Span> {
-        Some(Span { start: self.0.first()?.start, end: self.0.last()?.end })
+    /// How much of `span` is not in the set.
+    pub fn missing_from(&self, span: Range<Timestamp>) -> Duration {
+        span.length().saturating_sub(self.within(span).map(|part| part.length()).sum())
     }
 }
 
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use sjoule_energy::testing::seeded;
 
     use super::*;
-    use crate::records::Time;
-    use crate::testing::seeded;
 
     proptest! {
         #![proptest_config(seeded())]
 
         #[test]
         fn the_missing_time_is_what_no_span_covers(spans in prop::collection::vec((0..50_i64, 1..9_i64), 0..12)) {
-            let minutes = |start, end| Span { start: Time::from_seconds(60 * start), end: Time::from_seconds(60 * end) };
-            let mut set = SpanSet::default();
+            let minutes = |start, end| Timestamp::constant(60 * start, 0)..Timestamp::constant(60 * end, 0);
+            let mut set = TimeSet::default();
             spans.iter().for_each(|&(start, length)| set.insert(minutes(start, start + length)));
             let is_covered = |minute: &i64| spans.iter().any(|&(start, length)| (start..start + length).contains(minute));
             let missing = (5..55).filter(|minute| !is_covered(minute)).count() as u64;

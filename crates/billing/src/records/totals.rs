@@ -1,9 +1,17 @@
-//! The sum of a job's entries.
+//! The sum of a job's entries, with its components, GPUs and timeline.
 
+use std::ops::Range;
 use std::time::Duration;
 
-use super::spans::SpanSet;
-use crate::records::{Components, GpuEntry, JobEntry, Span, Time};
+use jiff::Timestamp;
+use sjoule_node::records::{Components, GpuEntry, JobEntry, from_unix_millis};
+
+use super::TimeSet;
+use crate::pricing::power;
+use crate::time::TimeRange;
+
+/// No entry adds more intervals than this to a timeline, whatever its times claim.
+const MOST_INTERVALS: usize = 100_000;
 
 #[derive(Clone, Debug)]
 pub struct JobTotals {
@@ -15,25 +23,15 @@ pub struct JobTotals {
     /// The highest of any one entry.
     pub peak_watts: u64,
     /// The time that the entries cover.
-    pub(super) spans: SpanSet,
-    /// The length of each part of the timeline, in milliseconds.
-    resolution: i64,
-    /// The joules in each part, by its number since the epoch, in order.
-    parts: Vec<(i64, f64)>,
-}
-
-/// The mean power in one part of a timeline.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Point {
-    pub span: Span,
-    pub watts: f64,
+    pub(crate) time: TimeSet,
+    /// The length of each interval of the timeline.
+    interval_ms: i64,
+    /// The joules in each interval, by its number since the epoch, in order.
+    intervals: Vec<(i64, f64)>,
 }
 
 impl JobTotals {
-    /// No entry adds more parts than this to a timeline, whatever its times claim.
-    const MOST_PARTS: usize = 100_000;
-
-    /// `resolution` is that of the timeline.
+    /// `resolution` is the length of each interval of the timeline.
     pub fn new(resolution: Duration) -> Self {
         Self {
             joules: 0,
@@ -41,15 +39,15 @@ impl JobTotals {
             components: Components::default(),
             gpus: Vec::new(),
             peak_watts: 0,
-            spans: SpanSet::default(),
-            resolution: (resolution.as_millis() as i64).max(1),
-            parts: Vec::new(),
+            time: TimeSet::default(),
+            interval_ms: (resolution.as_millis() as i64).max(1),
+            intervals: Vec::new(),
         }
     }
 
     pub fn add(&mut self, entry: &JobEntry) {
         self.add_without_timeline(entry);
-        self.add_timeline(entry, Time::EPOCH);
+        self.add_timeline(entry, entry.start);
     }
 
     pub(super) fn add_without_timeline(&mut self, entry: &JobEntry) {
@@ -61,36 +59,33 @@ impl JobTotals {
     }
 
     /// Adds only the entry's power over time, from `start` on.
-    pub(super) fn add_timeline(&mut self, entry: &JobEntry, start: Time) {
-        let wanted = Span { start, end: Time::LAST };
-        self.spans.insert(entry.span().within(wanted));
-        let resolution = self.resolution;
-        let pieces = entry.power().flat_map(|(span, watts)| {
-            let (start, end) = (span.within(wanted).start.millis(), span.within(wanted).end.millis());
-            (start / resolution..=(end - 1) / resolution).filter(move |_| start < end).map(move |part| {
-                let millis = end.min((part + 1) * resolution) - start.max(part * resolution);
-                (part, f64::from(watts) * millis as f64 / 1000.0)
+    pub(super) fn add_timeline(&mut self, entry: &JobEntry, start: Timestamp) {
+        let wanted = entry.span().within(&(start..entry.end));
+        let length = self.interval_ms;
+        let pieces = power(entry).flat_map(|(span, watts)| {
+            let span = span.within(&wanted);
+            let (start, end) = (span.start.as_millisecond(), span.end.as_millisecond());
+            (start / length..=(end - 1) / length).filter(move |_| start < end).map(move |number| {
+                let millis = end.min((number + 1) * length) - start.max(number * length);
+                (number, watts * millis as f64 / 1000.0)
             })
         });
-        pieces.take(Self::MOST_PARTS).for_each(|(part, joules)| self.add_part(part, joules));
+        pieces.take(MOST_INTERVALS).for_each(|(number, joules)| self.add_to_interval(number, joules));
+        self.time.insert(wanted);
     }
 
     /// Adds totals of the same resolution.
-    pub fn merge(&mut self, other: &Self) {
+    pub(crate) fn merge(&mut self, other: &Self) {
         self.add_figures(
             [other.joules, other.estimated_joules, other.peak_watts],
             other.components,
             &other.gpus,
         );
-        other.spans.iter().for_each(|span| self.spans.insert(span));
-        other.parts.iter().for_each(|&(part, joules)| self.add_part(part, joules));
+        self.time.merge(&other.time);
+        other.intervals.iter().for_each(|&(number, joules)| self.add_to_interval(number, joules));
     }
 
-    /// The same without a timeline.
-    pub(super) fn figures(&self) -> Self {
-        Self { gpus: self.gpus.clone(), spans: SpanSet::default(), parts: Vec::new(), ..*self }
-    }
-
+    /// Subtracts these totals from `entry`.
     pub(super) fn deduct_from(&self, entry: &mut JobEntry) {
         entry.joules = entry.joules.saturating_sub(self.joules);
         entry.estimated_joules = entry.estimated_joules.saturating_sub(self.estimated_joules);
@@ -108,20 +103,31 @@ impl JobTotals {
         }
     }
 
-    /// The time that the entries cover.
-    pub fn time(&self) -> Duration {
-        self.spans.iter().map(Span::length).sum()
+    /// Changes the total to `joules`, and its parts in proportion. The watts stay as they were measured.
+    pub(crate) fn scale_to(&mut self, joules: u64) {
+        let factor = joules as f64 / self.joules.max(1) as f64;
+        let scale = |part: &mut u64| *part = (*part as f64 * factor).round() as u64;
+        scale(&mut self.estimated_joules);
+        self.gpus
+            .iter_mut()
+            .flat_map(|gpu| gpu.idle_joules.iter_mut().chain([&mut gpu.joules]))
+            .for_each(scale);
+        let Components { cpu, memory, gpu, other } = &mut self.components;
+        scale_together([cpu, memory, gpu, other].into_iter().flatten(), factor);
+        self.joules = joules;
     }
 
-    fn add_part(&mut self, part: i64, joules: f64) {
-        // Parts nearly always come in order.
-        let place = match self.parts.last() {
-            Some(&(last, _)) if last >= part => self.parts.binary_search_by_key(&part, |&(known, _)| known),
-            _ => Err(self.parts.len()),
+    fn add_to_interval(&mut self, number: i64, joules: f64) {
+        // Intervals nearly always come in order.
+        let place = match self.intervals.last() {
+            Some(&(last, _)) if last >= number => {
+                self.intervals.binary_search_by_key(&number, |&(known, _)| known)
+            }
+            _ => Err(self.intervals.len()),
         };
         match place {
-            Ok(index) => self.parts[index].1 += joules,
-            Err(index) => self.parts.insert(index, (part, joules)),
+            Ok(index) => self.intervals[index].1 += joules,
+            Err(index) => self.intervals.insert(index, (number, joules)),
         }
     }
 
@@ -148,23 +154,23 @@ impl JobTotals {
         }
     }
 
-    /// The power over time, leaving out the time that no entry covers.
-    pub fn timeline(&self) -> impl Iterator<Item = Point> {
-        self.parts.iter().flat_map(move |&(part, joules)| {
-            let [start, end] = [part, part + 1].map(|part| Time::from_millis(part * self.resolution));
-            let covered = move || self.spans.within(Span { start, end }).filter(|span| span.start < span.end);
-            let watts = joules / covered().map(Span::length).sum::<Duration>().as_secs_f64();
-            covered().map(move |span| Point { span, watts })
+    /// The mean watts in each interval. Time that no entry covers is left out.
+    pub fn timeline(&self) -> impl Iterator<Item = (Range<Timestamp>, f64)> {
+        self.intervals.iter().flat_map(move |&(number, joules)| {
+            let [start, end] = [number, number + 1].map(|number| from_unix_millis(number * self.interval_ms));
+            let covered = move || self.time.within(start..end).filter(|span| !span.is_empty());
+            let watts = joules / covered().map(|span| span.length().as_secs_f64()).sum::<f64>();
+            covered().map(move |span| (span, watts))
         })
     }
 }
 
-impl JobEntry {
-    /// Each of `watts`, with the time that it stands for.
-    pub fn power(&self) -> impl Iterator<Item = (Span, u32)> {
-        let interval = Duration::from_secs(self.interval.into());
-        let starts = std::iter::successors(Some(self.start), move |&start| Some(start + interval));
-        let spans = starts.map(move |start| Span { start, end: start + interval }.within(self.span()));
-        spans.zip(self.watts.iter().copied()).take_while(|(span, _)| span.start < span.end)
+/// Multiplies each of `parts` by `factor`, and rounds them so that their sum is the scaled sum.
+pub(super) fn scale_together<'a>(parts: impl Iterator<Item = &'a mut u64>, factor: f64) {
+    let (mut exact, mut rounded) = (0.0, 0);
+    for part in parts {
+        exact += *part as f64 * factor;
+        *part = exact.round() as u64 - rounded;
+        rounded += *part;
     }
 }

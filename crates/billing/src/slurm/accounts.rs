@@ -1,22 +1,23 @@
 //! The tree of Slurm's accounts.
 
 use std::collections::HashMap;
+use std::process::Command;
 
 use anyhow::{Context, bail};
 
-use crate::tool::slurm_command;
+use super::command::{self, USUAL_TIMEOUT};
 
 /// Slurm keeps the names of accounts in lower case, and so does this.
 #[derive(Debug, Default)]
-pub struct Accounts {
+pub struct AccountTree {
     /// The root's parent is empty.
     parents: HashMap<String, String>,
     /// The accounts that the report is limited to, with those below them. It is empty if there is no limit.
     tops: Vec<String>,
 }
 
-impl Accounts {
-    /// Asks sacctmgr. Where clusters differ, `cluster` has the last word. Each of `tops` must exist.
+impl AccountTree {
+    /// Asks sacctmgr. Where the clusters' trees differ, that of `cluster` is used. Each of `tops` must exist.
     pub fn read(cluster: Option<&str>, tops: &[String]) -> anyhow::Result<Self> {
         let mut accounts =
             Self { tops: tops.iter().map(|top| top.to_lowercase()).collect(), ..Self::default() };
@@ -52,8 +53,8 @@ impl Accounts {
         );
     }
 
-    /// `account` and those above it that the report has, from the top down. It is empty if the report lacks it.
-    pub fn path(&self, account: &str) -> Vec<String> {
+    /// The accounts from the report's top down to `account`. Empty if `account` is not in the report.
+    pub(crate) fn path(&self, account: &str) -> Vec<String> {
         let mut path = vec![account.to_lowercase()];
         while let Some(parent) = self.parents.get(&path[path.len() - 1]) {
             if parent.is_empty() || path.contains(parent) {
@@ -72,5 +73,6 @@ impl Accounts {
 fn associations(options: &[&str]) -> anyhow::Result<String> {
     let query =
         ["--noheader", "--parsable2", "show", "association", "format=Cluster,Account,ParentName,User"];
-    slurm_command::output("sacctmgr", &[&query, options].concat()).context("--tree needs the accounts")
+    command::output(Command::new("sacctmgr").args(query).args(options), USUAL_TIMEOUT)
+        .context("--tree needs the accounts")
 }

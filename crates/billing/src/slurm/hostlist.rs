@@ -1,6 +1,6 @@
 //! Slurm's short form of a list of nodes, such as `gpu[01-04,09],login1`.
 
-/// More than any cluster has. A longer list is taken for a malformed one.
+/// More than any cluster has. A longer list counts as malformed.
 const MOST_NODES: usize = 1 << 20;
 
 /// The names in `list`, or `None` if it is malformed.

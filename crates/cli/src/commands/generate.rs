@@ -4,12 +4,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use clap::{Command, CommandFactory};
+use clap::Command;
 use clap_complete::Shell;
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, roman};
 
-use super::{Outcome, SUCCESS};
+use crate::{Outcome, SUCCESS};
 
 /// Write the man pages to DIR/man, and the shell completions to DIR/completions
 #[derive(clap::Args)]
@@ -17,17 +17,18 @@ pub struct Arguments {
     dir: PathBuf,
 }
 
-pub fn run(arguments: &Arguments) -> Outcome {
-    write_all(&arguments.dir).with_context(|| format!("cannot write to {}", arguments.dir.display()))?;
+/// `whole` is the command line of the tool.
+pub fn run(arguments: &Arguments, whole: &Command) -> Outcome {
+    write_all(&arguments.dir, for_users(whole))
+        .with_context(|| format!("cannot write to {}", arguments.dir.display()))?;
     Ok(SUCCESS)
 }
 
-fn write_all(dir: &Path) -> anyhow::Result<()> {
+fn write_all(dir: &Path, mut tool: Command) -> anyhow::Result<()> {
     let (man, completions) = (dir.join("man"), dir.join("completions"));
     fs::create_dir_all(&man)?;
     fs::create_dir_all(&completions)?;
 
-    let mut tool = for_users();
     for shell in [Shell::Bash, Shell::Zsh, Shell::Fish] {
         clap_complete::generate_to(shell, &mut tool, "sjoule", &completions)?;
     }
@@ -39,12 +40,11 @@ fn write_all(dir: &Path) -> anyhow::Result<()> {
 }
 
 /// The command line without its hidden subcommands, because clap would offer completions for them.
-fn for_users() -> Command {
-    let whole = super::Arguments::command();
+fn for_users(whole: &Command) -> Command {
     let mut tool = Command::new("sjoule")
         .version(env!("CARGO_PKG_VERSION"))
         .about(whole.get_about().cloned().unwrap_or_default())
-        .after_help(super::EXAMPLES)
+        .after_help(whole.get_after_help().cloned().unwrap_or_default())
         .subcommands(whole.get_subcommands().filter(|command| !command.is_hide_set()).cloned())
         .subcommand_required(true)
         .disable_help_subcommand(true);

@@ -3,18 +3,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{anyhow, bail};
-use clap::ValueEnum;
-use clap::builder::PossibleValue;
+use anyhow::{anyhow, bail, ensure};
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use serde_json::json;
+use sjoule_node::ipmi::chassis::{self, Policy};
+use sjoule_node::ipmi::{Bmc, Error, Request};
 
-use super::{Outcome, SUCCESS, output, setup};
-use crate::ipmi::chassis::{self, Policy};
-use crate::ipmi::{Bmc, Error, Request};
+use crate::ui::output;
+use crate::{Outcome, SUCCESS, setup};
 
-/// Some BMCs store a policy a moment after they have accepted it.
-const READS_BACK: usize = 3;
-const BETWEEN_READS: Duration = Duration::from_millis(500);
+/// Some BMCs store a policy a moment after they have accepted it, so it is read back this many more times.
+const RETRIES: usize = 2;
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 const EXAMPLES: &str = "\
 Examples:
@@ -30,6 +30,7 @@ Examples:
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
     /// The policy to set
+    #[arg(value_parser = policy_parser())]
     policy: Option<Policy>,
     /// Print JSON
     #[arg(long)]
@@ -46,18 +47,16 @@ fn name(policy: Policy) -> &'static str {
     }
 }
 
-impl ValueEnum for Policy {
-    fn value_variants<'a>() -> &'a [Self] {
-        &[Self::AlwaysOn, Self::Previous, Self::AlwaysOff]
-    }
-
-    fn to_possible_value(&self) -> Option<PossibleValue> {
-        Some(PossibleValue::new(name(*self)).help(match self {
-            Self::AlwaysOn => "Power on",
-            Self::Previous => "Power on if it was on before the outage",
-            Self::AlwaysOff => "Stay off",
-        }))
-    }
+fn policy_parser() -> impl TypedValueParser<Value = Policy> {
+    const POLICIES: [(Policy, &str); 3] = [
+        (Policy::AlwaysOn, "Power on"),
+        (Policy::Previous, "Power on if it was on before the outage"),
+        (Policy::AlwaysOff, "Stay off"),
+    ];
+    let values = POLICIES.map(|(policy, help)| PossibleValue::new(name(policy)).help(help));
+    let find =
+        |given: String| POLICIES.into_iter().map(|(policy, _)| policy).find(|&policy| name(policy) == given);
+    PossibleValuesParser::new(values).try_map(move |given| find(given).ok_or("no such policy"))
 }
 
 pub fn run(arguments: &Arguments) -> Outcome {
@@ -66,7 +65,7 @@ pub fn run(arguments: &Arguments) -> Outcome {
         Chassis { bmc: Arc::new(Bmc::new(settings.device, settings.timeout)), timeout: settings.timeout };
     let before = chassis.policy()?;
     let changed = match arguments.policy {
-        // A BMC keeps the policy in flash, which need not be written at every boot.
+        // A BMC keeps the policy in flash memory, so do not write it again at every boot.
         Some(wanted) if before != Some(wanted) => chassis.set(wanted).map(|()| true)?,
         _ => false,
     };
@@ -94,9 +93,11 @@ impl Chassis {
     ) -> anyhow::Result<T> {
         // The transport's own timeout does not cover a driver that blocks in the send.
         let bmc = Arc::clone(&self.bmc);
-        let reply = crate::os::within(self.timeout, move || bmc.insist(&request, |reply| Ok(reply.to_vec())));
+        let reply = sjoule_node::os::within(self.timeout, move || {
+            bmc.ask_with_retries(&request, |reply| Ok(reply.to_vec()))
+        });
         let answer = reply.unwrap_or(Err(Error::Timeout(self.timeout))).and_then(|reply| decode(&reply));
-        answer.map_err(|error| anyhow!("cannot {purpose}: {}", crate::energy::Fault::from(error)))
+        answer.map_err(|error| anyhow!("cannot {purpose}: {}", sjoule_energy::Fault::from(error)))
     }
 
     fn policy(&self) -> anyhow::Result<Option<Policy>> {
@@ -113,19 +114,17 @@ impl Chassis {
         }
         self.ask("set the policy", chassis::policy_request(Some(wanted)), |_| Ok(()))?;
         let mut found = self.policy()?;
-        for _ in 1..READS_BACK {
+        for _ in 0..RETRIES {
             if found != Some(wanted) {
-                std::thread::sleep(BETWEEN_READS);
+                std::thread::sleep(RETRY_PAUSE);
                 found = self.policy()?;
             }
         }
-        if found != Some(wanted) {
-            let found = found.map_or("unknown", name);
-            bail!(
-                "the BMC accepted {}, but its policy is still {found}; set it in the BIOS instead",
-                name(wanted)
-            );
-        }
+        let [found, wanted] = [found.map_or("unknown", name), name(wanted)];
+        ensure!(
+            found == wanted,
+            "the BMC accepted {wanted}, but its policy is still {found}; set it in the BIOS instead"
+        );
         Ok(())
     }
 }

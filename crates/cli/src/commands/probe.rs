@@ -3,14 +3,16 @@
 use std::path::Path;
 
 use serde::Serialize;
+use sjoule_energy::{GPUS_ALONE, Reading, Status, Value};
+use sjoule_node::config::Settings;
+use sjoule_node::gpu;
+use sjoule_node::meter::{Hardware, Probe, probe_all};
 
-use super::learned::Learned;
-use super::output::{self, cell};
-use super::{FAILURE, Outcome, SUCCESS, quantity, setup};
-use crate::config::Settings;
-use crate::energy::{Coverage, GPUS_ALONE, Reading, Status, Value};
-use crate::gpu;
-use crate::meter::{Hardware, Probe, probe_all};
+use crate::hardware::{coverage_name, is_watts_only, selected, what_it_measures};
+use crate::ui::learned::LearnedFacts;
+use crate::ui::output::{self, cell};
+use crate::ui::quantity;
+use crate::{FAILURE, Outcome, SUCCESS, setup};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -30,8 +32,6 @@ pub struct Arguments {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    files: setup::Files,
-    #[command(flatten)]
     state: setup::State,
 }
 
@@ -42,7 +42,7 @@ struct Listing<'a> {
     gpus: Vec<Entry<'a>>,
     /// The accelerators that no meter reads, each under its PCI address.
     unmetered: Vec<Entry<'a>>,
-    learned: Option<Learned>,
+    learned: Option<LearnedFacts>,
 }
 
 #[derive(Serialize)]
@@ -57,7 +57,7 @@ struct Entry<'a> {
 }
 
 pub fn run(arguments: &Arguments) -> Outcome {
-    let settings = arguments.files.settings();
+    let settings = arguments.state.files.settings();
     let probes = probe_all(&Hardware::new(settings.clone()));
     let entries = |of_gpus| probes.iter().filter(|probe| probe.is_gpu == of_gpus).map(entry).collect();
     let unmetered = gpu::unmetered(Path::new("/"));
@@ -96,33 +96,21 @@ pub fn run(arguments: &Arguments) -> Outcome {
 }
 
 /// What the running or the last slurmd has learned. The meters are listed even if its folder is not found.
-fn learned(state: &setup::State, settings: &Settings) -> Option<Learned> {
+fn learned(state: &setup::State, settings: &Settings) -> Option<LearnedFacts> {
     let folder = state
         .folder(settings)
         .map_err(|error| output::note(format_args!("cannot show what was learned: {error}")));
-    Learned::of(&folder.ok()??.summary().ok()?)
-}
-
-/// The meter that the plugin would take for the node's total.
-pub fn selected(probes: &[Probe], settings: &Settings) -> Option<&'static str> {
-    let working = || probes.iter().filter(|probe| probe.outcome.is_ok());
-    let meter = settings.order().into_iter().find(|name| working().any(|probe| probe.name == *name));
-    meter.or(settings.gpus_alone().filter(|_| working().any(|probe| probe.is_gpu)))
+    LearnedFacts::of(&folder.ok()??.summary().ok()?)
 }
 
 /// The word for a meter's health, in tables and in JSON.
-pub fn status_name(status: Status) -> &'static str {
+fn status_name(status: Status) -> &'static str {
     match status {
         Status::Present => "present",
         Status::Absent => "absent",
         Status::Failing => "failing",
         Status::Unprobed => "unprobed",
     }
-}
-
-/// Whether a meter gives only watts, which must be sampled, and no counter.
-pub fn is_watts_only(reading: &Reading) -> bool {
-    reading.samples.iter().any(|sample| sample.counted && matches!(sample.value, Ok(Value::Watts(..))))
 }
 
 fn entry(probe: &Probe) -> Entry<'_> {
@@ -133,30 +121,6 @@ fn entry(probe: &Probe) -> Entry<'_> {
         covers: probe.outcome.as_ref().ok().map(|reading| coverage_name(reading.coverage)),
         reason: probe.outcome.as_ref().map_or_else(ToString::to_string, describe),
     }
-}
-
-/// The word for what a meter covers, in tables and in JSON.
-pub fn coverage_name(coverage: Coverage) -> &'static str {
-    match coverage {
-        Coverage::WholeNode => "node",
-        Coverage::Processors => "processors",
-        Coverage::Gpu(_) => "gpu",
-    }
-}
-
-/// Such as "counts the energy of the whole node".
-pub fn what_it_measures(coverage: Coverage, watts_only: bool) -> String {
-    let covered = match coverage {
-        Coverage::WholeNode => "the whole node",
-        Coverage::Processors => "the processors, not the whole node",
-        Coverage::Gpu(_) => "one GPU",
-    };
-    format!("{} {covered}", if watts_only { "gives the power of" } else { "counts the energy of" })
-}
-
-/// Whether the node has GPUs. It loads no driver, so `EnergyGPUs=ignore` allows it.
-pub fn has_gpus() -> bool {
-    gpu::nvml::has_device_files(Path::new("/dev")) || !gpu::pci::accelerators(Path::new("/")).is_empty()
 }
 
 fn describe(reading: &Reading) -> String {
@@ -171,12 +135,8 @@ fn describe(reading: &Reading) -> String {
     }
     kind.extend(reading.window.map(|window| format!(", as a mean over {} s", window.as_secs_f64())));
     let unreadable = reading.samples.iter().filter_map(|sample| sample.value.as_ref().err());
-    reading
-        .warning
-        .iter()
-        .cloned()
-        .chain(unreadable.map(ToString::to_string))
-        .fold(kind, |text, remark| format!("{text}; {remark}"))
+    let remarks = reading.warning.clone().into_iter().chain(unreadable.map(ToString::to_string));
+    remarks.fold(kind, |text, remark| format!("{text}; {remark}"))
 }
 
 fn table(listing: &Listing) -> String {

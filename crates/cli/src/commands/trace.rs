@@ -10,14 +10,15 @@ use nix::poll::{PollFd, PollFlags, PollTimeout};
 use nix::sys::signal::Signal;
 use nix::sys::socket::{self, Shutdown};
 use nix::unistd::{self, geteuid};
+use sjoule_energy::Moment;
+use sjoule_node::state::dir::STEPS_SOCKET;
+use sjoule_node::state::trace_messages::{self, MOST_TRACES, TraceReply, TraceRequest};
+use sjoule_node::state::{StateDir, format1, protocol};
+use sjoule_node::{os, trace};
 
-use super::process::HeldSignals;
-use super::{Outcome, SUCCESS, output, quantity, setup};
-use crate::energy::Moment;
-use crate::state::dir::STEPS_SOCKET;
-use crate::state::trace_messages::{self, MOST_TRACES, TraceReply, TraceRequest};
-use crate::state::{StateDir, format1, protocol};
-use crate::{os, trace};
+use crate::process::HeldSignals;
+use crate::ui::{output, quantity};
+use crate::{Outcome, SUCCESS, setup};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -26,9 +27,9 @@ Examples:
 
 /// How often to look for the next slurmd, when one has stopped.
 const RECONNECT: Duration = Duration::from_millis(50);
-/// How long a silent sampler is waited for when the trace is over.
+/// How long to wait for the last rows of a sampler that is silent.
 const LAST_ROWS: Duration = Duration::from_secs(5);
-/// How long the sampler, or a blocked stdout, is waited for after Ctrl-C.
+/// How long to wait for the sampler, or for a blocked stdout, after Ctrl-C.
 const AFTER_SIGNAL: Duration = Duration::from_secs(2);
 /// A pipe that has any room takes this much without blocking, and in one piece.
 const PIECE: usize = nix::libc::PIPE_BUF;
@@ -45,8 +46,6 @@ pub struct Arguments {
     #[arg(long, value_name = "N", value_parser = length)]
     seconds: Option<Duration>,
     #[command(flatten)]
-    files: setup::Files,
-    #[command(flatten)]
     state: setup::State,
 }
 
@@ -59,7 +58,7 @@ pub fn run(arguments: &Arguments) -> Outcome {
         geteuid().is_root(),
         "only root may take a trace, because fine readings of power show what other users compute"
     );
-    let folder = arguments.state.find(&arguments.files)?.1.filter(StateDir::has_sampler).context(
+    let folder = arguments.state.find()?.1.filter(StateDir::has_sampler).context(
         "no slurmd with the sjoule plugin runs on this node; start it, or use `sjoule compare --trace FILE`",
     )?;
     let (signals, origin) = (HeldSignals::hold(&[Signal::SIGINT, Signal::SIGTERM])?, os::now());
@@ -71,7 +70,7 @@ pub fn run(arguments: &Arguments) -> Outcome {
     };
     let until = arguments.seconds.map(|seconds| origin + seconds);
     let mut tracing =
-        Tracing { signals, socket: Some(socket), until, is_over: false, quit_at: None, has_header: false };
+        Tracing { signals, socket: Some(socket), until, is_ending: false, quit_at: None, has_header: false };
     tracing.copy(&folder, origin)?;
     ensure!(tracing.has_header, "slurmd did not answer, so there is no trace; is it stopped?");
     Ok(SUCCESS)
@@ -83,14 +82,21 @@ fn connect(folder: &StateDir, origin: Moment) -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
+#[derive(PartialEq)]
+enum Awaited {
+    Message,
+    RoomOnStdout,
+}
+
 struct Tracing {
     signals: HeldSignals,
     /// `None` while no slurmd runs.
     socket: Option<OwnedFd>,
+    /// The end of `--seconds`.
     until: Option<Moment>,
     /// Whether the sampler has been told to end the trace.
-    is_over: bool,
-    /// Set by a signal.
+    is_ending: bool,
+    /// After a signal: when to stop waiting.
     quit_at: Option<Moment>,
     has_header: bool,
 }
@@ -104,23 +110,23 @@ impl Tracing {
                     self.print(&message)?;
                     give_up_at = None;
                 }
-                Some(Ok(None)) if self.is_over => {
+                Some(Ok(None)) if self.is_ending => {
                     let limit = self.quit_at.unwrap_or(*give_up_at.get_or_insert(os::now() + LAST_ROWS));
                     if os::now() >= limit {
                         output::note("warning: slurmd does not answer, so the trace may lack its last rows");
                         return Ok(());
                     }
-                    self.wait(false, Some(limit))?;
+                    self.wait(Awaited::Message, Some(limit))?;
                 }
-                Some(Ok(None)) => _ = self.wait(false, None)?,
-                _ if self.is_over => return Ok(()),
+                Some(Ok(None)) => _ = self.wait(Awaited::Message, None)?,
+                _ if self.is_ending => return Ok(()),
                 Some(Err(_)) => {
                     output::note("slurmd has stopped; the trace goes on when it is back");
                     self.socket = None;
                 }
                 None => {
-                    self.wait(false, Some(os::now() + RECONNECT))?;
-                    self.socket = (!self.is_over).then(|| connect(folder, origin).ok()).flatten();
+                    self.wait(Awaited::Message, Some(os::now() + RECONNECT))?;
+                    self.socket = (!self.is_ending).then(|| connect(folder, origin).ok()).flatten();
                 }
             }
         }
@@ -134,7 +140,7 @@ impl Tracing {
         }
         let mut rest = rows.as_bytes();
         while !rest.is_empty() {
-            if !self.wait(true, self.quit_at)? {
+            if !self.wait(Awaited::RoomOnStdout, self.quit_at)? {
                 ensure!(
                     self.quit_at.is_none_or(|limit| os::now() < limit),
                     "interrupted while stdout was blocked, so the trace lacks its last rows"
@@ -152,12 +158,13 @@ impl Tracing {
         Ok(())
     }
 
-    /// Waits for room on stdout, and says if there is any, or else for a message.
-    /// A signal, or the end of the time, ends the trace.
-    fn wait(&mut self, for_stdout: bool, limit: Option<Moment>) -> io::Result<bool> {
-        let (stdout, until) = (io::stdout(), self.until.filter(|_| !self.is_over));
+    /// Waits at most until `limit`, and returns whether stdout has room. If a signal comes or `--seconds` are
+    /// over, it tells the sampler to end the trace.
+    fn wait(&mut self, awaited: Awaited, limit: Option<Moment>) -> io::Result<bool> {
+        let for_stdout = awaited == Awaited::RoomOnStdout;
+        let (stdout, until) = (io::stdout(), self.until.filter(|_| !self.is_ending));
         let mut sources = vec![
-            // Even with no flag, this shows when its reader has gone.
+            // Even with no flag, poll reports that stdout's reader has gone.
             PollFd::new(stdout.as_fd(), if for_stdout { PollFlags::POLLOUT } else { PollFlags::empty() }),
             PollFd::new(self.signals.arrivals.as_fd(), PollFlags::POLLIN),
         ];
@@ -168,17 +175,17 @@ impl Tracing {
             Ok(_) | Err(Errno::EINTR) => {}
             Err(errno) => return Err(errno.into()),
         }
-        let stdout_has_news = sources[0].any() == Some(true);
-        if stdout_has_news && !for_stdout {
+        let stdout_is_ready = sources[0].any() == Some(true);
+        if stdout_is_ready && !for_stdout {
             return Err(io::ErrorKind::BrokenPipe.into());
         }
         if self.signals.arrivals.read_signal()?.is_some() {
             self.quit_at.get_or_insert(os::now() + AFTER_SIGNAL);
         }
         if self.quit_at.is_some() || until.is_some_and(|until| until <= os::now()) {
-            self.is_over = true;
+            self.is_ending = true;
             self.socket.iter().for_each(|socket| _ = socket::shutdown(socket.as_raw_fd(), Shutdown::Write));
         }
-        Ok(stdout_has_news)
+        Ok(stdout_is_ready)
     }
 }

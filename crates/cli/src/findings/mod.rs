@@ -1,13 +1,14 @@
-//! What a check has found.
+//! What the checks of `doctor` and `compare` have found.
+
+pub mod settings;
 
 use std::fmt::Display;
 use std::io;
 use std::path::Path;
 
 use serde::Serialize;
-
-use crate::config::syntax::{Conf, LineError};
-use crate::text::Unusable;
+use sjoule_node::config::syntax::{Conf, LineError};
+use sjoule_node::text::Unusable;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]

@@ -1,16 +1,17 @@
-//! Settings that are valid, but that make this node's figures wrong. `compare` uses these checks too.
+//! Settings that are valid, but that make this node's figures wrong.
 
 use std::time::Duration;
 
-use super::finding::{Finding, Findings, Severity};
-use crate::config::{FAKE, Settings};
-use crate::energy::{Attribution, GPUS_ALONE, GpuPolicy, Power};
-use crate::meter::is_on_bmc;
-use crate::tool::quantity;
+use sjoule_energy::{Attribution, GPUS_ALONE, GpuPolicy, Power};
+use sjoule_node::config::{FAKE, Settings};
+use sjoule_node::meter::is_on_bmc;
+
+use super::{Finding, Findings, Severity};
+use crate::ui::quantity;
 
 /// Without a fast meter, a step's error is up to one period at each edge.
 const LONG_PERIOD: Duration = Duration::from_secs(5);
-/// A whole node's meter is rarely further than this from the wall meter, even if it measures DC.
+/// A meter of the whole node rarely needs a factor outside this range, even if it measures DC.
 const USUAL_CALIBRATION: std::ops::RangeInclusive<f64> = 0.8..=1.25;
 
 /// What is known of the node and of the meter that gives its total.
@@ -28,7 +29,7 @@ pub struct Observed<'a> {
     pub follows_gpus: Option<bool>,
     /// The highest power that was seen.
     pub power: Option<Power>,
-    /// The lowest power that was seen, less the GPUs'.
+    /// The lowest power that was seen, without the GPUs' power.
     pub power_without_gpus: Option<Power>,
 }
 
@@ -52,8 +53,7 @@ pub fn check(settings: &Settings, node: &Observed) -> Vec<Finding> {
     findings.0
 }
 
-/// The checks that need no meter.
-pub fn check_alone(settings: &Settings, findings: &mut Findings) {
+pub fn check_fake_meter(settings: &Settings, findings: &mut Findings) {
     if settings.order().contains(&FAKE) {
         findings.error(
             "fake-meter",
@@ -118,7 +118,7 @@ fn check_watts(settings: &Settings, node: &Observed, findings: &mut Findings) {
         );
     }
     let idle = settings.idle.filter(|_| settings.attribution == Attribution::Share);
-    // An idle node's power wanders by some percent.
+    // An idle node's power varies by a few percent.
     if let Some((idle, power)) =
         idle.zip(node.power_without_gpus).filter(|(idle, power)| *idle > power.scaled(6, 5))
     {
@@ -172,8 +172,9 @@ fn check_timing(settings: &Settings, node: &Observed, findings: &mut Findings) {
 
 #[cfg(test)]
 mod tests {
+    use sjoule_energy::testing::watts;
+
     use super::*;
-    use crate::testing::watts;
 
     #[test]
     fn a_setting_is_found_only_on_a_node_where_it_does_harm() {

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use super::slurm_command;
-use crate::config::Settings;
+use sjoule_billing::slurm::queries;
+use sjoule_node::config::Settings;
 
 /// The option of each subcommand that reads records.
 #[derive(clap::Args)]
@@ -24,16 +24,9 @@ impl Arguments {
         self.records.clone().or_else(|| settings.record_dir.clone())
     }
 
-    /// The configured folder. Failing that it asks slurmctld, because acct_gather.conf may be
+    /// The configured folder. If there is none, it asks slurmctld, because acct_gather.conf may be
     /// closed to the user, or absent from a login node.
     pub fn find(&self, settings: &Settings) -> Option<PathBuf> {
-        self.configured(settings)
-            .or_else(|| shown_in(&slurm_command::output("scontrol", &["show", "config"]).ok()?))
+        self.configured(settings).or_else(queries::record_dir)
     }
-}
-
-fn shown_in(config: &str) -> Option<PathBuf> {
-    let mut settings = config.lines().filter_map(|line| line.split_once('='));
-    let (_, value) = settings.find(|(key, _)| key.trim() == "EnergyRecordDir")?;
-    Some(PathBuf::from(value.trim())).filter(|path| path.is_absolute())
 }

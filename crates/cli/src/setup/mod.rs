@@ -1,15 +1,15 @@
 //! How Slurm is set up on this node: where its files are, and what they tell the plugin.
 
-mod lists;
 mod state;
 
 use std::io;
 use std::path::{Path, PathBuf};
 
-pub use self::state::{State, node_name};
-use super::output;
-use crate::config::syntax::{Conf, Dialect};
-use crate::config::{Problem, Settings, TOOL_KEYS, files, node_file};
+use sjoule_node::config::syntax::{Conf, Dialect};
+use sjoule_node::config::{Problem, Settings, files, node_file};
+
+pub use self::state::{State, node_name, state_folders};
+use crate::ui::output;
 
 /// Where distributions and Slurm's own build put slurm.conf, then where a configless slurmd caches it.
 const USUAL_PLACES: [&str; 6] = [
@@ -66,7 +66,7 @@ impl Files {
         settings
     }
 
-    /// The same without messages. Many users may not read acct_gather.conf, and can do nothing about it.
+    /// The same without messages. Many users may not read acct_gather.conf, so a message would not help them.
     pub fn quiet_settings(&self) -> Settings {
         self.settings_and_notes().0
     }
@@ -90,24 +90,5 @@ impl Files {
                 (Settings::default(), vec![note])
             }
         }
-    }
-}
-
-/// The site's defaults for bills, as /etc/sjoule.conf spells them. A rate is a number or a file.
-#[derive(Debug, Default, PartialEq)]
-pub struct BillingDefaults {
-    pub price: Option<String>,
-    pub carbon_intensity: Option<String>,
-    pub pue: Option<String>,
-}
-
-impl BillingDefaults {
-    /// The user is told of each line that is not used, because a bill without the site's PUE looks right.
-    pub fn read() -> Self {
-        let read = node_file::read();
-        node_file::skipped_lines(&read).iter().for_each(output::note);
-        let conf = read.unwrap_or_default();
-        let [price, carbon_intensity, pue] = TOOL_KEYS.map(|key| conf.value(key).map(String::from));
-        Self { price, carbon_intensity, pue }
     }
 }

@@ -1,17 +1,19 @@
 //! Finds the folder in which slurmd publishes its ledger.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{bail, ensure};
+use sjoule_node::config::Settings;
+use sjoule_node::state::StateDir;
 
 use super::Files;
-use crate::config::Settings;
-use crate::state::StateDir;
-use crate::tool::output;
+use crate::ui::output;
 
 /// The options of each subcommand that reads the ledger.
 #[derive(clap::Args)]
 pub struct State {
+    #[command(flatten)]
+    pub files: Files,
     /// Which slurmd to ask, where a host runs several
     #[arg(long, value_name = "NAME", display_order = 101)]
     node: Option<String>,
@@ -23,8 +25,8 @@ pub struct State {
 impl State {
     /// The plugin's settings and its state folder. Problems with the settings are shown only if no
     /// sampler is found, since they may be the reason.
-    pub fn find(&self, files: &Files) -> anyhow::Result<(Settings, Option<StateDir>)> {
-        let (settings, notes) = files.settings_and_notes();
+    pub fn find(&self) -> anyhow::Result<(Settings, Option<StateDir>)> {
+        let (settings, notes) = self.files.settings_and_notes();
         let folder = self.folder(&settings);
         if !matches!(&folder, Ok(Some(folder)) if folder.has_sampler()) {
             notes.iter().for_each(output::note);
@@ -40,8 +42,7 @@ impl State {
             ensure!(path.is_dir(), "no slurmd called {node} has a folder in {}; check --node", dir.display());
             return Ok(Some(StateDir::new(path)));
         }
-        let paths = dir.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
-        let mut folders: Vec<_> = paths.filter(|path| path.is_dir()).map(StateDir::new).collect();
+        let mut folders: Vec<_> = state_folders(dir).collect();
         if folders.len() > 1 {
             folders.retain(StateDir::has_sampler);
         }
@@ -52,6 +53,12 @@ impl State {
         }
         Ok(folders.pop())
     }
+}
+
+/// The folder of each slurmd that has run with `dir` as its `EnergyStateDir`.
+pub fn state_folders(dir: &Path) -> impl Iterator<Item = StateDir> {
+    let paths = dir.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    paths.filter(|path| path.is_dir()).map(StateDir::new)
 }
 
 pub fn node_name(folder: &StateDir) -> String {

@@ -1,26 +1,77 @@
-//! Bars and graphs made of block characters.
+//! Bars and graphs made of block characters. In a graph, unknown power is a blank and 0 W is the lowest block.
+
+use comfy_table::Color;
+use sjoule_node::text::{printable, shortened};
+
+use super::output::{self, cell};
+use super::quantity;
+
+/// With its labels, a [`chart`] fits a terminal of 80 columns.
+pub const CHART_WIDTH: usize = 60;
+const CHART_HEIGHT: usize = 3;
+const LABEL_WIDTH: usize = 8;
 
 const EIGHTHS_WIDE: [char; 8] = ['▏', '▎', '▍', '▌', '▋', '▊', '▉', '█'];
 const EIGHTHS_HIGH: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 
-/// A bar that fills `part` of `width` columns. Anything above zero shows.
+/// A bar that fills `part` of `width` columns, and is padded to that width. Anything above zero shows.
 pub fn bar(part: f64, width: usize) -> String {
-    let eighths = eighths(part, width);
-    let cells = (0..width).map(|cell| eighths.saturating_sub(8 * cell).min(8));
-    cells.map(|filled| filled.checked_sub(1).map_or(' ', |index| EIGHTHS_WIDE[index])).collect()
-}
-
-fn eighths(part: f64, cells: usize) -> usize {
-    ((part.min(1.0) * 8.0 * cells as f64).round() as usize).max(usize::from(part > 0.0))
+    let eighths = eighths(part, width).max(usize::from(part > 0.0));
+    (0..width).map(|place| block(EIGHTHS_WIDE, eighths, place)).collect()
 }
 
 /// The lines of a graph of `columns` from 0 to `top`, the highest first.
 pub fn lines(columns: &[Option<f64>], top: f64, height: usize) -> Vec<String> {
-    let cell = |watts: &Option<f64>, line: usize| {
-        let filled = eighths(watts.unwrap_or(0.0) / top, height).saturating_sub(8 * line).min(8);
-        filled.checked_sub(1).map_or(' ', |index| EIGHTHS_HIGH[index])
+    let filled = |watts: &Option<f64>| watts.map_or(0, |watts| eighths(watts / top, height).max(1));
+    let line = |place| columns.iter().map(|watts| block(EIGHTHS_HIGH, filled(watts), place)).collect();
+    (0..height).rev().map(line).collect()
+}
+
+/// A graph of one line, for a list. It has no full block, so that it does not touch the line above.
+pub fn sparkline(columns: &[Option<u64>], top: u64) -> String {
+    let block = |watts: u64| EIGHTHS_HIGH[(watts.min(top) as f64 / top.max(1) as f64 * 6.0).round() as usize];
+    columns.iter().map(|watts| watts.map_or(' ', block)).collect()
+}
+
+/// How many eighths of a character `part` of `length` characters is.
+fn eighths(part: f64, length: usize) -> usize {
+    (part.clamp(0.0, 1.0) * 8.0 * length as f64).round() as usize
+}
+
+/// The character at `place` in a bar that is `eighths` long.
+fn block(blocks: [char; 8], eighths: usize, place: usize) -> char {
+    eighths.saturating_sub(8 * place).min(8).checked_sub(1).map_or(' ', |index| blocks[index])
+}
+
+/// One graph of a [`chart`].
+pub struct Graph<'a> {
+    pub name: &'a str,
+    /// If `None`, two colours take turns.
+    pub colour: Option<Color>,
+    /// [`CHART_WIDTH`] of them.
+    pub watts: Vec<Option<f64>>,
+}
+
+/// Graphs of power below each other, with the same axes, from second `from` to second `to`. The line above them
+/// is called `work`, and marks the columns that are `busy`. The chart is empty if no power is known.
+pub fn chart(work: &str, busy: impl Iterator<Item = bool>, graphs: &[Graph], [from, to]: [f64; 2]) -> String {
+    let Some(top) = graphs.iter().flat_map(|graph| &graph.watts).flatten().copied().reduce(f64::max) else {
+        return String::new();
     };
-    (0..height).rev().map(|line| columns.iter().map(|watts| cell(watts, line)).collect()).collect()
+    let label = |text: &str| cell(shortened(&printable(text), LABEL_WIDTH));
+    let marks: String = busy.map(|is_busy| if is_busy { '━' } else { '·' }).collect();
+    let mut rows = vec![[cell(work), cell(""), cell(marks)]];
+    for (index, graph) in graphs.iter().enumerate() {
+        let colour = graph.colour.unwrap_or([Color::Cyan, Color::Blue][index % 2]);
+        let mut labels = [""; CHART_HEIGHT].map(|_| [cell(""), cell("")]);
+        labels[0] = [label(graph.name), label(&quantity::watts(top))];
+        labels[CHART_HEIGHT - 1][1] = cell("0");
+        let lines = labels.into_iter().zip(lines(&graph.watts, top, CHART_HEIGHT));
+        rows.extend(lines.map(|([name, scale], line)| [name, scale, cell(line).fg(colour)]));
+    }
+    let [from, to] = [from, to].map(|seconds| format!("{seconds:.0} s"));
+    rows.push([cell(""), cell(""), cell(format!("{from}{to:>width$}", width = CHART_WIDTH - from.len()))]);
+    output::unwrapped_table(&["", ">", ""], rows)
 }
 
 #[cfg(test)]
@@ -30,13 +81,17 @@ mod tests {
     #[test]
     fn a_bar_has_its_width_and_shows_the_smallest_part() {
         assert_eq!(
-            [0.0, 1e-9, 0.625, 7.0, f64::NAN].map(|part| bar(part, 4))[..4],
-            ["    ", "▏   ", "██▌ ", "████"]
+            [0.0, 1e-9, 0.625, 7.0, f64::NAN].map(|part| bar(part, 4)),
+            ["    ", "▏   ", "██▌ ", "████", "    "]
         );
     }
 
     #[test]
-    fn unknown_power_is_a_gap_in_the_graph() {
-        assert_eq!(lines(&[Some(100.0), None, Some(25.0), Some(75.0)], 100.0, 2), ["█  ▄", "█ ▄█"]);
+    fn unknown_power_is_a_gap_in_a_graph_and_no_power_is_not() {
+        assert_eq!(
+            lines(&[Some(100.0), None, Some(25.0), Some(75.0), Some(0.0)], 100.0, 2),
+            ["█  ▄ ", "█ ▄█▁"]
+        );
+        assert_eq!(sparkline(&[Some(100), None, Some(0)], 100), "▇ ▁");
     }
 }

@@ -4,17 +4,18 @@ use std::time::Duration;
 
 use comfy_table::Cell;
 use serde::Serialize;
+use sjoule_energy::{Gain, ModelSummary, Power, Summary};
+use sjoule_node::text::{printable, shortened};
 
-use super::output::{self, cell, printable, shortened};
+use super::output::{self, cell};
 use super::quantity;
-use crate::energy::{self, ModelSummary, Power, Summary};
 
-/// The object `learned` of the JSON outputs. The names of its fields are an interface: docs/tool.md lists them.
+/// The object `learned` of the JSON outputs. The names of its fields are an interface: docs/checking.md lists them.
 #[derive(Serialize)]
-pub struct Learned {
+pub struct LearnedFacts {
     /// A gain is `None` until it is learned.
-    pub cpu_gain: Option<Gain>,
-    pub gpu_gain: Option<Gain>,
+    pub cpu_gain: Option<LearnedGain>,
+    pub gpu_gain: Option<LearnedGain>,
     pub fan_gain: Option<f64>,
     pub rest_watts: Option<f64>,
     pub window_seconds: Option<f64>,
@@ -34,27 +35,27 @@ pub struct Learned {
 }
 
 #[derive(Clone, Copy, Serialize)]
-pub struct Gain {
+pub struct LearnedGain {
     pub value: f64,
     pub doubt: f64,
 }
 
-impl Learned {
+impl LearnedFacts {
     /// `None` if nothing was learned.
     pub fn of(summary: &Summary) -> Option<Self> {
         // A replay's figures are rounded like those that slurmd publishes.
         let model = Summary { model: summary.model, ..Summary::default() }.coarse().model;
         let ModelSummary { fit, response, rapl_reads_high, .. } = model.unwrap_or_default();
         // Adding 0 turns the -0 of a rounded number into 0.
-        let gain = |gain: Option<energy::Gain>| {
+        let gain = |gain: Option<Gain>| {
             let gain = gain.filter(|gain| gain.is_learned())?;
-            Some(Gain { value: gain.value + 0.0, doubt: gain.doubt })
+            Some(LearnedGain { value: gain.value + 0.0, doubt: gain.doubt })
         };
         let seconds = |time: Option<Duration>| time.map(|time| time.as_millis() as f64 / 1000.0);
         (model.is_some() || summary.follows_gpus.is_some()).then(|| Self {
             cpu_gain: gain(fit.cpu),
             gpu_gain: gain(fit.gpus),
-            // Until the node has worked, this gain is only the assumed one.
+            // Until the node has had some load, this gain is only an assumption.
             fan_gain: fit.fans.filter(|gain| !gain.seen.is_zero()).map(|gain| gain.value + 0.0),
             rest_watts: fit.rest.map(Power::as_f64),
             window_seconds: seconds(response.window),
@@ -70,10 +71,12 @@ impl Learned {
         })
     }
 
-    /// It fits 80 columns, and has no row for a meter that the node lacks.
+    /// The table fits 80 columns, and has no row for a meter that the node lacks.
     pub fn table(&self) -> String {
-        let gain = |gain: Option<Gain>, of| {
-            fact(gain.map(|Gain { value, doubt }| format!("{value:.3} ± {doubt:.3} W for each watt of {of}")))
+        let gain = |gain: Option<LearnedGain>, of| {
+            fact(gain.map(|LearnedGain { value, doubt }| {
+                format!("{value:.3} ± {doubt:.3} W for each watt of {of}")
+            }))
         };
         let seconds = |time: Option<f64>| fact(time.map(|seconds| format!("{seconds:.1} s")));
         let role = |gives_total| match gives_total {
@@ -111,16 +114,16 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::tool::samples::{busy_node, learned_node};
+    use crate::samples::{busy_node, learned_node};
 
     fn plain(summary: &Summary) -> String {
-        anstream::adapter::strip_str(&Learned::of(summary).unwrap().table()).to_string()
+        anstream::adapter::strip_str(&LearnedFacts::of(summary).unwrap().table()).to_string()
     }
 
     #[test]
-    fn the_names_in_json_are_a_promise() {
+    fn the_names_in_json_do_not_change() {
         assert_eq!(
-            json!(Learned::of(&learned_node())),
+            json!(LearnedFacts::of(&learned_node())),
             json!({
                 "cpu_gain": {"value": 1.123, "doubt": 0.012}, "gpu_gain": null, "fan_gain": 0.04,
                 "rest_watts": 143.0, "window_seconds": 5.0, "delay_seconds": 1.2, "refresh_seconds": null,
@@ -145,7 +148,7 @@ mod tests {
 
     #[test]
     fn a_verdict_on_the_gpus_is_shown_without_a_model() {
-        assert!(Learned::of(&busy_node(0)).is_none());
+        assert!(LearnedFacts::of(&busy_node(0)).is_none());
         assert!(plain(&Summary { follows_gpus: Some(false), ..busy_node(0) }).contains("leaves them out"));
     }
 

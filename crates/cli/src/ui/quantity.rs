@@ -14,20 +14,6 @@ pub fn seconds_up_to(text: &str, most: f64) -> Result<Duration, String> {
     }
 }
 
-/// The digits of a whole number in groups of three, such as `7,200,000` or `7 200 000`.
-pub fn ungrouped(text: &str) -> Option<String> {
-    let separator = text.chars().find(|c| [',', '.', '\'', '’', ' ', '\u{a0}', '\u{202f}'].contains(c))?;
-    let fits = |(index, group): (usize, &str)| {
-        let shaped = if index == 0 {
-            (1..=3).contains(&group.len()) && !group.starts_with('0')
-        } else {
-            group.len() == 3
-        };
-        shaped && group.bytes().all(|byte| byte.is_ascii_digit())
-    };
-    text.split(separator).enumerate().all(fits).then(|| text.replace(separator, ""))
-}
-
 /// "412 W".
 pub fn watts(watts: f64) -> String {
     format!("{watts:.0} W")
@@ -47,14 +33,14 @@ pub fn joules(joules: f64) -> String {
     format!("{value:.decimals$} {prefix}J")
 }
 
-/// "0.00428", "12.6", "8604": three digits, and all that stand before the point.
+/// "0.00428", "12.6", "8604": three significant digits, or more if they are before the decimal point.
 pub fn significant(value: f64) -> String {
     let rounded: f64 = format!("{value:.2e}").parse().unwrap_or(value);
     let decimals = if rounded == 0.0 { 0.0 } else { 2.0 - rounded.abs().log10().floor() };
     format!("{value:.0$}", decimals.clamp(0.0, 9.0) as usize)
 }
 
-/// "41%", "0.4%", "<0.1%". Only nothing is 0%.
+/// "41%", "0.4%", "<0.1%". Only zero is shown as 0%.
 pub fn percent(part: f64) -> String {
     match part * 100.0 {
         percent if percent.is_nan() || percent <= 0.0 => "0%".into(),

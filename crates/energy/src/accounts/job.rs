@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::shares::ShareState;
-use super::span::Span;
-use crate::energy::{
+use super::span::{JobCharge, Span};
+use crate::{
     Energy, FRESH, Fraction, GpuUsage, JobId, JobPeriod, JobUsage, Moment, POWER_WINDOW, Power, PowerSpan,
 };
 
@@ -36,7 +36,7 @@ pub struct JobAccount {
     /// With shares, its energy as it stood at its end.
     pub told: Option<Energy>,
     pub share: ShareState,
-    /// What periods have taken of `usage`, and up to when.
+    /// The part of `usage` that is in the records already, and up to when.
     pub recorded: JobUsage,
     pub recorded_to: Moment,
     pub peak_in_period: Option<Power>,
@@ -91,31 +91,17 @@ impl JobAccount {
 
     /// Charges it for `span`, in which it is the job at `index`.
     pub fn book(&mut self, span: &Span, index: usize) {
-        let whole = || span.gpus.iter().map(|gpu| gpu.energy).enumerate().collect();
-        let share = span.shares.as_ref().map(|shares| &shares[index]);
-        let (energy, gpus): (_, Vec<_>) =
-            share.map_or_else(|| (span.energy, whole()), |share| (share.energy, share.gpus.clone()));
-        // CPU and memory energy are split in the same proportion as all energy other than that of the held GPUs.
-        let part = span.shares.as_ref().map_or(Fraction::ONE, |shares| {
-            let of_gpus = |gpus: &[(usize, Energy)]| gpus.iter().map(|&(_, energy)| energy).sum::<Energy>();
-            let held = span.gpus.iter().enumerate().filter(|&(place, _)| {
-                shares.iter().any(|share| share.gpus.iter().any(|&(other, _)| other == place))
-            });
-            (energy - of_gpus(&gpus)).of(span.energy - held.map(|(_, gpu)| gpu.energy).sum())
-        });
+        let JobCharge { energy, gpus, of_cpu } = span.job_charge(index);
         let usage = &mut self.usage;
         usage.energy += energy;
         usage.estimated += span.estimated * energy.of(span.energy);
         for (total, used) in [(&mut usage.cpu, span.cpu), (&mut usage.memory, span.memory)] {
-            *total = used.map(|used| total.unwrap_or_default() + used * part).or(*total);
+            *total = used.map(|used| total.unwrap_or_default() + used * of_cpu).or(*total);
         }
         for (gpu, energy) in gpus.into_iter().map(|(place, energy)| (&span.gpus[place], energy)) {
             let place = usage.gpus.iter().position(|known| known.key == gpu.key).unwrap_or_else(|| {
-                usage.gpus.push(GpuUsage {
-                    key: gpu.key.into(),
-                    name: gpu.name.into(),
-                    ..GpuUsage::default()
-                });
+                let (key, name) = (gpu.key.clone(), gpu.name.clone());
+                usage.gpus.push(GpuUsage { key, name, ..GpuUsage::default() });
                 usage.gpus.len() - 1
             });
             let known = &mut usage.gpus[place];
@@ -143,8 +129,8 @@ impl JobAccount {
         timeline.drain(..timeline.len().saturating_sub(LONGEST_TIMELINE));
     }
 
-    /// What no period has taken yet of `usage`, which is this job's up to `now`.
-    pub fn take_period(&mut self, id: JobId, usage: &JobUsage, now: Moment) -> Option<JobPeriod> {
+    /// The job's entry for the period that closes at `now`: the part of `usage` that is not in the records yet.
+    pub fn take_period(&mut self, id: JobId, usage: JobUsage, now: Moment) -> Option<JobPeriod> {
         let to = self.ended.unwrap_or(now).min(now);
         let from = std::mem::replace(&mut self.recorded_to, to).min(to);
         let mut usage = usage.rounded().take_new(&mut self.recorded);
@@ -169,12 +155,12 @@ impl JobAccount {
 }
 
 /// The highest of a period's `mean`, its highest `recent` power and its `timeline`. A counter can put one tick too
-/// many into any span, so a figure counts only as far as that cannot explain it.
+/// many into any span, so each figure is first lowered by one tick.
 fn peak(mean: Option<Power>, recent: Option<Power>, timeline: &[PowerSpan]) -> Option<Power> {
     let least = |power: Power, time: Duration| power * Fraction::of_time(time, time + FRESH);
     let recent = recent.map(|power| {
         let least = least(power, POWER_WINDOW - FRESH);
-        // Where the power has truly been above the mean, the figure is as likely too low as too high.
+        // If the power was surely above the mean, the figure is as likely too low as too high, and is not lowered.
         if mean.is_some_and(|mean| least > mean + (power - least).scaled(1, 2)) { power } else { least }
     });
     timeline.iter().map(|span| least(span.power, span.to.since(span.from))).chain(recent).chain(mean).max()

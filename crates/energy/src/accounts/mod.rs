@@ -4,6 +4,7 @@ pub mod job;
 pub mod shares;
 pub mod span;
 pub mod split;
+pub mod usage;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -75,8 +76,8 @@ pub struct IdlePower {
     pub evidence: Duration,
 }
 
-/// What the time from `since` on was charged too little. It goes only to the accounts that have run since then, so
-/// none pays for a time before it began. What they do not take is unallocated.
+/// Energy that was missing from the charges since `since`; negative if they were too high. It goes only to the
+/// accounts that have run since then, so none pays for a time before it began. The remainder is unallocated.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Correction {
     pub since: Moment,
@@ -104,12 +105,12 @@ impl Accounts {
         self.node.energy += span.energy;
         self.node.estimated += span.estimated;
         self.node.unallocated += span.unallocated();
-        let mut is_empty = span.jobs.is_empty();
+        let mut is_empty = span.segment.jobs.is_empty();
         for step in self.steps.values_mut().filter(|step| step.since <= span.from) {
             step.energy += span.charge(step.job);
             is_empty = false;
         }
-        for (index, id) in span.jobs.iter().enumerate() {
+        for (index, id) in span.segment.jobs.iter().enumerate() {
             self.jobs.entry(*id).and_modify(|job| job.book(span, index));
         }
         if is_empty && span.estimated == Energy::ZERO {
@@ -117,7 +118,7 @@ impl Accounts {
         }
     }
 
-    /// `parts` has the part of each job that takes one.
+    /// `parts` says which jobs pay for the correction, and what part of it.
     pub fn correct(&mut self, correction: Correction, parts: &BTreeMap<JobId, Fraction>, is_shared: bool) {
         let energy = correction.energy;
         let charged = if is_shared || parts.is_empty() {
@@ -131,7 +132,7 @@ impl Accounts {
         self.charge_parts(correction, parts, Fraction::ONE);
     }
 
-    /// Removes a job that has ended. If Slurm was told more for it than a later reading bears out, the jobs that
+    /// Removes a job that has ended. If Slurm was given a higher figure for it than later readings show, the jobs that
     /// ran beside it pay that much less, so that the shares do not exceed the node.
     pub fn remove_job(&mut self, id: JobId) {
         let Some(job) = self.jobs.remove(&id) else { return };
@@ -153,7 +154,7 @@ impl Accounts {
             .collect()
     }
 
-    /// `outside` is the part of a command outside Slurm.
+    /// `outside` is the part that a command outside Slurm pays.
     fn charge_parts(&mut self, correction: Correction, parts: &BTreeMap<JobId, Fraction>, outside: Fraction) {
         let Correction { since, energy: change, estimated: estimate } = correction;
         for step in self.steps.values_mut().filter(|step| step.since <= since + FRESH) {

@@ -1,12 +1,13 @@
 //! What the jobs of a shared node hold and do, from one survey of them to the next.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::time::Duration;
 
 use super::JobId;
 use super::job::JobAccount;
-use super::split::{Amounts, Share, Tenant, split};
-use crate::energy::{Energy, Fraction, GpuDevice, Moment};
+use super::split::{Split, Tenancy, Tenant};
+use crate::{Fraction, GpuDevice, Moment};
 
 /// What the kernel shows of a job.
 #[derive(Clone, Debug, PartialEq)]
@@ -31,14 +32,6 @@ pub struct ShareState {
     pub using: Vec<GpuDevice>,
 }
 
-/// A job in one interval of a shared node.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Tenancy {
-    pub tenant: Tenant,
-    /// Its part of the node, where no survey covers the interval.
-    pub assumed: Option<Fraction>,
-}
-
 /// Takes in a survey, and returns each job's tenancy since the last. Without one, each keeps its recent part.
 pub fn survey(jobs: &mut BTreeMap<JobId, JobAccount>, uses: Option<&[JobUse]>) -> BTreeMap<JobId, Tenancy> {
     let Some(uses) = uses else { return assume(jobs) };
@@ -50,55 +43,73 @@ pub fn survey(jobs: &mut BTreeMap<JobId, JobAccount>, uses: Option<&[JobUse]>) -
         state.using.extend(usage.iter().flat_map(|usage| &usage.gpus));
         state.cpus = usage.and_then(|usage| usage.cpus).or(state.cpus);
         // A job that the survey missed has only just begun, or has ended.
-        (
-            id,
-            Tenancy {
-                tenant: state.tenant(usage.map_or(Some(Duration::ZERO), |usage| usage.cpu_time)),
-                assumed: None,
-            },
-        )
+        let cpu_time = usage.map_or(Some(Duration::ZERO), |usage| usage.cpu_time);
+        (id, Tenancy { tenant: state.tenant(cpu_time), assumed: None })
     });
     tenancies.collect()
 }
 
+/// The part of each job that runs, if all get the same.
+pub fn equal_part(jobs: &BTreeMap<JobId, JobAccount>) -> Fraction {
+    Fraction::new(1, jobs.values().filter(|job| job.is_running()).count().max(1) as u64)
+}
+
 /// Each job's tenancy in a time that no survey covers.
 pub fn assume(jobs: &BTreeMap<JobId, JobAccount>) -> BTreeMap<JobId, Tenancy> {
-    let equal = Fraction::new(1, jobs.values().filter(|job| job.is_running()).count().max(1) as u64);
+    let equal = equal_part(jobs);
     let tenancy =
         |state: &ShareState| Tenancy { tenant: state.tenant(None), assumed: state.recent.or(Some(equal)) };
     jobs.iter().map(|(&id, job)| (id, tenancy(&job.share))).collect()
 }
 
-/// The share of each of the `running` jobs in `from..to`, which is a part of `interval`.
-pub fn divide(
-    amounts: &Amounts,
-    (from, to): (Moment, Moment),
-    interval: (Moment, Moment),
-    running: &[(Option<&Tenancy>, &JobAccount)],
-) -> Vec<Share> {
-    let tenants = running.iter().map(|(tenancy, job)| {
-        let mut tenant =
-            tenancy.map_or_else(|| job.share.tenant(Some(Duration::ZERO)), |tenancy| tenancy.tenant.clone());
-        let ran = job.ended.unwrap_or(interval.1).min(interval.1).since(job.began.max(interval.0));
-        let part = Fraction::of_time(to.since(from), ran);
-        tenant.cpu_time = tenant.cpu_time.map(|time| time.mul_f64(part.billionths() as f64 / 1e9));
-        tenant
-    });
-    let mut shares = split(amounts, &tenants.collect::<Vec<_>>());
-    let assumed = || running.iter().map(|(tenancy, _)| tenancy.and_then(|tenancy| tenancy.assumed));
-    if assumed().any(|part| part.is_some()) {
-        let weights =
-            assumed().map(|part| part.unwrap_or(Fraction::new(1, running.len() as u64)).billionths());
-        let whole = weights.clone().sum::<u64>().max(Fraction::ONE.billionths());
-        for (share, weight) in shares.iter_mut().zip(weights) {
-            share.energy = amounts.node.max(Energy::ZERO) * Fraction::new(weight, whole);
+/// How the `running` jobs divide any span of `interval` in which just they run.
+pub fn split<'a>(
+    interval: Range<Moment>,
+    running: impl Iterator<Item = (&'a JobAccount, Option<&'a Tenancy>)>,
+) -> Split {
+    let length = interval.end.since(interval.start);
+    let tenancies = running.map(|(job, tenancy)| {
+        let unsurveyed = || Tenancy { tenant: job.share.tenant(Some(Duration::ZERO)), assumed: None };
+        let mut tenancy = tenancy.cloned().unwrap_or_else(unsurveyed);
+        // A job's first surveys can come before Slurm has given its cgroup the CPUs.
+        tenancy.tenant.cpus = tenancy.tenant.cpus.or(job.share.cpus);
+        // A job that ran for only a part of the interval used all its CPU time in that part.
+        let ran = job.ended.unwrap_or(interval.end).min(interval.end).since(job.began.max(interval.start));
+        if let Some(time) = tenancy.tenant.cpu_time.as_mut().filter(|_| ran < length && !ran.is_zero()) {
+            let seconds = time.as_secs_f64() * length.div_duration_f64(ran);
+            *time = Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);
         }
-    }
-    shares
+        tenancy
+    });
+    Split::new(tenancies.collect())
 }
 
 impl ShareState {
     fn tenant(&self, cpu_time: Option<Duration>) -> Tenant {
         Tenant { cpus: self.cpus, cpu_time, gpus: [&self.confined_to[..], &self.using[..]].concat() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::testing::{at, default_rules, joules, watts};
+    use crate::*;
+
+    #[test]
+    fn a_job_pays_for_its_own_cpus_also_in_the_time_before_the_kernel_showed_them() {
+        let rules = Rules { attribution: Attribution::Share, idle: Some(watts(100)), ..default_rules() };
+        let (mut ledger, step) = (Ledger::new(rules), StepId { pid: 1, began: at(0.0) });
+        ledger.open_account(&StepInfo::new(step, "1.0".into(), Some(1)), step.began);
+        for second in 0..=10_u32 {
+            let now = at(second.into());
+            let reading = Reading::whole_node(Value::counter(joules(5000 + 100 * u64::from(second))));
+            ledger.record("xcc", &reading, now, now);
+            let cpus = (second > 2).then_some(Fraction::new(1, 2));
+            ledger.cut(
+                now,
+                Some(&[JobUse { job: 1, cpus, cpu_time: Some(Default::default()), gpus: Vec::new() }]),
+            );
+        }
+        assert_eq!(ledger.statement(step, at(10.0)).unwrap().energy.whole(), 500);
     }
 }

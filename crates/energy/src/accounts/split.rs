@@ -1,8 +1,9 @@
-//! Divides one span of a node's energy among the jobs that ran in it.
+//! Divides the node's energy among the jobs that run together.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::energy::{Energy, Fraction, GpuDevice};
+use crate::{Energy, Fraction, GpuDevice};
 
 /// What the node used in a span.
 #[derive(Clone, Debug)]
@@ -14,7 +15,7 @@ pub struct Amounts {
     pub gpus: Vec<(Option<GpuDevice>, Energy)>,
 }
 
-/// What a job had and did in a span.
+/// What a job had and did in an interval.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Tenant {
     /// Its part of the node's CPUs, where the kernel shows that.
@@ -24,72 +25,120 @@ pub struct Tenant {
     pub gpus: Vec<GpuDevice>,
 }
 
+/// A job in one interval of a shared node.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Share {
-    pub energy: Energy,
-    /// The part of `energy` that is for each GPU that the job holds, by that GPU's place in the list.
-    pub gpus: Vec<(usize, Energy)>,
+pub struct Tenancy {
+    pub tenant: Tenant,
+    /// Its part of the node, where no survey covers the interval.
+    pub assumed: Option<Fraction>,
 }
 
-/// Each tenant's share, in their order. No share is negative, and together they are at most the node's energy.
-pub fn split(amounts: &Amounts, tenants: &[Tenant]) -> Vec<Share> {
-    let node = amounts.node.max(Energy::ZERO);
-    let mut shares = vec![Share::default(); tenants.len()];
+/// Each job's part of each kind of energy. It holds for any span in which these jobs run, so one job's share of a
+/// span can be found without looking at the others.
+#[derive(Clone, Debug, Default)]
+pub struct Split {
+    jobs: Vec<JobParts>,
+    /// How many jobs hold each GPU.
+    holders: BTreeMap<GpuDevice, u64>,
+    has_cpu_time: bool,
+}
 
-    // Meters tick at different times, so in a short span the GPUs can read more than the node.
-    let all_gpus: Energy = amounts.gpus.iter().map(|&(_, energy)| energy.max(Energy::ZERO)).sum();
-    let fit = if all_gpus > node { node.of(all_gpus) } else { Fraction::ONE };
-    let (mut left, mut unheld) = (node, Energy::ZERO);
-    for (index, &(device, energy)) in amounts.gpus.iter().enumerate() {
-        let energy = energy.max(Energy::ZERO) * fit;
-        let holds = |tenant: &Tenant| device.is_some_and(|device| tenant.gpus.contains(&device));
-        left -= energy;
-        if !divide(energy, tenants.iter().map(|tenant| holds(tenant).into()), Some(index), &mut shares) {
-            unheld += energy;
+#[derive(Clone, Debug)]
+struct JobParts {
+    of_cpu_time: Fraction,
+    of_cpus: Fraction,
+    /// Its part of the whole node. It replaces the others.
+    assumed: Option<Fraction>,
+    gpus: Vec<GpuDevice>,
+}
+
+/// A span's energy, sorted by how it is divided.
+#[derive(Clone, Debug)]
+pub struct Pools {
+    node: Energy,
+    by_cpu_time: Energy,
+    by_cpus: Energy,
+    /// For each GPU that some job holds: its place in the list of GPUs, and what each of its holders pays.
+    held: Vec<(usize, GpuDevice, Energy)>,
+}
+
+impl Split {
+    /// The jobs keep their order, and are known by their index from here on.
+    pub fn new(jobs: Vec<Tenancy>) -> Self {
+        let (one, count) = (Fraction::ONE.billionths(), jobs.len() as u64);
+        let all_known = jobs.iter().all(|job| job.tenant.cpu_time.is_some());
+        let cpu_time = |job: &Tenancy| {
+            job.tenant.cpu_time.filter(|_| all_known).map_or(1, |time| time.as_micros() as u64)
+        };
+        let all_cpu_time = jobs.iter().map(cpu_time).fold(0, u64::saturating_add);
+
+        // Oversubscribed CPUs are scaled down, and the jobs with no known allocation divide what the others leave.
+        let allocated: u64 = jobs.iter().filter_map(|job| job.tenant.cpus).map(Fraction::billionths).sum();
+        let unknown = jobs.iter().filter(|job| job.tenant.cpus.is_none()).count() as u64;
+        let of_the_rest = Fraction::new(one.saturating_sub(allocated), one * unknown);
+
+        let equal = Fraction::new(1, count);
+        let assumed = |job: &Tenancy| job.assumed.unwrap_or(equal).billionths();
+        let is_assumed = jobs.iter().any(|job| job.assumed.is_some());
+        let all_assumed = is_assumed.then(|| jobs.iter().map(assumed).sum::<u64>().max(one));
+
+        let mut holders = BTreeMap::new();
+        let parts = jobs.into_iter().map(|mut job| {
+            job.tenant.gpus.sort_unstable();
+            job.tenant.gpus.dedup();
+            job.tenant.gpus.iter().for_each(|&gpu| *holders.entry(gpu).or_default() += 1);
+            let scaled = |cpus: Fraction| Fraction::new(cpus.billionths(), allocated.max(one));
+            JobParts {
+                of_cpu_time: Fraction::new(cpu_time(&job), all_cpu_time),
+                of_cpus: job.tenant.cpus.map_or(of_the_rest, scaled),
+                assumed: all_assumed.map(|all| Fraction::new(assumed(&job), all)),
+                gpus: job.tenant.gpus,
+            }
+        });
+        Self { jobs: parts.collect(), holders, has_cpu_time: all_cpu_time > 0 }
+    }
+
+    pub fn pools(&self, amounts: &Amounts) -> Pools {
+        let node = amounts.node.max(Energy::ZERO);
+        // Meters tick at different times, so in a short span the GPUs can read more than the node.
+        let all_gpus: Energy = amounts.gpus.iter().map(|&(_, energy)| energy.max(Energy::ZERO)).sum();
+        let fit = if all_gpus > node { node.of(all_gpus) } else { Fraction::ONE };
+        let (mut without_gpus, mut unheld, mut held) = (node, Energy::ZERO, Vec::new());
+        for (place, &(device, energy)) in amounts.gpus.iter().enumerate() {
+            let energy = energy.max(Energy::ZERO) * fit;
+            without_gpus -= energy;
+            match device.and_then(|device| self.holders.get_key_value(&device)) {
+                Some((&device, &holders)) => held.push((place, device, energy * Fraction::new(1, holders))),
+                None => unheld += energy,
+            }
         }
+        let active = without_gpus - amounts.idle.max(Energy::ZERO).min(without_gpus);
+        let by_cpu_time = if self.has_cpu_time { active } else { Energy::ZERO };
+        Pools { node, by_cpu_time, by_cpus: without_gpus - by_cpu_time + unheld, held }
     }
 
-    let idle = amounts.idle.max(Energy::ZERO).min(left);
-    let (active, mut by_allocation) = (left - idle, idle + unheld);
-    let all_known = tenants.iter().all(|tenant| tenant.cpu_time.is_some());
-    let weight =
-        |tenant: &Tenant| tenant.cpu_time.filter(|_| all_known).map_or(1, |time| time.as_micros() as u64);
-    if !divide(active, tenants.iter().map(weight), None, &mut shares) {
-        by_allocation += active;
+    /// The share of the job at `index`. No share is negative, and together they are at most the node's energy.
+    pub fn share(&self, pools: &Pools, index: usize) -> Energy {
+        let job = &self.jobs[index];
+        if let Some(part) = job.assumed {
+            return pools.node * part;
+        }
+        let gpus: Energy = self.gpu_shares(pools, index).map(|(_, energy)| energy).sum();
+        gpus + pools.by_cpu_time * job.of_cpu_time + pools.by_cpus * job.of_cpus
     }
 
-    for (share, fraction) in shares.iter_mut().zip(allocations(tenants)) {
-        share.energy += by_allocation * fraction;
+    /// What that job pays for each GPU that it holds, by the GPU's place in the list.
+    pub fn gpu_shares(&self, pools: &Pools, index: usize) -> impl Iterator<Item = (usize, Energy)> {
+        let own = pools.held.iter().filter(move |(_, device, _)| self.jobs[index].gpus.contains(device));
+        own.map(|&(place, _, energy)| (place, energy))
     }
-    shares
 }
 
-/// Adds `energy` to `shares` in proportion to `weights`. False if they are all zero.
-fn divide(
-    energy: Energy,
-    weights: impl Iterator<Item = u64> + Clone,
-    gpu: Option<usize>,
-    shares: &mut [Share],
-) -> bool {
-    let total = weights.clone().fold(0, u64::saturating_add);
-    for (share, weight) in shares.iter_mut().zip(weights).filter(|&(_, weight)| weight > 0) {
-        let part = energy * Fraction::new(weight, total);
-        share.energy += part;
-        share.gpus.extend(gpu.map(|index| (index, part)));
+impl Pools {
+    /// The places of the GPUs that some job holds.
+    pub fn held_gpus(&self) -> impl Iterator<Item = usize> {
+        self.held.iter().map(|&(place, ..)| place)
     }
-    total > 0
-}
-
-/// Each tenant's part of the CPUs. Oversubscribed ones are scaled down, and those with no known
-/// allocation divide what the others leave.
-fn allocations(tenants: &[Tenant]) -> impl Iterator<Item = Fraction> {
-    let all = Fraction::ONE.billionths();
-    let known: u64 = tenants.iter().filter_map(|tenant| tenant.cpus).map(Fraction::billionths).sum();
-    let unknown = tenants.iter().filter(|tenant| tenant.cpus.is_none()).count() as u64;
-    tenants.iter().map(move |tenant| match tenant.cpus {
-        Some(cpus) => Fraction::new(cpus.billionths(), known.max(all)),
-        None => Fraction::new(all.saturating_sub(known), all * unknown),
-    })
 }
 
 #[cfg(test)]
@@ -109,10 +158,17 @@ mod tests {
         }
     }
 
+    fn split(amounts: &Amounts, tenants: &[Tenant]) -> Vec<Energy> {
+        let split =
+            Split::new(tenants.iter().cloned().map(|tenant| Tenancy { tenant, assumed: None }).collect());
+        let pools = split.pools(amounts);
+        (0..tenants.len()).map(|index| split.share(&pools, index)).collect()
+    }
+
     fn shares(node: u64, idle: u64, gpus: &[u64], tenants: &[Tenant]) -> Vec<u64> {
         let gpus = (0..).zip(gpus).map(|(minor, &used)| (Some(GpuDevice(minor)), joules(used))).collect();
         let amounts = Amounts { node: joules(node), idle: joules(idle), gpus };
-        split(&amounts, tenants).into_iter().map(|share| share.energy.whole()).collect()
+        split(&amounts, tenants).into_iter().map(Energy::whole).collect()
     }
 
     #[test]
@@ -159,8 +215,8 @@ mod tests {
         #[test]
         fn shares_are_not_negative_and_add_up_to_at_most_the_node(amounts in any_amounts(), jobs in vec(tenants(), 0..9)) {
             let shares = split(&amounts, &jobs);
-            prop_assert!(shares.iter().all(|share| share.energy >= Energy::ZERO));
-            prop_assert!(shares.iter().map(|share| share.energy).sum::<Energy>() <= amounts.node.max(Energy::ZERO));
+            prop_assert!(shares.iter().all(|&share| share >= Energy::ZERO));
+            prop_assert!(shares.into_iter().sum::<Energy>() <= amounts.node.max(Energy::ZERO));
         }
 
         #[test]
@@ -177,7 +233,7 @@ mod tests {
         #[test]
         fn an_exclusive_job_gets_everything(amounts in any_amounts(), job in tenants(), confined: bool) {
             let job = Tenant { cpus: confined.then_some(Fraction::ONE), ..job };
-            prop_assert_eq!(split(&amounts, &[job])[0].energy, amounts.node.max(Energy::ZERO));
+            prop_assert_eq!(split(&amounts, &[job])[0], amounts.node.max(Energy::ZERO));
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Attribution, Energy, JobId, Moment, Power, Status};
+use crate::{Attribution, Energy, JobId, Moment, Power, Status};
 
 /// A job's energy on this node.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -74,13 +74,12 @@ pub struct JobPeriod {
 
 impl JobUsage {
     /// In whole joules and watts.
-    pub fn rounded(&self) -> Self {
-        let mut usage = self.clone();
-        usage.energies().for_each(|energy| *energy = energy.rounded());
-        usage.timeline.iter_mut().for_each(|span| span.power = span.power.rounded());
-        usage.gpus.iter_mut().for_each(|gpu| gpu.idle_energy = gpu.idle_energy.rounded());
-        usage.peak = usage.peak.map(Power::rounded);
-        usage
+    pub fn rounded(mut self) -> Self {
+        self.energies().for_each(|energy| *energy = energy.rounded());
+        self.timeline.iter_mut().for_each(|span| span.power = span.power.rounded());
+        self.gpus.iter_mut().for_each(|gpu| gpu.idle_energy = gpu.idle_energy.rounded());
+        self.peak = self.peak.map(Power::rounded);
+        self
     }
 
     /// With the components scaled down where they exceed the total, as when RAPL reads too high.
@@ -95,8 +94,8 @@ impl JobUsage {
         Self { energy: whole, estimated: estimated.min(whole), ..self }
     }
 
-    /// What this has beyond `taken`, which then grows to include it. A figure that has fallen gives nothing
-    /// until it has caught up.
+    /// Returns the increase over `taken`, and adds it to `taken`. A figure that has fallen gives zero until it has
+    /// caught up.
     pub fn take_new(mut self, taken: &mut Self) -> Self {
         self.energy = take_new(self.energy, &mut taken.energy);
         self.estimated = take_new(self.estimated, &mut taken.estimated);
@@ -123,7 +122,7 @@ impl JobUsage {
     }
 }
 
-/// What `total` has beyond `taken`, which then grows to include it.
+/// Returns the increase of `total` over `taken`, and adds it to `taken`.
 pub fn take_new(total: Energy, taken: &mut Energy) -> Energy {
     let new = (total - *taken).max(Energy::ZERO);
     *taken += new;

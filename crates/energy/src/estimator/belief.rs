@@ -1,27 +1,30 @@
-//! What all filters together say of the rest and the gains, and how much of that a step may be charged by.
+//! The filters' combined estimate of the rest and the gains, and a cautious form of it by which steps are charged.
 
 use std::array::from_fn;
 use std::time::Duration;
 
 use super::filter::{CPU, FANS, Filter, GPUS, REST, dot};
-use super::learned::{Fit, Gain, NEW};
+use super::learned::{Fit, Gain, NEW_UNTIL};
 use super::load_history::Terms;
-use crate::energy::Power;
-use crate::energy::node::model::{Model, Parts};
+use crate::Power;
+use crate::model::{Model, Parts};
 
-/// A gain that is new is used only as far as it differs from the assumed one by this many times its doubt.
-const SIGNIFICANT: f64 = 2.5;
-/// The supplies lose about a tenth of every watt, so a new gain is assumed to be like the other one, up to this.
-const MOST_ASSUMED: f64 = 1.1;
+/// A new gain is used only as far as it differs from the assumed gain by more than this many standard deviations.
+const SIGNIFICANT_Z_SCORE: f64 = 2.5;
+/// A new gain gets full caution until its work has been seen for this long. The caution then fades until `NEW_UNTIL`.
+const FULL_CAUTION_UNTIL: Duration = Duration::from_secs(20);
+/// The supplies lose about a tenth of every watt. So a new GPU gain is assumed to equal the CPU gain, and the reverse,
+/// up to this value.
+const MAX_ASSUMED_GAIN: f64 = 1.1;
 
-/// The load of a figure without work, and the watts that the filters expected under it once they had that figure.
+/// The load of an observation without work, and the watts that the updated filters expected for that load.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Idle {
     pub terms: Terms,
     pub watts: f64,
 }
 
-/// The filters' first four states.
+/// The weighted mean of the filters' rest and three gains, with its covariance.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Belief {
     state: [f64; 4],
@@ -30,63 +33,68 @@ pub struct Belief {
 }
 
 impl Belief {
-    /// A state is in doubt as far as each filter doubts it, and as far as they disagree.
+    /// The covariance is the filters' own, plus the spread between the filters.
     pub fn of<'a>(weighted: impl Iterator<Item = (&'a Filter, &'a f64)> + Clone, idle: Option<Idle>) -> Self {
         let mean =
             |of: &dyn Fn(&Filter) -> f64| weighted.clone().map(|(filter, weight)| weight * of(filter)).sum();
-        let state: [f64; 4] = from_fn(|place| mean(&|filter| filter.state[place]));
-        let off = |filter: &Filter, place: usize| filter.state[place] - state[place];
+        let state: [f64; 4] = from_fn(|index| mean(&|filter| filter.state[index]));
+        let deviation = |filter: &Filter, index: usize| filter.state[index] - state[index];
         let covariance: [[f64; 4]; 4] = from_fn(|row| {
             from_fn(|column| {
-                mean(&|filter| filter.covariance[row][column] + off(filter, row) * off(filter, column))
+                mean(&|filter| {
+                    filter.covariance[row][column] + deviation(filter, row) * deviation(filter, column)
+                })
             })
         });
         Self { state, covariance, idle }
     }
 
-    /// `seen` is for how long the figures have shown work on the processors, and on the GPUs.
-    pub fn fit(&self, seen: [Duration; 2]) -> Fit {
+    /// The two times say for how long the observations have shown work on the processors, and on the GPUs.
+    pub fn fit(&self, [cpu_seen, gpus_seen]: [Duration; 2]) -> Fit {
         let [cpu, gpus, fans] =
-            [(CPU, seen[0]), (GPUS, seen[1]), (FANS, seen[0].max(seen[1]))].map(|(place, seen)| {
+            [(CPU, cpu_seen), (GPUS, gpus_seen), (FANS, cpu_seen.max(gpus_seen))].map(|(index, seen)| {
                 Some(Gain {
-                    value: self.state[place],
-                    doubt: self.covariance[place][place].max(0.0).sqrt(),
+                    value: self.state[index],
+                    doubt: self.covariance[index][index].max(0.0).sqrt(),
                     seen,
                 })
             });
         Fit { cpu, gpus, fans, rest: Some(Power::from_watts(self.state[REST])) }
     }
 
-    /// Moves the idle power and each gain that is new toward what is assumed of them, as far as the figures allow.
-    /// So a few figures whose time is unknown do not make a step's charge worse than it would be without them.
+    /// Moves the idle power and each new gain toward its assumed value, as far as the observations allow. So a few
+    /// observations with uncertain timestamps cannot make a step's charge worse than it would be without them.
     pub fn cautious(mut self, fit: &Fit, covers_gpus: bool) -> Self {
-        // The overhead of a node's first work must not pass for more idle power, which the next step would pay.
+        // The overhead of a node's first work must not be mistaken for idle power, or the next step would pay it.
         if let Some(Idle { terms: [cpu, gpus, heat], watts }) = self.idle {
-            self.assume([1.0, cpu, gpus, heat], watts, fit.fans);
+            self.pull_toward([1.0, cpu, gpus, heat], watts, fit.fans);
         }
-        let like = |other: Option<Gain>| {
-            other.filter(|gain| !gain.is_new()).map_or(1.0, |gain| gain.value.clamp(1.0, MOST_ASSUMED))
+        let assumed_from = |other: Option<Gain>| {
+            other.filter(|gain| !gain.is_new()).map_or(1.0, |gain| gain.value.clamp(1.0, MAX_ASSUMED_GAIN))
         };
-        let gpus = if covers_gpus { like(fit.cpu) } else { 0.0 };
-        for (place, gain, assumed) in
-            [(FANS, fit.fans, 0.0), (CPU, fit.cpu, like(fit.gpus)), (GPUS, fit.gpus, gpus)]
+        let gpus = if covers_gpus { assumed_from(fit.cpu) } else { 0.0 };
+        for (index, gain, assumed) in
+            [(FANS, fit.fans, 0.0), (CPU, fit.cpu, assumed_from(fit.gpus)), (GPUS, fit.gpus, gpus)]
         {
-            self.assume(from_fn(|state| f64::from(state == place)), assumed, gain);
+            self.pull_toward(from_fn(|state| f64::from(state == index)), assumed, gain);
         }
         self
     }
 
-    /// While `gain` is new, moves the states so that their sum by `weights` comes nearer to `assumed`.
-    fn assume(&mut self, weights: [f64; 4], assumed: f64, gain: Option<Gain>) {
+    /// While `gain` is new, moves the states so that their sum, weighted by `weights`, comes nearer to `assumed`.
+    fn pull_toward(&mut self, weights: [f64; 4], assumed: f64, gain: Option<Gain>) {
         let seen = gain.unwrap_or_default().seen;
-        let left = NEW[1].saturating_sub(seen).div_duration_f64(NEW[1] - NEW[0]).min(1.0);
-        let shared = self.covariance.map(|row| dot(&row, &weights));
-        let (variance, news) = (dot(&shared, &weights), dot(&self.state, &weights) - assumed);
-        if left > 0.0 && variance > 0.0 {
-            let change = -news * ((left * SIGNIFICANT).powi(2) * variance / news.powi(2)).min(1.0);
-            for (row, part) in shared.into_iter().map(|part| part / variance).enumerate() {
-                self.state[row] += part * change;
-                self.covariance[row] = from_fn(|column| self.covariance[row][column] - part * shared[column]);
+        let caution =
+            NEW_UNTIL.saturating_sub(seen).div_duration_f64(NEW_UNTIL - FULL_CAUTION_UNTIL).min(1.0);
+        let cross_covariance = self.covariance.map(|row| dot(&row, &weights));
+        let (variance, difference) = (dot(&cross_covariance, &weights), dot(&self.state, &weights) - assumed);
+        if caution > 0.0 && variance > 0.0 {
+            let change = -difference
+                * ((caution * SIGNIFICANT_Z_SCORE).powi(2) * variance / difference.powi(2)).min(1.0);
+            for (row, kalman_gain) in cross_covariance.into_iter().map(|cross| cross / variance).enumerate() {
+                self.state[row] += kalman_gain * change;
+                self.covariance[row] =
+                    from_fn(|column| self.covariance[row][column] - kalman_gain * cross_covariance[column]);
             }
         }
     }

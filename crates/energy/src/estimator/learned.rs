@@ -1,16 +1,16 @@
-//! What was learned of the hardware. It is all that is stored of the estimator, and it outlives a reboot.
+//! What was learned about the hardware. Nothing else of the estimator is stored. It is kept across reboots.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::energy::Power;
+use crate::Power;
 
-/// A gain is new until the figures have shown its work for the longer time. From the shorter on, it is trusted more.
-pub const NEW: [Duration; 2] = [Duration::from_secs(20), Duration::from_secs(50)];
-/// A gain counts as learned when work has narrowed its doubt down to this, a quarter of that with which it began.
-const LEARNED: f64 = 0.07;
-/// A meter follows a load whose gain is above this. That is more than any supply loses, so it shows the load itself.
-const FOLLOWED: f64 = 0.6;
+/// A gain is new until the observations have shown work of its kind for this long.
+pub const NEW_UNTIL: Duration = Duration::from_secs(50);
+/// A gain counts as learned when its standard deviation is below this, which is about a quarter of the prior's.
+const LEARNED_STD_DEV: f64 = 0.07;
+/// A meter follows a load if the gain is above this. No supply loses that much, so the meter must see the load itself.
+const MIN_FOLLOWED_GAIN: f64 = 0.6;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Learned {
@@ -22,7 +22,7 @@ pub struct Learned {
     pub rapl_reads_high: bool,
     /// The meter that `follows_gpus` and the GPUs' gain are about.
     pub meter: Option<String>,
-    /// The verdict and the GPUs' gain for each meter that the node had before, by its name.
+    /// The GPU verdict and gain of each other meter that has been the node's meter, by its name.
     pub other_meters: BTreeMap<String, GpuCoverage>,
 }
 
@@ -39,37 +39,37 @@ pub struct Fit {
     pub gpus: Option<Gain>,
     /// The gain on the fast meters' power of the last half minute, which the fans follow.
     pub fans: Option<Gain>,
-    /// What no gain explains. It is unknown again when other fast meters are read.
+    /// The power that no gain explains. It becomes unknown again when the set of fast meters changes.
     pub rest: Option<Power>,
 }
 
-/// Watts for each watt of a fast meter.
+/// The node's watts for each watt of a fast meter.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Gain {
     pub value: f64,
-    /// The standard deviation of its error.
+    /// The standard deviation of the error of `value`.
     pub doubt: f64,
-    /// For how long the meter's figures have shown work of this kind, up to the end of [`NEW`].
+    /// For how long the meter has shown work of this kind, up to [`NEW_UNTIL`].
     pub seen: Duration,
 }
 
 /// How a meter's watts show the node's power.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Response {
-    /// They are a mean over `window`, shown `delay` late, and renewed every `refresh`.
+    /// The watts are a mean over `window`, shown `delay` late, and renewed every `refresh`.
     pub window: Option<Duration>,
     pub delay: Option<Duration>,
     pub refresh: Option<Duration>,
-    /// The smallest change that they have shown.
+    /// The smallest change that the watts have shown.
     pub resolution: Option<Power>,
-    /// The standard deviation of their noise, as a part of their value.
+    /// The standard deviation of the noise, as a fraction of the watts.
     pub noise: Option<f64>,
 }
 
 impl Learned {
-    /// Each meter has its own verdict and gain for the GPUs. Without `fusion`, nothing could correct them, so all go.
-    /// Returns whether the verdict in force has changed.
-    pub fn note_meter(&mut self, meter: &str, fusion: bool) -> bool {
+    /// Makes `meter` the node's meter, and switches to its own GPU verdict and gain. Without `fusion` nothing could
+    /// correct those, so all are dropped. Returns whether `follows_gpus` has changed.
+    pub(crate) fn note_meter(&mut self, meter: &str, fusion: bool) -> bool {
         let before = GpuCoverage { follows: self.follows_gpus, gain: self.fit.gpus };
         if self.meter.as_deref() != Some(meter) {
             if let Some(last) = self.meter.replace(meter.into()) {
@@ -87,33 +87,34 @@ impl Learned {
 
 impl Gain {
     pub fn is_new(self) -> bool {
-        self.seen < NEW[1]
+        self.seen < NEW_UNTIL
     }
 
     pub fn is_learned(self) -> bool {
-        self.doubt < LEARNED
+        self.doubt < LEARNED_STD_DEV
     }
 
     /// Whether the meter is known to follow this load.
-    pub fn is_followed(self) -> bool {
-        self.is_learned() && self.bounds().0 > FOLLOWED
+    pub(crate) fn is_followed(self) -> bool {
+        let (lowest, _) = self.bounds();
+        self.is_learned() && lowest > MIN_FOLLOWED_GAIN
     }
 
-    /// The least and the most that it can be, at three standard deviations.
-    pub fn bounds(self) -> (f64, f64) {
+    /// The lowest and the highest plausible value: three standard deviations to each side.
+    pub(crate) fn bounds(self) -> (f64, f64) {
         (self.value - 3.0 * self.doubt, self.value + 3.0 * self.doubt)
     }
 }
 
 impl Response {
-    /// Whether its figures are known to show only moments, with unseen time in between.
-    pub fn only_samples(&self) -> bool {
+    /// Whether the meter is known to sample only short moments, and to miss the time between them.
+    pub(crate) fn only_samples(&self) -> bool {
         self.window.zip(self.refresh).is_some_and(|(window, refresh)| window < refresh / 4)
     }
 }
 
 impl Fit {
-    /// Whether both gains are new.
+    /// Whether the CPU gain and the GPU gain are both new.
     pub fn is_new(&self) -> bool {
         [self.cpu, self.gpus].iter().flatten().all(|gain| gain.is_new())
     }

@@ -1,37 +1,38 @@
-//! The fast meters' last few minutes, and what the node was charged in them.
+//! The fast meters' load in the last few minutes, and what the node was charged for that time.
 
 use std::time::Duration;
 
-use crate::energy::node::model::Parts;
-use crate::energy::{Energy, FRESH, Moment};
+use crate::model::Parts;
+use crate::{Energy, FRESH, Moment};
 
-/// The longest window that can be learned, with the longest delay and refresh.
+/// Enough for the longest window that can be learned, plus the longest delay and refresh.
 const KEPT: Duration = Duration::from_secs(550);
 /// Beyond this many points, as under a flood of steps, every second one is dropped.
 const MOST_POINTS: usize = 2048;
-/// The time constant with which fans follow the load. Those of a real node took 25 s to slow down.
+/// The time constant with which fans follow the load. The fans of a real node took 25 s to slow down.
 const FAN_LAG: Duration = Duration::from_secs(25);
 
-/// The load before the history is taken from its first moments. Counters tick, readings come late and loads flicker,
-/// so that load is as uncertain as if the length of those moments were off by this many seconds.
-const START_DOUBT: f64 = 0.025;
-/// The first moments last for at most this long, and while their mean load changes by less than this part.
-const FIRST_MOMENTS: Duration = Duration::from_millis(1100);
+/// The load before the history is extrapolated from the history's first span. Counters tick, readings come late and
+/// loads flicker, so that load is as uncertain as if the span's length were off by this many seconds.
+const FIRST_SPAN_ERROR: f64 = 0.025;
+/// The first span is at most this long. It ends earlier if its mean load changes by the fraction `SAME_LOAD`.
+const LONGEST_FIRST_SPAN: Duration = Duration::from_millis(1100);
 const SAME_LOAD: f64 = 0.01;
 
-/// The watts of the processors, of the GPUs, and of the heat, which is their sum as the fans follow it.
+/// The model's inputs in watts: `[cpu, gpus, heat]`. The heat is the sum of the other two, smoothed with `FAN_LAG`. The
+/// fans follow it.
 pub type Terms = [f64; 3];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-struct Point {
+struct LoadPoint {
     at: Moment,
-    /// The terms' joules, and what was charged, since the first point.
+    /// The joules of each term since the first point, and the energy that was charged since then.
     totals: Terms,
     charged: Energy,
     heat: f64,
 }
 
-impl Point {
+impl LoadPoint {
     /// The fast meters' mean watts from this point to a later one.
     fn watts_to(&self, to: &Self) -> f64 {
         (load_of(to.totals).sum() - load_of(self.totals).sum()) / to.at.since(self.at).as_secs_f64()
@@ -46,21 +47,21 @@ pub struct Stretch {
     pub charged: Energy,
 }
 
-/// It always has a point, and no two have the same time.
+/// A history always has at least one point, and no two points have the same time.
 #[derive(Clone, Debug, PartialEq)]
 pub struct LoadHistory {
-    points: Vec<Point>,
+    points: Vec<LoadPoint>,
     /// The window that the meter states. The history reaches back that much further.
     pub window: Duration,
 }
 
-pub fn load_of([cpu, gpus, _]: Terms) -> Parts {
+pub(crate) fn load_of([cpu, gpus, _]: Terms) -> Parts {
     Parts { cpu, gpus }
 }
 
 impl LoadHistory {
     pub fn new(at: Moment) -> Self {
-        Self { points: vec![Point { at, ..Point::default() }], window: Duration::ZERO }
+        Self { points: vec![LoadPoint { at, ..LoadPoint::default() }], window: Duration::ZERO }
     }
 
     pub fn start(&self) -> Moment {
@@ -72,11 +73,11 @@ impl LoadHistory {
     }
 
     /// The heat at the end, unless the history is empty.
-    pub fn heat(&self) -> Option<f64> {
+    pub(crate) fn heat(&self) -> Option<f64> {
         (self.points.len() > 1).then(|| self.last().heat)
     }
 
-    fn last(&self) -> Point {
+    fn last(&self) -> LoadPoint {
         self.points[self.points.len() - 1]
     }
 
@@ -98,47 +99,50 @@ impl LoadHistory {
         let heat = power + (before - power) * (-seconds / lag).exp();
         let terms = [load.cpu, load.gpus, power + (before - heat) * lag / seconds];
         let totals = std::array::from_fn(|term| last.totals[term] + terms[term] * seconds);
-        self.points.push(Point { at: to, totals, charged: last.charged + charged, heat });
+        self.points.push(LoadPoint { at: to, totals, charged: last.charged + charged, heat });
     }
 
-    /// The terms' joules at `second`. Outside the history, the load is as at its nearer end. An empty one has no load.
-    pub fn totals_at(&self, second: f64) -> Terms {
+    /// The joules of each term at `second`. Outside the history, the load is extrapolated from the nearer end. An empty
+    /// history has no load.
+    pub(crate) fn totals_at(&self, second: f64) -> Terms {
         let moment = Moment::from_seconds(second);
         let next = self.points.partition_point(|point| point.at < moment).min(self.points.len() - 1);
         let ends =
-            if next == 0 { self.first_moments() } else { Some([self.points[next - 1], self.points[next]]) };
+            if next == 0 { self.first_span() } else { Some([self.points[next - 1], self.points[next]]) };
         let Some([from, to]) = ends else { return Terms::default() };
-        // As floating-point seconds, two points that are microseconds apart can have the same time.
-        let part = (second - from.at.seconds()) / to.at.since(from.at).as_secs_f64();
-        std::array::from_fn(|term| from.totals[term] + part * (to.totals[term] - from.totals[term]))
+        // Subtract the moments as integers. As floating-point seconds, two points that are microseconds apart can be
+        // equal.
+        let fraction = (second - from.at.seconds()) / to.at.since(from.at).as_secs_f64();
+        std::array::from_fn(|term| from.totals[term] + fraction * (to.totals[term] - from.totals[term]))
     }
 
-    /// The watts by which the mean load in the `seconds` before `at` can be off, as far as they precede the history.
-    pub fn doubt(&self, at: Moment, seconds: f64) -> f64 {
-        let Some([from, to]) = self.first_moments() else { return 0.0 };
+    /// By how many watts the mean load in the `seconds` before `at` can be off, because a part of that time lies before
+    /// the history.
+    pub(crate) fn extrapolation_error(&self, at: Moment, seconds: f64) -> f64 {
+        let Some([from, to]) = self.first_span() else { return 0.0 };
         let (span, before) = (to.at.since(from.at).as_secs_f64(), seconds - at.since(from.at).as_secs_f64());
-        from.watts_to(&to) * START_DOUBT / span * before.max(0.0) / seconds
+        from.watts_to(&to) * FIRST_SPAN_ERROR / span * before.max(0.0) / seconds
     }
 
-    /// The first point, and the last up to which the load stays as it was in the first `FRESH`.
-    fn first_moments(&self) -> Option<[Point; 2]> {
+    /// The first point, and the last point up to which the mean load stays what it was in the first `FRESH`.
+    fn first_span(&self) -> Option<[LoadPoint; 2]> {
         let (first, later) = self.points.split_first()?;
         let mut ends = later.iter().skip_while(|point| point.at < first.at + FRESH);
         let shortest = ends.next().or(later.last())?;
-        let is_same = |to: &&Point| {
-            to.at <= first.at + FIRST_MOMENTS
+        let is_same = |to: &&LoadPoint| {
+            to.at <= first.at + LONGEST_FIRST_SPAN
                 && (first.watts_to(to) / first.watts_to(shortest) - 1.0).abs() < SAME_LOAD
         };
         Some([*first, *ends.take_while(is_same).last().unwrap_or(shortest)])
     }
 
     /// The mean load in the `seconds` before `at`.
-    pub fn mean_load(&self, at: Moment, seconds: f64) -> Parts {
+    pub(crate) fn mean_load(&self, at: Moment, seconds: f64) -> Parts {
         load_of(self.mean_terms(at.seconds(), seconds))
     }
 
     /// The mean of each term in the `seconds` before the second `end`.
-    pub fn mean_terms(&self, end: f64, seconds: f64) -> Terms {
+    pub(crate) fn mean_terms(&self, end: f64, seconds: f64) -> Terms {
         let [start, end] = [end - seconds, end].map(|second| self.totals_at(second));
         std::array::from_fn(|term| (end[term] - start[term]) / seconds)
     }

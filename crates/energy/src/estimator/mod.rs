@@ -1,100 +1,103 @@
-//! Learns from any work how the node's meter depends on the fast meters, and finds what was charged wrongly.
+//! Learns from any work how the node's meter depends on the fast meters, and corrects wrong charges.
 //!
-//! Each figure of the meter is held against the load in that figure's own window, so the load need not be steady.
+//! An *observation* is one value of the node's meter, in watts. It is compared with the load in the window that the
+//! meter averaged over, so the load need not be steady. The *load* is what the fast meters read, and *work* is load
+//! above idle. A *residual* is the observed watts less the expected watts.
 //!
 //! ```text
-//! readings ─▶ figures ─▶ standstill ─▶ bank of filters ─▶ Fit, Response
-//!                            ▲              ▲                  │
-//! fast meters ─────────▶ load history ──────┘                  ▼
-//!                            └───────────────────────────▶ revision ─▶ Correction
+//! readings ─▶ observations ─▶ standstill ─▶ bank of filters ─▶ Fit, Response
+//!                                 ▲              ▲                  │
+//! fast meters ──────────────▶ load history ──────┘                  ▼
+//!                                 └───────────────────────────▶ revision ─▶ Correction
 //! ```
 
 mod bank;
 mod belief;
-mod figures;
 mod filter;
 pub mod learned;
 pub mod load_history;
+mod observations;
 mod revision;
-pub mod standstill;
-pub mod unread_gpus;
+mod standstill;
+pub(crate) mod unread_gpus;
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use self::bank::Bank;
 use self::belief::Belief;
-use self::figures::{Figure, Figures, Kind, USUAL_REFRESH};
 use self::filter::{DELAY, SHORTEST_WINDOW, WINDOW};
-use self::learned::{Fit, NEW, Response};
+use self::learned::{Fit, NEW_UNTIL, Response};
 use self::load_history::{LoadHistory, Terms, load_of};
-use self::revision::{Knowledge, Revision};
+use self::observations::{Kind, Observation, Observer, USUAL_REFRESH};
+use self::revision::{Revision, RevisionInputs};
 use self::standstill::Standstill;
 use self::unread_gpus::Checkpoint;
 use super::accounts::Correction;
-use super::node::model::{Model, Parts};
 use super::{Energy, FRESH, Moment, Power};
+use crate::model::{Model, Parts};
 
-/// No meter is taken to renew its watts more seldom.
-pub const SLOWEST_REFRESH: Duration = Duration::from_secs(60);
-/// The first figure waits for this much of the load's history, so that a counter's tick does not pass for the load.
+/// Every meter is assumed to refresh its watts at least this often.
+pub(crate) const SLOWEST_REFRESH: Duration = Duration::from_secs(60);
+/// The first observation waits for this much load history, so that one tick of a counter is not mistaken for the load.
 const SHORTEST_HISTORY: Duration = Duration::from_millis(150);
-/// Until the meter's window is learned, no figure waits for more seconds of history than this.
-const LONGEST_GUESS: f64 = 60.0;
-/// After the figures have had a gap of this long, they say nothing about the time before it.
+/// Until the meter's window is learned, an observation needs at most this many seconds of history.
+const LONGEST_GUESSED_WINDOW: f64 = 60.0;
+/// After a gap of this long between observations, the time before the gap is no longer revised.
 const LONGEST_GAP: Duration = Duration::from_secs(30);
-/// A load counts as work if it is this part of the node's power above idle.
-const WORK: f64 = 0.1;
-/// A meter whose window may be this part of its refresh sees all of the node's energy, so the total keeps to it.
-const COVERS: f64 = 0.8;
-/// While a fast meter is silent, at most this many figures wait for it.
+/// A load counts as work if it exceeds the idle load by this fraction of the node's power.
+const MIN_WORK: f64 = 0.1;
+/// If the window may be this fraction of the refresh, the meter sees all of the node's energy, and the total follows
+/// it.
+const FULL_COVERAGE: f64 = 0.8;
+/// While a fast meter is silent, at most this many observations wait for it.
 const MOST_WAITING: usize = 128;
 
-/// How a figure compared with what the meter should have shown.
+/// An observation, and what the meter should have shown.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Miss {
+pub struct Comparison {
     pub at: Moment,
     pub watts: f64,
-    /// The fast meters' watts in its window.
+    /// The fast meters' watts in the observation's window.
     pub load: Parts,
-    /// The watts by which it can be off, because its time or its load is not exactly known.
-    pub doubt: f64,
-    /// When the meter last moved, and the load then.
+    /// By how many watts the observation can be off, because its timestamp or its load is uncertain.
+    pub uncertainty: f64,
+    /// When the meter's watts last changed, and the load at that time.
     pub moved_at: Moment,
     pub load_when_moved: Parts,
-    /// The watts by which it should have moved since, if they are too many to miss.
-    pub unshown: Option<Parts>,
+    /// By how many watts the meter should have changed since `moved_at`, if that is too much for it to miss.
+    pub missed_change: Option<Parts>,
 }
 
-/// Its state is not stored. A new one starts from the `Fit` and the `Response` of the last.
+/// The estimator is not stored. A new one starts from the `Fit` and the `Response` of the one before.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Estimator {
     pub history: LoadHistory,
     fit: Fit,
     pub response: Response,
     read_at: Moment,
-    figures: Figures,
-    /// The figures that the history has not reached yet.
-    waiting: VecDeque<Figure>,
+    observer: Observer,
+    /// The observations that are newer than the end of the history.
+    waiting: VecDeque<Observation>,
     standstill: Option<Standstill>,
     bank: Bank,
     belief: Belief,
     pub covers_gpus: bool,
-    /// The lowest load in a figure's window. Stale figures count too.
+    /// The lowest load in the window of any observation, even a stale one.
     idle: Option<Parts>,
-    /// The last figure that was learned from, and the load in its window.
-    learned: Option<Figure>,
-    learned_load: Terms,
+    /// The last observation that the filters learned from, and the load in its window.
+    last_learned: Option<Observation>,
+    last_learned_load: Terms,
     pub revision: Revision,
     /// Set while a GPU is unread.
     checkpoint: Option<Checkpoint>,
-    /// From when the history has the true load. The fast meters may have had a gap before the first reading.
+    /// The history has the true load from this time on. The fast meters may have had a gap before the first reading.
     known_from: Moment,
 }
 
 /// Whether the processors are at work, and whether the GPUs are, on a node that draws `watts`.
 fn is_at_work(load: Parts, idle: Parts, watts: f64) -> [bool; 2] {
-    [load.cpu - idle.cpu, load.gpus - idle.gpus].map(|work| work > WORK * watts)
+    [load.cpu - idle.cpu, load.gpus - idle.gpus].map(|work| work > MIN_WORK * watts)
 }
 
 impl Estimator {
@@ -121,20 +124,20 @@ impl Estimator {
             fit,
             response,
             read_at: Moment::BOOT,
-            figures: Figures::new(&response),
+            observer: Observer::new(&response),
             waiting: VecDeque::new(),
             standstill: None,
-            learned: None,
-            learned_load: Terms::default(),
+            last_learned: None,
+            last_learned_load: Terms::default(),
             checkpoint: None,
             known_from: at,
             revision: Revision { revised: end, shown: end, ..Revision::default() },
         }
     }
 
-    /// Learns anew, because the GPUs were taken to be covered and are not, or the reverse. Under the wrong assumption,
-    /// only work on the processors can have taught the right gain and window, so all else is dropped.
-    pub fn restart(&mut self, at: Moment, covers_gpus: bool, has_window: bool) {
+    /// Starts again, because the assumption that the meter covers the GPUs has changed. Under the wrong assumption,
+    /// only work on the processors can have taught the right gain and window, so everything else is dropped.
+    pub(crate) fn restart(&mut self, at: Moment, covers_gpus: bool, has_window: bool) {
         let fit = Fit { cpu: self.fit.cpu.filter(|gain| gain.is_learned()), ..Fit::default() };
         let untimed = Response { window: None, delay: None, ..self.response };
         let response = if fit.cpu.is_some() { self.response } else { untimed };
@@ -144,139 +147,167 @@ impl Estimator {
         };
     }
 
-    /// Returns the time of the last reading, if `at` is later than that.
-    pub fn note_reading(&mut self, at: Moment) -> Option<Moment> {
+    /// If `at` is a new reading, notes it and returns the time of the reading before.
+    pub(crate) fn note_reading(&mut self, at: Moment) -> Option<Moment> {
         (at > self.read_at).then(|| std::mem::replace(&mut self.read_at, at))
     }
 
     pub fn read_watts(&mut self, at: Moment, power: Power, window: Option<Duration>) {
-        let figure = self.figures.of_watts(at, power, self.bank.best().state[WINDOW], &mut self.response);
+        let observation =
+            self.observer.observe_watts(at, power, self.bank.best().state[WINDOW], &mut self.response);
         self.history.window = window.unwrap_or_default();
-        self.wait(Some(Figure { window, ..figure }));
+        self.enqueue(Some(Observation { window, ..observation }));
     }
 
-    /// `time_doubt` is by how much `at` can be off. It is `None` if the counter did not measure all of the time
+    /// `timing_error` is the most by which `at` can be off. It is `None` if the counter did not measure all of the time
     /// since its last reading.
-    pub fn read_counter(&mut self, at: Moment, total: Energy, time_doubt: Option<Duration>) {
-        let figure = self.figures.of_counter(at, total, time_doubt, self.fit.rest.is_none());
-        self.wait(figure);
+    pub(crate) fn read_counter(&mut self, at: Moment, total: Energy, timing_error: Option<Duration>) {
+        let observation = self.observer.observe_counter(at, total, timing_error, self.fit.rest.is_none());
+        self.enqueue(observation);
     }
 
-    fn wait(&mut self, figure: Option<Figure>) {
-        self.waiting.extend(figure);
+    fn enqueue(&mut self, observation: Option<Observation>) {
+        self.waiting.extend(observation);
         self.waiting.drain(..self.waiting.len().saturating_sub(MOST_WAITING));
     }
 
-    /// Learns from the next figure that the history has reached, if there is one.
-    pub fn learn(&mut self) -> Option<Miss> {
+    /// Learns from the next waiting observation, if the history covers its time.
+    pub fn learn(&mut self) -> Option<Comparison> {
         let (start, end) = (self.history.start(), self.history.end());
         if end.since(start) < SHORTEST_HISTORY || self.waiting.front()?.at > end + FRESH {
             return None;
         }
-        let (figure, best) = (self.waiting.pop_front()?, *self.bank.best());
-        let seen = best.see(&figure, &self.history);
-        let (at, watts, load) = (figure.at, figure.watts, load_of(seen.terms));
-        // While the window is a guess, the figure may as well show only the last seconds.
-        let is_guess = figure.window.or(self.response.window).is_none();
-        let earlier = (load.sum() - self.history.mean_load(at, USUAL_REFRESH.as_secs_f64()).sum()).max(0.0);
-        let miss = Miss {
+        let (observation, best) = (self.waiting.pop_front()?, *self.bank.best());
+        let in_window = best.window_load(&observation, &self.history);
+        let (at, watts, load) = (observation.at, observation.watts, load_of(in_window.terms));
+        // While the window is only a guess, the observation may just as well show only the last few seconds.
+        let is_guess = observation.window.or(self.response.window).is_none();
+        let earlier_load =
+            (load.sum() - self.history.mean_load(at, USUAL_REFRESH.as_secs_f64()).sum()).max(0.0);
+        let comparison = Comparison {
             at,
             watts,
             load,
-            doubt: seen.unsure.sqrt() + if is_guess { earlier } else { 0.0 },
+            uncertainty: in_window.timing_variance.sqrt() + if is_guess { earlier_load } else { 0.0 },
             moved_at: at,
             load_when_moved: load,
-            unshown: None,
+            missed_change: None,
         };
-        // The first figures take the load before the history to have been steady, unless the rest is known already.
-        let window = best.window(&figure).min(if is_guess { LONGEST_GUESS } else { f64::MAX });
-        let reaches_back = at.since(start.max(self.known_from)).as_secs_f64() < window + best.state[DELAY];
-        if reaches_back && self.fit.rest.is_some() && (self.learned.is_none() || figure.is_counted()) {
-            return Some(Miss { doubt: f64::INFINITY, ..miss });
+        // If the rest is unknown, the first observations assume that the load before the history was steady. If it is
+        // known, they are skipped.
+        let window = best.window(&observation).min(if is_guess { LONGEST_GUESSED_WINDOW } else { f64::MAX });
+        let starts_before_history =
+            at.since(start.max(self.known_from)).as_secs_f64() < window + best.state[DELAY];
+        if starts_before_history
+            && self.fit.rest.is_some()
+            && (self.last_learned.is_none() || observation.is_counted())
+        {
+            return Some(Comparison { uncertainty: f64::INFINITY, ..comparison });
         }
         let idle = self.idle.unwrap_or(load);
         self.idle = Some(Parts { cpu: idle.cpu.min(load.cpu), gpus: idle.gpus.min(load.gpus) });
         // A meter that only samples a loop can show nearly the same watts each time, so any change counts.
-        let has_moved = figure.kind == Kind::Changed && self.response.only_samples();
+        let has_moved = observation.kind == Kind::Changed && self.response.only_samples();
         let is_timed = self.response.window.is_some() && !self.fit.is_new();
-        // If a fit that was once learned has become impossible, the meter's watts must mend it, even if they stand still.
-        let begins_anew = has_moved || (is_timed && best.expects_too_little(seen.terms));
+        // If a learned fit has become impossible, the meter's watts must correct it, even if they stand still.
+        let ends_standstill = has_moved || (is_timed && best.expects_too_little(in_window.terms));
         if let Some(since) = self
             .standstill
-            .take_if(|still| begins_anew || still.has_ended(&figure))
+            .take_if(|still| ends_standstill || still.has_ended(&observation))
             .and_then(|still| still.missed_at)
         {
-            // Until the meter has changed twice, only a long wait for its first change tells of its refresh.
+            // Until the watts have changed twice, the only hint at the refresh is a long wait for their first change.
             let waited = Some(at.since(since).min(SLOWEST_REFRESH)).filter(|&time| time > USUAL_REFRESH);
             self.response.refresh = self.response.refresh.or(waited);
         }
-        let new = || Standstill::new(&figure, load, best.window(&figure), is_timed, &self.history);
+        let new = || Standstill::new(&observation, load, best.window(&observation), is_timed, &self.history);
         let standstill = self.standstill.get_or_insert_with(new);
-        // While a GPU is unread, nothing tells what the meter should show.
-        let unshown =
-            standstill.follow(&figure, &seen, &best, &self.history).filter(|_| self.checkpoint.is_none());
-        let miss = Miss { moved_at: standstill.since, load_when_moved: standstill.loads[0], unshown, ..miss };
-        let fresh = match figure.kind {
-            Kind::Stale => None,
-            Kind::Repeated(_) => {
-                standstill.doubt().map(|doubt| Figure { kind: Kind::Repeated(doubt), ..figure })
-            }
-            _ => unshown.is_none().then_some(figure),
+        // While a GPU is unread, the watts that the meter should show are unknown.
+        let missed_change = standstill
+            .follow(&observation, &in_window, &best, &self.history)
+            .filter(|_| self.checkpoint.is_none());
+        let comparison = Comparison {
+            moved_at: standstill.since,
+            load_when_moved: standstill.loads[0],
+            missed_change,
+            ..comparison
         };
-        // If no new figure comes, a surprising one counts as confirmed once the meter has shown it for long.
-        let is_kept = |last: &Figure| {
+        let fresh = match observation.kind {
+            Kind::Stale => None,
+            Kind::Repeated(_) => standstill
+                .repeat_error()
+                .map(|error| Observation { kind: Kind::Repeated(error), ..observation }),
+            _ => missed_change.is_none().then_some(observation),
+        };
+        // If no new observation comes, an outlier counts as confirmed once the meter has shown it for long enough.
+        let is_unchanged = |last: &Observation| {
             (last.kind, last.watts) == (Kind::Changed, watts) && at.since(last.at) > USUAL_REFRESH
         };
-        let confirmed = self.learned.filter(|last| best.is_surprised() && is_kept(last));
-        fresh.or(confirmed).into_iter().for_each(|figure| self.update(figure));
-        Some(miss)
+        let confirmed = self.last_learned.filter(|last| best.saw_outlier() && is_unchanged(last));
+        fresh.or(confirmed).into_iter().for_each(|observation| self.update(observation));
+        Some(comparison)
     }
 
-    fn update(&mut self, figure: Figure) {
-        let passed = self.learned.replace(figure).map_or(Duration::ZERO, |last| figure.at.since(last.at));
-        let refresh =
-            figure.window.filter(|_| figure.is_counted()).or(self.response.refresh).unwrap_or(USUAL_REFRESH);
-        self.learned_load = self.bank.best().see(&figure, &self.history).terms;
-        let (load, idle) = (load_of(self.learned_load), self.idle.unwrap_or_default());
-        // If the node has changed, what is learned now does not hold for the time that was shown before.
-        if self.bank.best().is_surprised() {
+    /// Updates the filters and the fit with `observation`, and tells the revision which time it covers.
+    fn update(&mut self, observation: Observation) {
+        let passed = self
+            .last_learned
+            .replace(observation)
+            .map_or(Duration::ZERO, |last| observation.at.since(last.at));
+        let refresh = observation
+            .window
+            .filter(|_| observation.is_counted())
+            .or(self.response.refresh)
+            .unwrap_or(USUAL_REFRESH);
+        self.last_learned_load = self.bank.best().window_load(&observation, &self.history).terms;
+        let (load, idle) = (load_of(self.last_learned_load), self.idle.unwrap_or_default());
+        // If the node has changed, the new fit does not apply to the time that earlier observations covered.
+        if self.bank.best().saw_outlier() {
             self.revision.skip_to(self.revision.shown);
         }
-        let (watts, trust) = self.bank.learn(
-            &figure,
+        let (residual, timed_fraction) = self.bank.learn(
+            &observation,
             passed.as_secs_f64(),
             load.sum() - idle.sum(),
             self.fit.is_new(),
             &self.history,
             &mut self.response,
         );
-        // A figure shows the work around the middle of its window best, so only that counts as seen.
-        let (best, time) = (self.bank.best(), passed.min(refresh.max(USUAL_REFRESH)));
-        let (window, span) = (best.window(&figure), time.as_secs_f64().max(SHORTEST_WINDOW));
-        let end = figure.at.seconds() - best.state[DELAY].max(0.0) - (window - span).max(0.0) / 2.0;
-        let [cpu, gpus] =
-            is_at_work(self.history.mean_load(Moment::from_seconds(end), span), idle, figure.watts);
-        let seen = [(self.fit.cpu, cpu), (self.fit.gpus, gpus)].map(|(gain, is_at_work)| {
-            gain.unwrap_or_default().seen.saturating_add(time * u32::from(is_at_work)).min(NEW[1])
-        });
+        let seen = self.work_seen(&observation, passed.min(refresh.max(USUAL_REFRESH)));
         self.belief = self.bank.belief();
         self.fit = self.belief.fit(seen);
 
-        let (revision, middle) =
-            (&mut self.revision, (window + figure.age.as_secs_f64()) / 2.0 + best.state[DELAY]);
-        let shown = Moment::from_seconds(figure.at.seconds() - middle);
+        let (best, revision) = (self.bank.best(), &mut self.revision);
+        let window = best.window(&observation);
+        let middle = (window + observation.age.as_secs_f64()) / 2.0 + best.state[DELAY];
+        let shown = Moment::from_seconds(observation.at.seconds() - middle);
         if passed > 2 * refresh + LONGEST_GAP {
             revision.skip_to(shown - refresh);
         }
-        // A surprising figure is billed only when another has confirmed it.
-        if best.is_surprised() {
+        // An outlier is billed only after another observation has confirmed it.
+        if best.saw_outlier() {
             return;
         }
         revision.shown = shown;
-        let covers_all_time =
-            window + SHORTEST_WINDOW > COVERS * refresh.as_secs_f64() && !figure.is_counted();
-        revision.unexplained = watts.times(trust);
-        revision.untimed = if covers_all_time { watts - revision.unexplained } else { Power::ZERO };
+        let sees_all_energy =
+            window + SHORTEST_WINDOW > FULL_COVERAGE * refresh.as_secs_f64() && !observation.is_counted();
+        revision.timed_residual = residual.times(timed_fraction);
+        revision.untimed_residual =
+            if sees_all_energy { residual - revision.timed_residual } else { Power::ZERO };
+    }
+
+    /// `Gain::seen` for the CPU gain and the GPU gain, after an observation that stands for `time`. An observation
+    /// shows the work around the middle of its window best, so only that work counts.
+    fn work_seen(&self, observation: &Observation, time: Duration) -> [Duration; 2] {
+        let best = self.bank.best();
+        let (window, span) = (best.window(observation), time.as_secs_f64().max(SHORTEST_WINDOW));
+        let end = observation.at.seconds() - best.state[DELAY].max(0.0) - (window - span).max(0.0) / 2.0;
+        let idle = self.idle.unwrap_or_default();
+        let [cpu, gpus] =
+            is_at_work(self.history.mean_load(Moment::from_seconds(end), span), idle, observation.watts);
+        [(self.fit.cpu, cpu), (self.fit.gpus, gpus)].map(|(gain, is_at_work)| {
+            gain.unwrap_or_default().seen.saturating_add(time * u32::from(is_at_work)).min(NEW_UNTIL)
+        })
     }
 
     /// The model as of the end of the history, once there is one.
@@ -287,11 +318,12 @@ impl Estimator {
         Some(Model { rest: model.rest - unread, unread, ..model })
     }
 
-    /// What was charged wrongly up to `settled`.
+    /// The corrections for what was charged wrongly up to `settled`.
     pub fn revise(&mut self, settled: Moment, least: Parts) -> Vec<Correction> {
         let (belief, fit, idle) = (&self.belief, &self.fit, self.idle.unwrap_or_default());
-        let known = Knowledge { belief, cautious: belief.cautious(fit, self.covers_gpus), fit, idle, least };
+        let inputs =
+            RevisionInputs { belief, cautious: belief.cautious(fit, self.covers_gpus), fit, idle, least };
         self.revision.skip_to(self.known_from);
-        self.revision.revise(&mut self.history, settled, &known)
+        self.revision.revise(&mut self.history, settled, &inputs)
     }
 }

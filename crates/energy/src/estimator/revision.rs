@@ -1,4 +1,4 @@
-//! Holds what the node was charged against what its meter has since shown of that time.
+//! Compares what the node was charged with what its meter later showed of that time, and corrects the charges.
 
 use std::time::Duration;
 
@@ -6,37 +6,40 @@ use super::belief::Belief;
 use super::is_at_work;
 use super::learned::Fit;
 use super::load_history::{LoadHistory, Stretch, load_of};
-use crate::energy::accounts::Correction;
-use crate::energy::node::model::Parts;
-use crate::energy::{Energy, Moment, Power};
+use crate::accounts::Correction;
+use crate::model::Parts;
+use crate::{Energy, Moment, Power};
 
-/// The charge for work whose gain is new becomes final after this long.
-const LONGEST_DOUBT: Duration = Duration::from_secs(120);
-/// The errors of the figures' times cancel out only over about this long, so they go to no step that is younger.
-const LONG_RUN: Duration = Duration::from_secs(60);
+/// A charge for work whose gain is new is provisional. It becomes final after this long.
+const LONGEST_PROVISIONAL: Duration = Duration::from_secs(120);
+/// The errors of the observations' timestamps cancel out only over about this long. So no younger step is charged for
+/// them.
+const AVERAGING_TIME: Duration = Duration::from_secs(60);
 
-/// Each correction walks all steps, so one of less than this part waits until a figure has shown its time.
+/// Each correction has to visit all steps. So one that is under this fraction of the charge waits until an observation
+/// covers its time.
 const NEGLIGIBLE: f64 = 0.003;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Revision {
-    /// The charges up to `revised` are final. The figures have shown the time up to `shown`.
+    /// The charges up to this time are final.
     pub revised: Moment,
+    /// The observations cover the time up to this.
     pub shown: Moment,
-    /// The charges up to this have been held against a figure.
-    pub reached: Moment,
-    /// The watts of the last figure that the fit does not explain, as far as they belong to its time.
-    pub unexplained: Power,
-    /// The others, which are right only in the sum over many figures.
-    pub untimed: Power,
-    /// Whether the processors' gain and the GPUs' were new at the last revision.
+    /// The charges up to this time have been compared with an observation.
+    pub compared: Moment,
+    /// The part of the last observation's residual that belongs to that observation's own time.
+    pub timed_residual: Power,
+    /// The other part. It is right only in the sum over many observations.
+    pub untimed_residual: Power,
+    /// Whether the CPU gain and the GPU gain were new at the last revision.
     pub were_new: [bool; 2],
 }
 
-/// What the charges are held against.
-pub struct Knowledge<'a> {
+/// The current estimates, from which the charges are worked out again.
+pub struct RevisionInputs<'a> {
     pub belief: &'a Belief,
-    /// The same, as far as a step may be charged by it.
+    /// `belief` as [`Belief::cautious`] gives it. Provisional charges use this.
     pub cautious: Belief,
     pub fit: &'a Fit,
     pub idle: Parts,
@@ -49,35 +52,36 @@ impl Revision {
         self.revised = self.revised.max(moment);
     }
 
-    /// Charges the time up to `settled` anew. A charge is final once the figures have shown its time, and its gains
-    /// are no longer new. Until then it follows the model.
+    /// Works out the charges up to `settled` again. A charge is final once the observations cover its time and its
+    /// gains are no longer new. Until then it follows the model.
     pub fn revise(
         &mut self,
         history: &mut LoadHistory,
         settled: Moment,
-        known: &Knowledge,
+        inputs: &RevisionInputs,
     ) -> Vec<Correction> {
         let (mut corrections, mut untimed) = (Vec::new(), Energy::ZERO);
-        let are_new = [known.fit.cpu, known.fit.gpus].map(|gain| gain.unwrap_or_default().is_new());
+        let are_new = [inputs.fit.cpu, inputs.fit.gpus].map(|gain| gain.unwrap_or_default().is_new());
         let were_new = std::mem::replace(&mut self.were_new, are_new);
         history.revise(self.revised, settled, |Stretch { from, to, terms, charged }| {
             let (time, load, [.., heat]) = (to.since(from), load_of(terms), terms);
-            let mut model = known.cautious.model(heat, known.least);
+            let mut model = inputs.cautious.model(heat, inputs.least);
             let is_shown = from + time / 2 <= self.shown;
             if is_shown {
-                let [cpu, gpus] = is_at_work(load, known.idle, model.power(load).as_f64());
-                let [was_in_doubt, is_in_doubt] =
-                    [were_new, are_new].map(|new| (cpu && new[0]) || (gpus && new[1]));
-                if !is_in_doubt || to + LONGEST_DOUBT < self.shown {
-                    model = known.belief.model(heat, known.least);
+                let [cpu, gpus] = is_at_work(load, inputs.idle, model.power(load).as_f64());
+                let [was_provisional, is_provisional] = [were_new, are_new]
+                    .map(|[cpu_is_new, gpus_are_new]| (cpu && cpu_is_new) || (gpus && gpus_are_new));
+                if !is_provisional || to + LONGEST_PROVISIONAL < self.shown {
+                    model = inputs.belief.model(heat, inputs.least);
                     self.revised = if from <= self.revised { to } else { self.revised };
                 }
-                // What the fit leaves unexplained is charged once, with the first figure that shows this time.
-                let is_first = to > self.reached;
-                self.reached = self.reached.max(to);
-                if is_first && !is_in_doubt {
-                    (model.rest, untimed) = (model.rest + self.unexplained, untimed + self.untimed * time);
-                } else if !is_in_doubt && !was_in_doubt {
+                // The residual is charged once, with the first observation that covers this time.
+                let is_first = to > self.compared;
+                self.compared = self.compared.max(to);
+                if is_first && !is_provisional {
+                    (model.rest, untimed) =
+                        (model.rest + self.timed_residual, untimed + self.untimed_residual * time);
+                } else if !is_provisional && !was_provisional {
                     return Energy::ZERO;
                 }
             }
@@ -88,7 +92,7 @@ impl Revision {
             corrections.push(Correction::new(from, change));
             change
         });
-        corrections.push(Correction::new(self.reached - LONG_RUN, untimed));
+        corrections.push(Correction::new(self.compared - AVERAGING_TIME, untimed));
         corrections.retain(|correction| correction.energy != Energy::ZERO);
         corrections
     }

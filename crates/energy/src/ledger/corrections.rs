@@ -4,20 +4,20 @@
 use std::collections::BTreeMap;
 
 use super::Ledger;
-use crate::energy::accounts::Correction;
-use crate::energy::meters::channel::{Booked, Channel};
-use crate::energy::meters::counter::STANDSTILL;
-use crate::energy::node::basis::Basis;
-use crate::energy::{Coverage, Energy, Fraction, JobId, Moment};
+use crate::accounts::Correction;
+use crate::meters::channel::{Booked, Channel};
+use crate::meters::counter::STANDSTILL;
+use crate::node::basis::Basis;
+use crate::{Coverage, Energy, Fraction, JobId, Moment};
 
-/// What a channel has to do with the node's total.
+/// How a channel counts toward the node's total.
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
-    /// It is added to it.
+    /// Its energy is added to the total.
     Added,
     /// It belongs to the node's meter, and gives the total.
     Own,
-    /// It is the node's counter, but coarse. The model gives the total, and keeps to it.
+    /// It is the node's counter, but coarse. The model gives the total, and the counter corrects it.
     Coarse,
     /// It is a counter of the node that has failed. If it returns, its figure replaces what stood in for it.
     Replaced,
@@ -82,7 +82,8 @@ impl Ledger {
         });
     }
 
-    /// Holds what was booked for each channel against what its readings now show of the settled time.
+    /// Compares what was charged for each channel in the settled time with what its readings now show, and corrects
+    /// the accounts by the difference.
     pub fn reconcile(&mut self) {
         let (mut corrections, mut added) = (Vec::new(), Energy::ZERO);
         self.update_booked(|ledger, channel, role| {
@@ -100,7 +101,7 @@ impl Ledger {
                 // difference is dated to the boot, before any step, and is unallocated.
                 let is_tick =
                     role == Role::Coarse && next.is_none_or(|next| next.at.since(since) <= STANDSTILL);
-                // A counter that restarted knows its gap no better than the accounts do.
+                // A restarted counter only estimates its gap, as the accounts did, so nothing is corrected.
                 let has_restarted = next.is_some_and(|next| next.estimated)
                     && channel.counter.is_some()
                     && role != Role::Added;
@@ -115,7 +116,7 @@ impl Ledger {
             let since = channel.history.around(settled).0.map_or(settled, |last| last.at);
             Some(Booked { total, since, estimated: Energy::ZERO, without_gpus })
         });
-        // A failed counter's own figure will include what was found for the meters that stand in for it.
+        // If a failed counter returns, its figure includes these corrections of the meters that stand in for it.
         self.book_instead(added, |role, booked| role == Role::Replaced && !booked.without_gpus);
         for correction in
             corrections.into_iter().filter(|found| *found != Correction::new(found.since, Energy::ZERO))
@@ -171,7 +172,7 @@ impl Ledger {
         if new.meter.is_some() && new.meter != old.meter {
             (self.estimator, self.verdicts) = Default::default();
         }
-        // Only a counter that has failed is held against what stands in for it.
+        // A meter that is dropped without having failed will not correct the time of its successor.
         let is_dropped = |name: &String| old.meter.as_ref() == Some(name) && new.meter != old.meter;
         for meter in
             self.meters.iter_mut().filter(|meter| is_dropped(&meter.name) && meter.health.fault.is_none())

@@ -1,26 +1,23 @@
 //! Reads the node's figures out of the ledger.
 
 use super::Ledger;
-use crate::energy::accounts::Accounts;
-use crate::energy::meters::MeterState;
-use crate::energy::meters::channel::Channel;
-use crate::energy::node;
-use crate::energy::{
-    Component, Energy, Fit, Gain, JobSummary, JobUsage, MeterSummary, ModelSummary, Moment, POWER_WINDOW,
-    Part, Power, RECENT, StepSummary, Summary,
+use crate::accounts::Accounts;
+use crate::meters::MeterState;
+use crate::meters::channel::Channel;
+use crate::{
+    Component, Energy, Fit, Gain, JobSummary, MeterSummary, ModelSummary, Moment, POWER_WINDOW, Part, Power,
+    RECENT, StepSummary, Summary, node,
 };
 
 impl Ledger {
     /// The accounts as they would be if all were settled up to `until`.
     pub(super) fn projected(&self, until: Moment) -> Accounts {
         let mut accounts = self.accounts.clone();
-        self.spans(until, self.accounts.steps.values().map(|step| step.since))
-            .iter()
-            .for_each(|span| accounts.book(span));
+        self.spans_to_book(until).iter().for_each(|span| accounts.book(span));
         accounts
     }
 
-    /// How far the readings reach on which the latest energy depends.
+    /// The time up to which all meters that give the latest energy have been read.
     pub(super) fn reach(&self) -> Option<Moment> {
         self.immediate_channels()
             .filter(|channel| channel.lost_at.is_none())
@@ -119,19 +116,21 @@ impl Ledger {
         parts.into_iter().filter_map(component).collect()
     }
 
-    /// Every energy in it reaches as far as the node's total does, so that the parts never exceed the whole.
+    /// All its energies are counted up to the same moment as the node's total, so that the parts never exceed the
+    /// whole.
     pub fn summary(&self, now: Moment) -> Summary {
         let (power, accounts) = (self.power(now), self.projected(self.shown_until(now).min(now)));
-        let power_of = |job| power.map(|power| power * self.likely_part(job));
-        let steps = accounts.steps.iter().map(|(id, step)| StepSummary {
-            name: step.name.clone(),
+        let likely_part = self.likely_parts();
+        let power_of = |job| power.map(|power| power * likely_part(job));
+        let steps = accounts.steps.into_iter().map(|(id, step)| StepSummary {
+            name: step.name,
             job: step.job,
             began: id.began,
             energy: step.energy.max(Energy::ZERO),
             power: power_of(step.job),
         });
-        let jobs = accounts.jobs.iter().filter(|(_, job)| job.ended.is_none()).map(|(&id, job)| {
-            let usage = JobUsage::fitted(job.usage.clone());
+        let jobs = accounts.jobs.into_iter().filter(|(_, job)| job.ended.is_none()).map(|(id, job)| {
+            let usage = job.usage.fitted();
             JobSummary { id, energy: usage.energy, power: power_of(Some(id)), began: job.began, usage }
         });
         let (basis, learned) = (&self.node.basis, &self.node.learned);

@@ -4,17 +4,18 @@ use std::time::Duration;
 
 use super::Ledger;
 use super::settling::Interval;
-use crate::energy::estimator::Estimator;
-use crate::energy::estimator::load_history::LoadHistory;
-use crate::energy::estimator::unread_gpus::Gpus;
-use crate::energy::meters::MeterState;
-use crate::energy::meters::channel::Channel;
-use crate::energy::node::model::Parts;
-use crate::energy::node::verdicts::Verdict;
-use crate::energy::node::{self, Node};
-use crate::energy::{FRESH, Moment, Status};
+use crate::estimator::Estimator;
+use crate::estimator::load_history::LoadHistory;
+use crate::estimator::unread_gpus::Gpus;
+use crate::meters::MeterState;
+use crate::meters::channel::Channel;
+use crate::model::Parts;
+use crate::node::verdicts::Verdict;
+use crate::node::{self, Node};
+use crate::{FRESH, Moment, Status};
 
-/// The figures wait this long for a GPU's reading. While slurmd is down, no step reads the GPUs.
+/// The estimator waits this long for a GPU's reading before it learns without it. While slurmd is down, no step reads
+/// the GPUs.
 const LONGEST_SILENCE: Duration = Duration::from_secs(3);
 
 impl Ledger {
@@ -48,7 +49,7 @@ impl Ledger {
             let has_moved = meter.counted().all(|channel| channel.history.readings().nth(1).is_some());
             let is_measured =
                 has_moved && meter.counted().all(|channel| channel.estimated_time(before, at).is_zero());
-            estimator.read_counter(at, meter.total_at(at), is_measured.then(|| counter.time_doubt()));
+            estimator.read_counter(at, meter.total_at(at), is_measured.then(|| counter.timing_error()));
         } else if let Some(power) = meter.power(at) {
             estimator.read_watts(at, power, meter.window);
         }
@@ -67,7 +68,7 @@ impl Ledger {
         }
     }
 
-    /// Learns from the figures up to the cut at `now`.
+    /// Learns from the observations up to the cut at `now`.
     pub(super) fn learn(&mut self, now: Moment) {
         let state = |channel: &Channel| match channel.released {
             _ if channel.is_lost(now) => Gpus::Silent,
@@ -91,7 +92,8 @@ impl Ledger {
         // Only the node's meter can show what an unread GPU does.
         let gpus = gpus.filter(|_| self.node.basis.meter.is_some()).unwrap_or(Gpus::Read);
         estimator.note_unread_gpus(gpus, now);
-        // A verdict holds only from the next cut on, when the basis has followed it.
+        // `least` is taken before the verdicts: a new verdict applies from the next cut, when the basis has changed
+        // with it.
         let (mut least, mut has_compared) = (self.node.least(&self.meters), false);
         // A silent GPU may draw far less than its last power.
         if gpus == Gpus::Silent {
@@ -100,9 +102,15 @@ impl Ledger {
         let Node { basis, learned, model } = &mut self.node;
         let meter = self.meters.iter_mut().find(|meter| basis.meter.as_ref() == Some(&meter.name));
         if let Some(meter) = meter {
-            while let Some(miss) = estimator.learn() {
+            while let Some(comparison) = estimator.learn() {
                 (learned.fit, has_compared) = (estimator.lasting_fit(), true);
-                match self.verdicts.judge(&miss, &estimator.response, estimator.covers_gpus, least, learned) {
+                match self.verdicts.judge(
+                    &comparison,
+                    &estimator.response,
+                    estimator.covers_gpus,
+                    least,
+                    learned,
+                ) {
                     Some(Verdict::Event(kind)) => self.events.push(meter.event(None, kind)),
                     Some(Verdict::Frozen) => meter.frozen_at = meter.power(now),
                     None => {}
@@ -110,7 +118,7 @@ impl Ledger {
                 learned.responses.insert(meter.name.clone(), estimator.response);
             }
         }
-        // The estimate of a quick counter's gap stays as it began, until the counter replaces it.
+        // During a quick counter's gap the model stays as it was, until the counter replaces the estimate.
         if basis.modelled || has_compared {
             *model = estimator.model(least).or(*model);
         }

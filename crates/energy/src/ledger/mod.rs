@@ -1,4 +1,4 @@
-//! All that is known of a node's energy. This file takes in what the meters say.
+//! All that is known of a node's energy. This file takes in the meters' readings and failures.
 
 mod corrections;
 mod figures;
@@ -143,7 +143,8 @@ impl Ledger {
             .for_each(Channel::release);
     }
 
-    /// Notes that `meter` is not needed for now, so that its last reading cannot pass for a recent one.
+    /// Notes that `meter` is not needed for now. Its readings are forgotten, so that none is later taken for a recent
+    /// one.
     pub fn deactivate(&mut self, meter: &str, now: Moment) {
         if self.node.basis.all().any(|name| name == meter) {
             self.settle_all(now);
@@ -185,8 +186,8 @@ impl Ledger {
         self.node.basis.source()
     }
 
-    /// Whether a step's figure depends on a reading of `meter` at the step's edges. A late meter under the model
-    /// has nothing to say about them.
+    /// Whether a step's figure depends on a reading of `meter` at the step's edges. It does not for a late meter
+    /// while the model gives the total.
     pub fn needs_at_edges(&self, meter: &str) -> bool {
         let basis = &self.node.basis;
         basis.immediate().chain(&basis.fast).any(|name| name == meter)
@@ -227,8 +228,8 @@ impl Ledger {
         }
     }
 
-    /// A GPU's counter gives only its mean over a gap. If the first part of the gap was charged by the node's meter,
-    /// the remainder must be too.
+    /// A GPU's counter gives only its mean power over a gap. If the gap's first part was already charged by the
+    /// node's meter, this charges the remainder in the same way, before the GPU's new reading is taken in.
     fn settle_gap_of_gpu(&mut self, index: usize, at: Moment) {
         let (meter, basis) = (&self.meters[index], &self.node.basis);
         let is_behind = |channel: &Channel| !channel.released && channel.read_at() < Some(self.settled);
@@ -237,7 +238,7 @@ impl Ledger {
         }
     }
 
-    /// Draws the consequences of a change in what the meters have said.
+    /// Updates all that depends on the meters, after a reading or a failure.
     fn review(&mut self, now: Moment) {
         self.reconcile();
         self.apply_next_rules(now);

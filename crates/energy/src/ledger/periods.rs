@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use super::Ledger;
-use crate::energy::accounts::NodeTotals;
-use crate::energy::usage::take_new;
-use crate::energy::{Moment, Period, Status};
+use crate::accounts::NodeTotals;
+use crate::accounts::usage::take_new;
+use crate::{Moment, Period, Status};
 
-/// What the periods so far have taken of the node's totals, and up to when.
+/// The part of the node's totals that is in the records already, and up to when.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Recorded {
     pub to: Moment,
@@ -44,14 +44,15 @@ impl Ledger {
 
     fn take_period(&mut self, now: Moment, wall: Duration) -> Option<Period> {
         let Recorded { to: from, mut totals } = self.recorded.filter(|recorded| recorded.to < now)?;
-        let projected = self.projected(now);
+        let mut projected = self.projected(now);
         let jobs = self
             .accounts
             .jobs
             .iter_mut()
             .filter(|(_, job)| job.ended.is_none_or(|ended| ended > job.recorded_to));
-        let mut jobs: Vec<_> =
-            jobs.filter_map(|(&id, job)| job.take_period(id, &projected.jobs.get(&id)?.usage, now)).collect();
+        let mut jobs: Vec<_> = jobs
+            .filter_map(|(&id, job)| job.take_period(id, projected.jobs.remove(&id)?.usage, now))
+            .collect();
         // A step can make itself known just after a period has closed.
         jobs.iter_mut().for_each(|job| (job.from, job.to) = (job.from.max(from), job.to.max(from)));
         let energy = take_new(projected.node.energy.rounded(), &mut totals.energy);

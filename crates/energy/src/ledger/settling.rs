@@ -5,11 +5,13 @@ use std::time::Duration;
 
 use super::Ledger;
 use super::corrections::Charged;
-use crate::energy::accounts::shares::{self, Tenancy};
-use crate::energy::accounts::span::Span;
-use crate::energy::meters::channel::Channel;
-use crate::energy::node::model::Model;
-use crate::energy::{Attribution, Energy, Fraction, JobId, JobUse, Moment, POWER_WINDOW, node};
+use crate::accounts::job::JobAccount;
+use crate::accounts::shares;
+use crate::accounts::span::Span;
+use crate::accounts::split::Tenancy;
+use crate::meters::channel::Channel;
+use crate::model::Model;
+use crate::{Attribution, Energy, Fraction, JobId, JobUse, Moment, POWER_WINDOW, node};
 
 /// A reading can be taken back by one that comes this much later.
 const SETTLE_AFTER: Duration = Duration::from_secs(2);
@@ -17,10 +19,10 @@ const SETTLE_AFTER: Duration = Duration::from_secs(2);
 const MOST_OPEN: usize = 128;
 /// The node's total takes up a correction at this part of its power, so that it does not jump.
 const CATCH_UP: f64 = 0.1;
-/// A node's first meter may account for this much of the time before it was found.
+/// When a node's first meter is found, at most this much earlier time is estimated from it.
 const BEFORE_FIRST_METER: Duration = Duration::from_secs(10);
 
-/// The time from the end of the interval before up to `to`, with what the meters' histories do not tell of it.
+/// The time from the previous cut to `to`. Its energy is in the meters' histories; this holds the other facts about it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Interval {
     pub to: Moment,
@@ -58,7 +60,10 @@ impl Ledger {
             {
                 interval.model = self.node.model;
             }
-            self.note_recent_parts(from, at);
+            if self.is_shared() {
+                self.note_recent_parts(from, at);
+            }
+            self.note_peaks(at);
         }
         let is_final = |channel: &&Channel| channel.released || channel.is_lost(at);
         let pending =
@@ -66,13 +71,13 @@ impl Ledger {
         let read = pending
             .filter_map(|channel| Some(channel.history.open_edge.map_or(channel.read_at()?, |edge| edge.at)))
             .min();
-        // While there is no meter, the first one may yet account for the time before it.
+        // While there is no meter, the last seconds stay open, so that the first meter can estimate them.
         let until = read.map_or(at - BEFORE_FIRST_METER, |read| read.min(at) - SETTLE_AFTER);
         let ripe = self.open.partition_point(|interval| interval.to <= until);
         self.settle(ripe.max(self.open.len().saturating_sub(MOST_OPEN)));
         if self.is_shared() {
             let open: Energy =
-                self.spans(self.shown_until(at).min(at), []).iter().map(Span::unallocated).sum();
+                self.spans(self.settled, self.shown_until(at).min(at)).iter().map(Span::unallocated).sum();
             self.shown_unallocated = self.shown_unallocated.max(self.accounts.node.unallocated + open);
         }
     }
@@ -93,19 +98,13 @@ impl Ledger {
         Interval { tenancies, ..self.plain_interval(to) }
     }
 
-    /// Updates each job's recent part of the node and its peak power, from the interval that was just cut.
+    /// Updates each job's recent part of a shared node, from the interval that was just cut.
     fn note_recent_parts(&mut self, from: Moment, to: Moment) {
         let mut parts = Vec::new();
-        if let Some(interval) = self.open.last().filter(|_| self.is_shared()) {
-            for span in
-                self.spans_of(from, interval, to, &self.job_edges()).filter(|span| span.energy > Energy::ZERO)
-            {
-                parts.extend(
-                    span.jobs.iter().map(|&id| (id, span.charge(Some(id)).of(span.energy), span.duration())),
-                );
-            }
+        for span in self.spans(from, to).iter().filter(|span| span.energy > Energy::ZERO) {
+            parts.extend(span.jobs().map(|(id, energy)| (id, energy.of(span.energy), span.duration())));
         }
-        if self.is_shared() && self.node.basis.modelled && self.estimator.is_some() {
+        if self.node.basis.modelled && self.estimator.is_some() {
             // A job whose part changed within the interval takes its smallest part of the correction.
             let mut least = BTreeMap::new();
             for &(id, part, _) in &parts {
@@ -119,16 +118,15 @@ impl Ledger {
                 job.share.recent = Some(job.share.recent.unwrap_or(part).toward(part, weight));
             });
         }
-        let (power, is_shared) = (self.power(to), self.is_shared());
+    }
+
+    fn note_peaks(&mut self, now: Moment) {
+        let (Some(power), is_shared) = (self.power(now), self.is_shared()) else { return };
         // Recent power is a mean, and says nothing about a job that is younger than that.
-        for job in self
-            .accounts
-            .jobs
-            .values_mut()
-            .filter(|job| job.is_running() && to >= job.running_since + POWER_WINDOW)
-        {
+        let is_old_enough = |job: &JobAccount| job.is_running() && now >= job.running_since + POWER_WINDOW;
+        for job in self.accounts.jobs.values_mut().filter(|job| is_old_enough(job)) {
             let part = if is_shared { job.share.recent.unwrap_or_default() } else { Fraction::ONE };
-            power.into_iter().for_each(|power| job.note_power(power * part));
+            job.note_power(power * part);
         }
     }
 
@@ -136,14 +134,14 @@ impl Ledger {
     fn settle(&mut self, count: usize) {
         let Some(until) = self.open[..count].last().map(|interval| interval.to) else { return };
         self.extend_load_history(until);
-        let (from, mut accounts, mut charged) = (self.settled, self.accounts.clone(), Charged::default());
-        for span in self.spans(until, self.accounts.steps.values().map(|step| step.since)) {
-            accounts.book(&span);
+        let (from, mut charged) = (self.settled, Charged::default());
+        for span in self.spans_to_book(until) {
+            self.accounts.book(&span);
             charged.energy += span.energy.times(1.0 / self.rules.calibration);
             charged.gpus += span.gpus.iter().map(|gpu| gpu.energy).sum();
             charged.estimated += span.estimated;
         }
-        (self.accounts, self.settled) = (accounts, until);
+        self.settled = until;
         self.open.drain(..count);
         self.book_channels(from, charged);
         let step = charged.energy.max(Energy::ZERO).times(CATCH_UP);

@@ -1,81 +1,122 @@
 //! Works out the node's energy in the time that is still open, and who ran in it.
 
+use std::rc::Rc;
+
 use super::Ledger;
 use super::settling::Interval;
-use crate::energy::accounts::shares;
-use crate::energy::accounts::span::{GpuSpan, Span};
-use crate::energy::accounts::split::Amounts;
-use crate::energy::meters::MeterState;
-use crate::energy::meters::channel::Channel;
-use crate::energy::{Coverage, Moment, Part, Status};
+use crate::accounts::shares;
+use crate::accounts::span::{GpuSpan, Segment, Span};
+use crate::accounts::split::Amounts;
+use crate::meters::MeterState;
+use crate::meters::channel::Channel;
+use crate::{Coverage, Moment, Part, Status};
+
+/// `from..to` in parts that end at each of the sorted `edges` within it.
+fn divided(from: Moment, to: Moment, edges: &[Moment]) -> impl Iterator<Item = (Moment, Moment)> {
+    let within =
+        edges[edges.partition_point(|&edge| edge <= from)..].iter().take_while(move |&&edge| edge < to);
+    let ends = within.copied().chain([to]);
+    ends.scan(from, |start, end| Some((std::mem::replace(start, end), end)))
+        .filter(|(start, end)| start < end)
+}
 
 impl Ledger {
-    pub(super) fn job_edges(&self) -> Vec<Moment> {
-        self.accounts.jobs.values().flat_map(|job| job.edges()).filter(|&edge| edge > self.settled).collect()
+    fn open_edges(&self, edges: impl Iterator<Item = Moment>) -> Vec<Moment> {
+        let mut edges: Vec<_> = edges.filter(|&edge| edge > self.settled).collect();
+        edges.sort_unstable();
+        edges
     }
 
-    /// The time from `settled` to `until`, divided at each cut, at each job's edges, and at the further `edges`.
-    pub(super) fn spans(&self, until: Moment, edges: impl IntoIterator<Item = Moment>) -> Vec<Span<'_>> {
-        let mut all = self.job_edges();
-        all.extend(edges.into_iter().filter(|&edge| edge > self.settled));
+    /// The open time from `since` to `until`, divided at each cut and at each job's edges.
+    pub(super) fn segments(&self, since: Moment, until: Moment) -> Vec<Rc<Segment>> {
+        let edges = self.open_edges(self.accounts.jobs.values().flat_map(|job| job.edges()));
         let tail = (self.began.is_some() && until > self.last_cut()).then(|| self.unsurveyed_interval(until));
-        let (mut spans, mut from) = (Vec::new(), self.settled);
-        for interval in self.open.iter().chain(&tail).take_while(|_| self.settled < until) {
-            spans.extend(self.spans_of(from, interval, until, &all));
-            from = interval.to;
+        let (mut segments, mut start) = (Vec::new(), self.settled);
+        for interval in self.open.iter().chain(&tail) {
+            let parts = divided(start.max(since), interval.to.min(until), &edges);
+            segments.extend(parts.map(|(from, to)| Rc::new(self.segment(from, to, start, interval))));
+            start = interval.to;
+        }
+        segments
+    }
+
+    fn segment(&self, from: Moment, to: Moment, interval_start: Moment, interval: &Interval) -> Segment {
+        let running: Vec<_> = self.accounts.jobs.iter().filter(|(_, job)| job.runs_at(from)).collect();
+        let tenancies = running.iter().map(|&(id, job)| (job, interval.tenancies.get(id)));
+        Segment {
+            from,
+            to,
+            model: interval.model,
+            busy_gpus: interval.busy_gpus.clone(),
+            jobs: running.iter().map(|&(&id, _)| id).collect(),
+            split: self.is_shared().then(|| shares::split(interval_start..interval.to, tenancies)),
+        }
+    }
+
+    /// One span for each of `segments`, as far as it lies in `from..to`.
+    pub(super) fn spans_of(
+        &self,
+        segments: &[Rc<Segment>],
+        from: Moment,
+        to: Moment,
+    ) -> impl Iterator<Item = Span> {
+        segments.iter().filter_map(move |segment| {
+            let (from, to) = (from.max(segment.from), to.min(segment.to));
+            (from < to).then(|| self.span(segment, from, to))
+        })
+    }
+
+    /// The open time from `since` to `until`, with one span for each segment.
+    pub(super) fn spans(&self, since: Moment, until: Moment) -> Vec<Span> {
+        self.spans_of(&self.segments(since, until), since, until).collect()
+    }
+
+    /// The open time up to `until`, also divided at each step's start, as the accounts need it.
+    pub(super) fn spans_to_book(&self, until: Moment) -> Vec<Span> {
+        let starts = self.open_edges(self.accounts.steps.values().map(|step| step.since));
+        let mut spans = Vec::new();
+        for segment in self.segments(self.settled, until) {
+            spans.extend(
+                divided(segment.from, segment.to, &starts).map(|(from, to)| self.span(&segment, from, to)),
+            );
         }
         spans
     }
 
-    pub(super) fn spans_of<'a, 'i>(
-        &'a self,
-        from: Moment,
-        interval: &'i Interval,
-        until: Moment,
-        edges: &[Moment],
-    ) -> impl Iterator<Item = Span<'a>> + use<'a, 'i> {
-        let to = interval.to.min(until);
-        let mut ends: Vec<_> =
-            edges.iter().copied().chain([to]).filter(|&end| from < end && end <= to).collect();
-        ends.sort_unstable();
-        ends.dedup();
-        ends.into_iter()
-            .scan(from, move |start, end| Some(self.span(std::mem::replace(start, end), end, from, interval)))
-    }
-
-    fn span(&self, from: Moment, to: Moment, interval_start: Moment, interval: &Interval) -> Span<'_> {
+    fn span(&self, segment: &Rc<Segment>, from: Moment, to: Moment) -> Span {
         let gain = |channel: &Channel| channel.total_at(to) - channel.total_at(from);
-        let energy = self.node.energy(&self.meters, from, to, interval.model);
-        let gpus = self.meters.iter().flat_map(|meter| {
-            meter.counted().filter_map(move |channel| {
-                let Coverage::Gpu(device) = meter.coverage? else { return None };
-                let is_idle = !interval.busy_gpus.contains(&meter.name);
-                Some(GpuSpan { key: &channel.key, name: &meter.name, device, energy: gain(channel), is_idle })
-            })
+        let uncalibrated = self.node.energy(&self.meters, from, to, segment.model);
+        let energy = uncalibrated.times(self.rules.calibration);
+        let mut gpus = Vec::new();
+        for meter in &self.meters {
+            let Some(Coverage::Gpu(device)) = meter.coverage else { continue };
+            gpus.extend(meter.counted().map(|channel| GpuSpan {
+                key: channel.key.clone(),
+                name: meter.name.clone(),
+                device,
+                energy: gain(channel),
+                is_idle: !segment.busy_gpus.contains(&meter.name),
+            }));
+        }
+        let pools = segment.split.as_ref().map(|split| {
+            let idle = self.rules.idle.or(self.accounts.idle.power).unwrap_or_default() * to.since(from);
+            let gpus = gpus.iter().map(|gpu| (gpu.device, gpu.energy)).collect();
+            split.pools(&Amounts { node: energy, idle, gpus })
         });
-        let running = self.accounts.jobs.iter().filter(|(_, job)| job.runs_at(from));
-        let mut span = Span {
+        Span {
+            segment: segment.clone(),
             from,
             to,
-            energy: energy.times(self.rules.calibration),
-            estimated: self.node.estimated(&self.meters, from, to, energy).times(self.rules.calibration),
+            energy,
+            estimated: self
+                .node
+                .estimated(&self.meters, from, to, uncalibrated)
+                .times(self.rules.calibration),
             cpu: self.channels_of(&Part::Cpu).map(gain).reduce(|sum, energy| sum + energy),
             memory: self.channels_of(&Part::Memory).map(gain).reduce(|sum, energy| sum + energy),
-            gpus: gpus.collect(),
-            jobs: running.clone().map(|(&id, _)| id).collect(),
-            shares: None,
-        };
-        if self.is_shared() {
-            let idle = self.rules.idle.or(self.accounts.idle.power).unwrap_or_default() * span.duration();
-            let amounts = Amounts {
-                node: span.energy,
-                idle,
-                gpus: span.gpus.iter().map(|gpu| (gpu.device, gpu.energy)).collect(),
-            };
-            let running: Vec<_> = running.map(|(id, job)| (interval.tenancies.get(id), job)).collect();
-            span.shares = Some(shares::divide(&amounts, (from, to), (interval_start, interval.to), &running));
+            gpus,
+            pools,
         }
-        span
     }
 
     /// The channels of one component, all from the same meter: a counter if there is one.

@@ -3,15 +3,15 @@
 use std::time::Duration;
 
 use super::Ledger;
-use crate::energy::accounts::StepAccount;
-use crate::energy::accounts::job::JobAccount;
-use crate::energy::{Energy, FRESH, Fraction, JobId, Moment, Pause, Statement, StepId, StepInfo};
+use crate::accounts::job::JobAccount;
+use crate::accounts::{StepAccount, shares};
+use crate::{Energy, FRESH, Fraction, JobId, Moment, Pause, Statement, StepId, StepInfo};
 
-/// slurmstepd exits within this time of Slurm's last question, which it asks as the step's last task ends.
+/// Slurm asks for a step's energy as its last task ends, and slurmstepd exits within this time after that.
 const TIME_TO_EXIT: Duration = Duration::from_secs(2);
 
 impl Ledger {
-    /// Takes in what a step says of itself at `now`, and opens its account if it has none. True if that is news.
+    /// Takes in a step's message, and opens its account if it has none. True if the step is new, suspended or resumed.
     pub fn open_account(&mut self, info: &StepInfo, now: Moment) -> bool {
         let is_new = !self.accounts.steps.contains_key(&info.id);
         if is_new {
@@ -42,7 +42,7 @@ impl Ledger {
         }
         // The time that was settled before the step made itself known is estimated.
         let unknown = self.settled.since(since);
-        energy += self.power(self.settled).unwrap_or_default() * unknown * self.likely_part(info.job);
+        energy += self.power(self.settled).unwrap_or_default() * unknown * self.likely_parts()(info.job);
         since = since.max(self.settled);
         if let Some(id) = info.job {
             self.accounts.jobs.entry(id).or_insert_with(|| JobAccount::new(since)).add_step(since);
@@ -76,11 +76,12 @@ impl Ledger {
                 self.update_suspension(id, ended)
             };
         }
-        let open = self
-            .is_shared()
-            .then(|| self.spans(ended, []).iter().map(|span| span.charge(Some(id))).sum::<Energy>());
+        let open = self.is_shared().then(|| {
+            self.spans(self.settled, ended).iter().map(|span| span.charge(Some(id))).sum::<Energy>()
+        });
         self.accounts.jobs.entry(id).and_modify(|job| {
-            // The last period may have closed since, and the next one must still tell of the end.
+            // A period may have closed since the job ended. The end must fall into the next one, or it is never
+            // recorded.
             let ended = ended.max(job.recorded_to + Duration::from_millis(1));
             job.resume(ended);
             (job.ended, job.told) = (Some(ended), open.map(|open| job.usage.energy + open));
@@ -91,33 +92,37 @@ impl Ledger {
         self.accounts.steps.iter().map(|(&id, step)| (id, step.job))
     }
 
-    /// The step's charge at `asked`. The time that a reading for it took is not the step's: its tasks may have ended.
+    /// The step's charge at `asked`. The time spent waiting for readings after that is not charged: its tasks may
+    /// have ended.
     pub fn statement(&self, id: StepId, asked: Moment) -> Option<Statement> {
-        let step = self.accounts.steps.get(&id)?;
-        let until = if self.rules.extrapolate {
-            asked
-        } else {
-            asked.min(self.reach().unwrap_or(step.since) + FRESH)
-        };
-        let spans = self.spans(until, [step.since]);
-        let open: Energy =
-            spans.iter().filter(|span| step.since <= span.from).map(|span| span.charge(step.job)).sum();
-        Some(Statement {
-            at: asked,
-            energy: (step.energy + open).max(Energy::ZERO),
-            power: self.power(asked).map(|power| power * self.likely_part(step.job)),
-            components: self.components(|channel| channel.total_at(asked), asked),
-        })
+        self.statements(asked)(id, asked)
     }
 
-    /// The part of the node's energy that a step of `job` is likely to be charged next.
-    pub(super) fn likely_part(&self, job: Option<JobId>) -> Fraction {
-        let jobs = &self.accounts.jobs;
-        match job.map(|id| jobs.get(&id)) {
+    /// Gives the statement of any step, for any moment up to `latest`. The jobs' parts are worked out once for all.
+    pub fn statements(&self, latest: Moment) -> impl Fn(StepId, Moment) -> Option<Statement> {
+        let (segments, likely_part) = (self.segments(self.settled, latest), self.likely_parts());
+        move |id, asked| {
+            let step = self.accounts.steps.get(&id)?;
+            let until = match self.rules.extrapolate {
+                true => asked,
+                false => asked.min(self.reach().unwrap_or(step.since) + FRESH),
+            };
+            let open = self.spans_of(&segments, step.since, until).map(|span| span.charge(step.job)).sum();
+            Some(Statement {
+                at: asked,
+                energy: (step.energy + open).max(Energy::ZERO),
+                power: self.power(asked).map(|power| power * likely_part(step.job)),
+                components: self.components(|channel| channel.total_at(asked), asked),
+            })
+        }
+    }
+
+    /// Gives the part of the node's energy that a step of a job is likely to be charged next.
+    pub(super) fn likely_parts(&self) -> impl Fn(Option<JobId>) -> Fraction {
+        let (jobs, equal) = (&self.accounts.jobs, shares::equal_part(&self.accounts.jobs));
+        move |job| match job.map(|id| jobs.get(&id)) {
             Some(Some(job)) if !job.is_running() => Fraction::default(),
-            Some(job) if self.is_shared() => job.and_then(|job| job.share.recent).unwrap_or_else(|| {
-                Fraction::new(1, jobs.values().filter(|job| job.is_running()).count().max(1) as u64)
-            }),
+            Some(job) if self.is_shared() => job.and_then(|job| job.share.recent).unwrap_or(equal),
             _ => Fraction::ONE,
         }
     }

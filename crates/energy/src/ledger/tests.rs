@@ -1,43 +1,45 @@
 use std::time::Duration;
 
 use super::Ledger;
-use crate::config::Settings;
-use crate::energy::meters::counter::CounterEvent;
-use crate::energy::*;
-use crate::state::envelope;
-use crate::testing::{at, joules, watts};
+use crate::meters::counter::CounterEvent;
+use crate::testing::{as_stored, at, default_rules, joules, watts};
+use crate::*;
 
 /// A ledger, and shorthands for what happens to it at a given second.
-struct Node(Ledger, Option<Vec<JobUse>>);
+struct TestNode {
+    ledger: Ledger,
+    /// What the jobs have used, for the next cut.
+    job_uses: Option<Vec<JobUse>>,
+}
 
-/// Far from zero, as a real counter is.
+/// The counters start here, far from zero, as real ones do.
 const ORIGIN: u64 = 5_000_000;
 
 fn counter(used: u64) -> Value {
     Value::counter(joules(ORIGIN + used))
 }
 
-impl Node {
-    fn with(settings: Settings) -> Self {
-        Self(Ledger::new(settings.rules()), None)
+impl TestNode {
+    fn with(rules: Rules) -> Self {
+        Self { ledger: Ledger::new(rules), job_uses: None }
     }
 
     /// An XCC at 100 W, last read at second 10.
-    fn warm(settings: Settings) -> Self {
-        let mut node = Self::with(settings);
+    fn warm(rules: Rules) -> Self {
+        let mut node = Self::with(rules);
         node.xcc(0.0, 0);
         node.xcc(10.0, 1000);
         node
     }
 
     fn record(&mut self, meter: &str, seconds: f64, reading: &Reading) {
-        self.0.record(meter, reading, at(seconds), at(seconds));
+        self.ledger.record(meter, reading, at(seconds), at(seconds));
         // The sampler reads a surprising value again at once.
-        if self.0.meter(meter).unwrap().awaits_confirmation() {
-            self.0.record(meter, reading, at(seconds), at(seconds));
+        if self.ledger.meter(meter).unwrap().awaits_confirmation() {
+            self.ledger.record(meter, reading, at(seconds), at(seconds));
         }
-        if self.0.source() == Some(meter) {
-            self.0.cut(at(seconds), self.1.take().as_deref());
+        if self.ledger.source() == Some(meter) {
+            self.ledger.cut(at(seconds), self.job_uses.take().as_deref());
         }
     }
 
@@ -60,29 +62,28 @@ impl Node {
     }
 
     fn fail(&mut self, meter: &str, seconds: f64) {
-        (0..3).for_each(|_| self.0.fail(meter, Fault::failing("it is busy"), at(seconds)));
+        (0..3).for_each(|_| self.ledger.fail(meter, Fault::failing("it is busy"), at(seconds)));
     }
 
     fn begin(&mut self, job: JobId, seconds: f64) -> StepId {
         let id = StepId { pid: job, began: at(seconds) };
-        self.0.open_account(&StepInfo::new(id, format!("{job}.0"), Some(job)), id.began);
+        self.ledger.open_account(&StepInfo::new(id, format!("{job}.0"), Some(job)), id.began);
         id
     }
 
     fn charge(&self, step: StepId, seconds: f64) -> u64 {
-        self.0.statement(step, at(seconds)).unwrap().energy.whole()
+        self.ledger.statement(step, at(seconds)).unwrap().energy.whole()
     }
 
     fn total(&self, seconds: f64) -> u64 {
-        self.0.total(at(seconds)).whole()
+        self.ledger.total(at(seconds)).whole()
     }
 
-    fn restart(&mut self, settings: &Settings, seconds: f64) {
-        let stored = envelope::encode(&self.0, [0; 16]);
-        self.0 = envelope::decode::<Ledger>(&stored).unwrap().value.resume(settings.rules(), at(seconds));
+    fn restart(&mut self, rules: &Rules, seconds: f64) {
+        self.ledger = as_stored(&self.ledger).resume(rules.clone(), at(seconds));
     }
 
-    /// Each job's CPU seconds since the last survey, on half of the CPUs each.
+    /// Sets each job's CPU seconds since the last survey, and the GPUs that it uses. Each job has half of the CPUs.
     fn survey(&mut self, jobs: &[(JobId, u64, &[u8])]) {
         let usage = |&(job, cpu, gpus): &(JobId, u64, &[u8])| JobUse {
             job,
@@ -90,22 +91,22 @@ impl Node {
             cpu_time: Some(Duration::from_secs(cpu)),
             gpus: gpus.iter().copied().map(GpuDevice).collect(),
         };
-        self.1 = Some(jobs.iter().map(usage).collect());
+        self.job_uses = Some(jobs.iter().map(usage).collect());
     }
 
     fn events(&mut self) -> Vec<EventKind> {
-        let kinds = self.0.take_events().into_iter().map(|event| event.kind);
+        let kinds = self.ledger.take_events().into_iter().map(|event| event.kind);
         kinds.filter(|kind| !matches!(kind, EventKind::AttemptFailed(_))).collect()
     }
 }
 
-fn shared(idle: Option<u64>) -> Settings {
-    Settings { attribution: Attribution::Share, idle: idle.map(watts), ..Settings::default() }
+fn shared(idle: Option<u64>) -> Rules {
+    Rules { attribution: Attribution::Share, idle: idle.map(watts), ..default_rules() }
 }
 
 #[test]
 fn a_step_is_measured_from_its_start_to_its_end() {
-    let mut node = Node::warm(Settings::default());
+    let mut node = TestNode::warm(default_rules());
     let step = node.begin(1, 30.0);
     node.xcc(30.0, 3000);
     node.xcc(32.0, 3600);
@@ -114,7 +115,7 @@ fn a_step_is_measured_from_its_start_to_its_end() {
 
 #[test]
 fn a_fresh_reading_is_carried_forward_to_the_start() {
-    let mut node = Node::warm(Settings::default());
+    let mut node = TestNode::warm(default_rules());
     let step = node.begin(1, 10.04);
     node.xcc(20.04, 1004 + 9000);
     assert_eq!(node.charge(step, 20.04), 9000);
@@ -122,37 +123,37 @@ fn a_fresh_reading_is_carried_forward_to_the_start() {
 
 #[test]
 fn a_step_within_the_first_tick_of_a_new_counter_waits_for_it_to_move() {
-    let mut node = Node::with(Settings::default());
+    let mut node = TestNode::with(default_rules());
     node.xcc(0.0, 0);
     let step = node.begin(1, 0.01);
     node.xcc(0.05, 0);
-    assert!(node.0.awaits_tick("xcc", at(0.04)));
+    assert!(node.ledger.awaits_tick("xcc", at(0.04)));
     node.xcc(0.1, 100);
-    assert_eq!((node.0.awaits_tick("xcc", at(0.04)), node.charge(step, 0.04)), (false, 30));
+    assert_eq!((node.ledger.awaits_tick("xcc", at(0.04)), node.charge(step, 0.04)), (false, 30));
 }
 
 #[test]
 fn a_step_that_ended_before_a_counters_first_reading_waits_for_the_power_that_follows() {
-    let mut node = Node::with(Settings::default());
+    let mut node = TestNode::with(default_rules());
     let step = node.begin(1, 0.0);
     node.xcc(0.05, 0);
-    assert!(node.0.awaits_tick("xcc", at(0.04)));
+    assert!(node.ledger.awaits_tick("xcc", at(0.04)));
     node.xcc(0.3, 250);
-    assert_eq!((node.0.awaits_tick("xcc", at(0.04)), node.charge(step, 0.04)), (false, 40));
+    assert_eq!((node.ledger.awaits_tick("xcc", at(0.04)), node.charge(step, 0.04)), (false, 40));
 }
 
 #[test]
 fn no_step_waits_for_a_counter_that_has_a_power_or_that_stands_still() {
-    let mut still = Node::with(Settings::default());
+    let mut still = TestNode::with(default_rules());
     [0.0, 1.0].into_iter().for_each(|seconds| still.xcc(seconds, 0));
-    for node in [still, Node::warm(Settings::default())] {
-        assert!(!node.0.awaits_tick("xcc", at(20.0)));
+    for node in [still, TestNode::warm(default_rules())] {
+        assert!(!node.ledger.awaits_tick("xcc", at(20.0)));
     }
 }
 
 #[test]
-fn a_claim_that_comes_after_a_reading_loses_nothing() {
-    let mut node = Node::warm(Settings::default());
+fn a_step_that_is_announced_after_a_later_reading_loses_nothing() {
+    let mut node = TestNode::warm(default_rules());
     let step = node.begin(1, 9.97);
     node.xcc(12.0, 1200);
     assert_eq!(node.charge(step, 12.0), 203);
@@ -160,7 +161,7 @@ fn a_claim_that_comes_after_a_reading_loses_nothing() {
 
 #[test]
 fn a_time_before_the_last_reading_does_not_underflow() {
-    let mut node = Node::warm(Settings::default());
+    let mut node = TestNode::warm(default_rules());
     let step = node.begin(1, 10.0);
     assert_eq!((node.charge(step, 3.0), node.total(3.0)), (0, 1000));
     node.xcc(12.0, 2800);
@@ -169,24 +170,24 @@ fn a_time_before_the_last_reading_does_not_underflow() {
 
 #[test]
 fn mean_power_is_weighted_by_time() {
-    let mut node = Node::with(Settings::default());
+    let mut node = TestNode::with(default_rules());
     for (seconds, used) in [(0.0, 0), (30.0, 6000), (30.5, 6500), (60.0, 12_000)] {
         node.xcc(seconds, used);
     }
-    assert_eq!(node.0.mean_power(at(70.0)), Some(watts(200)));
+    assert_eq!(node.ledger.mean_power(at(70.0)), Some(watts(200)));
 }
 
 #[test]
 fn a_gap_is_estimated_and_then_replaced_by_the_counter() {
     for used in [200, 9000] {
-        let mut node = Node::warm(Settings::default());
+        let mut node = TestNode::warm(default_rules());
         let step = node.begin(1, 10.0);
         node.fail("xcc", 11.0);
         node.fail("xcc", 20.0);
-        assert_eq!((node.charge(step, 20.0), node.0.summary(at(20.0)).estimated), (1000, joules(900)));
+        assert_eq!((node.charge(step, 20.0), node.ledger.summary(at(20.0)).estimated), (1000, joules(900)));
         assert_eq!(node.events(), [EventKind::Failing(Fault::failing("it is busy"), Some(watts(100)))]);
         node.xcc(20.0, 1000 + used);
-        assert_eq!((node.charge(step, 20.0), node.0.summary(at(20.0)).estimated), (used, Energy::ZERO));
+        assert_eq!((node.charge(step, 20.0), node.ledger.summary(at(20.0)).estimated), (used, Energy::ZERO));
         assert_eq!(node.total(20.0), 1000 + used.max(1000), "the node's total never falls");
         assert_eq!(node.events(), [EventKind::Recovered]);
     }
@@ -195,7 +196,7 @@ fn a_gap_is_estimated_and_then_replaced_by_the_counter() {
 #[test]
 fn each_fault_is_one_event() {
     let events = |raw: [u64; 2]| {
-        let mut node = Node::warm(Settings::default());
+        let mut node = TestNode::warm(default_rules());
         for (seconds, raw) in [11.0, 12.0].into_iter().zip(raw) {
             node.record("xcc", seconds, &Reading::whole_node(Value::counter(joules(raw))));
         }
@@ -208,8 +209,8 @@ fn each_fault_is_one_event() {
 }
 
 #[test]
-fn without_adjustment_a_gap_is_not_charged_until_it_is_measured() {
-    let mut node = Node::warm(Settings { extrapolate: false, ..Settings::default() });
+fn without_extrapolation_a_gap_is_not_charged_until_it_is_measured() {
+    let mut node = TestNode::warm(Rules { extrapolate: false, ..default_rules() });
     let step = node.begin(1, 10.0);
     assert_eq!(node.charge(step, 20.0), 5);
 }
@@ -218,7 +219,7 @@ fn without_adjustment_a_gap_is_not_charged_until_it_is_measured() {
 fn a_step_that_begins_in_a_gap_pays_for_its_own_load_and_not_for_what_came_before() {
     // From second 10 to 20 the node draws `earlier`, and then the step draws `own`.
     for (earlier, own) in [(900, 100), (100, 900), (50, 50)] {
-        let mut node = Node::warm(Settings::default());
+        let mut node = TestNode::warm(default_rules());
         node.fail("xcc", 11.0);
         let step = node.begin(1, 20.0);
         node.xcc(25.0, 1000 + 10 * earlier + 5 * own);
@@ -232,11 +233,11 @@ fn a_step_that_begins_in_a_gap_pays_for_its_own_load_and_not_for_what_came_befor
 fn a_restart_of_slurmd_loses_nothing() {
     let readings = |seconds: u64| [counter(500 * seconds), Value::watts(watts(500))].map(Reading::whole_node);
     for kind in 0..2 {
-        let mut node = Node::with(Settings::default());
+        let mut node = TestNode::with(default_rules());
         let step = node.begin(1, 0.0);
         for seconds in (0..=60).chain(70..=120) {
             if seconds == 70 {
-                node.restart(&Settings::default(), 70.0);
+                node.restart(&default_rules(), 70.0);
             }
             node.record("xcc", seconds as f64, &readings(seconds)[kind]);
         }
@@ -245,10 +246,10 @@ fn a_restart_of_slurmd_loses_nothing() {
 }
 
 #[test]
-fn a_step_whose_ledger_was_lost_goes_on_from_what_it_was_told() {
-    let mut node = Node::with(Settings::default());
+fn a_step_whose_ledger_was_lost_goes_on_from_its_last_statement() {
+    let mut node = TestNode::with(default_rules());
     let id = StepId { pid: 1, began: at(-1000.0) };
-    node.0.open_account(
+    node.ledger.open_account(
         &StepInfo { known: (joules(70_000), at(0.0)), ..StepInfo::new(id, "1.0".into(), Some(1)) },
         at(0.0),
     );
@@ -259,46 +260,46 @@ fn a_step_whose_ledger_was_lost_goes_on_from_what_it_was_told() {
 
 #[test]
 fn a_restart_shows_no_estimate_that_the_counter_is_about_to_replace() {
-    let mut node = Node::warm(Settings::default());
-    node.restart(&Settings::default(), 3600.0);
+    let mut node = TestNode::warm(default_rules());
+    node.restart(&default_rules(), 3600.0);
     node.rapl(3600.0, 0);
     node.xcc(3600.0, 2000);
     assert_eq!(node.total(3600.0), 2000);
 }
 
 #[test]
-fn a_change_of_meter_leaves_what_a_step_has_used() {
-    let mut node = Node::warm(Settings::default());
+fn a_step_keeps_its_energy_when_the_settings_change_the_meter() {
+    let mut node = TestNode::warm(default_rules());
     let step = node.begin(1, 10.0);
     node.xcc(1010.0, 901_000);
-    node.restart(&Settings { sources: Some(vec!["rapl"]), ..Settings::default() }, 1030.0);
+    node.restart(&Rules { order: vec!["rapl".into()], ..default_rules() }, 1030.0);
     // The load falls while slurmd is down, which only one more reading of the old meter can tell.
     node.rapl(1030.0, 0);
     node.xcc(1030.0, 903_000);
     node.rapl(1040.0, 500);
-    assert_eq!((node.0.active(), node.charge(step, 1040.0)), (Some("rapl"), 902_500));
+    assert_eq!((node.ledger.active(), node.charge(step, 1040.0)), (Some("rapl"), 902_500));
 }
 
 #[test]
-fn a_spike_at_a_steps_start_is_not_taken_from_that_step() {
-    let mut node = Node::warm(Settings::default());
+fn a_spike_at_a_steps_start_is_not_subtracted_from_that_step() {
+    let mut node = TestNode::warm(default_rules());
     let (earlier, step) = (node.begin(1, 10.0), node.begin(2, 40.0));
-    node.0.record("xcc", &Reading::whole_node(counter(104_000)), at(40.0), at(40.0));
+    node.ledger.record("xcc", &Reading::whole_node(counter(104_000)), at(40.0), at(40.0));
     node.xcc(50.0, 5000);
     assert_eq!([earlier, step].map(|step| node.charge(step, 50.0)), [4000, 1000]);
 }
 
 #[test]
-fn a_better_meter_is_no_stand_in_for_a_lesser_one_that_stumbled() {
-    let mut node = Node::with(Settings::default());
+fn a_lesser_meter_that_failed_once_at_the_start_later_takes_over_without_a_jump() {
+    let mut node = TestNode::with(default_rules());
     let step = node.begin(1, 0.0);
     node.rapl(0.0, 0);
-    node.0.fail("rapl", Fault::failing("once"), at(0.0));
+    node.ledger.fail("rapl", Fault::failing("once"), at(0.0));
     node.xcc(0.0, 0);
     node.xcc(100.0, 10_000);
     node.fail("xcc", 101.0);
     node.rapl(160.0, 70);
-    assert_eq!((node.0.active(), node.charge(step, 160.0)), (Some("rapl"), 16_000));
+    assert_eq!((node.ledger.active(), node.charge(step, 160.0)), (Some("rapl"), 16_000));
 }
 
 #[test]
@@ -307,11 +308,15 @@ fn gpus_are_counted_exactly_once() {
     for (meter, gpus, expected) in
         [("rapl", Auto, 1300), ("rapl", Included, 1000), ("xcc", Auto, 1000), ("xcc", Separate, 1300)]
     {
-        let mut node = Node::with(Settings { gpus, ..Settings::default() });
+        let mut node = TestNode::with(Rules { gpus, ..default_rules() });
         let step = node.begin(1, 0.0);
         for (seconds, hundreds) in [(0.0, 0), (5.0, 1)] {
             node.gpu(0, "A", seconds, 100 * hundreds);
-            (if meter == "xcc" { Node::xcc } else { Node::rapl })(&mut node, seconds, 1000 * hundreds);
+            (if meter == "xcc" { TestNode::xcc } else { TestNode::rapl })(
+                &mut node,
+                seconds,
+                1000 * hundreds,
+            );
             node.gpu(1, "B", seconds, 200 * hundreds);
         }
         assert_eq!((node.charge(step, 5.0), node.total(5.0)), (expected, expected), "{meter} {gpus:?}");
@@ -320,12 +325,12 @@ fn gpus_are_counted_exactly_once() {
 
 #[test]
 fn gpus_count_alone_where_the_node_has_no_meter_unless_the_site_named_one() {
-    for (sources, expected) in [(None, Some((600, watts(60)))), (Some(vec!["xcc"]), None)] {
-        let mut node = Node::with(Settings { sources, ..Settings::default() });
+    for (order, expected) in [(default_rules().order, Some((600, watts(60)))), (vec!["xcc".into()], None)] {
+        let mut node = TestNode::with(Rules { order, ..default_rules() });
         node.gpu(0, "A", 0.0, 0);
         let step = node.begin(1, 0.0);
         node.gpu(0, "A", 10.0, 600);
-        let summary = node.0.summary(at(10.0));
+        let summary = node.ledger.summary(at(10.0));
         assert_eq!(summary.power.map(|power| (node.charge(step, 10.0), power)), expected);
         assert_eq!(summary.active.as_deref(), expected.map(|_| "gpus"));
     }
@@ -333,7 +338,7 @@ fn gpus_count_alone_where_the_node_has_no_meter_unless_the_site_named_one() {
 
 #[test]
 fn a_lost_gpu_is_estimated_for_a_minute_and_affects_only_itself() {
-    let mut node = Node::with(Settings::default());
+    let mut node = TestNode::with(default_rules());
     for seconds in 0..=200 {
         node.rapl(seconds as f64, 100 * seconds);
         if seconds <= 10 {
@@ -347,11 +352,11 @@ fn a_lost_gpu_is_estimated_for_a_minute_and_affects_only_itself() {
 
 #[test]
 fn a_gpu_keeps_its_totals_when_its_index_changes() {
-    let mut node = Node::with(Settings::default());
+    let mut node = TestNode::with(default_rules());
     node.rapl(0.0, 0);
     node.gpu(0, "A", 0.0, 0);
     node.gpu(1, "B", 0.0, 4000);
-    node.restart(&Settings::default(), 10.0);
+    node.restart(&default_rules(), 10.0);
     node.rapl(10.0, 100);
     node.gpu(0, "B", 10.0, 4700);
     node.gpu(1, "A", 10.0, 200);
@@ -359,8 +364,8 @@ fn a_gpu_keeps_its_totals_when_its_index_changes() {
 }
 
 #[test]
-fn a_lesser_meter_stands_in_and_hands_back_with_no_jump() {
-    let mut node = Node::warm(Settings { fusion: false, ..Settings::default() });
+fn the_total_does_not_jump_when_a_lesser_meter_takes_over_or_hands_back() {
+    let mut node = TestNode::warm(Rules { fusion: false, ..default_rules() });
     let whole = node.begin(1, 10.0);
     let (mut late, mut before) = (None, node.total(10.0));
     // The node goes on at 100 W, of which RAPL sees 40 and a GPU's meter 20.
@@ -375,7 +380,7 @@ fn a_lesser_meter_stands_in_and_hands_back_with_no_jump() {
             node.xcc(time, 100 * seconds)
         }
         assert_eq!(
-            node.0.active(),
+            node.ledger.active(),
             Some(if (70..100).contains(&seconds) { "rapl" } else { "xcc" }),
             "{seconds}"
         );
@@ -388,25 +393,25 @@ fn a_lesser_meter_stands_in_and_hands_back_with_no_jump() {
 }
 
 #[test]
-fn a_lesser_meter_stands_in_at_once_where_there_is_no_recent_power() {
-    let mut node = Node::with(Settings::default());
+fn a_lesser_meter_takes_over_at_once_if_there_is_no_recent_power() {
+    let mut node = TestNode::with(default_rules());
     node.xcc(0.0, 0);
     node.rapl(0.0, 0);
     node.fail("xcc", 1.0);
-    assert_eq!((node.0.active(), node.0.health("xcc").status()), (Some("rapl"), Status::Failing));
+    assert_eq!((node.ledger.active(), node.ledger.health("xcc").status()), (Some("rapl"), Status::Failing));
 }
 
 #[test]
 fn unknown_power_is_not_zero() {
-    let mut node = Node::warm(Settings::default());
+    let mut node = TestNode::warm(default_rules());
     node.fail("xcc", 11.0);
-    assert_eq!([20.0, 80.0].map(|seconds| node.0.power(at(seconds))), [Some(watts(100)), None]);
-    assert_eq!(Node::with(Settings::default()).0.power(at(0.0)), None);
+    assert_eq!([20.0, 80.0].map(|seconds| node.ledger.power(at(seconds))), [Some(watts(100)), None]);
+    assert_eq!(TestNode::with(default_rules()).ledger.power(at(0.0)), None);
 }
 
 #[test]
 fn a_short_job_beside_a_long_one_pays_only_for_its_own_time() {
-    let mut node = Node::warm(shared(Some(100)));
+    let mut node = TestNode::warm(shared(Some(100)));
     let long = node.begin(1, 10.0);
     node.survey(&[(1, 0, &[])]);
     let short = node.begin(2, 20.0);
@@ -414,19 +419,19 @@ fn a_short_job_beside_a_long_one_pays_only_for_its_own_time() {
     node.survey(&[(1, 0, &[]), (2, 2, &[])]);
     node.xcc(22.0, 2000 + 1400);
     assert_eq!(node.charge(short, 22.0), 100 + 1200);
-    node.0.close_account(short, at(22.0));
+    node.ledger.close_account(short, at(22.0));
     node.survey(&[(1, 0, &[])]);
     node.xcc(30.0, 3400 + 800);
     assert_eq!(node.charge(long, 30.0), 1000);
-    assert_eq!(node.0.summary(at(30.0)).unattributed.map(Energy::whole), Some(4200 - 1300 - 1000));
+    assert_eq!(node.ledger.summary(at(30.0)).unattributed.map(Energy::whole), Some(4200 - 1300 - 1000));
 }
 
 #[test]
 fn the_steps_of_one_job_count_as_one_job_and_shares_survive_a_restart() {
-    let mut node = Node::warm(shared(Some(100)));
+    let mut node = TestNode::warm(shared(Some(100)));
     let (first, other) = (node.begin(1, 10.0), node.begin(2, 10.0));
     let second = StepId { pid: 3, ..first };
-    node.0.open_account(&StepInfo::new(second, "1.1".into(), Some(1)), at(10.0));
+    node.ledger.open_account(&StepInfo::new(second, "1.1".into(), Some(1)), at(10.0));
     node.survey(&[(1, 3, &[]), (2, 1, &[])]);
     node.xcc(20.0, 1000 + 5000);
     node.restart(&shared(Some(100)), 30.0);
@@ -437,7 +442,7 @@ fn the_steps_of_one_job_count_as_one_job_and_shares_survive_a_restart() {
 
 #[test]
 fn a_gpu_is_held_until_another_job_uses_it() {
-    let mut node = Node::with(shared(Some(100)));
+    let mut node = TestNode::with(shared(Some(100)));
     let steps = [node.begin(1, 0.0), node.begin(2, 0.0)];
     let users: [[&[u8]; 2]; 4] = [[&[], &[]], [&[0], &[]], [&[], &[]], [&[], &[0]]];
     for (tens, [first, second]) in (0..).zip(users) {
@@ -451,10 +456,10 @@ fn a_gpu_is_held_until_another_job_uses_it() {
 
 #[test]
 fn idle_power_is_learned_while_the_node_is_empty_and_outlives_a_reboot() {
-    let mut node = Node::warm(shared(None));
+    let mut node = TestNode::warm(shared(None));
     node.begin(1, 10.0);
     node.xcc(20.0, 10_000);
-    let rebooted = node.0.clone().after_reboot(shared(None).rules());
+    let rebooted = node.ledger.clone().after_reboot(shared(None));
     assert_eq!(
         (rebooted.summary(at(0.0)).idle_power, rebooted.total(at(0.0))),
         (Some(watts(100)), Energy::ZERO)
@@ -463,7 +468,7 @@ fn idle_power_is_learned_while_the_node_is_empty_and_outlives_a_reboot() {
 
 #[test]
 fn a_change_of_attribution_holds_only_from_then_on() {
-    let mut node = Node::warm(Settings::default());
+    let mut node = TestNode::warm(default_rules());
     let step = node.begin(1, 10.0);
     node.restart(&shared(Some(100)), 20.0);
     for seconds in [20, 30] {
@@ -475,13 +480,13 @@ fn a_change_of_attribution_holds_only_from_then_on() {
 
 #[test]
 fn the_public_summary_has_whole_joules_only() {
-    let mut node = Node::with(shared(None));
+    let mut node = TestNode::with(shared(None));
     node.begin(1, 0.0);
     for (seconds, micro) in [(0.0, 1), (3.0, 1_234_567)] {
         let sample = Sample::counted("p", Part::Cpu, Ok(Value::counter(Energy::from_micro(micro))));
         node.record("rapl", seconds, &Reading::new(Coverage::Processors, vec![sample]));
     }
-    let text = format!("{:?}", node.0.summary(at(3.0)).coarse());
+    let text = format!("{:?}", node.ledger.summary(at(3.0)).coarse());
     let figures: Vec<_> = ["Energy(", "Power("].iter().flat_map(|kind| text.split(kind).skip(1)).collect();
     assert!(
         figures.len() > 8
@@ -492,16 +497,16 @@ fn the_public_summary_has_whole_joules_only() {
 
 #[test]
 fn a_suspended_job_is_charged_nothing_and_its_neighbour_pays() {
-    for (settings, expected) in [(Settings::default(), [2000, 12_000]), (shared(Some(100)), [1000, 10_500])] {
-        let mut node = Node::warm(settings);
+    for (settings, expected) in [(default_rules(), [2000, 12_000]), (shared(Some(100)), [1000, 10_500])] {
+        let mut node = TestNode::warm(settings);
         let steps = [node.begin(1, 10.0), node.begin(2, 10.0)];
-        // Only the batch step hears of it, and the extern step must not pay either.
+        // Only the batch step is told of the suspension, but the job's other step must not pay either.
         let mut batch = StepInfo::new(StepId { pid: 3, began: at(10.0) }, "1.batch".into(), Some(1));
         for (seconds, used, pause) in
             [(20.0, 2000, None), (30.0, 12_000, Some(None)), (40.0, 13_000, Some(Some(at(30.0))))]
         {
             batch.pause = pause.map(|to| Pause { from: at(20.0), to });
-            node.0.open_account(&batch, at(seconds - 10.0));
+            node.ledger.open_account(&batch, at(seconds - 10.0));
             node.survey(&[(1, 0, &[]), (2, 1, &[])]);
             node.xcc(seconds, used);
         }
@@ -511,11 +516,11 @@ fn a_suspended_job_is_charged_nothing_and_its_neighbour_pays() {
 
 #[test]
 fn calibration_scales_the_total_and_every_step() {
-    let mut node = Node::warm(Settings { calibration: 1.25, ..Settings::default() });
+    let mut node = TestNode::warm(Rules { calibration: 1.25, ..default_rules() });
     let step = node.begin(1, 10.0);
     node.xcc(20.0, 2000);
     assert_eq!(
-        (node.charge(step, 20.0), node.total(20.0), node.0.power(at(20.0))),
+        (node.charge(step, 20.0), node.total(20.0), node.ledger.power(at(20.0))),
         (1250, 2500, Some(watts(125)))
     );
 }
@@ -523,9 +528,9 @@ fn calibration_scales_the_total_and_every_step() {
 #[test]
 fn a_gpu_that_is_found_again_a_second_after_a_steps_start_is_charged_from_that_start() {
     for (restarts, others_used) in [(false, 0), (false, 9000), (true, 0)] {
-        let mut node = Node::with(Settings::default());
+        let mut node = TestNode::with(default_rules());
         (0..3).for_each(|second| node.gpu(0, "A", second as f64, 60 * second));
-        node.0.release_gpus();
+        node.ledger.release_gpus();
         let step = node.begin(1, 100.0);
         for second in 1..=4 {
             let raw = 560 * second + if restarts { 0 } else { ORIGIN + 6000 + others_used };
@@ -538,12 +543,12 @@ fn a_gpu_that_is_found_again_a_second_after_a_steps_start_is_charged_from_that_s
 
 #[test]
 fn a_job_that_was_overestimated_in_a_gap_does_not_make_the_shares_exceed_the_node() {
-    let mut node = Node::warm(shared(Some(0)));
+    let mut node = TestNode::warm(shared(Some(0)));
     let long = node.begin(1, 10.0);
     node.fail("xcc", 11.0);
     let short = node.begin(2, 12.0);
     let told = node.charge(short, 20.0);
-    node.0.close_account(short, at(20.0));
+    node.ledger.close_account(short, at(20.0));
     // The node drew 20 W, and not the 100 W of the estimate.
     [30, 40, 50].into_iter().for_each(|second| node.xcc(second as f64, 1000 + 20 * (second - 10)));
     assert_eq!((told, told + node.charge(long, 50.0)), (400, 800));
@@ -551,8 +556,8 @@ fn a_job_that_was_overestimated_in_a_gap_does_not_make_the_shares_exceed_the_nod
 
 #[test]
 fn a_period_has_each_jobs_components_and_idle_gpus_and_the_next_begins_where_it_ends() {
-    let mut node = Node::with(Settings::default());
-    node.0.keep_periods(true, at(0.0));
+    let mut node = TestNode::with(default_rules());
+    node.ledger.keep_periods(true, at(0.0));
     let mut step = None;
     for second in 0..=30u64 {
         let (time, worked) = (second as f64, second.clamp(10, 20) - 10);
@@ -561,19 +566,22 @@ fn a_period_has_each_jobs_components_and_idle_gpus_and_the_next_begins_where_it_
         node.gpu(0, "A", time, 60 * second);
         node.gpu(1, "B", time, 60 * second + 500 * worked);
         node.xcc(time, 270 * second + 500 * worked);
-        step.iter().filter(|_| second == 20).for_each(|&step| node.0.close_account(step, at(time)));
-        if second == 15 || node.0.has_unrecorded_end(at(time)) || second == 30 {
-            node.0.close_period(at(time), Duration::ZERO);
+        step.iter().filter(|_| second == 20).for_each(|&step| node.ledger.close_account(step, at(time)));
+        if second == 15 || node.ledger.has_unrecorded_end(at(time)) || second == 30 {
+            node.ledger.close_period(at(time), Duration::ZERO);
         }
     }
-    let node_figures =
-        node.0.periods.iter().map(|period| (period.from, period.energy.whole(), period.unallocated.whole()));
+    let node_figures = node
+        .ledger
+        .periods
+        .iter()
+        .map(|period| (period.from, period.energy.whole(), period.unallocated.whole()));
     assert_eq!(
         node_figures.collect::<Vec<_>>(),
         [(at(0.0), 6550, 2700), (at(15.0), 3850, 0), (at(20.0), 2700, 2700)]
     );
-    let [JobPeriod { id: 7, ended: true, usage, .. }] = &node.0.periods[1].jobs[..] else {
-        panic!("{:?}", node.0.periods)
+    let [JobPeriod { id: 7, ended: true, usage, .. }] = &node.ledger.periods[1].jobs[..] else {
+        panic!("{:?}", node.ledger.periods)
     };
     let gpus: Vec<_> = usage
         .gpus
@@ -586,14 +594,14 @@ fn a_period_has_each_jobs_components_and_idle_gpus_and_the_next_begins_where_it_
     );
     assert_eq!(gpus, [("A", 300, 5, 300), ("B", 2800, 0, 0)]);
     assert!(usage.timeline.len() == 5 && usage.timeline.iter().all(|span| span.power == watts(770)));
-    assert!(node.0.accounts.jobs.is_empty());
+    assert!(node.ledger.accounts.jobs.is_empty());
 }
 
-/// The highest figure in the records of a job that draws 890 W for `length` ms, on a counter that ticks every 50 ms.
-/// Another job's end closes a period `closing` ms into it.
+/// The highest power in the records of a job that draws 890 W for `length` ms from `start` on, on a counter that ticks
+/// every 50 ms. Another job's end closes a period `closing` ms after the start.
 fn highest_power(start: u64, length: u64, closing: u64) -> u64 {
-    let mut node = Node::with(Settings::default());
-    node.0.keep_periods(true, at(0.0));
+    let mut node = TestNode::with(default_rules());
+    node.ledger.keep_periods(true, at(0.0));
     let (end, closing, mut step) = (start + length, start + closing, None);
     let mut times: Vec<_> = (0..end).step_by(1007).chain([start, closing, end]).collect();
     times.sort();
@@ -603,12 +611,12 @@ fn highest_power(start: u64, length: u64, closing: u64) -> u64 {
         step = step.or_else(|| (time == start).then(|| node.begin(1, seconds)));
         let energy = joules(ORIGIN) + Energy::from_milli(890 * (time / 50 * 50));
         node.record("xcc", seconds, &Reading::whole_node(Value::counter(energy)));
-        step.iter().filter(|_| time == end).for_each(|&step| node.0.close_account(step, at(seconds)));
+        step.iter().filter(|_| time == end).for_each(|&step| node.ledger.close_account(step, at(seconds)));
         if time == closing || time == end {
-            node.0.close_period(at(seconds), Duration::ZERO);
+            node.ledger.close_period(at(seconds), Duration::ZERO);
         }
     }
-    let usages = node.0.periods.iter().flat_map(|period| &period.jobs).map(|job| &job.usage);
+    let usages = node.ledger.periods.iter().flat_map(|period| &period.jobs).map(|job| &job.usage);
     let powers = usages.flat_map(|usage| usage.timeline.iter().map(|span| span.power).chain(usage.peak));
     powers.max().unwrap().whole()
 }
@@ -625,22 +633,25 @@ fn a_counters_ticks_do_not_raise_the_peak_of_a_steady_job() {
 
 #[test]
 fn a_short_burst_is_the_peak_of_a_job() {
-    let mut node = Node::warm(Settings::default());
-    node.0.keep_periods(true, at(10.0));
+    let mut node = TestNode::warm(default_rules());
+    node.ledger.keep_periods(true, at(10.0));
     node.begin(1, 10.0);
     (11..=30u64).for_each(|second| node.xcc(second as f64, 100 * second + 790 * (second.clamp(20, 22) - 20)));
-    node.0.close_period(at(30.0), Duration::ZERO);
-    assert_eq!(node.0.periods[0].jobs[0].usage.peak, Some(watts(890)));
+    node.ledger.close_period(at(30.0), Duration::ZERO);
+    assert_eq!(node.ledger.periods[0].jobs[0].usage.peak, Some(watts(890)));
 }
 
 #[test]
-fn a_silent_bmc_does_not_turn_a_meter_that_it_lacks_into_a_failing_one() {
-    let mut node = Node::with(Settings::default());
-    node.0.fail("xcc", Fault::unsupported("another maker"), at(0.0));
+fn a_meter_that_the_bmc_lacks_stays_absent_when_the_bmc_stops_answering() {
+    let mut node = TestNode::with(default_rules());
+    node.ledger.fail("xcc", Fault::unsupported("another maker"), at(0.0));
     node.record("dcmi", 0.0, &Reading::whole_node(Value::watts(watts(100))));
-    node.restart(&Settings::default(), 10.0);
+    node.restart(&default_rules(), 10.0);
     for meter in ["xcc", "dcmi", "dcmi", "dcmi"] {
-        node.0.fail(meter, Fault::unreachable("no answer"), at(11.0));
+        node.ledger.fail(meter, Fault::unreachable("no answer"), at(11.0));
     }
-    assert_eq!(["xcc", "dcmi"].map(|meter| node.0.health(meter).status()), [Status::Absent, Status::Failing]);
+    assert_eq!(
+        ["xcc", "dcmi"].map(|meter| node.ledger.health(meter).status()),
+        [Status::Absent, Status::Failing]
+    );
 }

@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
-use crate::energy::{FRESH, Fault, FaultKind, Moment};
+use crate::{FRESH, Fault, FaultKind, Moment};
 
-/// BMCs lose a reply or two when they are busy, so only this many make a meter failing.
+/// BMCs lose a reply or two when they are busy, so a meter is failing only after this many failures in a row.
 const FAILURES_IN_A_ROW: u32 = 3;
 /// The pause between tries doubles from the first to the longest, which is an empty node's period.
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
-/// A BMC that is still starting may disown a command that it later serves.
-const ASK_AGAIN: Duration = Duration::from_secs(3600);
+/// When to ask again for an unsupported meter. A BMC that is still starting may reject a command that it later accepts.
+const UNSUPPORTED_RETRY: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Status {
@@ -31,7 +31,7 @@ pub struct Health {
 }
 
 impl Health {
-    pub const UNPROBED: Self = Self { last_good: None, fault: None, failures: 0 };
+    pub(crate) const UNPROBED: Self = Self { last_good: None, fault: None, failures: 0 };
 
     pub fn succeed(&mut self, at: Moment) {
         *self = Self { last_good: Some(at), ..Self::default() };
@@ -53,7 +53,7 @@ impl Health {
         }
     }
 
-    /// Whether it has only just become failing, and has not been probed anew.
+    /// Whether the meter has just become failing, and has not been probed again since.
     pub fn has_just_failed(&self) -> bool {
         self.last_good.is_some() && self.failures == FAILURES_IN_A_ROW
     }
@@ -61,7 +61,7 @@ impl Health {
     /// How long to wait after the last attempt, if that failed.
     pub fn retry_after(&self) -> Option<Duration> {
         Some(match (self.fault.as_ref()?.kind, self.status()) {
-            (FaultKind::Unsupported, Status::Absent) => ASK_AGAIN,
+            (FaultKind::Unsupported, Status::Absent) => UNSUPPORTED_RETRY,
             (_, Status::Absent) => LONGEST_RETRY,
             // One bad reply is usually followed by a good one.
             (_, Status::Present) if self.failures == 1 => FRESH,

@@ -2,6 +2,7 @@
 
 pub mod channel;
 pub mod counter;
+pub mod event;
 pub mod health;
 pub mod history;
 pub mod outliers;
@@ -10,44 +11,50 @@ use std::time::Duration;
 
 use self::channel::{Channel, Context};
 use self::counter::{CounterEvent, CounterTracker, Rejection};
-use super::estimator::standstill::is_still;
+use self::outliers::is_still;
 use super::{
     Coverage, Energy, Event, EventKind, Fault, FaultKind, Health, Moment, Power, RECENT, Reading, Sample,
     Status, Value,
 };
 
-/// Bounds the ledger against a device that makes up a new channel for each reading.
+/// Limits the ledger's size if a device reports a new channel with each reading.
 const MOST_CHANNELS: usize = 64;
-/// A GPU whose driver does not say is at work above this many times its lowest power. An idle one wanders less.
-const BUSY: f64 = 1.25;
+/// If the driver does not report it, a GPU counts as busy above this many times its lowest power. An idle GPU's power
+/// varies less.
+const BUSY_FACTOR: f64 = 1.25;
 /// A channel that was left unread for long still gets this time to answer before it counts as lost.
 const TIME_TO_RETURN: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct MeterState {
     pub name: String,
-    /// Known once it has given a reading.
+    /// Known once the meter has given a reading.
     pub coverage: Option<Coverage>,
     pub health: Health,
     pub channels: Vec<Channel>,
-    /// What its last reading said of itself.
+    /// `Reading::window` and `Reading::busy` of the last reading.
     pub window: Option<Duration>,
     pub busy: Option<bool>,
-    /// The watts at which it stood while the load changed. Readings near them count as failures.
+    /// The watts at which the meter was stuck while the load changed. Readings near them count as failures.
     pub frozen_at: Option<Power>,
 }
 
-/// The meter that gives the node's total: the first in `order` that can. With none, `current` stays if it may.
-pub fn choose_active<'a>(
+/// The meter that gives the node's total: the first usable one in `order`. If there is none, `current` stays, provided
+/// that `order` lists it.
+pub(crate) fn choose_active<'a>(
     order: &'a [String],
     meters: &[MeterState],
     current: Option<&str>,
     now: Moment,
 ) -> Option<&'a str> {
-    let can = |name: &&String| {
+    let is_usable = |name: &&String| {
         find(meters, name).is_some_and(|meter| meter.can_be_active(current == Some(name), now))
     };
-    order.iter().find(can).or_else(|| order.iter().find(|name| current == Some(name))).map(String::as_str)
+    order
+        .iter()
+        .find(is_usable)
+        .or_else(|| order.iter().find(|name| current == Some(name)))
+        .map(String::as_str)
 }
 
 pub fn find<'a>(meters: &'a [MeterState], name: &str) -> Option<&'a MeterState> {
@@ -55,7 +62,7 @@ pub fn find<'a>(meters: &'a [MeterState], name: &str) -> Option<&'a MeterState> 
 }
 
 impl MeterState {
-    /// Takes in a reading. It fails if no counted channel gave a figure.
+    /// Takes in a reading. Fails if no counted channel gave a value.
     pub fn record(
         &mut self,
         reading: &Reading,
@@ -83,9 +90,10 @@ impl MeterState {
         for channel in
             self.channels.iter_mut().filter(|channel| good.iter().all(|sample| sample.key != channel.key))
         {
-            miss(channel, at, true);
+            note_missing(channel, at, true);
         }
-        // Only now is it known that the failure was neither an outage nor a reset, which are events of their own.
+        // Only a good reading shows that the failure before it was a single dropped reading. An outage or a counter's
+        // reset has its own event.
         let explained = events[first_event..].iter().any(|event| {
             matches!(event.kind, EventKind::Counter(CounterEvent::Restarted | CounterEvent::Retreated))
         });
@@ -129,17 +137,18 @@ impl MeterState {
         Ok(())
     }
 
-    /// Notes a failed attempt. `estimate` is the power at which the node is estimated because of it.
+    /// Notes a failed attempt. `estimate` is the power at which the node is estimated while the meter fails.
     pub fn fail(&mut self, fault: Fault, now: Moment, estimate: Option<Power>) -> Event {
         let (before, is_gpu) = (self.health.status(), self.is_gpu());
         let known_absent = before == Status::Absent
             && self.health.fault.as_ref().is_some_and(|known| known.kind == FaultKind::Unsupported);
-        // A silent BMC says nothing about a meter that it is known to lack.
+        // A meter that the BMC is known to lack stays absent when the BMC stops answering.
         if !(known_absent && fault.kind == FaultKind::Unreachable) {
             self.health.fail(fault.clone());
         }
-        // The node is plainly running, so its own meter is estimated for as long as it takes.
-        self.channels.iter_mut().for_each(|channel| miss(channel, now, is_gpu));
+        // A GPU may be switched off, but the node is clearly running. So the estimate of any other meter has no time
+        // limit.
+        self.channels.iter_mut().for_each(|channel| note_missing(channel, now, is_gpu));
         self.event(
             None,
             match self.health.status() {
@@ -150,8 +159,9 @@ impl MeterState {
         )
     }
 
-    /// Nothing was sampled while no slurmd ran, and a device that was absent may be there now.
-    pub fn after_restart(&mut self, now: Moment) {
+    /// Marks a gap in each channel of watts, which nobody sampled while slurmd was down. Also forgets that a device was
+    /// absent, because it may be there now.
+    pub(crate) fn after_restart(&mut self, now: Moment) {
         for channel in
             self.channels.iter_mut().filter(|channel| channel.counter.is_none() && !channel.released)
         {
@@ -171,7 +181,8 @@ impl MeterState {
         }
     }
 
-    /// Whether it works, or is the active meter, failed only lately, and has a power to estimate from.
+    /// Whether the meter may give the node's total. The active meter still may for a short time after it fails, if its
+    /// power is known.
     pub fn can_be_active(&self, is_active: bool, now: Moment) -> bool {
         match self.health.status() {
             Status::Present => self.is_in_use() && (is_active || !self.awaits_confirmation()),
@@ -180,17 +191,17 @@ impl MeterState {
         }
     }
 
-    /// Whether its last power may still be shown as its power.
-    pub fn is_current(&self, now: Moment) -> bool {
+    /// Whether the meter's last power is recent enough to show.
+    pub(crate) fn is_current(&self, now: Moment) -> bool {
         self.health.status() != Status::Failing
             || self.health.last_good.is_some_and(|good| now.since(good) < RECENT)
     }
 
-    pub fn is_in_use(&self) -> bool {
+    pub(crate) fn is_in_use(&self) -> bool {
         self.counted().next().is_some()
     }
 
-    /// The channels that add to its total, and have been read.
+    /// The channels that add to the meter's total, and have been read.
     pub fn counted(&self) -> impl Iterator<Item = &Channel> + Clone {
         self.channels.iter().filter(|channel| channel.counted && channel.read_at().is_some())
     }
@@ -208,8 +219,8 @@ impl MeterState {
         self.counted().any(|channel| channel.counter.is_some())
     }
 
-    /// Whether it is a counter that moves several times a second.
-    pub fn is_quick_counter(&self) -> bool {
+    /// Whether the meter is a counter that moves several times a second.
+    pub(crate) fn is_quick_counter(&self) -> bool {
         self.is_counter()
             && !self.counted().any(|channel| channel.counter.as_ref().is_some_and(CounterTracker::is_coarse))
     }
@@ -227,9 +238,10 @@ impl MeterState {
         matches!(self.coverage, Some(Coverage::Gpu(_)))
     }
 
-    /// Whether a GPU is at work: by its driver's word, or else by its power.
+    /// Whether a GPU is at work: as its driver reports, or else judged by its power.
     pub fn is_busy(&self) -> bool {
-        let above_idle = |channel: &Channel| channel.power > channel.lowest.map(|lowest| lowest.times(BUSY));
+        let above_idle =
+            |channel: &Channel| channel.power > channel.lowest.map(|lowest| lowest.times(BUSY_FACTOR));
         self.busy.unwrap_or_else(|| self.counted().any(above_idle))
     }
 
@@ -250,8 +262,9 @@ impl MeterState {
     }
 }
 
-/// A GPU or a zone that stays silent may be switched off, so it is estimated only for a while.
-fn miss(channel: &mut Channel, now: Moment, may_be_off: bool) {
+/// Notes that a channel gave no value. If it `may_be_off`, as a GPU or a RAPL zone may, it is estimated only for a
+/// while.
+fn note_missing(channel: &mut Channel, now: Moment, may_be_off: bool) {
     channel.missing_since.get_or_insert(now);
     if let Some(read_at) = channel.read_at().filter(|_| may_be_off) {
         channel.lost_at.get_or_insert((read_at + RECENT).max(now + TIME_TO_RETURN));

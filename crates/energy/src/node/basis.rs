@@ -1,8 +1,8 @@
-//! Which meters make up the node's total, and how. It is a function of the rules and of the meters' health.
+//! Which meters make up the node's total, and how. This follows from the rules and the meters' health.
 
 use super::Node;
-use crate::energy::meters::{self, MeterState};
-use crate::energy::{Coverage, GPUS_ALONE, GpuPolicy, Moment, Rules, Status};
+use crate::meters::{self, MeterState};
+use crate::{Coverage, GPUS_ALONE, GpuPolicy, Moment, Rules, Status};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Basis {
@@ -28,13 +28,13 @@ impl Basis {
             .iter()
             .filter(|meter| meter.is_gpu() && meter.is_in_use() && rules.gpus != GpuPolicy::Ignore);
 
-        // The model stands in for a node meter that has failed, until another takes over.
+        // If the node's meter has failed, the model replaces it until another meter of the whole node takes over.
         let has_failed = |meter: &MeterState| {
             meter.coverage == Some(Coverage::WholeNode) && meter.health.status() == Status::Failing
         };
-        let stands_in =
+        let model_stands_in =
             rules.fusion && node.model.is_some() && active.is_some() && meters.iter().any(has_failed);
-        let covers_node = meter.is_some() || stands_in;
+        let covers_node = meter.is_some() || model_stands_in;
         let gpus_added = match rules.gpus {
             _ if active.is_none() => rules.order.iter().any(|name| name == GPUS_ALONE),
             GpuPolicy::Auto => !covers_node || node.learned.follows_gpus == Some(false),
@@ -42,18 +42,18 @@ impl Basis {
             GpuPolicy::Included | GpuPolicy::Ignore => false,
         };
 
-        let compares = covers_node && rules.fusion;
+        let uses_fast_meters = covers_node && rules.fusion;
         let fast: Vec<_> =
-            processors(rules, meters).into_iter().chain(gpus.clone()).filter(|_| compares).collect();
+            processors(rules, meters).into_iter().chain(gpus.clone()).filter(|_| uses_fast_meters).collect();
         let is_late = meter.is_none_or(|meter| !meter.is_quick_counter());
         let modelled = is_late && node.model.is_some() && !fast.is_empty();
-        let alone = active.filter(|_| meter.is_none() && !modelled);
+        let partial_meter = active.filter(|_| meter.is_none() && !modelled);
         Self {
             active: active.map(|meter| meter.name.clone()),
             meter: meter.map(|meter| meter.name.clone()),
             modelled,
             fast: names(fast.into_iter()),
-            added: names(alone.into_iter().chain(gpus.filter(|_| gpus_added))),
+            added: names(partial_meter.into_iter().chain(gpus.filter(|_| gpus_added))),
             gpus_added,
         }
     }
@@ -63,13 +63,13 @@ impl Basis {
         self.active.as_deref().or((!self.added.is_empty()).then_some(GPUS_ALONE))
     }
 
-    /// Whether this is `old` with more meters, and agrees with it on the energy that it has measured.
-    pub fn extends(&self, old: &Self) -> bool {
+    /// Whether this basis only adds meters to `old`, so that the energy which `old` measured stays the same.
+    pub(crate) fn extends(&self, old: &Self) -> bool {
         let has_all = |old: &[String], new: &[String]| old.iter().all(|name| new.contains(name));
-        let is_shaped_alike =
+        let has_same_model_inputs =
             if self.modelled { self.fast == old.fast } else { has_all(&old.fast, &self.fast) };
         (&self.active, self.modelled, self.gpus_added) == (&old.active, old.modelled, old.gpus_added)
-            && is_shaped_alike
+            && has_same_model_inputs
             && has_all(&old.added, &self.added)
     }
 
@@ -78,10 +78,10 @@ impl Basis {
         self.meter.is_none() && !self.modelled && self.source().is_some()
     }
 
-    /// The meters on whose readings the total of the last moments depends.
+    /// The meters whose latest readings give the energy of the last moments.
     pub fn immediate(&self) -> impl Iterator<Item = &String> + Clone {
-        let shaping = self.fast.iter().filter(|_| self.modelled);
-        self.meter.iter().filter(|_| !self.modelled).chain(shaping).chain(&self.added)
+        let model_inputs = self.fast.iter().filter(|_| self.modelled);
+        self.meter.iter().filter(|_| !self.modelled).chain(model_inputs).chain(&self.added)
     }
 
     pub fn all(&self) -> impl Iterator<Item = &String> + Clone {

@@ -1,17 +1,16 @@
 //! The node's energy in any recent span, from the active meter and the fast ones.
 //!
-//! Figures here are not yet calibrated.
+//! `EnergyCalibration` is not applied here.
 
 pub mod basis;
-pub mod model;
-pub mod verdicts;
+pub(crate) mod verdicts;
 
 use self::basis::Basis;
-use self::model::{Model, Parts};
 use super::estimator::learned::Learned;
 use super::meters::channel::Channel;
 use super::meters::{self, MeterState};
 use super::{Energy, Fraction, Moment, Power};
+use crate::model::{Model, Parts};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Node {
@@ -29,7 +28,7 @@ fn named<'a>(
 }
 
 /// The counted channels of the meters with these names.
-pub fn channels<'a>(
+pub(crate) fn channels<'a>(
     meters: &'a [MeterState],
     names: impl IntoIterator<Item = &'a String>,
 ) -> impl Iterator<Item = &'a Channel> {
@@ -42,16 +41,17 @@ impl Node {
     }
 
     /// The model, if there are fast meters to apply it to.
-    pub fn usable_model(&self) -> Option<Model> {
+    pub(crate) fn usable_model(&self) -> Option<Model> {
         self.model.filter(|_| !self.basis.fast.is_empty())
     }
 
-    /// The fast meters' watts, as `power` gives them for each channel and the end of its estimate. A lost GPU is
-    /// carried forward for as long as the node's meter shows how far that is off.
+    /// Sums the fast meters' watts. `power` gets each channel, and the time at which its estimate ends. The estimate of
+    /// a lost GPU does not end while the node has a meter, because that meter shows the estimate's error.
     fn sum_fast(&self, meters: &[MeterState], power: impl Fn(&Channel, Option<Moment>) -> Power) -> Parts {
         named(meters, &self.basis.fast).fold(Parts::default(), |sum, meter| {
-            let may_end = !meter.is_gpu() || self.basis.meter.is_none();
-            let powers = meter.counted().map(|channel| power(channel, channel.lost_at.filter(|_| may_end)));
+            let estimate_may_end = !meter.is_gpu() || self.basis.meter.is_none();
+            let powers =
+                meter.counted().map(|channel| power(channel, channel.lost_at.filter(|_| estimate_may_end)));
             let watts = powers.sum::<Power>().as_f64();
             if meter.is_gpu() {
                 Parts { gpus: sum.gpus + watts, ..sum }
@@ -68,22 +68,22 @@ impl Node {
         })
     }
 
-    /// The gains that give the least that the node can draw.
-    pub fn least(&self, meters: &[MeterState]) -> Parts {
+    /// The gains that give a lower limit for the node's power.
+    pub(crate) fn least(&self, meters: &[MeterState]) -> Parts {
         verdicts::least(&self.learned, !self.basis.gpus_added && self.has_fast(meters, true))
     }
 
-    /// Whether there is a fast meter of the GPUs, or else of the processors.
-    pub fn has_fast(&self, meters: &[MeterState], of_gpus: bool) -> bool {
+    /// Whether there is a fast meter of the GPUs, or of the processors if `of_gpus` is false.
+    pub(crate) fn has_fast(&self, meters: &[MeterState], of_gpus: bool) -> bool {
         named(meters, &self.basis.fast).any(|meter| meter.is_gpu() == of_gpus)
     }
 
-    /// What `model` gives from `from` to `to`.
+    /// The energy that `model` gives from `from` to `to`.
     fn modelled(&self, meters: &[MeterState], model: Model, from: Moment, to: Moment) -> Energy {
         self.charge(meters, model, self.load(meters, from, to), from, to)
     }
 
-    /// The same, if the `load` of that time is at hand.
+    /// The energy that `model` gives from `from` to `to`, if the mean `load` of that time is already known.
     pub fn charge(
         &self,
         meters: &[MeterState],
@@ -98,11 +98,11 @@ impl Node {
         }
         let gpus =
             named(meters, &self.basis.fast).filter(|meter| meter.is_gpu()).flat_map(MeterState::counted);
-        let read = gpus.filter_map(Channel::read_at).min().unwrap_or(to);
-        energy + model.unread * to.since(read.max(from))
+        let gpus_read_at = gpus.filter_map(Channel::read_at).min().unwrap_or(to);
+        energy + model.unread * to.since(gpus_read_at.max(from))
     }
 
-    /// The node's energy from `from` to `to`. `model` is that of the time, if there was one.
+    /// The node's energy from `from` to `to`. `model` is the model as it was at that time, if there was one.
     pub fn energy(&self, meters: &[MeterState], from: Moment, to: Moment, model: Option<Model>) -> Energy {
         let measured = self.measured_total(meters, to) - self.measured_total(meters, from);
         match model.or(self.model).filter(|_| self.basis.modelled) {
@@ -111,19 +111,21 @@ impl Node {
         }
     }
 
-    /// The part of the node's total that follows from the meters alone. A reading that ends a gap changes it
-    /// for all of that gap.
+    /// The part of the node's total that comes directly from the meters. A reading that ends a gap changes this total
+    /// throughout the gap.
     pub fn measured_total(&self, meters: &[MeterState], at: Moment) -> Energy {
         let own = channels(meters, &self.basis.meter).filter(|_| !self.basis.modelled);
         let added = channels(meters, &self.basis.added).map(|channel| channel.total_at(at));
         own.map(|channel| self.own_total(meters, channel, at)).chain(added).sum()
     }
 
-    /// The total of a channel of the node's meter. A counter fixes it at each of its readings, and the model gives
-    /// the course between and after them.
-    pub fn own_total(&self, meters: &[MeterState], channel: &Channel, at: Moment) -> Energy {
-        let is_whole = channel.counter.is_some() && channels(meters, &self.basis.meter).count() == 1;
-        let Some(model) = self.usable_model().filter(|_| is_whole) else { return channel.total_at(at) };
+    /// The total of a channel of the node's meter. For a counter it is exact at each reading, and follows the model
+    /// between and after the readings.
+    pub(crate) fn own_total(&self, meters: &[MeterState], channel: &Channel, at: Moment) -> Energy {
+        let is_only_counter = channel.counter.is_some() && channels(meters, &self.basis.meter).count() == 1;
+        let Some(model) = self.usable_model().filter(|_| is_only_counter) else {
+            return channel.total_at(at);
+        };
         let modelled = |from, to| self.modelled(meters, model, from, to);
         match channel.history.around(at) {
             (Some(from), _) if from.at == at => from.total,
@@ -136,19 +138,26 @@ impl Node {
         }
     }
 
-    /// The part of `energy`, which the node used from `from` to `to`, that bridges a gap.
-    pub fn estimated(&self, meters: &[MeterState], from: Moment, to: Moment, energy: Energy) -> Energy {
-        let part = |channel: &Channel| Fraction::of_time(channel.estimated_time(from, to), to.since(from));
+    /// How much of `energy`, which the node used from `from` to `to`, is an estimate for a gap.
+    pub(crate) fn estimated(
+        &self,
+        meters: &[MeterState],
+        from: Moment,
+        to: Moment,
+        energy: Energy,
+    ) -> Energy {
+        let estimated_fraction =
+            |channel: &Channel| Fraction::of_time(channel.estimated_time(from, to), to.since(from));
         let (mut added, mut estimated) = (Energy::ZERO, Energy::ZERO);
         for channel in channels(meters, &self.basis.added) {
-            let gain = channel.total_at(to) - channel.total_at(from);
-            (added, estimated) = (added + gain, estimated + gain * part(channel));
+            let increase = channel.total_at(to) - channel.total_at(from);
+            (added, estimated) = (added + increase, estimated + increase * estimated_fraction(channel));
         }
-        let own = channels(meters, &self.basis.meter).map(part).max().unwrap_or(Fraction::ONE);
+        let own = channels(meters, &self.basis.meter).map(estimated_fraction).max().unwrap_or(Fraction::ONE);
         (estimated + (energy - added) * own).max(Energy::ZERO)
     }
 
-    /// The node's recent power, also where that is only an estimate.
+    /// The node's recent power, even if that is only an estimate.
     pub fn power(&self, meters: &[MeterState], now: Moment) -> Option<Power> {
         let sum = |names| {
             named(meters, names).filter_map(|meter| meter.power(now)).reduce(|sum, power| sum + power)
@@ -173,7 +182,7 @@ impl Node {
     }
 
     /// The times before `settled` for which the fast meters' totals are still needed.
-    pub fn times_to_keep(&self, meters: &[MeterState], settled: Moment) -> Vec<Moment> {
+    pub(crate) fn times_to_keep(&self, meters: &[MeterState], settled: Moment) -> Vec<Moment> {
         let own = channels(meters, &self.basis.meter);
         own.filter_map(|channel| Some(channel.history.around(settled).0?.at)).collect()
     }

@@ -2,35 +2,35 @@
 
 use proptest::prelude::*;
 
-use super::work::Dice;
 use super::*;
 
-/// The world itself checks that the total never falls.
+/// `World::read` checks that the total never falls.
 fn run_with_faults(seed: u64) {
-    let dice = &mut Dice(seed);
+    let random = &mut Random(seed);
     let bmc = match seed % 3 {
-        0 => Bmc { refresh: dice.of_any_size(0.05, 15.0), ..Bmc::COUNTER },
-        _ => Bmc { noise: 0.003, ..Bmc::watts(dice.of_any_size(1.0, 60.0), dice.between(1.0, 10.0), 1.0) },
+        0 => Bmc { refresh: random.log_uniform(0.05, 15.0), ..Bmc::COUNTER },
+        _ => {
+            Bmc { noise: 0.003, ..Bmc::watts(random.log_uniform(1.0, 60.0), random.between(1.0, 10.0), 1.0) }
+        }
     };
-    let mut world = day::node(bmc, true, dice);
+    let mut world = day::new_node(bmc, true, random);
     while world.now < 900.0 {
-        let (now, seconds) = (world.now, dice.of_any_size(2.0, 400.0));
-        match dice.between(0.0, 12.0) as u8 {
+        let (now, seconds) = (world.now, random.log_uniform(2.0, 400.0));
+        match random.between(0.0, 12.0) as u8 {
             0 => world.node.mute = now..now + seconds,
-            1 => world.node.gpu_lost = now + dice.between(0.0, 20.0)..now + seconds,
+            1 => world.node.gpu_lost = now + random.between(0.0, 20.0)..now + seconds,
             2 => world.meter = if world.meter == "xcc" { "dcmi" } else { "xcc" },
-            3 => world.restart(dice.between(0.1, 5.0)),
+            3 => world.restart(random.between(0.1, 5.0)),
             4 | 5 => world.pass(seconds),
-            _ => _ = day::work(&mut world, now + 0.01, dice),
+            _ => _ = day::run_steps(&mut world, now + 0.01, random),
         }
     }
 
     // Once the faults are over, the steps are right again.
     (world.node.mute, world.node.gpu_lost) = (0.0..0.0, 0.0..0.0);
-    let [_, error] = [(); 2].map(|()| {
-        let until = world.now + 300.0;
-        error_of_sum(day::work(&mut world, until, dice).into_iter().map(|(_, step)| step))
-    });
+    let recovered_at = world.now + 300.0;
+    day::run_steps(&mut world, recovered_at, random);
+    let error = day::error_of_steps(&mut world, 300.0, random);
     assert!(error.abs() < 0.05, "with seed {seed}, the error is {error}");
 }
 

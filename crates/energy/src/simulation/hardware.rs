@@ -1,36 +1,52 @@
-//! The simulated node's true power, and what its meters make of it.
+//! The simulated node's true power, and what its meters read.
 
 use std::ops::Range;
 use std::time::Duration;
 
-use super::Work;
-use crate::energy::*;
+use super::work::{Random, Work};
+use crate::*;
 
-/// A part's power as a step function of time. Each entry has the second, the watts from then on, and the joules so far.
-struct Load(Vec<(f64, f64, f64)>);
+/// The power of one part of the node, as a step function of time.
+struct Load {
+    levels: Vec<Level>,
+}
+
+/// A constant power from the second `since` on.
+struct Level {
+    since: f64,
+    watts: f64,
+    /// The energy that was used before `since`.
+    joules: f64,
+}
 
 impl Load {
+    fn steady(watts: f64) -> Self {
+        Self { levels: vec![Level { since: -3600.0, watts, joules: 0.0 }] }
+    }
+
     fn joules(&self, second: f64) -> f64 {
-        let (since, watts, joules) = self.0[self.0.partition_point(|entry| entry.0 <= second) - 1];
+        let Level { since, watts, joules } =
+            self.levels[self.levels.partition_point(|level| level.since <= second) - 1];
         joules + watts * (second - since)
     }
 
     fn set(&mut self, second: f64, watts: f64) {
-        if self.0[self.0.len() - 1].1 != watts {
-            self.0.push((second, watts, self.joules(second)));
+        if self.levels[self.levels.len() - 1].watts != watts {
+            self.levels.push(Level { since: second, watts, joules: self.joules(second) });
         }
     }
 }
 
-/// The node's own meter. It renews its figure every `refresh` seconds, and shows it `delay` seconds late.
+/// The node's own meter. It takes a new value every `refresh` seconds, and shows that value `delay` seconds late.
 #[derive(Clone, Copy, Debug)]
 pub struct Bmc {
-    /// The time over which its watts are a mean. `None` makes it a counter.
+    /// The time that its watts are a mean over. `None` makes the meter a counter.
     pub window: Option<f64>,
     pub refresh: f64,
     pub delay: f64,
-    /// Its watts are a multiple of `step`, and are off by up to this part of themselves.
+    /// Its watts are a multiple of this.
     pub step: f64,
+    /// Its watts are off by up to this fraction.
     pub noise: f64,
     pub states_window: bool,
     pub covers_gpu: bool,
@@ -56,46 +72,56 @@ impl Bmc {
 /// What the node draws beyond the work that the fast meters see.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Losses {
-    /// For each watt on the processors, and on the GPU.
-    pub gains: [f64; 2],
-    /// The watts that the supplies lose, and that the fans come to draw, under a kilowatt of work. The first grow
-    /// with the square of the work, and the second with its power of 1.5.
+    /// The extra watts for each watt on the processors, and on the GPU.
+    pub cpu_overhead: f64,
+    pub gpu_overhead: f64,
+    /// The watts that the supplies lose under a kilowatt of work. They grow with the square of the work.
     pub supplies: f64,
+    /// The watts that the fans settle at under a kilowatt of work. They grow with the work to the power of 1.5.
     pub fans: f64,
     /// The most watts by which the fans speed up, and slow down, in a second.
-    pub fan_ramps: [f64; 2],
+    pub fans_up: f64,
+    pub fans_down: f64,
 }
 
-/// The processors idle at 100 W, the GPU at 60 W, and the rest at 50 W.
-const IDLE: Work = [100.0, 60.0, 50.0];
+/// The watts of the idle node.
+const IDLE: Work = Work { cpu: 100.0, gpu: 60.0, unseen: 50.0 };
 
 pub struct Hardware {
-    loads: [Load; 3],
+    cpu_load: Load,
+    gpu_load: Load,
+    unseen_load: Load,
     work: Work,
-    /// The fans' watts, and when they were last updated.
-    fans: (f64, f64),
+    fan_watts: f64,
+    fans_updated_at: f64,
     pub losses: Losses,
     pub bmc: Bmc,
-    /// How high RAPL reads, if there is RAPL.
+    /// The factor by which RAPL reads too high, if the node has RAPL.
     pub rapl: Option<f64>,
     has_gpu: bool,
     /// The seconds that the GPU's driver takes to load.
     pub gpu_start: f64,
+    /// The seconds in which the GPU gives no reading.
     pub gpu_lost: Range<f64>,
+    /// The seconds in which the BMC does not answer.
     pub mute: Range<f64>,
+    /// From this second on, the BMC repeats its last value.
     pub frozen_at: f64,
-    /// What the BMC's counter is ahead of the truth, and what its next reading is too high by.
+    /// The joules by which the BMC's counter is ahead of the true energy.
     pub offset: f64,
+    /// The joules or watts by which the BMC's next reading is too high.
     pub spike: f64,
 }
 
 impl Hardware {
     pub fn new(bmc: Bmc, rapl: Option<f64>, has_gpu: bool, losses: Losses) -> Self {
-        let idle = [IDLE[0], if has_gpu { IDLE[1] } else { 0.0 }, IDLE[2]];
         Self {
-            loads: idle.map(|watts| Load(vec![(-3600.0, watts, 0.0)])),
-            work: [0.0; 3],
-            fans: (0.0, 0.0),
+            cpu_load: Load::steady(IDLE.cpu),
+            gpu_load: Load::steady(if has_gpu { IDLE.gpu } else { 0.0 }),
+            unseen_load: Load::steady(IDLE.unseen),
+            work: Work::NONE,
+            fan_watts: 0.0,
+            fans_updated_at: 0.0,
             losses,
             bmc,
             rapl,
@@ -111,27 +137,32 @@ impl Hardware {
 
     /// Adds `change` to the work from `second` on, and moves the fans.
     pub fn draw(&mut self, second: f64, change: Work) {
-        let (Losses { gains, supplies, fans, fan_ramps: [up, down] }, (speed, then)) =
-            (self.losses, self.fans);
-        let kilowatts = |work: Work| (work[0] + work[1]).max(0.0) / 1000.0;
+        let Losses { cpu_overhead, gpu_overhead, supplies, fans, fans_up, fans_down } = self.losses;
+        let kilowatts = |work: Work| (work.cpu + work.gpu).max(0.0) / 1000.0;
         let wanted = fans * kilowatts(self.work).powf(1.5);
-        self.fans = (wanted.clamp(speed - down * (second - then), speed + up * (second - then)), second);
-        self.work = std::array::from_fn(|part| self.work[part] + change[part]);
-        let [cpu, gpu, other] = self.work;
-        let lost = cpu * gains[0] + gpu * gains[1] + supplies * kilowatts(self.work).powi(2) + self.fans.0;
-        let watts = [IDLE[0] + cpu, if self.has_gpu { IDLE[1] + gpu } else { 0.0 }, IDLE[2] + other + lost];
-        self.loads.iter_mut().zip(watts).for_each(|(load, watts)| load.set(second, watts));
+        let elapsed = second - std::mem::replace(&mut self.fans_updated_at, second);
+        self.fan_watts =
+            wanted.clamp(self.fan_watts - fans_down * elapsed, self.fan_watts + fans_up * elapsed);
+        self.work = self.work + change;
+        let Work { cpu, gpu, unseen } = self.work;
+        let lost = cpu * cpu_overhead
+            + gpu * gpu_overhead
+            + supplies * kilowatts(self.work).powi(2)
+            + self.fan_watts;
+        self.cpu_load.set(second, IDLE.cpu + cpu);
+        self.gpu_load.set(second, if self.has_gpu { IDLE.gpu + gpu } else { 0.0 });
+        self.unseen_load.set(second, IDLE.unseen + unseen + lost);
     }
 
     pub fn joules(&self, second: f64) -> f64 {
-        self.loads.iter().map(|load| load.joules(second)).sum()
+        self.cpu_load.joules(second) + self.gpu_load.joules(second) + self.unseen_load.joules(second)
     }
 
     pub fn rapl(&self, second: f64) -> Option<Reading> {
         let sample = Sample::counted(
             "package-0",
             Part::Cpu,
-            Ok(counter(self.loads[0].joules(second) * self.rapl?, None)),
+            Ok(counter(self.cpu_load.joules(second) * self.rapl?, None)),
         );
         Some(Reading::new(Coverage::Processors, vec![sample]))
     }
@@ -140,7 +171,7 @@ impl Hardware {
         let sample = Sample::counted(
             "GPU-0",
             Part::Gpu("gpu0".into()),
-            Ok(counter(self.loads[1].joules(second), None)),
+            Ok(counter(self.gpu_load.joules(second), None)),
         );
         self.has_gpu.then(|| Reading::new(Coverage::Gpu(Some(GpuDevice(0))), vec![sample]))
     }
@@ -153,10 +184,10 @@ impl Hardware {
         let renewals = ((second.min(self.frozen_at) - delay) / refresh).floor();
         let (taken, spike) = (renewals * refresh, std::mem::take(&mut self.spike));
         let joules =
-            |second| self.joules(second) - if covers_gpu { 0.0 } else { self.loads[1].joules(second) };
+            |second| self.joules(second) - if covers_gpu { 0.0 } else { self.gpu_load.joules(second) };
         let value = match window {
             Some(window) => {
-                let off = super::work::Dice(renewals.to_bits()).between(-noise, noise);
+                let off = Random(renewals.to_bits()).between(-noise, noise);
                 let watts = (joules(taken) - joules(taken - window)) / window * (1.0 + off) + spike;
                 Value::watts(Power::from_watts((watts / step).round() * step))
             }

@@ -1,19 +1,14 @@
-//! Steps must be right, and the node's total must keep to its meter, however late, coarse or flaky that is.
+//! Steps must be charged correctly and the node's total must match its meter, however late, coarse or unreliable that
+//! meter is.
 
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use super::work::Dice;
 use super::*;
-use crate::energy::meters::counter::CounterEvent;
+use crate::meters::counter::CounterEvent;
 
 fn late_watts() -> impl Strategy<Value = Bmc> {
-    (0.05..5.0, 0.05..5.0, 0.0..2.0).prop_map(|(window, refresh, delay)| Bmc {
-        window: Some(window),
-        refresh,
-        delay,
-        ..Bmc::COUNTER
-    })
+    (0.05..5.0, 0.05..5.0, 0.0..2.0).prop_map(|(window, refresh, delay)| Bmc::watts(window, refresh, delay))
 }
 
 fn any_meter() -> impl Strategy<Value = Bmc> {
@@ -36,27 +31,27 @@ proptest! {
         lengths in vec(0.5..40.0, 1..6),
         on_gpu: bool,
     ) {
-        let work = if on_gpu { [0.0, watts, 0.0] } else { [watts, 0.0, 0.0] };
-        assert_within(World::learned(bmc, on_gpu, overhead).worst_error(&lengths, work), 0.03);
+        let work = if on_gpu { Work::gpu(watts) } else { Work::cpu(watts) };
+        assert_within(World::trained(bmc, on_gpu, overhead).worst_error(&lengths, work), 0.03);
     }
 
     #[test]
-    fn over_ten_minutes_the_total_keeps_to_the_meter(
+    fn over_ten_minutes_the_total_is_within_one_percent_of_the_meter(
         bmc in any_meter(),
         overhead in 0.0..0.25f64,
         steps in vec((0.5..60.0, 0.0..20.0, 0.0..900.0, prop_oneof![Just(0.0), 0.0..200.0]), 16),
     ) {
-        // A meter that only samples the power now and then has no true total to keep to.
+        // A meter that only samples the power now and then has no true total to compare with.
         let bmc = Bmc { window: bmc.window.map(|window| window.max(bmc.refresh).max(1.0)), ..bmc };
         let mut world = World::started(bmc, false, overhead);
         let (from, before) = (world.now, world.shown);
         for &(seconds, pause, watts, unseen) in &steps {
-            world.run(seconds, [watts, 0.0, unseen]);
+            world.run(seconds, Work { unseen, ..Work::cpu(watts) });
             world.pass(pause);
         }
         world.pass((600.0 - world.now).max(120.0));
-        assert!(!world.events.iter().any(|event| matches!(event, EventKind::Failing(..))), "a healthy meter was called frozen");
-        world.read([true; 2]);
+        assert_eq!(world.failures(), 0, "a healthy meter was called frozen");
+        world.read_all();
         assert_within((world.shown - before).as_f64() / (world.truth(world.now) - world.truth(from)) - 1.0, 0.01);
     }
 
@@ -67,15 +62,14 @@ proptest! {
         gap in 0.0..100.0,
         spike in prop_oneof![Just(0.0), Just(2048.0), Just(16_384.0)],
     ) {
-        let mut world = World::learned(bmc, false, 0.1);
+        let mut world = World::trained(bmc, false, 0.1);
         world.node.mute = world.now + 10.0 + start..world.now + 10.0 + start + gap;
         world.pass(10.0);
         let step = world.begin(1, CPU_WORK);
         world.pass(f64::max(start - 1.0, 0.0));
         world.node.spike = spike;
         world.pass(30.0 - (world.now - step.began));
-        let (charge, truth) = world.end(step);
-        assert_within(charge / truth - 1.0, 0.03);
+        assert_within(error(world.end(step)), 0.03);
     }
 }
 
@@ -101,33 +95,33 @@ fn a_step_in_slurmds_first_second_misses_at_most_what_no_fast_meter_sees() {
 
 #[test]
 fn a_load_that_only_the_nodes_meter_sees_is_charged() {
-    let quick = Bmc { window: Some(1.0), refresh: 1.0, ..Bmc::COUNTER };
-    for mut world in [World::started(quick, false, 0.0), World::learned(quick, true, 0.1)] {
-        assert_within(world.run(60.0, [0.0, 0.0, 400.0]), 0.04);
+    let quick = Bmc::watts(1.0, 1.0, 0.0);
+    for mut world in [World::started(quick, false, 0.0), World::trained(quick, true, 0.1)] {
+        assert_within(world.run(60.0, Work::unseen(400.0)), 0.04);
     }
 }
 
 #[test]
-fn such_a_load_is_not_taken_for_the_flicker_of_steady_work_beside_it() {
-    let mut world = World::learned(Bmc { noise: 0.003, ..Bmc::watts(1.0, 1.0, 0.0) }, true, 0.1);
-    let _steady_work = world.begin(1, [0.0, 2400.0, 0.0]);
+fn a_load_that_only_the_nodes_meter_sees_is_not_mistaken_for_the_flicker_of_other_work() {
+    let mut world = World::trained(Bmc { noise: 0.003, ..Bmc::watts(1.0, 1.0, 0.0) }, true, 0.1);
+    let _steady_work = world.begin(1, Work::gpu(2400.0));
     world.pass(120.0);
-    assert_within(world.run(60.0, [0.0, 0.0, 400.0]), 0.025);
+    assert_within(world.run(60.0, Work::unseen(400.0)), 0.025);
 }
 
 #[test]
-fn a_load_that_began_at_the_end_of_the_meters_gap_is_not_charged_for_all_of_it() {
-    let mut world = World::learned(Bmc::LATE_WATTS, false, 0.1);
-    let step = world.begin(1, [200.0, 0.0, 0.0]);
+fn a_load_that_began_late_in_the_meters_gap_is_not_charged_for_the_whole_gap() {
+    let mut world = World::trained(Bmc::LATE_WATTS, false, 0.1);
+    let step = world.begin(1, Work::cpu(200.0));
     world.node.mute = world.now + 10.0..world.now + 67.0;
     world.pass(62.0);
-    world.node.draw(world.now, [0.0, 0.0, 200.0]);
+    world.node.draw(world.now, Work::unseen(200.0));
     world.pass(40.0);
     assert_within(error(world.end(step)), 0.03);
 }
 
 #[test]
-fn a_mean_over_minutes_does_not_drag_steps_down_whether_or_not_the_meter_says_so() {
+fn steps_are_right_behind_a_long_window_whether_or_not_the_meter_states_it() {
     for (window, states_window) in [(300.0, true), (60.0, true), (60.0, false), (30.0, false)] {
         let mut world =
             World::started(Bmc { window: Some(window), states_window, ..Bmc::COUNTER }, false, 0.0);
@@ -135,14 +129,14 @@ fn a_mean_over_minutes_does_not_drag_steps_down_whether_or_not_the_meter_says_so
             world.worst_error(&[20.0, 400.0, 5.0], CPU_WORK),
             if states_window { 0.02 } else { 0.05 },
         );
-        assert!(!world.events.iter().any(|event| matches!(event, EventKind::Failing(..))));
+        assert_eq!(world.failures(), 0);
     }
 }
 
 #[test]
-fn a_coarse_counter_gets_its_shape_from_the_fast_meters() {
+fn short_steps_on_a_coarse_counter_are_measured_by_the_fast_meters() {
     for refresh in [2.0, 5.0, 15.0] {
-        let mut world = World::learned(Bmc { refresh, ..Bmc::COUNTER }, false, 0.1);
+        let mut world = World::trained(Bmc { refresh, ..Bmc::COUNTER }, false, 0.1);
         assert_within(world.worst_error(&SHORT_STEPS, CPU_WORK), 0.04);
     }
 }
@@ -158,9 +152,9 @@ fn a_counter_that_moves_about_as_often_as_it_is_read_stays_coarse() {
         let errors = day::errors(Bmc { refresh, ..Bmc::COUNTER }, true, 40.0, 1);
         assert!(errors.most < most && errors.sum.abs() < 0.01, "{refresh} s: {errors:?}");
 
-        let dice = &mut Dice(1);
-        let mut world = day::node(Bmc { refresh, ..Bmc::COUNTER }, true, dice);
-        day::work(&mut world, 1200.0, dice);
+        let random = &mut Random(1);
+        let mut world = day::new_node(Bmc { refresh, ..Bmc::COUNTER }, true, random);
+        day::run_steps(&mut world, 1200.0, random);
         assert_eq!(times_coarse(&world), 1, "{refresh} s");
     }
 }
@@ -169,28 +163,34 @@ fn a_counter_that_moves_about_as_often_as_it_is_read_stays_coarse() {
 fn a_quick_counter_that_stalls_is_quick_again_after_a_minute() {
     for (rapl, apart, times) in [(Some(1.0), 200.0, 0), (None, 200.0, 0), (Some(1.0), 10.0, 1)] {
         let mut world = World::new(Bmc::COUNTER, rapl, false, 0.1);
-        (0..5).for_each(|_| _ = (world.run(1.2, CPU_WORK), world.pass(0.2)));
+        for _ in 0..5 {
+            world.run(1.2, CPU_WORK);
+            world.pass(0.2);
+        }
         let step = world.begin(1, CPU_WORK);
         for _ in 0..3 {
             world.pass(apart);
-            world.node.frozen_at = world.asked[1];
-            world.pass(world.asked[1] + 1.2 - world.now);
+            world.node.frozen_at = world.bmc_asked_at;
+            world.pass(world.bmc_asked_at + 1.2 - world.now);
             assert!(world.ledger.meter("xcc").unwrap().channels[0].counter.unwrap().stands_still());
             world.node.frozen_at = f64::INFINITY;
         }
         world.pass(70.0);
         world.end(step);
         assert_eq!(times_coarse(&world), times);
-        assert_within(world.worst_error(&SHORT_STEPS[1..], [0.0, 0.0, 400.0]), 0.03);
+        assert_within(world.worst_error(&SHORT_STEPS[1..], Work::unseen(400.0)), 0.03);
     }
 }
 
 #[test]
-fn the_model_serves_when_the_meter_has_failed_for_good() {
+fn the_model_replaces_a_meter_that_has_failed_permanently() {
     for bmc in [Bmc::LATE_WATTS, Bmc::COUNTER] {
-        let mut world = World::learned(bmc, true, 0.1);
+        let mut world = World::trained(bmc, true, 0.1);
         world.node.mute = world.now..f64::INFINITY;
-        assert_within(world.worst_error(&[20.0, 200.0, 0.5], [400.0, 300.0, 0.0]), 0.02);
+        assert_within(
+            world.worst_error(&[20.0, 200.0, 0.5], Work { cpu: 400.0, gpu: 300.0, unseen: 0.0 }),
+            0.02,
+        );
         assert_eq!(
             (world.ledger.active(), world.ledger.summary(at(world.now)).partial),
             (Some("rapl"), false)

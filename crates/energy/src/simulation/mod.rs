@@ -1,4 +1,5 @@
-//! A node whose true energy is known, with meters as bad as real ones, read as the sampler would read them.
+//! A simulated node whose true energy is known. Its meters are as bad as real ones, and are read as the sampler would
+//! read them.
 //!
 //! The tests and the benchmark use it.
 #![cfg_attr(not(test), allow(dead_code, reason = "the benchmark needs no faults"))]
@@ -23,33 +24,35 @@ use std::time::Duration;
 
 pub use self::hardware::Bmc;
 use self::hardware::{Hardware, Losses};
-use self::work::Shape;
+#[cfg(test)]
+use self::work::Random;
+use self::work::{Shape, Work};
 use super::*;
-use crate::config::Settings;
+use crate::testing::{at, default_rules};
 
-/// The watts that a step adds: to the processors, to the GPU, and to what no fast meter sees.
-type Work = [f64; 3];
-const CPU_WORK: Work = [750.0, 0.0, 0.0];
+const CPU_WORK: Work = Work::cpu(750.0);
 
-/// The seconds for which a restless load stands still.
+/// A varying load changes at intervals of this many seconds.
 const TICK: f64 = 0.07;
 
-/// The simulation's clock starts an hour after the boot.
-fn at(second: f64) -> Moment {
-    Moment::BOOT + Duration::from_micros(((3600.0 + second) * 1e6).round() as u64)
-}
+/// Long enough before the start that a first reading is due at once.
+const LONG_AGO: f64 = -100.0;
 
+/// The simulated hardware, and the ledger that accounts for it. All times are in seconds.
 struct World {
     ledger: Ledger,
     now: f64,
     node: Hardware,
-    /// The name by which the BMC is read. If it is not `xcc`, that meter fails.
+    /// The meter name under which the BMC is read. If this is not `xcc`, then `xcc` fails.
     meter: &'static str,
     /// When the fast meters and the BMC were last asked.
-    asked: [f64; 2],
-    /// When the last step ended, and from when the GPU can be read again after it was released.
-    emptied: f64,
-    gpu_found: f64,
+    fast_asked_at: f64,
+    bmc_asked_at: f64,
+    /// When the last step ended.
+    emptied_at: f64,
+    /// From when the GPU can be read again after it was released.
+    gpu_found_at: f64,
+    /// The node's total after the last reading.
     shown: Energy,
     events: Vec<EventKind>,
 }
@@ -61,31 +64,43 @@ struct Step {
 }
 
 impl World {
-    /// `rapl` is how high RAPL reads, if there is RAPL. The node draws `overhead` more for each watt of work.
+    /// `rapl` is the factor by which RAPL reads too high, if the node has RAPL. For each watt of work, the node draws
+    /// `overhead` watts more.
     fn new(bmc: Bmc, rapl: Option<f64>, has_gpu: bool, overhead: f64) -> Self {
         Self {
-            ledger: Ledger::new(Settings::default().rules()),
+            ledger: Ledger::new(default_rules()),
             now: 0.0,
-            node: Hardware::new(bmc, rapl, has_gpu, Losses { gains: [overhead; 2], ..Losses::default() }),
+            node: Hardware::new(
+                bmc,
+                rapl,
+                has_gpu,
+                Losses { cpu_overhead: overhead, gpu_overhead: overhead, ..Losses::default() },
+            ),
             meter: "xcc",
-            asked: [-100.0; 2],
-            emptied: 2.0,
-            gpu_found: 0.0,
+            fast_asked_at: LONG_AGO,
+            bmc_asked_at: LONG_AGO,
+            emptied_at: 2.0,
+            gpu_found_at: 0.0,
             shown: Energy::ZERO,
             events: Vec::new(),
         }
     }
 
+    /// The joules that the node has truly used up to `second`.
     fn truth(&self, second: f64) -> f64 {
         self.node.joules(second)
     }
 
     fn is_empty_for(&self, seconds: f64) -> bool {
-        self.ledger.steps().len() == 0 && self.now > self.emptied + seconds
+        self.ledger.steps().len() == 0 && self.now > self.emptied_at + seconds
+    }
+
+    fn read_all(&mut self) {
+        self.read(true, true);
     }
 
     /// Reads the fast meters, the BMC, or both. A surprising reading is followed by another.
-    fn read(&mut self, [fast, bmc]: [bool; 2]) {
+    fn read(&mut self, fast: bool, bmc: bool) {
         for _ in 0..3 {
             let now = at(self.now);
             if let Some(reading) = self.node.rapl(self.now).filter(|_| fast) {
@@ -96,7 +111,7 @@ impl World {
             } else if fast && self.node.gpu_lost.contains(&self.now) {
                 self.ledger.fail("gpu0", Fault::failing("it is lost"), now);
             } else if let Some(reading) =
-                self.node.gpu(self.now).filter(|_| fast && self.now >= self.gpu_found)
+                self.node.gpu(self.now).filter(|_| fast && self.now >= self.gpu_found_at)
             {
                 self.ledger.record("gpu0", &reading, now, now);
             }
@@ -108,8 +123,12 @@ impl World {
                 Some(Err(fault)) => self.ledger.fail(self.meter, fault, now),
                 None => {}
             }
-            self.asked = [(fast, self.asked[0]), (bmc, self.asked[1])]
-                .map(|(read, last)| if read { self.now } else { last });
+            if fast {
+                self.fast_asked_at = self.now;
+            }
+            if bmc {
+                self.bmc_asked_at = self.now;
+            }
             let uses = self.ledger.steps().map(|(id, _)| JobUse {
                 job: id.pid,
                 cpus: None,
@@ -131,39 +150,40 @@ impl World {
         }
     }
 
+    /// Lets time pass, and reads the meters when they are due.
     fn pass(&mut self, seconds: f64) {
         let until = self.now + seconds;
         while self.now < until {
-            let mut due = self.asked.map(|asked| asked + if self.is_empty_for(15.0) { 30.0 } else { 1.001 });
-            if self.asked[0] < self.gpu_found {
-                due[0] = due[0].min(self.gpu_found);
+            let period = if self.is_empty_for(15.0) { 30.0 } else { 1.001 };
+            let (mut fast_due, bmc_due) = (self.fast_asked_at + period, self.bmc_asked_at + period);
+            if self.fast_asked_at < self.gpu_found_at {
+                fast_due = fast_due.min(self.gpu_found_at);
             }
-            let next = due[0].min(due[1]).max(self.now);
+            let next = fast_due.min(bmc_due).max(self.now);
             self.now = next.min(until).min(self.now + 1.0);
-            self.node.draw(self.now, [0.0; 3]);
+            self.node.draw(self.now, Work::NONE);
             if self.now == next {
-                self.read(due.map(|due| due <= next + 0.05));
+                self.read(fast_due <= next + 0.05, bmc_due <= next + 0.05);
             }
         }
     }
 
-    fn read_for_edge(&mut self, is_waking: bool) {
-        self.read([
-            true,
-            is_waking || self.ledger.needs_at_edges(self.meter) || self.now >= self.asked[1] + 1.0,
-        ]);
+    /// Reads the meters at a step's start or end. `was_idle` says that the node has been empty for a while.
+    fn read_for_edge(&mut self, was_idle: bool) {
+        let bmc = was_idle || self.ledger.needs_at_edges(self.meter) || self.now >= self.bmc_asked_at + 1.0;
+        self.read(true, bmc);
     }
 
-    /// Starts a step of a job of its own.
+    /// Starts the only step of `job`.
     fn begin(&mut self, job: JobId, work: Work) -> Step {
-        let (began, id, is_waking) =
+        let (began, id, was_idle) =
             (self.now, StepId { pid: job, began: at(self.now) }, self.is_empty_for(15.0));
         if self.is_empty_for(0.4) && self.node.gpu(began).is_some() {
             self.ledger.release_gpus();
-            self.gpu_found = began + self.node.gpu_start;
+            self.gpu_found_at = began + self.node.gpu_start;
         }
         self.ledger.open_account(&StepInfo::new(id, format!("{job}.0"), Some(job)), id.began);
-        self.read_for_edge(is_waking);
+        self.read_for_edge(was_idle);
         self.node.draw(self.now, work);
         Step { id, began, work }
     }
@@ -173,8 +193,8 @@ impl World {
         let until = self.now + seconds;
         while self.now < until {
             let (level, before) = (shape.level(self.now - step.began), step.work);
-            step.work = work.map(|watts| watts * level);
-            self.node.draw(self.now, std::array::from_fn(|part| step.work[part] - before[part]));
+            step.work = work * level;
+            self.node.draw(self.now, step.work - before);
             self.pass(TICK.min(until - self.now).max(1e-6));
         }
     }
@@ -182,18 +202,18 @@ impl World {
     /// Ends the step, and returns what it was charged and what the node truly used meanwhile.
     fn end(&mut self, step: Step) -> (f64, f64) {
         let ended = self.now;
-        self.node.draw(ended, step.work.map(|watts| -watts));
+        self.node.draw(ended, step.work * -1.0);
         self.read_for_edge(false);
         let charge =
             self.ledger.statement(step.id, at(ended)).map_or(0.0, |statement| statement.energy.as_f64());
         self.ledger.close_account(step.id, at(ended));
-        self.emptied = self.now;
+        self.emptied_at = self.now;
         (charge, self.truth(ended) - self.truth(step.began))
     }
 
     /// Runs a step, and returns its charge and its true energy.
     fn run_shaped(&mut self, seconds: f64, work: Work, shape: Shape) -> (f64, f64) {
-        let mut step = self.begin(1 + self.now as u32, [0.0; 3]);
+        let mut step = self.begin(1 + self.now as u32, Work::NONE);
         self.vary(&mut step, seconds, work, shape);
         self.end(step)
     }
@@ -214,12 +234,14 @@ impl World {
     }
 }
 
+/// The relative error of a charge.
 fn error((charge, truth): (f64, f64)) -> f64 {
     charge / truth - 1.0
 }
 
+/// The relative error of the sum of the steps' charges.
 fn error_of_sum(steps: impl Iterator<Item = (f64, f64)>) -> f64 {
-    error(steps.fold((0.0, 0.0), |sum, step| (sum.0 + step.0, sum.1 + step.1)))
+    error(steps.fold((0.0, 0.0), |(charged, used), (charge, truth)| (charged + charge, used + truth)))
 }
 
 #[cfg(test)]
@@ -231,10 +253,10 @@ impl World {
         world
     }
 
-    /// The same, once it has seen a long step on each kind of processor.
-    fn learned(bmc: Bmc, has_gpu: bool, overhead: f64) -> Self {
+    /// A node whose estimator has seen a long step on the processors, and one on the GPU if there is a GPU.
+    fn trained(bmc: Bmc, has_gpu: bool, overhead: f64) -> Self {
         let mut world = Self::started(bmc, has_gpu, overhead);
-        for work in [CPU_WORK, [0.0, 750.0, 0.0]].into_iter().take(1 + usize::from(has_gpu)) {
+        for work in [CPU_WORK, Work::gpu(750.0)].into_iter().take(1 + usize::from(has_gpu)) {
             world.pass(30.0);
             world.run(90.0, work);
         }
@@ -244,9 +266,8 @@ impl World {
 
     /// Stops slurmd for `seconds`, and starts it again from the ledger that it stored.
     fn restart(&mut self, seconds: f64) {
-        use crate::state::envelope;
         self.now += seconds;
-        let stored = envelope::decode::<Ledger>(&envelope::encode(&self.ledger, [0; 16])).unwrap().value;
+        let stored = crate::testing::as_stored(&self.ledger);
         self.ledger = stored.resume(self.ledger.rules.clone(), at(self.now));
     }
 
@@ -254,10 +275,24 @@ impl World {
         self.events.iter().filter(|event| kind(event)).count()
     }
 
+    /// How often a meter has become failing.
+    fn failures(&self) -> usize {
+        self.count(|event| matches!(event, EventKind::Failing(..)))
+    }
+
+    /// The relative error of the node's total.
+    fn error_of_total(&self) -> f64 {
+        error((self.shown.as_f64(), self.truth(self.now) - self.truth(0.0)))
+    }
+
     /// The largest error of steady steps of these lengths, with 7 s after each.
     fn worst_error(&mut self, lengths: &[f64], work: Work) -> f64 {
-        let errors = lengths.iter().map(|&seconds| (self.run(seconds, work), self.pass(7.0)).0);
-        errors.fold(0.0, |worst, error| error.abs().max(worst))
+        let mut worst = 0.0;
+        for &seconds in lengths {
+            worst = self.run(seconds, work).abs().max(worst);
+            self.pass(7.0);
+        }
+        worst
     }
 }
 
@@ -270,7 +305,7 @@ fn assert_within(error: f64, limit: f64) {
     assert!(error.abs() <= limit, "an error of {:+.1}% is beyond {}%", error * 100.0, limit * 100.0);
 }
 
-/// Each case runs a node for minutes, so there are few.
+/// A proptest configuration with few cases, because each case simulates minutes of work.
 #[cfg(test)]
 fn few_cases() -> proptest::test_runner::Config {
     let seeded = crate::testing::seeded();

@@ -12,7 +12,7 @@ use nix::unistd::getuid;
 
 use crate::text::Unusable;
 
-/// As many as Linux follows.
+/// The most symbolic links that Linux follows in one path.
 const MOST_LINKS: usize = 40;
 const STICKY: u32 = 0o1000;
 
@@ -27,7 +27,7 @@ pub fn open_trusted(path: &Path) -> io::Result<Box<dyn BufRead>> {
     open(&resolve_trusted(path)?)
 }
 
-/// Whether `uid` is root or this process's user. That is its real user: slurmstepd changes its effective one.
+/// Whether `uid` is root or this process's user. The real user counts, because slurmstepd changes its effective one.
 pub fn is_trusted_user(uid: u32) -> bool {
     uid == 0 || uid == getuid().as_raw()
 }
@@ -62,7 +62,7 @@ fn check_writers(path: &Path, found: &Metadata) -> Result<(), Unusable> {
         let cause = format!("{path} belongs to user {}, not to root", found.uid());
         return Err(Unusable::new(cause, format!("check its content, then run `chown -h root {path}`")));
     }
-    // In a sticky folder, such as /tmp, only its owner can replace a file. A link's mode means nothing.
+    // In a sticky folder, such as /tmp, only its owner can replace a file. The kernel ignores a link's mode.
     let is_protected = found.is_symlink() || (found.is_dir() && found.mode() & STICKY != 0);
     if found.mode() & 0o022 != 0 && !is_protected {
         let cause = format!("other users than root may write to {path}");

@@ -4,8 +4,8 @@
 //! releases. Slurm logs an error if a step asks for a key that slurmd did not register, so all settings
 //! travel under one key, and a slash at the end of the folder's path says that this key is there.
 //!
-//! Slurm copies the table only once. If the settings may still change, they name a file in slurmd's memory, which
-//! gets the update.
+//! Slurm copies the table only once. If the settings may still change, the table also names a file in slurmd's memory.
+//! slurmd writes the final settings there.
 
 use std::path::{Path, PathBuf};
 
@@ -44,7 +44,7 @@ pub fn send(settings: &Settings, folder: &Path, update: Option<&str>) -> [(&'sta
     [(FOLDER_KEY, format!("{}/", folder.display())), (SETTINGS_KEY, hex)]
 }
 
-/// What takes the place of all that was sent. The folder comes last, and so shows that the text is complete.
+/// The text that replaces the settings in the table. The folder comes last, to show that the text is complete.
 pub fn update(settings: &Settings, folder: &Path) -> String {
     lines(settings, Some((FOLDER_KEY, folder.display().to_string())))
 }

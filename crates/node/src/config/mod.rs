@@ -1,6 +1,6 @@
 //! The settings of acct_gather.conf and /etc/sjoule.conf.
 //!
-//! To add a key, give it a field here, an entry in [`KEYS`] and a row in docs/configuration.md.
+//! To add a key, give it a field here, an entry in `keys.rs` and a row in docs/configuration.md.
 #![forbid(unsafe_code)]
 
 pub mod files;
@@ -9,21 +9,19 @@ mod keys;
 pub mod node_file;
 mod redfish;
 mod sensors;
+mod sources;
 pub mod syntax;
 mod values;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
-use keys::NEEDLESS_KEYS;
-pub use keys::{KEYS, SECRET_KEYS, TOOL_KEYS, key_names};
+use keys::{KEYS, NEEDLESS_KEYS, SECRET_KEYS};
+pub use keys::{TOOL_KEYS, key_names};
 pub use redfish::{Fingerprint, RedfishSensor, RedfishSettings};
 pub use sensors::{NodeSensors, PowerSensors};
-
-use crate::energy::{Attribution, GPUS_ALONE, GpuPolicy, Power, Rules};
-use crate::meter::{Link, SOURCES};
-
-pub const FAKE: &str = "fake";
+use sjoule_energy::{Attribution, GPUS_ALONE, GpuPolicy, Power, Rules};
+pub use sources::{FAKE, Link, SOURCES, Source, SourceId};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
@@ -93,7 +91,7 @@ pub struct Problem {
 }
 
 impl Settings {
-    /// Reads each key through `lookup`, which is given the name as [`KEYS`] spells it.
+    /// Reads each key through `lookup`, which is given the name as `keys.rs` spells it.
     pub fn parse(lookup: impl Fn(&str) -> Option<String>) -> (Self, Vec<Problem>) {
         let mut settings = Self::default();
         let problems = settings.apply(lookup);
@@ -103,6 +101,7 @@ impl Settings {
     /// Changes the keys for which `lookup` has a value. A key with a bad value stays as it was.
     pub fn apply(&mut self, lookup: impl Fn(&str) -> Option<String>) -> Vec<Problem> {
         let mut problems = Vec::new();
+        // `EnergySource` is shown as other keys imply it, so all are taken before any changes.
         let shown_before: Vec<_> = KEYS.iter().map(|key| (key.show)(self)).collect();
         for (key, before) in KEYS.iter().zip(shown_before) {
             let Some(mut value) = lookup(key.name) else { continue };
@@ -143,7 +142,7 @@ impl Settings {
         self.sources.is_some() || self.fake || self.sensors.is_some()
     }
 
-    /// The last resort of a node where only the GPUs have meters, if the settings allow it.
+    /// The name of the source that is the GPUs' sum, if the settings allow it. It is used when no other meter works.
     pub fn gpus_alone(&self) -> Option<&'static str> {
         (self.gpus == GpuPolicy::Separate || (self.gpus == GpuPolicy::Auto && !self.names_meters()))
             .then_some(GPUS_ALONE)

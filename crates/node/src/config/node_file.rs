@@ -1,4 +1,4 @@
-//! /etc/sjoule.conf, which overrides acct_gather.conf on one node. Nothing in it stops slurmd.
+//! /etc/sjoule.conf, which overrides acct_gather.conf on one node. No error in it stops slurmd.
 
 use std::io;
 use std::path::Path;
@@ -8,7 +8,7 @@ use super::{SECRET_KEYS, Settings, TOOL_KEYS, files, key_names};
 
 pub const PATH: &str = "/etc/sjoule.conf";
 
-/// Keeps a file that is no configuration at all from flooding the log.
+/// Keeps a file that is not a configuration file from flooding the log.
 const MOST_UNKNOWN_KEYS: usize = 20;
 
 /// Reads the file. A missing file is an empty one.

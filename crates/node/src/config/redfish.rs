@@ -32,9 +32,9 @@ pub fn url(text: &str) -> Option<String> {
         .then(|| format!("https://{}{port}", host.to_ascii_lowercase()))
 }
 
-/// A bad value of `key` is shown in an error, unless it may hold a password that was put in the wrong place.
+/// Hides a bad `value` of `key` from the error message if it may hold a password that was put in the wrong place.
 pub fn hide_login(key: &str, value: &mut String) {
-    // A `#` in a password starts a comment, which takes the `@` with it.
+    // A `#` in a password starts a comment, which cuts off the `@` too.
     let has_login =
         || value.contains('@') || value.rsplit("://").next().is_some_and(|host| host.contains(':'));
     if key == "EnergyRedfishLogin" || (key == "EnergyRedfishURL" && has_login()) {

@@ -1,7 +1,7 @@
 use proptest::prelude::*;
+use sjoule_energy::testing::{default_rules, seeded, watts};
 
 use super::*;
-use crate::testing::{seeded, watts};
 
 /// Parses `Key=value` pairs that spaces separate, with keys in any letter case, as Slurm does.
 fn parse(text: &str) -> (Settings, Vec<Problem>) {
@@ -18,6 +18,11 @@ fn clean(text: &str) -> Settings {
     let (settings, problems) = parse(text);
     assert_eq!(problems, []);
     settings
+}
+
+#[test]
+fn the_rules_of_accounting_are_tested_at_the_default_settings() {
+    assert_eq!(Settings::default().rules(), default_rules());
 }
 
 #[test]
@@ -79,10 +84,17 @@ fn a_bad_value_gets_one_error_and_the_default() {
 }
 
 #[test]
-fn the_source_wins_over_the_fake_which_wins_over_sensors() {
+fn energy_source_overrides_xcc_fake_which_overrides_power_sensors() {
     let lesser = "EnergyXCCFake=yes EnergyIPMIPowerSensors=Node=DCMI";
     assert_eq!(clean(lesser).order(), ["fake"]);
     assert_eq!(clean(&format!("EnergySource=RAPL,xcc,rapl {lesser}")).order(), ["rapl", "xcc"]);
+}
+
+#[test]
+fn auto_has_redfish_after_sdr_and_only_with_a_url() {
+    assert!(!clean("").order().contains(&"redfish"));
+    let order = clean("EnergyRedfishURL=https://127.0.0.1").order();
+    assert!(order.windows(2).any(|pair| pair == ["sdr", "redfish"]));
 }
 
 /// The settings of a node whose acct_gather.conf is `cluster` and whose own file is `node`, and its errors.
@@ -130,7 +142,7 @@ fn no_secret_is_kept() {
 
 #[test]
 fn the_manual_has_a_row_for_each_key() {
-    let manual = include_str!("../../docs/configuration.md");
+    let manual = include_str!("../../../../docs/configuration.md");
     for key in KEYS {
         let row = format!("| `{}` | `{}` | {} |", key.name, key.default, key.allowed);
         assert!(manual.contains(&row), "docs/configuration.md lacks the row: {row}");
@@ -144,7 +156,7 @@ proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn what_is_shown_reads_back_the_same(
+    fn the_shown_settings_parse_to_the_same_settings(
         value in "auto|yes|No|share|ignore|rapl,xcc|[0-9]{1,5}[sW]?|/[a-z]{1,5}|Node=[0-9,]{1,6}(;[a-c]=[0-9]){0,2}|.{0,9}",
     ) {
         let (first, _) = Settings::parse(|_| Some(value.clone()));

@@ -4,8 +4,9 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::energy::{Attribution, GpuPolicy, Power};
-use crate::meter::SOURCES;
+use sjoule_energy::{Attribution, GpuPolicy, Power};
+
+use super::sources::SOURCES;
 
 /// Slurm's spellings. A value is shown with its first spelling here.
 pub const BOOLEANS: &[(&str, bool)] = &[

@@ -2,13 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
+use sjoule_energy::GpuDevice;
+
 use super::pci;
-use crate::energy::GpuDevice;
 use crate::sysfs;
 
 #[derive(Clone, Debug)]
 pub struct Card {
-    /// That of its meter, such as `amdgpu0`.
+    /// The name of its meter, such as `amdgpu0`.
     pub name: String,
     /// Its PCI address, or its name where that is unknown.
     pub key: String,
@@ -72,11 +73,6 @@ impl Card {
         let whole =
             chips.find(|chip| sysfs::text(chip.join("name")).is_some_and(|name| !name.contains("_gt")));
         whole.map(|chip| self.chip = Some(chip)).is_some()
-    }
-
-    /// Whether the kernel has put it to sleep, because nothing uses it. `None` if it does not say.
-    pub(super) fn is_suspended(&self) -> Option<bool> {
-        Some(matches!(&*sysfs::text(self.device.join("power/runtime_status"))?, "suspended" | "suspending"))
     }
 }
 

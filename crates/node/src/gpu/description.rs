@@ -3,15 +3,14 @@
 use borsh::{BorshDeserialize, BorshSerialize};
 
 /// One physical GPU. What it does not report is `None`. The fields are those of `sjoule gpus --json`.
-#[derive(Clone, Debug, Default, BorshSerialize, BorshDeserialize)]
-#[cfg_attr(feature = "cli", derive(serde::Serialize))]
+#[derive(Clone, Debug, Default, BorshSerialize, BorshDeserialize, serde::Serialize)]
 pub struct Description {
     /// NVML's index. AMD's and Intel's GPUs are numbered on from NVIDIA's last.
     pub index: u32,
     pub vendor: Vendor,
     /// Its name in `sjoule probe`, in the metrics and in the records, such as `gpu0` or `amdgpu0`.
     pub meter: String,
-    /// Why the GPU is failing. The other fields then hold what it told before that.
+    /// Why the GPU is failing. The other fields then hold what it reported before the failure.
     pub error: Option<String>,
     /// The N of /dev/nvidiaN or /dev/dri/renderDN, which need not be the index.
     pub minor: Option<u32>,
@@ -40,8 +39,8 @@ pub struct Description {
     pub peers: Option<Vec<u32>>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, BorshSerialize, BorshDeserialize)]
-#[cfg_attr(feature = "cli", derive(serde::Serialize), serde(rename_all = "lowercase"))]
+#[derive(Clone, Copy, Debug, Default, PartialEq, BorshSerialize, BorshDeserialize, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Vendor {
     #[default]
     Nvidia,
@@ -49,7 +48,6 @@ pub enum Vendor {
     Intel,
 }
 
-#[cfg(feature = "cli")]
 impl Vendor {
     pub fn name(self) -> &'static str {
         match self {

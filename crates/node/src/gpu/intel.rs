@@ -3,17 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
+use sjoule_energy::{Energy, Fault, GpuDevice};
+
 use super::process_list::Pids;
 use super::{Card, ProcessList, pci};
-use crate::energy::{Energy, Fault, GpuDevice};
 use crate::sysfs::{self, Attribute};
 
-/// Also those that the driver has not brought up yet. A tile's folder has another name, such as `i915_gt0`.
+/// Intel's GPUs, with those that the driver has not brought up yet. A tile's folder has another name, such as `i915_gt0`.
 pub fn cards(root: &Path) -> Vec<Card> {
     Card::list(root, pci::INTEL, &["i915", "xe"], "intelgpu")
 }
 
-/// A card's energy counter. The driver widens it, as long as it is read every few minutes under load.
+/// A card's energy counter. The driver hides its wraps, if it is read every few minutes under load.
 pub struct Counter {
     card: Card,
     file: Attribute,
@@ -41,7 +42,7 @@ impl Counter {
     }
 }
 
-/// A process is on the GPUs that have worked for it since the scan before. It opens all that it may.
+/// A process uses the GPUs that have worked for it since the last scan. It also opens GPUs that it does not use.
 pub fn processes(root: &Path) -> ProcessList {
     let (root, mut before) = (root.to_owned(), BTreeMap::new());
     ProcessList::new(move || {

@@ -12,8 +12,6 @@ mod process_list;
 mod unmetered;
 
 pub use card::Card;
-pub use description::Description;
-#[cfg(feature = "cli")]
-pub use description::Vendor;
+pub use description::{Description, Vendor};
 pub use process_list::ProcessList;
 pub use unmetered::unmetered;

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use nix::time::ClockId;
 use parking_lot::Mutex;
+use sjoule_energy::{GpuDevice, Moment};
 
-use crate::energy::{GpuDevice, Moment};
 use crate::os;
 
 /// The pause after a scan is this many times its CPU time, so scans take about 0.05% of a core.
@@ -20,7 +20,7 @@ pub type Pids = BTreeMap<GpuDevice, BTreeSet<u32>>;
 type Scan = Box<dyn FnMut() -> Pids + Send>;
 
 pub struct ProcessList {
-    /// With the time of its next run. Locked while it runs.
+    /// The scan, and the time of its next run. It is locked while it runs.
     scan: Mutex<(Scan, Moment)>,
     latest: Mutex<Pids>,
 }

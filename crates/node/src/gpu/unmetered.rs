@@ -37,8 +37,8 @@ impl fmt::Display for Unmetered {
     }
 }
 
-/// Their energy is counted only by a meter of the whole node, and no job holds them. This touches no GPU:
-/// a meter that exists and fails says so itself.
+/// Their energy is counted only by a meter of the whole node, and no job holds them. This touches no GPU,
+/// so a GPU whose meter is failing is not listed.
 pub fn unmetered(root: &Path) -> Vec<Unmetered> {
     let apus = amd::cards(root).into_iter().filter(amd::is_apu);
     let intel = intel::cards(root).into_iter().filter(|card| intel::Counter::of(card).is_some());

@@ -1,7 +1,8 @@
 //! IBM and Lenovo Active Energy Manager, version 2: 64-bit counters of millijoules.
 
+use sjoule_energy::Energy;
+
 use super::{Error, Request, field};
-use crate::energy::Energy;
 
 /// The IANA numbers under which the commands are offered: Lenovo's, then IBM's.
 pub const IDS: [[u8; 3]; 2] = [[0x66, 0x4A, 0x00], [0x4D, 0x4F, 0x00]];

@@ -1,23 +1,21 @@
-//! The node's BMC: single requests for readings, and repeated ones where an answer decides something.
+//! The node's BMC: single requests for readings, and requests with retries for probes.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::thread;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use sjoule_energy::Moment;
 
 use super::driver::{Driver, Transport, USUAL_DEVICES, Wait};
-use super::sdr::Walk;
 use super::timeouts::Timeouts;
 use super::{Error, Request, field};
-use crate::energy::Moment;
 use crate::os;
 
 /// Lenovo's own tools try a timed-out request three times, this far apart.
 const TRIES: usize = 3;
 const PAUSE: Duration = Duration::from_millis(100);
-/// A reply that takes this long is not asked for twice.
+/// A refusal that takes this long is believed at once.
 const SLOW: Duration = Duration::from_secs(1);
 /// The driver itself gives these codes for a BMC that did not answer.
 const NO_ANSWER: [u8; 2] = [0xC3, 0xFF];
@@ -27,10 +25,8 @@ pub struct Bmc {
     /// `EnergyIPMITimeout`.
     limit: Duration,
     timeouts: Mutex<Timeouts>,
-    /// When the BMC gave its last reply, if that was a proper one.
+    /// The time of the last reply, if that was a success or a refusal.
     answered_at: Mutex<Option<Moment>>,
-    /// What has been read of the sensor data repository, by type of record.
-    pub(super) walks: Mutex<BTreeMap<u8, Walk>>,
 }
 
 impl Bmc {
@@ -47,7 +43,6 @@ impl Bmc {
             limit: Duration::from_secs(10),
             timeouts: Mutex::default(),
             answered_at: Mutex::default(),
-            walks: Mutex::default(),
         }
     }
 
@@ -56,17 +51,17 @@ impl Bmc {
         self.exchange(&mut **self.transport.lock(), request, self.limit)
     }
 
-    /// Like [`ask`](Self::ask), but one bad reply is not believed. For requests that come in a series,
+    /// Like [`ask`](Self::ask), but it asks again after a bad reply. Use it in a series of requests,
     /// where one failure would waste the others.
-    pub fn insist<T>(
+    pub fn ask_with_retries<T>(
         &self,
         request: &Request,
         mut decode: impl FnMut(&[u8]) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        self.confirm(|left| decode(&self.exchange(&mut **self.transport.lock(), request, left)?))
+        self.retry(|left| decode(&self.exchange(&mut **self.transport.lock(), request, left)?))
     }
 
-    /// Like [`insist`](Self::insist), for a request that the BMC may not know and may never answer. It
+    /// Like [`ask_with_retries`](Self::ask_with_retries), for a request that the BMC may not know and may never answer. It
     /// waits on a descriptor of its own, so that the meter that works is not held up.
     pub fn probe<T>(
         &self,
@@ -79,12 +74,13 @@ impl Bmc {
             None => self.exchange(&mut **self.transport.lock(), request, left),
         };
         let (began, mut ignored) = (os::now(), 0);
-        self.confirm(|left| {
+        self.retry(|left| {
             let asked = os::now();
             let reply = exchange(request, left);
             let took = os::now().since(asked);
             let is_silence = matches!(reply, Err(Error::Timeout(_)))
                 || (matches!(reply, Err(Error::Code(code)) if NO_ANSWER.contains(&code)) && took >= SLOW);
+            // If the BMC answers another command meanwhile, it works and ignores this one.
             if is_silence && request.target.bridge.is_none() {
                 ignored += usize::from(exchange(&device_id_request(), left.saturating_sub(took)).is_ok());
                 if ignored == TRIES || (ignored > 1 && os::now().since(began) > self.limit / 2) {
@@ -95,13 +91,13 @@ impl Bmc {
         })
     }
 
-    /// Shows that the BMC answers. If `makers` lists any IANA numbers, it must be one of theirs.
+    /// Checks that the BMC answers, and that its maker's IANA number is in `makers`, unless that is empty.
     pub fn identify(&self, makers: &[u32]) -> Result<(), Error> {
-        // Probes come one after the other, and on a slow BMC each request counts.
+        // If it has just answered the probe before, save the request: a BMC can be slow.
         if makers.is_empty() && self.answered_at.lock().is_some_and(|at| os::now().since(at) < PAUSE) {
             return Ok(());
         }
-        self.insist(&device_id_request(), |reply| {
+        self.ask_with_retries(&device_id_request(), |reply| {
             let [low, middle, high] = field(reply, 6)?;
             let maker = u32::from_le_bytes([low, middle, high & 0x0F, 0]);
             if makers.is_empty() || makers.contains(&maker) { Ok(()) } else { Err(Error::OtherMaker(maker)) }
@@ -113,7 +109,7 @@ impl Bmc {
     }
 
     /// Repeats `attempt`, which is given the time that is left, until it succeeds or its error is certain.
-    fn confirm<T>(&self, mut attempt: impl FnMut(Duration) -> Result<T, Error>) -> Result<T, Error> {
+    fn retry<T>(&self, mut attempt: impl FnMut(Duration) -> Result<T, Error>) -> Result<T, Error> {
         let (deadline, mut errors) = (os::now() + self.limit, Vec::<Error>::new());
         while errors.is_empty() || (errors.len() < TRIES && os::now() + PAUSE < deadline) {
             let asked = os::now();
@@ -124,7 +120,7 @@ impl Bmc {
             let is_certain = match error {
                 Error::NoDevice(_) | Error::Open { .. } | Error::Ignored => true,
                 Error::Timeout(_) | Error::Driver(_) | Error::Damaged => false,
-                _ if error.is_passing() => {
+                _ if error.is_temporary() => {
                     thread::sleep(PAUSE);
                     false
                 }

@@ -1,7 +1,8 @@
 //! DCMI's Get Power Reading, which most BMCs have.
 
+use sjoule_energy::Power;
+
 use super::{Error, Request, field, watts_at};
-use crate::energy::Power;
 
 const GROUP: u8 = 0xDC;
 const MEASURING: u8 = 0x40;

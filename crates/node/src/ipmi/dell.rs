@@ -1,7 +1,8 @@
 //! Dell iDRAC: watts, and a counter of whole watt-hours.
 
+use sjoule_energy::{Energy, Odometer, Power};
+
 use super::{Error, Request, u32_at, watts_at};
-use crate::energy::{Energy, Odometer, Power};
 
 pub const MAKERS: &[u32] = &[674];
 

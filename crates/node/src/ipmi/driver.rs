@@ -7,9 +7,9 @@ use std::time::Duration;
 use ipmi_rs::connection::{
     self, Address, Channel, IpmiConnection, LogicalUnit, Message, NetFn, RequestTargetAddress,
 };
+use sjoule_energy::Moment;
 
 use super::{Error, Request};
-use crate::energy::Moment;
 
 /// Where udev puts the driver's first interface, depending on the distribution.
 pub const USUAL_DEVICES: [&str; 3] = ["/dev/ipmi0", "/dev/ipmi/0", "/dev/ipmidev/0"];
@@ -24,19 +24,26 @@ pub trait Transport: Send {
     /// Sets the wait for the next reply.
     fn set_wait(&mut self, _wait: Wait) {}
 
-    /// Another way to the same BMC, on which a request can wait without holding up this one's.
+    /// A second connection to the same BMC. A request that waits on it does not delay those on this one.
     fn duplicate(&self) -> Option<Box<dyn Transport>> {
         None
     }
 
-    /// Lets go of the device until the next request.
+    /// Closes the device until the next request.
     fn close(&mut self) {}
 }
 
+impl<F: FnMut(&Request) -> Result<(u8, Vec<u8>), Error> + Send> Transport for F {
+    fn exchange(&mut self, request: &Request) -> Result<(u8, Vec<u8>), Error> {
+        self(request)
+    }
+}
+
+/// How long to wait for a reply.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Wait {
     usual: Duration,
-    /// Applies once the reply to an earlier request has come: the BMC is slow then, and not silent.
+    /// Replaces `usual` when a late reply to an earlier request comes, which shows that the BMC is only slow.
     longest: Duration,
 }
 

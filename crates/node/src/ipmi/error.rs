@@ -4,7 +4,7 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::energy::Fault;
+use sjoule_energy::Fault;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -40,16 +40,16 @@ impl Error {
     /// Whether the BMC is saying that it does not have, or will not give, what was asked for.
     pub fn is_refusal(&self) -> bool {
         matches!(self, Self::Ignored | Self::OtherMaker(_))
-            || matches!(self, Self::Code(code) if !self.is_passing() && *code != 0xFF)
+            || matches!(self, Self::Code(code) if !self.is_temporary() && *code != 0xFF)
     }
 
-    /// Whether the BMC has given its answer, be it a refusal or useless, so that waiting will not help.
+    /// Whether the BMC has answered, with a refusal or with useless data. Waiting will not help then.
     pub fn is_reply(&self) -> bool {
         self.is_refusal() || matches!(self, Self::Length(_) | Self::Nonsense(_))
     }
 
     /// Whether the BMC is saying that it cannot answer just now.
-    pub fn is_passing(&self) -> bool {
+    pub fn is_temporary(&self) -> bool {
         matches!(self, Self::Code(0xC0 | 0xC3 | 0xC4 | 0xCE | 0xD0..=0xD2))
     }
 }

@@ -1,25 +1,25 @@
 //! Talks to the BMC through the kernel's IPMI driver. Each command family has a pure codec beside this file.
 #![forbid(unsafe_code)]
 
-pub mod aem;
+pub(crate) mod aem;
 mod bmc;
-#[cfg(feature = "cli")]
 pub mod chassis;
-pub mod dcmi;
-pub mod dell;
+pub(crate) mod dcmi;
+pub(crate) mod dell;
 mod driver;
 mod error;
-pub mod nm;
-pub mod sdr;
+pub(crate) mod nm;
+pub(crate) mod repository;
+pub(crate) mod sdr;
+#[cfg(test)]
+pub mod testing;
 mod timeouts;
-pub mod xcc;
+pub(crate) mod xcc;
 
 pub use bmc::Bmc;
-#[cfg(any(test, feature = "cli", feature = "internals"))]
-pub use driver::Transport;
-#[cfg(feature = "cli")]
-pub use driver::USUAL_DEVICES;
-pub use error::{Error, RESET};
+pub use driver::{Transport, USUAL_DEVICES};
+pub use error::Error;
+pub(crate) use error::RESET;
 
 /// Who a request is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,11 +60,11 @@ fn u32_at(reply: &[u8], offset: usize) -> Result<u32, Error> {
     field(reply, offset).map(u32::from_le_bytes)
 }
 
-/// The watts in the 16 bits at `offset`. All ones is how a BMC says that it has none.
-fn watts_at(reply: &[u8], offset: usize) -> Result<crate::energy::Power, Error> {
+/// The watts in the 16 bits at `offset`. A BMC that has no reading sets all bits.
+fn watts_at(reply: &[u8], offset: usize) -> Result<sjoule_energy::Power, Error> {
     match u16_at(reply, offset)? {
         u16::MAX => Err(Error::Nonsense("all ones")),
-        watts => Ok(crate::energy::Power::from_whole(watts.into())),
+        watts => Ok(sjoule_energy::Power::from_whole(watts.into())),
     }
 }
 

@@ -1,7 +1,8 @@
 //! Intel Node Manager, which the BMC bridges to the chipset's management engine.
 
+use sjoule_energy::Power;
+
 use super::{Error, Request, Target, field, watts_at};
-use crate::energy::Power;
 
 const INTEL: [u8; 3] = [0x57, 0x01, 0x00];
 const MEASURING: u8 = 0x40;

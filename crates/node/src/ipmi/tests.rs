@@ -1,19 +1,20 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
+use sjoule_energy::testing::{seeded, watts};
+use sjoule_energy::{Energy, Power, Value};
 
 use super::sdr::Sensor;
+use super::testing::{sdr_record, xcc_counter, xcc_watts};
 use super::*;
-use crate::energy::{Energy, Power, Value};
-use crate::testing::{bmc, sdr_record, seeded, watts, xcc_counter, xcc_watts};
 
 #[test]
-fn xcc_watts_are_the_sum_over_the_count_and_no_count_is_no_sample() {
+fn xcc_watts_are_the_sum_over_the_count_and_a_count_of_0_is_an_error() {
     assert_eq!(xcc::decode_energy(&xcc_watts(100, 35_000)).unwrap(), Value::watts(watts(350)));
     assert!(matches!(xcc::decode_energy(&xcc_watts(0, 35_000)), Err(Error::Nonsense("no samples"))));
 }
 
 #[test]
-fn xcc_zeros_ones_and_short_replies_are_no_measurement() {
+fn xcc_zeros_ones_and_short_replies_are_errors() {
     for reply in [&[0; 14][..], &[0xFF; 14], &[0xFF; 38], &[1, 2], &[1; 20]] {
         assert!(xcc::decode_energy(reply).is_err(), "{reply:?}");
     }
@@ -33,7 +34,7 @@ fn dcmi_lists_its_periods_in_mixed_units() {
 #[test]
 fn an_error_names_the_completion_code() {
     assert!(
-        crate::energy::Fault::from(Error::Code(0xC0))
+        sjoule_energy::Fault::from(Error::Code(0xC0))
             .to_string()
             .starts_with("the BMC is busy (completion code 0xC0); ")
     );
@@ -43,8 +44,8 @@ fn an_error_names_the_completion_code() {
 fn a_busy_bmc_is_asked_three_times() {
     for (busy, answered) in [(2, true), (3, false)] {
         let mut codes = std::iter::repeat_n(0xC0, busy).chain([0]);
-        let bmc = bmc(move |_| (codes.next().unwrap(), vec![]));
-        assert_eq!(bmc.insist(&Request::new(6, 1, &[]), |_| Ok(())).is_ok(), answered);
+        let bmc = Bmc::over(move |_: &Request| Ok((codes.next().unwrap(), vec![])));
+        assert_eq!(bmc.ask_with_retries(&Request::new(6, 1, &[]), |_| Ok(())).is_ok(), answered);
     }
 }
 
@@ -80,7 +81,7 @@ proptest! {
     }
 
     #[test]
-    fn watts_are_read_from_a_whole_reply_and_from_no_part_of_one(power in 0..u16::MAX, cut in 1..18usize) {
+    fn watts_are_read_only_from_a_complete_reply(power in 0..u16::MAX, cut in 1..18usize) {
         let [low, high] = power.to_le_bytes();
         let expected = Some(watts(power.into()));
         let dcmi = [&[0xDC, low, high][..], &[9; 14], &[0x40]].concat();

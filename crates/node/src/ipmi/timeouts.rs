@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::energy::Moment;
+use sjoule_energy::Moment;
 
 const SHORTEST: Duration = Duration::from_secs(1);
 /// For a controller behind the BMC that has never answered. The kernel would keep trying for 10 s.
 const UNKNOWN_BRIDGE: Duration = Duration::from_millis(500);
-/// Such a controller is left alone for this long after two timeouts.
+/// Such a controller gets no request for this long after two timeouts.
 const ABSENT_FOR: Duration = Duration::from_secs(600);
 
 /// The address and channel of a controller behind the BMC; `None` for the BMC itself.
@@ -64,12 +64,12 @@ mod tests {
     use std::io;
 
     use proptest::prelude::*;
+    use sjoule_energy::testing::{at, seeded};
 
     use super::super::driver::{POLL, Wait, await_reply};
     use super::*;
-    use crate::testing::{at, seeded};
 
-    /// Asks a BMC that serves one request at a time, each at once after the last. A latency of `None`
+    /// Asks a BMC that serves one request at a time, with no pause between requests. A latency of `None`
     /// loses the reply. Gives the seconds that each request took, as an error if it timed out.
     fn simulate(latencies: impl IntoIterator<Item = Option<f64>>) -> Vec<Result<f64, f64>> {
         let (mut timeouts, clock) = (Timeouts::default(), Cell::new(at(0.0)));
@@ -103,7 +103,7 @@ mod tests {
     }
 
     #[test]
-    fn a_lost_reply_costs_a_second_and_a_silent_bmc_is_given_ever_longer() {
+    fn a_lost_reply_costs_a_second_and_a_silent_bmc_gets_longer_timeouts() {
         let quick = Some(0.01);
         let took = simulate([quick, None, quick, None, None, None, None, None, quick, None]);
         let lost: Vec<_> = took.iter().filter_map(|took| took.err()).collect();
@@ -141,7 +141,7 @@ mod tests {
         }
 
         #[test]
-        fn any_bmc_that_answers_within_the_limit_comes_to_work(slow in 3.4..8.0f64) {
+        fn any_bmc_that_answers_within_the_limit_works_in_the_end(slow in 3.4..8.0f64) {
             let took = simulate([Some(slow); 30]);
             prop_assert!(took[20..].iter().all(Result::is_ok), "{took:?}");
         }

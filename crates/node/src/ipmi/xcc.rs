@@ -1,7 +1,8 @@
 //! Lenovo XClarity Controller: an energy counter, or watts on later models.
 
+use sjoule_energy::{Counter, Energy, Power, Value, Wrap};
+
 use super::{Error, Request, u16_at, u32_at, watts_at};
-use crate::energy::{Counter, Energy, Power, Value, Wrap};
 
 /// Lenovo, and IBM's two numbers.
 pub const MAKERS: &[u32] = &[19046, 20301, 2];
@@ -20,7 +21,7 @@ pub fn decode_energy(reply: &[u8]) -> Result<Value, Error> {
     let amount = u64::from(whole) * 1000 + u64::from(thousandths);
     match reply.len() {
         14 | 38 if whole == u32::MAX && thousandths == u16::MAX => Err(Error::Nonsense("all ones")),
-        // Close to the end of the range, zeros would pass for a wrap.
+        // Close to the end of the range, zeros would look like a wrap.
         14 if amount == 0 => Err(Error::Nonsense("zeros")),
         14 => {
             let wrap = Wrap { range: Energy::from_whole(1 << 32), ceiling: None };

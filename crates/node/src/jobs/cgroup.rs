@@ -4,18 +4,20 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::read;
-use crate::energy::Fraction;
+use sjoule_energy::Fraction;
 
-/// Slurm sets a job's CPUs just after it makes the cgroup, and changes them only to resize the job.
-const FIRST_LOOKS: u32 = 3;
-const LOOK_EVERY: u32 = 64;
+use super::read;
+use crate::sysfs::Attribute;
+
+/// A job's CPUs are read in each of this many first surveys, and then once in as many. Slurm sets them after it has made
+/// the cgroup, which can take seconds on a busy node. It changes them only to resize the job.
+const CPUS_EVERY: u32 = 64;
 
 pub struct JobCgroup {
     /// Below the root of each hierarchy.
     pub path: String,
     is_v2: bool,
-    usage_file: PathBuf,
+    usage_file: Attribute,
     cpus_file: PathBuf,
     used: Option<Duration>,
     cpus: Option<Fraction>,
@@ -38,12 +40,20 @@ impl JobCgroup {
                 mounts.join("cpuset").join(&path).join("cpuset.cpus"),
             )
         };
-        Self { path, is_v2, usage_file, cpus_file, used: None, cpus: None, surveys: 0 }
+        Self {
+            path,
+            is_v2,
+            usage_file: Attribute::new(usage_file),
+            cpus_file,
+            used: None,
+            cpus: None,
+            surveys: 0,
+        }
     }
 
     /// The job's part of the CPUs, and its CPU time since the last survey if both could be read.
     pub fn survey(&mut self, root: &Path) -> (Option<Fraction>, Option<Duration>) {
-        if self.surveys < FIRST_LOOKS || self.surveys % LOOK_EVERY == 0 {
+        if self.surveys < CPUS_EVERY || self.surveys % CPUS_EVERY == 0 {
             let cpus = |path: &Path| count_cpus(&read(path)?);
             let allocation = || {
                 Some(Fraction::new(
@@ -54,7 +64,10 @@ impl JobCgroup {
             self.cpus = allocation().or(self.cpus);
         }
         self.surveys = self.surveys.wrapping_add(1);
-        let used = read(&self.usage_file).and_then(|text| match self.is_v2 {
+        // `usage_usec` is the first line of cpu.stat.
+        let mut buffer = [0; 128];
+        let text = self.usage_file.bytes(&mut buffer).ok().and_then(|bytes| std::str::from_utf8(bytes).ok());
+        let used = text.and_then(|text| match self.is_v2 {
             true => text
                 .lines()
                 .find_map(|line| line.strip_prefix("usage_usec ")?.parse().ok())

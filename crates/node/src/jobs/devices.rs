@@ -6,11 +6,11 @@ use std::path::Path;
 
 use nix::libc;
 use nix::unistd::{AccessFlags, access};
+use sjoule_energy::GpuDevice;
 
 use super::{cgroup, read};
-use crate::energy::GpuDevice;
 use crate::gpu::amd::kfd;
-use crate::sysfs;
+use crate::{logging, sysfs};
 
 /// The GPUs that this process may open, or none if its job's devices are not constrained.
 ///
@@ -19,7 +19,13 @@ pub fn held_gpus(root: &Path) -> Vec<GpuDevice> {
     let may_open = |path: &Path| access(path, AccessFlags::R_OK | AccessFlags::W_OK).is_ok();
     // The constraint is looked for first. One that came after the files were tried would give the job every GPU.
     let gpus = held(root, is_constrained(root, has_device_filter), may_open);
-    log::debug!("ConstrainDevices gives the job the GPUs {:?}", Vec::from_iter(gpus.iter().map(|gpu| gpu.0)));
+    logging::write(
+        log::Level::Debug,
+        format_args!(
+            "ConstrainDevices gives the job the GPUs {:?}",
+            Vec::from_iter(gpus.iter().map(|gpu| gpu.0))
+        ),
+    );
     gpus
 }
 

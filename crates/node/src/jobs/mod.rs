@@ -11,11 +11,12 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use sjoule_energy::{GpuDevice, JobId, JobUse, Ledger};
+
 use self::cgroup::JobCgroup;
 use self::tree::Tree;
-use crate::energy::{GpuDevice, JobId, JobUse, Ledger};
 
-/// Whom to survey.
+/// The jobs to survey.
 pub struct RunningJobs {
     /// The slurmstepds of each job.
     pub steps: BTreeMap<JobId, Vec<u32>>,
@@ -70,7 +71,7 @@ impl Surveyor {
         let by_step =
             self.tree.survey(&self.root, by_tree.iter().flat_map(|(_, steps)| *steps).copied().collect());
         for (index, steps) in by_tree {
-            // A slurmstepd that has just gone is no reason to distrust the others.
+            // A slurmstepd that has just ended counts as zero, so that the job's other steps still count.
             let times = steps
                 .iter()
                 .filter_map(|pid| by_step.as_ref().map(|times| times.get(pid).copied().unwrap_or_default()));

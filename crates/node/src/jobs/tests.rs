@@ -1,9 +1,9 @@
 use std::path::Path;
 
+use sjoule_energy::Fraction;
 use tempfile::tempdir;
 
 use super::*;
-use crate::energy::Fraction;
 use crate::testing::put;
 
 /// Jobs 1 and 2, whose slurmstepds are processes 10 and 20.
@@ -49,6 +49,19 @@ fn cgroup_v2_gives_cpu_time_allocation_and_the_owner_of_a_process() {
     assert_eq!(milliseconds(&uses), [Some(1000), Some(2000)]);
     assert_eq!((uses[0].cpus, uses[1].cpus), (Some(Fraction::new(1, 2)), None));
     assert_eq!((&uses[0].gpus[..], &uses[1].gpus[..]), (&[][..], &[GpuDevice(3)][..]));
+}
+
+#[test]
+fn an_allocation_that_slurm_sets_late_is_seen_at_once() {
+    let root = tempdir().unwrap();
+    let root = root.path();
+    put(root, "sys/devices/system/cpu/online", "0-3");
+    put(root, "proc/10/cgroup", "0::/job_1/step_0/slurm");
+    put(root, "sys/fs/cgroup/job_1/cpuset.cpus", "");
+    let mut surveyor = Surveyor::new(root.into());
+    assert!((0..10).all(|_| surveyor.survey(&running(&[]))[0].cpus.is_none()));
+    put(root, "sys/fs/cgroup/job_1/cpuset.cpus", "0-1");
+    assert_eq!(surveyor.survey(&running(&[]))[0].cpus, Some(Fraction::new(1, 2)));
 }
 
 #[test]

@@ -6,8 +6,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::time::Duration;
 
+use sjoule_energy::Moment;
+
 use super::read;
-use crate::energy::Moment;
 
 /// The unit of times in `/proc`, on every architecture that Slurm runs on.
 const TICK: Duration = Duration::from_millis(10);

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use sjoule_energy::{Fault, Reading, Value};
+
 use super::{Hardware, Meter, Opened};
-use crate::energy::{Fault, Reading, Value};
 use crate::ipmi::{Bmc, Error, aem};
 
 struct Aem {
@@ -14,7 +15,7 @@ struct Aem {
 }
 
 pub fn open(hardware: &Hardware) -> Opened {
-    let bmc = hardware.greet_bmc(&[])?;
+    let bmc = hardware.working_bmc(&[])?;
     let mut reason = Fault::unsupported("the BMC has no Active Energy Manager");
     for id in aem::IDS {
         let find = |reply: &[u8]| aem::decode_find(id, reply)?.ok_or(Error::Nonsense("no instance"));

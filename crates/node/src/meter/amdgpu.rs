@@ -2,16 +2,19 @@
 
 use std::sync::Arc;
 
+use sjoule_energy::{Attribution, Coverage, Fault, GpuDevice, Part, Power, Reading, Sample, Value};
+
 use super::{Gpus, Hardware, Meter};
-use crate::energy::{Attribution, Coverage, Fault, GpuDevice, Part, Power, Reading, Sample, Value};
 use crate::gpu::amd::{self, Sensor, kfd};
 use crate::gpu::{Card, ProcessList};
 
 struct AmdGpu {
     card: Card,
     device: Option<GpuDevice>,
-    /// One for each die of its board.
+    /// One for each die of its board. Only one of them has the board's figure.
     sensors: Vec<Sensor>,
+    /// Which of those dies it is.
+    die: usize,
     processes: Option<Arc<ProcessList>>,
 }
 
@@ -20,9 +23,9 @@ pub fn find(hardware: &Hardware) -> Result<Gpus, Fault> {
     let processes = shares.then(|| Arc::new(kfd::processes(&hardware.root)));
     let mut gpus = Gpus::new();
     for dies in amd::boards(&hardware.root) {
-        for card in &dies {
+        for (die, card) in dies.iter().enumerate() {
             let sensors = dies.iter().cloned().map(Sensor::new).collect();
-            let gpu = AmdGpu { card: card.clone(), device: None, sensors, processes: processes.clone() };
+            let gpu = AmdGpu { card: card.clone(), device: None, sensors, die, processes: processes.clone() };
             gpus.push((card.name.clone(), Box::new(gpu)));
         }
     }
@@ -60,7 +63,7 @@ impl Meter for AmdGpu {
         self.device = self.device.or_else(|| self.card.render_node());
         let sample = Sample::counted(&self.card.key, Part::Gpu(self.card.name.clone()), Ok(value));
         Ok(Reading {
-            busy: Sensor::is_busy(&self.card),
+            busy: self.sensors[self.die].is_busy(),
             pids: self.processes.as_ref().map(|list| list.on(self.device)).unwrap_or_default(),
             warning: self.sensors.iter_mut().find_map(Sensor::take_warning),
             ..Reading::new(Coverage::Gpu(self.device), vec![sample])

@@ -1,8 +1,9 @@
 //! HPE Cray's power management counters.
 
-use super::sysfs::{self, Attribute};
+use sjoule_energy::{Coverage, Energy, Fault, Part, Reading, Sample, Value};
+
 use super::{Hardware, Meter, Opened};
-use crate::energy::{Coverage, Energy, Fault, Part, Reading, Sample, Value};
+use crate::sysfs::{self, Attribute};
 
 struct Cray {
     node: Attribute,

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use sjoule_energy::{Fault, Power, Reading, Value};
+
 use super::sdr::Sensors;
 use super::{Hardware, Meter, Opened, not_zero};
 use crate::config::NodeSensors;
-use crate::energy::{Fault, Power, Reading, Value};
 use crate::ipmi::{Bmc, Error, dcmi};
 
 const SWITCHED_OFF: &str = "DCMI power reading is switched off in the BMC, or not wired up";
@@ -18,7 +19,7 @@ struct Dcmi {
 }
 
 pub fn open(hardware: &Hardware) -> Opened {
-    let bmc = hardware.greet_bmc(&[])?;
+    let bmc = hardware.working_bmc(&[])?;
     let sensors = hardware.settings.sensors.as_ref();
     let mut period = None;
     if sensors.is_some_and(|sensors| sensors.node == NodeSensors::DcmiEnhanced) {

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use sjoule_energy::{Fault, Reading, Value};
+
 use super::{Hardware, Meter, Opened, not_zero};
-use crate::energy::{Fault, Reading, Value};
 use crate::ipmi::{Bmc, dell};
 
-/// The watt-hours are read with every so many readings, and with the first after a gap.
+/// The watt-hours are read once in this many readings, and with the first reading after a failure.
 const ODOMETER_EVERY: u32 = 30;
 
 struct Dell {
@@ -16,7 +17,7 @@ struct Dell {
 }
 
 pub fn open(hardware: &Hardware) -> Opened {
-    let bmc = hardware.greet_bmc(dell::MAKERS)?;
+    let bmc = hardware.working_bmc(dell::MAKERS)?;
     bmc.probe(&dell::power_request(), dell::decode_power)?;
     Ok(Box::new(Dell { bmc, streak: 0 }))
 }

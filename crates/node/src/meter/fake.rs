@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use sjoule_energy::{Fault, Moment, Power, Reading, Value};
+
 use super::{Hardware, Meter, Opened};
-use crate::energy::{Fault, Moment, Power, Reading, Value};
 
 const LOW: Power = Power::from_whole(600);
 const EXTRA: Power = Power::from_whole(100);

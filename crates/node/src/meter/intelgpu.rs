@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use sjoule_energy::{Attribution, Coverage, Fault, GpuDevice, Part, Reading, Sample, Value};
+
 use super::{Gpus, Hardware, Meter};
-use crate::energy::{Attribution, Coverage, Fault, GpuDevice, Part, Reading, Sample, Value};
 use crate::gpu::intel::{self, Counter};
 use crate::gpu::{Card, ProcessList};
 

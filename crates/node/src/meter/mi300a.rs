@@ -1,7 +1,8 @@
 //! AMD's MI300A. Each socket has one figure for its CPU, its GPU and their memory, so it takes RAPL's place.
 
+use sjoule_energy::{Coverage, Fault, Part, Reading, Sample, Value};
+
 use super::{Hardware, Meter, Opened, not_zero};
-use crate::energy::{Coverage, Fault, Part, Reading, Sample, Value};
 use crate::gpu::amd::{self, Sensor};
 
 struct Mi300a {
@@ -14,7 +15,7 @@ pub fn open(hardware: &Hardware) -> Opened {
     if cards.is_empty() {
         return Err(Fault::absent("amdgpu shows no MI300A"));
     }
-    // Without one of the sockets, the total would be plausible and wrong.
+    // Without one of the sockets, the total would look right but be too low.
     if let Some(card) = cards.iter().find(|card| !Sensor::exists_on(card)) {
         let cause = format!("amdgpu has not brought up the MI300A at {}", card.key);
         return Err(Fault::failing(cause).with_remedy("look for amdgpu in `dmesg`"));

@@ -1,6 +1,7 @@
 //! The meters: a file for each, behind one trait.
 //!
-//! To add one, write its `open` and its [`Meter`], and give it a line in the list of [`SOURCES`].
+//! To add one, write its `open` and its [`Meter`], and give it a line in `config/sources.rs`. The compiler then asks
+//! for its line in [`Source::open`].
 #![forbid(unsafe_code)]
 
 mod aem;
@@ -15,24 +16,24 @@ mod mi300a;
 mod nm;
 mod nvidia;
 mod parts;
-#[cfg(any(feature = "cli", test))]
 mod probe;
 mod rapl;
 mod redfish;
 mod sdr;
+#[cfg(test)]
+pub mod testing;
 mod xcc;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use hwmon::{ampere, hsmp, powernv};
-#[cfg(feature = "cli")]
 pub use probe::{Probe, gpu_families, probe_all, source_groups};
+use sjoule_energy::{Fault, FaultKind, Power, Reading};
 
-use crate::config::Settings;
-use crate::energy::{Fault, FaultKind, Power, Reading};
+pub use crate::config::{Link, SOURCES, Source};
+use crate::config::{Settings, SourceId};
 use crate::ipmi::Bmc;
-use crate::sysfs;
+use crate::ipmi::repository::RecordCache;
 
 pub trait Meter: Send {
     /// Asks the hardware. This may block for any time, so it is called only on a thread of its own.
@@ -46,67 +47,32 @@ pub trait Meter: Send {
 
 pub type Opened = Result<Box<dyn Meter>, Fault>;
 
-/// A kind of meter that can give a node's total.
-pub struct Source {
-    pub name: &'static str,
-    pub link: Link,
-    /// Finds the hardware. It only reads, and what it opened is closed when the meter is dropped.
-    pub open: fn(&Hardware) -> Opened,
-}
-
 /// A meter on the network is never read more often than this.
 pub const NETWORK_PERIOD: std::time::Duration = std::time::Duration::from_secs(5);
 
-/// How a meter is reached.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Link {
-    /// Through the kernel's IPMI driver. All of these meters share one BMC.
-    Ipmi,
-    Kernel,
-    /// Read only every few seconds, never for a step's edge, and never by a step itself.
-    Network,
-}
-
-macro_rules! sources {
-    ($($module:ident: $link:ident,)*) => {
-        /// The node's meters, in the order in which `EnergySource=auto` tries them. It skips the fake one.
-        pub const SOURCES: &[Source] =
-            &[$(Source { name: stringify!($module), link: Link::$link, open: $module::open }),*];
-
-        /// What `EnergySource` may be, in words.
-        pub const ALLOWED_SOURCES: &str = concat!("auto, or a comma list of:", $(" ", stringify!($module)),*);
-    };
-}
-
-sources! {
-    xcc: Ipmi,
-    aem: Ipmi,
-    cray: Kernel,
-    dcmi: Ipmi,
-    nm: Ipmi,
-    dell: Ipmi,
-    sdr: Ipmi,
-    redfish: Network,
-    powernv: Kernel,
-    hwmon: Kernel,
-    mi300a: Kernel,
-    rapl: Kernel,
-    hsmp: Kernel,
-    ampere: Kernel,
-    fake: Kernel,
-}
-
 impl Source {
-    pub fn is_on_bmc(&self) -> bool {
-        self.link != Link::Kernel
+    /// Finds the hardware. It only reads, and what it opened is closed when the meter is dropped.
+    pub fn open(&self, hardware: &Hardware) -> Opened {
+        match self.id {
+            SourceId::Xcc => xcc::open(hardware),
+            SourceId::Aem => aem::open(hardware),
+            SourceId::Cray => cray::open(hardware),
+            SourceId::Dcmi => dcmi::open(hardware),
+            SourceId::NodeManager => nm::open(hardware),
+            SourceId::Dell => dell::open(hardware),
+            SourceId::Sdr => sdr::open(hardware),
+            SourceId::Redfish => redfish::open(hardware),
+            SourceId::PowerNv => hwmon::powernv::open(hardware),
+            SourceId::Hwmon => hwmon::open(hardware),
+            SourceId::Mi300a => mi300a::open(hardware),
+            SourceId::Rapl => rapl::open(hardware),
+            SourceId::Hsmp => hwmon::hsmp::open(hardware),
+            SourceId::Ampere => hwmon::ampere::open(hardware),
+            SourceId::Fake => fake::open(hardware),
+        }
     }
 
-    /// Whether it is a counter that moves every millisecond.
-    pub fn is_exact(&self) -> bool {
-        self.name == "rapl"
-    }
-
-    /// Whether `fault`, of this meter, shows that no BMC answers over IPMI. Its other meters need no probe then.
+    /// Whether this meter's `fault` shows that no BMC answers over IPMI. The other IPMI meters need no probe then.
     pub fn finds_no_bmc(&self, fault: &Fault) -> bool {
         self.link == Link::Ipmi
             && matches!(fault.kind, FaultKind::Absent | FaultKind::Unreachable | FaultKind::Denied)
@@ -145,8 +111,9 @@ pub struct Hardware {
     /// The folder that holds `dev`, `proc` and `sys`.
     pub root: PathBuf,
     pub bmc: Arc<Bmc>,
+    pub sdr_cache: Arc<RecordCache>,
     pub redfish: Arc<crate::redfish::Memory>,
-    /// Whether the meter is known to be a working counter, so that probing can skip its precautions.
+    /// Whether the meter is known to be a working counter, so that `open` need not test it.
     pub known_counter: bool,
 }
 
@@ -154,12 +121,19 @@ impl Hardware {
     /// This machine.
     pub fn new(settings: Settings) -> Self {
         let bmc = Arc::new(Bmc::new(settings.device.clone(), settings.timeout));
-        Self { settings, root: "/".into(), bmc, redfish: Arc::default(), known_counter: false }
+        Self {
+            settings,
+            root: "/".into(),
+            bmc,
+            sdr_cache: Arc::default(),
+            redfish: Arc::default(),
+            known_counter: false,
+        }
     }
 
-    /// The BMC, once it has shown that it answers. If `makers` lists any it must be one of theirs, unless the
-    /// site asked for this meter: an OEM command can mean something else to another maker's BMC.
-    fn greet_bmc(&self, makers: &[u32]) -> Result<Arc<Bmc>, Fault> {
+    /// The BMC, if it answers. An OEM command can mean something else to another maker's BMC, so its maker must be
+    /// in `makers`, unless that is empty or the site has named its meters.
+    fn working_bmc(&self, makers: &[u32]) -> Result<Arc<Bmc>, Fault> {
         let makers = if self.settings.names_meters() { &[] } else { makers };
         match (!self.known_counter).then(|| self.bmc.identify(makers)).transpose() {
             Err(error @ crate::ipmi::Error::OtherMaker(_)) => Err(error.into()),
@@ -173,7 +147,7 @@ impl Hardware {
     }
 }
 
-/// No running node draws nothing, so a meter that says so is not wired up, or not ready.
+/// A running node never draws 0 W, so a meter that says so is not wired up, or not ready.
 fn not_zero(power: Power) -> Result<Power, Fault> {
     if power == Power::ZERO {
         return Err(Fault::failing("it reads 0 W, so it measures nothing")
@@ -182,7 +156,5 @@ fn not_zero(power: Power) -> Result<Power, Fault> {
     Ok(power)
 }
 
-#[cfg(test)]
-mod gpu_tests;
 #[cfg(test)]
 mod tests;

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use sjoule_energy::{Fault, Part, Power, Reading, Sample, Value};
+
 use super::{Hardware, Meter, Opened, not_zero, parts};
-use crate::energy::{Fault, Part, Power, Reading, Sample, Value};
 use crate::ipmi::nm::{self, Domain};
 use crate::ipmi::{Bmc, Error, Target, sdr};
 
@@ -14,8 +15,8 @@ struct NodeManager {
 }
 
 pub fn open(hardware: &Hardware) -> Opened {
-    let bmc = hardware.greet_bmc(&[])?;
-    let (target, platform) = find(&bmc)?;
+    let bmc = hardware.working_bmc(&[])?;
+    let (target, platform) = find(hardware)?;
     let (mut details, mut inside) = (Vec::new(), Power::ZERO);
     for (domain, part) in [(Domain::Cpu, Part::Cpu), (Domain::Memory, Part::Memory)] {
         if let Ok(power) = probe(&bmc, target, domain) {
@@ -35,9 +36,9 @@ pub fn open(hardware: &Hardware) -> Opened {
 }
 
 /// Where Node Manager is, and what it says that the platform uses.
-fn find(bmc: &Bmc) -> Result<(Target, Power), Fault> {
+fn find(Hardware { bmc, sdr_cache, .. }: &Hardware) -> Result<(Target, Power), Fault> {
     let announced = std::iter::once_with(|| {
-        let records = sdr::records(bmc, sdr::OEM).ok()?;
+        let records = sdr_cache.records(bmc, sdr::OEM).ok()?;
         records.iter().find_map(|record| nm::decode_discovery(record))
     });
     let unusual = announced.flatten().filter(|target| !nm::USUAL_TARGETS.contains(target));

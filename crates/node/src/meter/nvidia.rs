@@ -3,16 +3,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Gpus, Hardware, Meter, sysfs};
-use crate::energy::{Attribution, Coverage, Energy, Fault, GpuDevice, Part, Power, Reading, Sample, Value};
-use crate::gpu::nvml::{self, Figure, Measurement, Nvml, Options};
+use sjoule_energy::{Attribution, Coverage, Energy, Fault, GpuDevice, Part, Power, Reading, Sample, Value};
 
-/// More than any node holds: a count beyond it is a driver's mistake, and each GPU gets a thread.
+use super::{Gpus, Hardware, Meter};
+use crate::gpu::nvml::{self, Figure, Measurement, Nvml, Options};
+use crate::sysfs;
+
+/// More than any node has. It limits the threads that a wrong count from the driver can start.
 const MOST_GPUS: u32 = 64;
 
 struct NvidiaGpu {
     nvml: Arc<Nvml>,
-    /// That of the NVML process that last answered.
+    /// The generation of the NVML process that last answered.
     generation: u64,
     index: u32,
     name: String,
@@ -53,7 +55,7 @@ impl Meter for NvidiaGpu {
     fn read(&mut self) -> Result<Reading, Fault> {
         let Measurement { uuid, minor, figure, busy, pids } =
             self.nvml.measure(self.index, self.options, self.timeout)?;
-        // The figure may be seconds younger than the request, since NVML had to start first.
+        // NVML had to start first, so the figure may have been taken seconds after the time that it would get.
         if std::mem::replace(&mut self.generation, self.nvml.generation()) != self.generation {
             return Err(Fault::failing("the NVML process had ended, and was started again"));
         }

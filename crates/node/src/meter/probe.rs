@@ -1,19 +1,20 @@
-//! Tries every meter once, for `sjoule probe`. The sampler does not use this: it keeps what it opens.
+//! Tries every meter once, for `sjoule probe`. The sampler has its own probes, since it keeps the meters open.
 
 use std::ops::Range;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use super::{GPU_FAMILIES, GpuFamily, Hardware, Link, Meter, SOURCES, Source};
+use sjoule_energy::{Fault, GpuPolicy, Ledger, Power, Reading, Status, Value};
+
+use super::{GPU_FAMILIES, GpuFamily, Hardware, Link, Meter, SOURCES, Source, parts};
 use crate::config::{FAKE, Settings};
-use crate::energy::{Fault, GpuPolicy, Ledger, Power, Reading, Status, Value};
 use crate::os;
 
 /// A counter may move only every 15 s.
 const TIME_TO_MOVE: Duration = Duration::from_secs(16);
 /// A counter's power is taken between two of its changes that are this far apart.
-const POWER_SPAN: Range<Duration> = Duration::from_millis(500)..Duration::from_millis(1500);
-/// For each request that a reading takes.
+const POWER_INTERVAL: Range<Duration> = Duration::from_millis(500)..Duration::from_millis(1500);
+/// The time between two readings, for each request that one takes.
 const PAUSE: Duration = Duration::from_millis(60);
 
 #[derive(Clone, Debug, PartialEq)]
@@ -37,9 +38,9 @@ impl Probe {
 }
 
 enum Progress {
-    Expect(Probe),
-    Done(Probe),
-    /// A family has given way to its GPUs.
+    /// Adds a meter to the list, or replaces the entry of that name.
+    Update(Probe),
+    /// This family's GPUs were found, and are listed in its place.
     Found(&'static str),
     /// A counter answers, and has not moved yet.
     Waiting,
@@ -64,9 +65,9 @@ pub fn gpu_families(settings: &Settings) -> &'static [GpuFamily] {
 pub fn probe_all(hardware: &Hardware) -> Vec<Probe> {
     let hardware = Arc::new(hardware.clone());
     let (groups, families) = (source_groups(&hardware.settings), gpu_families(&hardware.settings));
-    let mut probes: Vec<_> = groups.iter().flatten().map(|source| stuck(source.name, false)).collect();
+    let mut probes: Vec<_> = groups.iter().flatten().map(|source| unanswered(source.name, false)).collect();
     probes.sort_by_key(|probe| SOURCES.iter().position(|source| source.name == probe.name));
-    probes.extend(families.iter().map(|family| stuck(family.name, true)));
+    probes.extend(families.iter().map(|family| unanswered(family.name, true)));
 
     let (sender, progress) = mpsc::channel();
     for group in groups {
@@ -77,22 +78,22 @@ pub fn probe_all(hardware: &Hardware) -> Vec<Probe> {
     }
     drop(sender);
 
-    while let Ok(news) = progress.recv_timeout(hardware.settings.timeout + POWER_SPAN.end) {
+    while let Ok(news) = progress.recv_timeout(hardware.settings.timeout + POWER_INTERVAL.end) {
         match news {
             Progress::Waiting => {}
-            Progress::Expect(probe) => probes.push(probe),
             Progress::Found(family) => probes.retain(|probe| probe.name != family),
-            Progress::Done(done) => probes
-                .iter_mut()
-                .filter(|probe| probe.name == done.name)
-                .for_each(|probe| *probe = done.clone()),
+            Progress::Update(new) => match probes.iter_mut().find(|probe| probe.name == new.name) {
+                Some(probe) => *probe = new,
+                None => probes.push(new),
+            },
         }
     }
     probes.sort_by_key(|probe| probe.is_gpu.then(|| (probe.name.len(), probe.name.clone())));
     probes
 }
 
-fn stuck(name: &str, is_gpu: bool) -> Probe {
+/// What a meter is listed as until it has answered.
+fn unanswered(name: &str, is_gpu: bool) -> Probe {
     probed(name, is_gpu, Err(Fault::failing("it did not answer within EnergyIPMITimeout")))
 }
 
@@ -116,11 +117,11 @@ fn probe_in_turn(sources: &[&Source], hardware: &Hardware, sender: &Sender) {
     let mut no_device: Option<Fault> = None;
     for source in sources {
         let outcome = no_device.clone().map_or_else(
-            || try_out(&mut *(source.open)(hardware)?, &hardware.settings, pause(source), sender),
+            || test_meter(&mut *source.open(hardware)?, &hardware.settings, pause(source), sender),
             Err,
         );
         no_device = outcome.clone().err().filter(|fault| source.finds_no_bmc(fault));
-        let _ = sender.send(Progress::Done(probed(source.name, false, outcome)));
+        let _ = sender.send(Progress::Update(probed(source.name, false, outcome)));
     }
     if sources.iter().any(|source| source.link == Link::Ipmi) {
         hardware.bmc.close();
@@ -131,21 +132,21 @@ fn probe_family(family: &'static GpuFamily, hardware: &Arc<Hardware>, sender: &S
     let gpus = match (family.find)(hardware) {
         Ok(gpus) => gpus,
         Err(fault) => {
-            return drop(sender.send(Progress::Done(probed(family.name, true, Err(fault)))));
+            return drop(sender.send(Progress::Update(probed(family.name, true, Err(fault)))));
         }
     };
     let _ = sender.send(Progress::Found(family.name));
     for (name, mut gpu) in gpus {
-        let _ = sender.send(Progress::Expect(stuck(&name, true)));
+        let _ = sender.send(Progress::Update(unanswered(&name, true)));
         in_background(hardware, sender, move |hardware, sender| {
-            let outcome = try_out(&mut *gpu, &hardware.settings, PAUSE, sender);
-            let _ = sender.send(Progress::Done(probed(&name, true, outcome)));
+            let outcome = test_meter(&mut *gpu, &hardware.settings, PAUSE, sender);
+            let _ = sender.send(Progress::Update(probed(&name, true, outcome)));
         });
     }
 }
 
 /// A reading that the ledger would accept, and the meter's power. A counter must also move.
-fn try_out(
+fn test_meter(
     meter: &mut dyn Meter,
     settings: &Settings,
     pause: Duration,
@@ -161,7 +162,7 @@ fn try_out(
         return Ok((first, power));
     }
     let pause = pause * meter.requests();
-    // The first reading within `time` that differs from the one before it.
+    // The first reading that differs from the one before it, and comes within the range `time` from now.
     let mut next_change = |mut last: Reading, time: Range<Duration>| {
         let began = os::now();
         while os::now().since(began) + pause < time.end {
@@ -178,7 +179,7 @@ fn try_out(
     let moved = next_change(first, Duration::ZERO..TIME_TO_MOVE + pause)?;
     let (moved, _) =
         moved.ok_or_else(|| Fault::failing("its counter stands still, so it measures nothing"))?;
-    let later = next_change(moved.clone(), POWER_SPAN).ok().flatten();
+    let later = next_change(moved.clone(), POWER_INTERVAL).ok().flatten();
     let power = later.and_then(|(later, time)| power_between(&moved, &later, time));
     Ok((moved, power))
 }
@@ -186,12 +187,5 @@ fn try_out(
 /// `None` if a channel is missing, or a counter has wrapped.
 fn power_between(earlier: &Reading, later: &Reading, time: Duration) -> Option<Power> {
     let channels = earlier.samples.iter().zip(&later.samples).filter(|(_, sample)| sample.counted);
-    let powers = channels.map(|(earlier, later)| match (&earlier.value, &later.value) {
-        (_, Ok(Value::Watts(power, _))) => Some(*power),
-        (Ok(Value::Counter(earlier)), Ok(Value::Counter(later))) if later.energy >= earlier.energy => {
-            Some((later.energy - earlier.energy).per(time))
-        }
-        _ => None,
-    });
-    powers.sum()
+    channels.map(|(earlier, later)| parts::power_between(earlier, later, time)).sum()
 }

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use super::sysfs::{self, Attribute};
-use super::{Hardware, Meter, Opened};
-use crate::energy::{Counter, Coverage, Energy, Fault, FaultKind, Part, Power, Reading, Sample, Value, Wrap};
+use sjoule_energy::{Counter, Coverage, Energy, Fault, FaultKind, Part, Power, Reading, Sample, Value, Wrap};
 
-/// No socket draws this much. A zone's range is so small that at a whole node's limit, every reset would
-/// pass for a wrap.
+use super::{Hardware, Meter, Opened};
+use crate::sysfs::{self, Attribute};
+
+/// No socket draws this much. A zone's range is small, so with the whole node's limit every reset would look
+/// like a wrap.
 const ZONE_CEILING: Power = Power::from_whole(2500);
 
 struct Rapl {
@@ -28,14 +29,14 @@ struct Zone {
 pub fn open(hardware: &Hardware) -> Opened {
     let class = hardware.root.join("sys/class/powercap");
     let mut folders = BTreeMap::new();
-    collect(&class, 0, &mut folders);
+    find_zones(&class, 0, &mut folders);
     let names: BTreeMap<_, _> =
         folders.iter().filter_map(|(id, folder)| Some((&**id, sysfs::text(folder.join("name"))?))).collect();
 
     let mut rapl = Rapl { zones: Vec::new(), warning: None };
     for (&id, name) in &names {
         let parent = id.rsplit_once(':').and_then(|(parent, _)| names.get(parent));
-        // Cores and the uncore lie within their package, and psys covers more than it says.
+        // Cores and the uncore lie within their package, and what psys covers depends on the board.
         let (key, part) = match parent {
             None if name.starts_with("package-") => (name.clone(), Part::Cpu),
             _ if name == "dram" => (format!("{}/dram", parent.map_or(id, |package| package)), Part::Memory),
@@ -65,11 +66,11 @@ pub fn open(hardware: &Hardware) -> Opened {
 }
 
 /// Finds each zone once by its id, such as `intel-rapl:0:1`. They show both flat and nested.
-fn collect(folder: &Path, depth: u8, found: &mut BTreeMap<String, PathBuf>) {
+fn find_zones(folder: &Path, depth: u8, found: &mut BTreeMap<String, PathBuf>) {
     for name in sysfs::names(folder).into_iter().filter(|name| name.starts_with("intel-rapl")) {
         let path = folder.join(&name);
         if depth < 2 {
-            collect(&path, depth + 1, found);
+            find_zones(&path, depth + 1, found);
         }
         // The tilde sorts other control types after the MSR interface, which is the one to prefer.
         found.entry(name.replace("rapl-", "rapl~")).or_insert(path);
@@ -82,7 +83,7 @@ impl Rapl {
         let range = stated.map(Energy::from_micro);
         let mut zone = match Attribute::open(folder.join("energy_uj")) {
             Ok(counter) => Zone { key, part, range, counter },
-            // Without one of the packages, the total would be plausible and wrong.
+            // Without one of the packages, the total would look right but be too low.
             Err(fault) if part == Part::Cpu && fault.is_absence() => {
                 return Err(fault.with_kind(FaultKind::Failing));
             }

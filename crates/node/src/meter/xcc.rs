@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use sjoule_energy::{Coverage, Fault, Part, Power, Reading, Sample, Value};
+
 use super::{Hardware, Meter, Opened, not_zero};
-use crate::energy::{Coverage, Fault, Part, Power, Reading, Sample, Value};
 use crate::ipmi::{Bmc, Error, xcc};
 
-/// A node that gives watts is asked for its GPU tray again after so many readings. The tray may have been
+/// A node that gives watts is asked for its GPU tray again after this many readings. The tray may have been
 /// switched off, or the BMC still starting.
 const TRAY_EVERY: u32 = 60;
 
@@ -19,7 +20,7 @@ struct Xcc {
 }
 
 pub fn open(hardware: &Hardware) -> Opened {
-    let bmc = hardware.greet_bmc(xcc::MAKERS)?;
+    let bmc = hardware.working_bmc(xcc::MAKERS)?;
     let gpu_tray = !hardware.known_counter && has_gpu_tray(&bmc)?;
     if !hardware.known_counter && !gpu_tray {
         bmc.probe(&xcc::energy_request(), xcc::decode_energy)?;

@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use jiff::Timestamp;
+use sjoule_energy::{Attribution, Energy, JobPeriod, Moment, Period, PowerSpan, Status};
+
 use super::line::FORMAT;
-use super::{Components, Covers, GpuEntry, JobEntry, Line, MeterStatus, Time};
-use crate::energy::{Attribution, Energy, JobPeriod, Moment, Period, PowerSpan, Status};
+use super::{Components, Covers, GpuEntry, JobEntry, Line, MeterStatus, from_unix_millis};
 
 /// The seconds between the points of a timeline. An entry takes the first that gives few enough points.
 const INTERVALS: [u32; 5] = [1, 2, 5, 10, 60];
@@ -15,13 +17,13 @@ const MOST_POINTS: u32 = 45;
 pub struct BootTime(pub i64);
 
 impl BootTime {
-    /// From the two clocks at one instant.
-    pub fn of(moment: Moment, wall: Time) -> Self {
-        Self(wall.millis() - uptime_ms(moment) as i64)
+    /// `moment` and `wall` are the two clocks, read at the same instant.
+    pub fn of(moment: Moment, wall: Timestamp) -> Self {
+        Self(wall.as_millisecond() - uptime_ms(moment) as i64)
     }
 
-    pub fn time_of(self, moment: Moment) -> Time {
-        Time::from_millis(self.0.saturating_add_unsigned(uptime_ms(moment)))
+    pub fn time_of(self, moment: Moment) -> Timestamp {
+        from_unix_millis(self.0.saturating_add_unsigned(uptime_ms(moment)))
     }
 }
 
@@ -110,10 +112,10 @@ fn timeline(from: Moment, to: Moment, spans: &[PowerSpan]) -> (u32, Vec<u32>) {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use sjoule_energy::testing::{at, seeded, watts};
+    use sjoule_energy::{GpuUsage, JobUsage};
 
     use super::*;
-    use crate::energy::{GpuUsage, JobUsage};
-    use crate::testing::{at, seeded, watts};
 
     proptest! {
         #![proptest_config(seeded())]

@@ -1,10 +1,11 @@
 //! One line of a record file. This is a public format: fields may be added, and none may change.
 
-use std::ops::AddAssign;
+use std::ops::{AddAssign, Range};
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Span, Time};
+use super::unix_seconds;
 
 /// It changes only if a reader of this release would misread a line.
 pub const FORMAT: u32 = 1;
@@ -14,10 +15,12 @@ pub const FORMAT: u32 = 1;
 pub struct Line<Jobs = Vec<JobEntry>> {
     pub format: u32,
     pub node: String,
-    pub start: Time,
+    #[serde(with = "unix_seconds")]
+    pub start: Timestamp,
     /// `start` plus the time that passed on the monotonic clock.
-    pub end: Time,
-    /// With `uptime_ms`, it tells a clock that was set from a line that is missing or comes twice.
+    #[serde(with = "unix_seconds")]
+    pub end: Timestamp,
+    /// The start of the kernel's boot ID. With `uptime_ms`, it shows whether the wall clock was set.
     #[serde(default)]
     pub boot: String,
     /// The monotonic clock at `start`.
@@ -34,39 +37,19 @@ pub struct Line<Jobs = Vec<JobEntry>> {
     pub calibration: Option<f64>,
     pub joules: u64,
     pub estimated_joules: u64,
-    /// No job ran or, with shares, none was charged.
+    /// The part of `joules` in which no job ran or, with shares, that no job was charged.
     pub unallocated_joules: u64,
     pub jobs: Jobs,
 }
 
 impl<Jobs> Line<Jobs> {
-    pub fn span(&self) -> Span {
-        Span { start: self.start, end: self.end }
+    pub fn span(&self) -> Range<Timestamp> {
+        self.start..self.end
     }
 
-    /// Whether the node's energy is known, be it measured or estimated.
+    /// Whether the node's energy was measured or estimated. Otherwise it is unknown.
     pub fn is_metered(&self) -> bool {
         self.meter.is_some() || self.joules > 0
-    }
-
-    pub fn without_jobs(&self) -> Line<()> {
-        Line {
-            format: self.format,
-            node: self.node.clone(),
-            start: self.start,
-            end: self.end,
-            boot: self.boot.clone(),
-            uptime_ms: self.uptime_ms,
-            meter: self.meter.clone(),
-            covers: self.covers,
-            status: self.status,
-            attribution: self.attribution.clone(),
-            calibration: self.calibration,
-            joules: self.joules,
-            estimated_joules: self.estimated_joules,
-            unallocated_joules: self.unallocated_joules,
-            jobs: (),
-        }
     }
 }
 
@@ -77,7 +60,7 @@ pub enum Covers {
     Node,
     /// Only the processors, memory or GPUs that have meters of their own.
     Part,
-    /// A word of a later release.
+    /// A value that a later release has added.
     #[serde(other)]
     Unknown,
 }
@@ -87,7 +70,7 @@ pub enum Covers {
 pub enum MeterStatus {
     Ok,
     Failing,
-    /// A word of a later release.
+    /// A value that a later release has added.
     #[serde(other)]
     Unknown,
 }
@@ -97,8 +80,10 @@ pub enum MeterStatus {
 pub struct JobEntry {
     /// Slurm's own number, which sacct calls `JobIDRaw`.
     pub job: u32,
-    pub start: Time,
-    pub end: Time,
+    #[serde(with = "unix_seconds")]
+    pub start: Timestamp,
+    #[serde(with = "unix_seconds")]
+    pub end: Timestamp,
     /// Whether the job's last step on the node ended at `end`. Without an extern step, another may follow.
     #[serde(default)]
     pub ended: bool,
@@ -116,12 +101,12 @@ pub struct JobEntry {
 }
 
 impl JobEntry {
-    pub fn span(&self) -> Span {
-        Span { start: self.start, end: self.end }
+    pub fn span(&self) -> Range<Timestamp> {
+        self.start..self.end
     }
 }
 
-/// Joules that add up to the job's. One that nothing measures is left out, and its energy is in `other`.
+/// The parts of a job's joules. A part that has no meter is `None`, and its energy is in `other`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Components {
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -14,7 +14,7 @@ use super::files::Login;
 use super::tls::{self, TlsConnector};
 use crate::config::RedfishSettings;
 
-/// The largest that we have seen, Dell's `Power`, has 56 KB.
+/// The largest reply that we have seen, Dell's `Power`, has 56 KB.
 const LARGEST_REPLY: u64 = 1 << 20;
 const BUFFER: usize = 16 << 10;
 /// Well over the 30 s between readings of an empty node.
@@ -72,7 +72,7 @@ impl Client {
         Err(Error::reply(&path, "is redirected again and again"))
     }
 
-    /// It starts with a slash, so appending it to the URL cannot change the host.
+    /// The path in `link`. It starts with a slash, so appending it to the URL cannot change the host.
     pub fn path(&self, link: &str) -> Result<String, Error> {
         let path = link.strip_prefix(&self.url).map_or(link, |rest| rest.trim_start_matches(":443"));
         let path = path.split('#').next().unwrap_or_default().replace(' ', "%20");
@@ -93,7 +93,7 @@ impl Client {
             request = request.header("Authorization", header);
         }
         let mut response = request.call().map_err(|error| self.explain(path, error))?;
-        // Also an error's body is read, so that the connection can be kept.
+        // The body of an error is read too, so that the connection can be kept.
         let body = response.body_mut().with_config().limit(LARGEST_REPLY).read_to_vec();
         let location = response.headers().get("Location").and_then(|location| location.to_str().ok());
         match (response.status().as_u16(), location) {

@@ -1,4 +1,4 @@
-//! Finds the resource with the node's one figure. Figures are never added up: chassis lie within each other.
+//! Finds the one resource that has the node's figure. Figures are never added up, because one chassis can contain another.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -7,11 +7,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
 use super::listing::Listing;
+use super::resources::{CHASSIS, Resources, link, links, members, name};
 use super::{Error, figure};
-
-pub const CHASSIS: &str = "/redfish/v1/Chassis";
-const MOST_MEMBERS: usize = 1024;
-const MOST_PAGES: usize = 32;
+use crate::sysfs;
 
 /// Values of `ChassisType`. Any other may be a node.
 const PART_TYPES: [&str; 8] =
@@ -43,13 +41,6 @@ const ENERGY_SENSOR: &str = "ChassisVoltageRegulator0InputEnergy";
 /// The sensors that are known to cover a node: Cray EX's, the DGX H100's, and OpenBMC's.
 const NODE_SENSORS: [&str; 4] = [ENERGY_SENSOR, "PWR_SYSTEM", "power_total_power", "total_power"];
 
-pub trait Resources {
-    fn get(&mut self, link: &str) -> Result<Json, Error>;
-
-    /// Whether the search should pause, so that its caller gets an answer in time.
-    fn is_late(&self) -> bool;
-}
-
 /// How far an unfinished search has come.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -70,7 +61,7 @@ pub struct Identity {
 
 impl Identity {
     pub fn read(root: &Path) -> Self {
-        let text = |path| Some(std::fs::read_to_string(root.join(path)).ok()?.trim().to_owned());
+        let text = |path| sysfs::text(root.join(path));
         let location = text("etc/cray/xname").or_else(|| text("proc/cray_xname"));
         let number = location.and_then(|location| location.rsplit_once('n')?.1.parse::<u8>().ok());
         Self { uuid: text("sys/class/dmi/id/product_uuid"), chassis: number.map(|n| format!("Node{n}")) }
@@ -111,11 +102,11 @@ impl Chassis {
     }
 }
 
-/// What a chassis has to offer.
-enum Offer {
+/// The figures that a chassis has.
+enum Figures {
     /// The path of a resource with one figure for the whole chassis.
     One(String),
-    /// A resource that does not say which of its figures that is.
+    /// A resource with several figures, which does not say which is the whole chassis's.
     Several,
 }
 
@@ -125,14 +116,14 @@ impl Search {
         let mut service = Listing::new(service);
         let members = members(&mut service, CHASSIS)?;
         let (whole, is_any_missing) = self.whole_chassis(&mut service, &members)?;
-        // A board's figure is used only if no chassis around it can have had a better one.
+        // A mainboard's figure is used only if every chassis could be read, since a missing one may have a better figure.
         let boards = self.boards.iter().filter(|_| !is_any_missing);
         let chosen = choose(&mut service, &whole, boards, identity)?;
         *self = Self::default();
         let Some(path) = chosen else {
             let (first, rest): (Vec<_>, Vec<_>) =
                 members.iter().partition(|&link| whole.iter().any(|chassis| chassis.link == *link));
-            return Err(Error::Unclear(service.complaint(first.into_iter().chain(rest))));
+            return Err(Error::Unclear(service.explanation(first.into_iter().chain(rest))));
         };
         service.forbidden.iter().for_each(|error| log::info!("redfish: {error}; that is skipped"));
         Ok(path)
@@ -171,8 +162,8 @@ impl Search {
                 }
             }
         }
-        // Among blades, the one that is missing may be this node, and the one that is there its neighbour. And one that
-        // is forbidden may be the node, unless another is known to hold a computer.
+        // If a blade is missing, it may be this node, and the blade that was found may be its neighbour. A forbidden
+        // chassis may be this node too, unless another is known to hold a computer.
         let has_blades = found.iter().any(|chassis| chassis.is_any_of(&["Blade", "Sled"]));
         let has_computer =
             found.iter().any(|chassis| !chassis.systems().is_empty() && !is_named_like_a_part(&chassis.link));
@@ -212,19 +203,19 @@ fn choose<'a>(
     if !is_one_node || nodes.iter().any(|chassis| identity.excludes(chassis)) {
         return Ok(None);
     }
-    let mut offers = offers_of(service, nodes.iter().copied())?;
-    if offers.is_empty() && service.forbidden.is_none() {
+    let mut figures = figures_of_each(service, nodes.iter().copied())?;
+    if figures.is_empty() && service.forbidden.is_none() {
         let mut cards = Vec::new();
         for link in boards {
             cards.push(Chassis { link: link.clone(), resource: service.get(link)? });
         }
         let all_systems: BTreeSet<_> = cards.iter().flat_map(Chassis::systems).chain(systems).collect();
-        offers = offers_of(service, cards.iter().filter(|_| all_systems.len() == 1))?;
+        figures = figures_of_each(service, cards.iter().filter(|_| all_systems.len() == 1))?;
     }
-    Ok(match &offers[..] {
+    Ok(match &figures[..] {
         // The forbidden figure may be the node's.
         _ if nodes.len() > 1 && service.forbidden.is_some() => None,
-        [Offer::One(path)] => Some(path.clone()),
+        [Figures::One(path)] => Some(path.clone()),
         _ => None,
     })
 }
@@ -244,15 +235,15 @@ fn is_ours(service: &mut impl Resources, chassis: &Chassis, identity: &Identity)
     Ok(optional(service.get(system))?.is_some_and(|system| identity.has_uuid_of(&system)))
 }
 
-fn offers_of<'a>(
+fn figures_of_each<'a>(
     service: &mut impl Resources,
     all: impl Iterator<Item = &'a Chassis>,
-) -> Result<Vec<Offer>, Error> {
-    all.filter_map(|chassis| offer(service, chassis).transpose()).collect()
+) -> Result<Vec<Figures>, Error> {
+    all.filter_map(|chassis| figures_of(service, chassis).transpose()).collect()
 }
 
-/// What the best resource of `chassis` that has any figure offers.
-fn offer(service: &mut impl Resources, chassis: &Chassis) -> Result<Option<Offer>, Error> {
+/// The figures in the best resource of `chassis` that has any.
+fn figures_of(service: &mut impl Resources, chassis: &Chassis) -> Result<Option<Figures>, Error> {
     // Cray's nodes have a counter, which is better than their watts.
     let order = match name(&chassis.link).starts_with("Node") {
         true => ["Sensors", "Power", "EnvironmentMetrics"],
@@ -271,32 +262,10 @@ fn offer(service: &mut impl Resources, chassis: &Chassis) -> Result<Option<Offer
         let pointers = figure::pointers(&resource);
         if pointers.iter().any(|pointer| figure::at(&resource, pointer).is_ok()) {
             // An entry that has no reading just now may be the node's.
-            return Ok(Some(if pointers.len() == 1 { Offer::One(path) } else { Offer::Several }));
+            return Ok(Some(if pointers.len() == 1 { Figures::One(path) } else { Figures::Several }));
         }
     }
     Ok(None)
-}
-
-/// The links in a collection, from all its pages.
-pub fn members(service: &mut impl Resources, collection: &str) -> Result<Vec<String>, Error> {
-    let (mut members, mut page) = (Vec::new(), collection.to_owned());
-    for _ in 0..MOST_PAGES {
-        let resource = service.get(&page)?;
-        if !resource["Members"].is_array() {
-            return Err(Error::reply(collection, "has no list of members"));
-        }
-        for link in links(&resource["Members"]).take(MOST_MEMBERS) {
-            if !members.iter().any(|member| member == link) {
-                members.push(link.to_owned());
-            }
-        }
-        match resource["Members@odata.nextLink"].as_str() {
-            _ if members.len() >= MOST_MEMBERS => break,
-            Some(next) if next != page => page = next.into(),
-            _ => return Ok(members),
-        }
-    }
-    Err(Error::reply(collection, "has too many members"))
 }
 
 /// BMCs link to resources that they do not have, or that the account may not read. Any other error could hide
@@ -310,18 +279,6 @@ fn optional<T>(outcome: Result<T, Error>) -> Result<Option<T>, Error> {
         Err(error) if is_skipped(&error) => Ok(None),
         outcome => outcome.map(Some),
     }
-}
-
-pub fn link(reference: &Json) -> Option<&str> {
-    reference["@odata.id"].as_str()
-}
-
-fn links(references: &Json) -> impl Iterator<Item = &str> {
-    references.as_array().into_iter().flatten().filter_map(link)
-}
-
-pub fn name(link: &str) -> &str {
-    link.trim_end_matches('/').rsplit('/').next().unwrap_or_default()
 }
 
 fn is_named_like_a_part(link: &str) -> bool {

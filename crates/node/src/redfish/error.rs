@@ -4,6 +4,8 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use sjoule_energy::Fault;
+
 use crate::config::Fingerprint;
 use crate::text::Unusable;
 
@@ -58,11 +60,11 @@ impl Error {
         )
     }
 
-    pub fn is_denied(&self) -> bool {
+    fn is_denied(&self) -> bool {
         matches!(self, Self::Unreadable { source, .. } if source.kind() == io::ErrorKind::PermissionDenied)
     }
 
-    pub fn remedy(&self) -> &str {
+    fn remedy(&self) -> &str {
         match self {
             _ if self.is_denied() => "this needs root",
             Self::Unreadable { .. } => "create the file, or correct the key",
@@ -87,5 +89,13 @@ impl Error {
                 "if this lasts, check EnergyRedfishURL, and name the node's figure in EnergyRedfishSensor"
             }
         }
+    }
+}
+
+/// The site has named this BMC, so whatever keeps it from being read is a failure and never an absence.
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        let cause = error.to_string();
+        if error.is_denied() { Self::denied(cause) } else { Self::failing(cause) }.with_remedy(error.remedy())
     }
 }

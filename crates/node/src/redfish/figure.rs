@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use serde_json::Value as Json;
-
-use crate::energy::{Energy, Power, Value};
+use sjoule_energy::{Energy, Power, Value};
 
 /// More watts or joules than any node has, and few enough for our units.
 const LARGEST: f64 = 1e12;

@@ -13,7 +13,7 @@ use super::Error;
 use crate::config::files::open_trusted;
 use crate::text::Unusable;
 
-/// A distribution's whole bundle of authorities has a quarter of this.
+/// A distribution's whole bundle of authorities is a quarter of this size.
 const LARGEST_FILE: u64 = 1 << 20;
 
 /// It has neither `Debug` nor `Display`, so that it cannot reach a log.

@@ -1,16 +1,16 @@
-//! What a search has seen, for the site to choose from if the search cannot.
+//! Lists the figures that a search has seen, so that the site can choose one if the search cannot.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value as Json;
+use sjoule_energy::Value;
 
-use super::discovery::{CHASSIS, Resources, link, members, name};
+use super::resources::{CHASSIS, Resources, link, members, name};
 use super::{Error, figure};
-use crate::energy::Value;
 
 const MOST_LISTED: usize = 8;
-/// These bound what a BMC can make us keep.
+/// These limit the memory that a BMC's replies can take.
 const MOST_KEPT: usize = 256;
 const LONGEST_POINTER: usize = 200;
 
@@ -31,7 +31,7 @@ const NO_MEASUREMENTS: [&str; 12] = [
     "second",
 ];
 
-/// A service whose figures are noted as they pass.
+/// Wraps a service, and notes the figures in each resource that is read.
 pub struct Listing<'a, R> {
     service: &'a mut R,
     asked: BTreeSet<String>,
@@ -72,8 +72,8 @@ impl<'a, R: Resources> Listing<'a, R> {
         self.figures.extend(figures.take(MOST_KEPT - self.figures.len()));
     }
 
-    /// Looks at the rest of these `chassis` for as long as there is time, and says what there is.
-    pub fn complaint<'c>(mut self, chassis: impl IntoIterator<Item = &'c String>) -> String {
+    /// Looks at the rest of these `chassis` for as long as there is time, and lists the figures for an error message.
+    pub fn explanation<'c>(mut self, chassis: impl IntoIterator<Item = &'c String>) -> String {
         let is_complete = chassis.into_iter().all(|chassis| self.look_at(chassis).is_some());
         let mut figures: Vec<_> = self.figures.iter().collect();
         // A node draws more than any of its parts.

@@ -13,7 +13,7 @@ const PAUSES: [Duration; 3] = [MINUTE, Duration::from_secs(3600), Duration::from
 /// Some BMCs answer a wrong password only after a delay, which can be longer than our timeout.
 const MOST_UNANSWERED: usize = 2;
 
-/// What became of one version of the login file. Times are those of the monotonic clock.
+/// How the BMC has answered one version of the login file. Times are those of the monotonic clock.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Lockout {
@@ -32,7 +32,7 @@ impl Lockout {
         if self.version != version {
             *self = Self { version: version.into(), ..Self::default() };
         }
-        // A time that lies ahead is from before a reboot.
+        // A time in the future is from before a reboot.
         let elapsed = now.checked_sub(self.failed_at).unwrap_or(Duration::MAX);
         let pause = PAUSES[self.refusals.saturating_sub(self.has_worked.into()).min(PAUSES.len() - 1)];
         if self.refusals > 0 && elapsed < pause {
@@ -44,7 +44,7 @@ impl Lockout {
         }
     }
 
-    /// Whether the BMC took the login when it last judged it.
+    /// Whether the BMC accepted the login the last time that it answered.
     pub fn is_accepted(&self) -> bool {
         self.has_worked && self.refusals == 0
     }
@@ -98,7 +98,7 @@ mod tests {
     }
 
     #[test]
-    fn silence_holds_back_only_a_login_that_has_not_worked() {
+    fn timeouts_delay_only_a_login_that_has_never_worked() {
         assert_eq!(sent(|_| Err(Error::Timeout(MINUTE)))[..4], [0, 1, 11, 21]);
         assert_eq!(sent(|minute| if minute == 0 { Ok(()) } else { Err(Error::Timeout(MINUTE)) }).len(), 2880);
     }

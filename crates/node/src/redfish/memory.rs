@@ -1,4 +1,4 @@
-//! What outlasts a meter: a refused login, and where the node's figure is.
+//! What is remembered after the meter is closed: a refused login, and where the node's figure is.
 //!
 //! It is kept in a file in `EnergyStateDir`, so that a restarted slurmd and `sjoule probe` neither repeat a
 //! wrong password nor search the BMC again. Where that file cannot be written, it lasts for this process.
@@ -10,11 +10,12 @@ use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use sjoule_energy::Moment;
 
 use super::discovery::Search;
 use super::files;
 use super::lockout::Lockout;
-use crate::energy::Moment;
+use crate::logging;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -28,7 +29,7 @@ pub(super) struct Stored {
 #[derive(Default)]
 pub(super) struct State {
     pub stored: Stored,
-    /// When a search last ended in this process, and its complaint if it found nothing.
+    /// When a search last ended in this process, and its explanation if it found nothing.
     pub searched: Option<(Moment, Option<String>)>,
     /// What the file held when this process last read or wrote it.
     on_disk: Stored,
@@ -44,7 +45,7 @@ pub(super) fn path(state_dir: &Path, url: &str) -> PathBuf {
 }
 
 impl State {
-    /// Takes over what another process has written since.
+    /// Loads the file, if another process has changed it.
     pub fn load(&mut self, path: &Path) {
         let read = || serde_json::from_slice(&files::read_trusted("EnergyStateDir", path).ok()?.0).ok();
         if let Some(found) = read().filter(|found: &Stored| *found != self.on_disk) {
@@ -56,7 +57,10 @@ impl State {
         if self.stored != self.on_disk {
             match replace(path, &self.stored) {
                 Ok(()) => self.on_disk = self.stored.clone(),
-                Err(error) => log::trace!("redfish: cannot write {}: {error}", path.display()),
+                Err(error) => logging::write(
+                    log::Level::Trace,
+                    format_args!("redfish: cannot write {}: {error}", path.display()),
+                ),
             }
         }
     }

@@ -5,21 +5,21 @@
 #![forbid(unsafe_code)]
 
 mod client;
-mod discovery;
+pub mod discovery;
 mod error;
 pub mod figure;
 mod files;
-#[cfg(feature = "internals")]
-pub mod fuzz;
 mod listing;
 mod lockout;
 mod memory;
+mod resources;
 mod service;
 mod tls;
 
 pub use error::Error;
 pub use memory::Memory;
+pub use resources::Resources;
 pub use service::Service;
 
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;

@@ -1,19 +1,22 @@
-//! One BMC's Redfish service: it guards the login, and finds and reads the node's figure.
+//! One BMC's Redfish service: it keeps a wrong login from locking the account, and finds and reads the node's figure.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::Value as Json;
+use sjoule_energy::Moment;
 
 use super::client::Client;
-use super::discovery::{CHASSIS, Identity, Resources};
+use super::discovery::Identity;
 use super::figure::{self, Figure};
+use super::files::Login;
+use super::lockout::Lockout;
 use super::memory::{self, State};
+use super::resources::{CHASSIS, Resources};
 use super::{Error, Memory, files};
 use crate::config::{RedfishSettings, Settings};
-use crate::energy::Moment;
-use crate::os;
+use crate::{logging, os};
 
 /// The one resource that needs no login.
 const SERVICE_ROOT: &str = "/redfish/v1/";
@@ -31,26 +34,21 @@ pub struct Service {
 }
 
 impl Service {
-    /// Nothing is sent yet. Dropping it closes the connection.
-    pub fn new(url: &str, settings: &Settings, root: PathBuf, memory: Arc<Memory>) -> Result<Self, Error> {
-        Ok(Self {
+    /// Searches for the node's figure, unless it is known where that is. Dropping the service closes the connection.
+    pub fn open(url: &str, settings: &Settings, root: &Path, memory: &Arc<Memory>) -> Result<Self, Error> {
+        let mut service = Self {
             client: Client::new(url, &settings.redfish, settings.timeout)?,
             settings: settings.redfish.clone(),
-            root,
-            memory,
+            root: root.into(),
+            memory: memory.clone(),
             memory_file: memory::path(&settings.state_dir, url),
             timeout: settings.timeout,
-        })
-    }
-
-    /// Finds the node's figure, unless it is known where that is.
-    pub fn find(&mut self) -> Result<(), Error> {
-        self.with_state(|requests| {
-            match (&requests.service.settings.sensor, &requests.state.stored.resource) {
-                (None, None) => requests.search().map(drop),
-                _ => Ok(()),
-            }
-        })
+        };
+        service.with_state(|requests| match (&settings.redfish.sensor, &requests.state.stored.resource) {
+            (None, None) => requests.search().map(drop),
+            _ => Ok(()),
+        })?;
+        Ok(service)
     }
 
     /// One GET, as long as the figure stays where it was.
@@ -104,20 +102,20 @@ impl Requests<'_> {
     }
 
     fn search(&mut self) -> Result<String, Error> {
-        if let Some((_, Some(complaint))) = self.state.searched.as_ref().filter(|_| !self.may_search()) {
-            return Err(Error::Unclear(complaint.clone()));
+        if let Some((_, Some(explanation))) = self.state.searched.as_ref().filter(|_| !self.may_search()) {
+            return Err(Error::Unclear(explanation.clone()));
         }
         let (mut search, identity) = (self.state.stored.search.clone(), Identity::read(&self.service.root));
         let outcome = search.run(self, &identity);
         self.state.stored.search = search;
         match &outcome {
             Ok(path) => {
-                log::debug!("redfish: the node's figure is in {path}");
+                logging::write(log::Level::Debug, format_args!("redfish: the node's figure is in {path}"));
                 (self.state.stored.resource, self.state.searched) =
                     (Some(path.clone()), Some((os::now(), None)));
             }
-            Err(Error::Unclear(complaint)) => {
-                self.state.searched = Some((os::now(), Some(complaint.clone())))
+            Err(Error::Unclear(explanation)) => {
+                self.state.searched = Some((os::now(), Some(explanation.clone())))
             }
             Err(_) => {}
         }
@@ -132,10 +130,10 @@ impl Resources for Requests<'_> {
         let Some(login) = settings.login.as_deref().map(files::login).transpose()? else {
             return client.get(link, None);
         };
-        let (lockout, uptime) = (&mut self.state.stored.lockout, || os::now().since(Moment::BOOT));
+        let lockout = &mut self.state.stored.lockout;
         lockout.permit(&login.version, uptime())?;
         if !lockout.is_accepted() {
-            // If the service answers this, then silence after the next request may be about the login.
+            // Check first that the service is up. Then a timeout of the next request can be blamed on the login.
             match client.get(SERVICE_ROOT, None) {
                 Ok(_) | Err(Error::LoginNeeded(_) | Error::Status { status: 404, .. }) => {}
                 Err(error) => return Err(error),
@@ -147,21 +145,12 @@ impl Resources for Requests<'_> {
             return self.get(link);
         }
         let mut outcome = client.get(link, Some(&login));
-        // A BMC closes an idle connection when it likes, also just as it is used.
+        // A BMC can close an idle connection at any time, also just as we send a request.
         if lockout.is_accepted() && matches!(outcome, Err(Error::Connection { .. })) {
             outcome = client.get(link, Some(&login));
         }
-        // bmcweb gives 403 for a resource that the account's role may not read, and others give it for a wrong
-        // password. A resource that every role may read tells which it was.
         if matches!(outcome, Err(Error::LoginRefused(403))) && link != CHASSIS {
-            let check = client.get(CHASSIS, Some(&login));
-            // The BMC counts both requests, so the second replaces the retry after a minute.
-            let is_second_try = lockout.is_accepted() && matches!(check, Err(Error::LoginRefused(_)));
-            lockout.record(if check.is_ok() { &check } else { &outcome }, uptime());
-            if is_second_try {
-                lockout.record(&check, uptime());
-            }
-            outcome = check.and_then(|_| Err(Error::Forbidden(client.path(link)?)));
+            outcome = explain_403(client, lockout, &login, link);
         } else {
             lockout.record(&outcome, uptime());
         }
@@ -172,4 +161,25 @@ impl Resources for Requests<'_> {
     fn is_late(&self) -> bool {
         os::now() >= self.pause_at
     }
+}
+
+/// bmcweb gives 403 for a resource that the account's role may not read, and other BMCs give it for a wrong password.
+/// A request for a resource that every role may read tells which it was.
+fn explain_403(client: &mut Client, lockout: &mut Lockout, login: &Login, link: &str) -> Result<Json, Error> {
+    let check = client.get(CHASSIS, Some(login));
+    if check.is_ok() {
+        lockout.record(&check, uptime());
+        return Err(Error::Forbidden(client.path(link)?));
+    }
+    // The BMC counts both requests, so the second replaces the retry after a minute.
+    let is_second_try = lockout.is_accepted() && matches!(check, Err(Error::LoginRefused(_)));
+    lockout.record::<()>(&Err(Error::LoginRefused(403)), uptime());
+    if is_second_try {
+        lockout.record(&check, uptime());
+    }
+    check
+}
+
+fn uptime() -> Duration {
+    os::now().since(Moment::BOOT)
 }

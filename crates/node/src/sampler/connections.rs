@@ -7,8 +7,8 @@ use std::os::unix::net::UnixListener;
 use std::time::Duration;
 
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
+use sjoule_energy::{Moment, StepId};
 
-use crate::energy::{Moment, StepId};
 use crate::state::protocol::{self, Format, Reply, Request};
 use crate::state::trace_messages::{self, TraceRequest};
 
@@ -42,7 +42,7 @@ pub struct Waiting {
 }
 
 impl Waiting {
-    /// Whether Slurm waits for it. A step that only tells of its start or a suspension waits for no reading.
+    /// Whether Slurm waits for the answer. It does not when a step only reports its start or a suspension.
     pub fn is_for_slurm(&self) -> bool {
         self.deadline > self.at
     }
@@ -52,7 +52,7 @@ pub enum Received {
     Request(Request),
     /// The step has hung up.
     End(StepId),
-    /// It is no step but `sjoule trace`, and this is its socket, which is still polled.
+    /// The peer is `sjoule trace`, not a step. Its socket is handed over, and stays registered with epoll.
     Trace(TraceRequest, OwnedFd),
 }
 
@@ -105,7 +105,8 @@ impl Connections {
         Some(token)
     }
 
-    /// What has come on a connection, if anything. A request then waits for [`take_ready`](Self::take_ready).
+    /// Takes the next message of a connection, if there is one. A request then waits for
+    /// [`take_ready`](Self::take_ready).
     pub fn receive(&mut self, token: u64, epoll: &Epoll, now: Moment) -> Option<Received> {
         let connection = self.open.get_mut(&token)?;
         let Ok(message) = protocol::receive(&connection.socket) else {
@@ -133,7 +134,7 @@ impl Connections {
         Some(Received::Request(request))
     }
 
-    /// The requests whose time is up, or for whose moment `is_read` holds.
+    /// Takes the requests that are past their deadline, or whose readings have come according to `is_read`.
     pub fn take_ready(&mut self, now: Moment, is_read: impl Fn(Moment) -> bool) -> Vec<Waiting> {
         let (ready, waiting) =
             self.waiting.drain(..).partition(|waiting| waiting.deadline <= now || is_read(waiting.at));
@@ -141,7 +142,7 @@ impl Connections {
         ready
     }
 
-    /// A step that does not take its answers loses them.
+    /// Never blocks. If the step's socket is full, the answer is dropped.
     pub fn answer(&self, request: &Waiting, reply: &Reply) {
         if let Some(connection) = self.open.get(&request.token) {
             let _ = protocol::send(&connection.socket, &reply.encode(request.format));

@@ -1,17 +1,18 @@
-//! Cuts the ledger's time after each round of readings. On a shared node, the jobs are surveyed first.
+//! Ends the ledger's interval after each round of readings, which is called a cut. On a shared node, the jobs are
+//! surveyed first.
 
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use sjoule_energy::{FRESH, JobUse, Moment};
 
 use super::Shared;
 use super::event_log::EventLog;
 use super::meters::Meters;
 use super::schedule::OVERDUE;
 use super::worker_pool::WorkerPool;
-use crate::energy::{FRESH, JobUse, Moment};
 use crate::jobs::{RunningJobs, Surveyor};
 use crate::os;
 
@@ -46,13 +47,13 @@ impl Cuts {
         }
     }
 
-    /// Whether the cut for `at` is made, or not worth waiting for.
+    /// Whether the cut for `at` has been made, or will come too late to wait for.
     pub fn has_cut(&self, at: Moment) -> bool {
         let is_stuck = self.surveying.is_some_and(|(_, began)| os::now().since(began) > OVERDUE);
         self.done + FRESH >= at || is_stuck || self.rested > at + OVERDUE
     }
 
-    /// Does what can be done. Returns whether a cut was made, and when to poll again.
+    /// Makes the cuts whose readings and survey have come. Returns whether a cut was made, and when to poll again.
     pub fn advance(
         &mut self,
         shared: &Shared,
@@ -68,7 +69,7 @@ impl Cuts {
             self.cut(shared, at, Some(&uses));
         }
         let next = self.begin(shared, meters, now);
-        (self.done != before, next.into_iter().chain(self.workers.dispatch(now)).min())
+        (self.done != before, next.into_iter().chain(self.workers.dispatch(now, true)).min())
     }
 
     fn begin(&mut self, shared: &Shared, meters: &Meters, now: Moment) -> Option<Moment> {
@@ -85,7 +86,7 @@ impl Cuts {
         drop(ledger);
 
         match jobs.filter(|jobs| !jobs.steps.is_empty()) {
-            Some(jobs) if self.surveying.is_none() && self.workers.make_room().is_ok() => {
+            Some(jobs) if self.surveying.is_none() => {
                 let surveyor = self.surveyor.clone();
                 self.workers.add(false, move || surveyor.lock().survey(&jobs));
                 self.surveying = Some((at, now));

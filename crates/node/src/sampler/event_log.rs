@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use log::Level;
+use sjoule_energy::meters::counter::CounterEvent;
+use sjoule_energy::{Event, EventKind, JobId, Moment};
 
-use crate::energy::meters::counter::CounterEvent;
-use crate::energy::{Event, EventKind, JobId, Moment};
+use crate::logging;
 
 const REPEAT_AFTER: Duration = Duration::from_secs(24 * 3600);
 
@@ -19,7 +20,7 @@ pub struct EventLog {
 impl EventLog {
     pub fn write(&mut self, event: Event, now: Moment) {
         let (level, text) = self.line(event, now);
-        log::log!(level, "{text}");
+        logging::write(level, format_args!("{text}"));
     }
 
     pub fn line(&mut self, Event { meter, channel, kind }: Event, now: Moment) -> (Level, String) {
@@ -43,9 +44,11 @@ impl EventLog {
     }
 
     pub fn unreadable_job(&mut self, job: JobId, now: Moment) {
-        log::log!(
+        logging::write(
             self.throttled(Level::Warn, "survey".into(), now),
-            "cannot read the CPU time of job {job} from its cgroup or from /proc; the jobs split the node equally while that lasts"
+            format_args!(
+                "cannot read the CPU time of job {job} from its cgroup or from /proc; the jobs split the node equally while that lasts"
+            ),
         );
     }
 
@@ -114,9 +117,10 @@ fn describe_counter(event: CounterEvent) -> (Level, String) {
 
 #[cfg(test)]
 mod tests {
+    use sjoule_energy::Fault;
+    use sjoule_energy::testing::{at, watts};
+
     use super::*;
-    use crate::energy::Fault;
-    use crate::testing::{at, watts};
 
     #[test]
     fn a_topic_gets_one_line_a_day() {

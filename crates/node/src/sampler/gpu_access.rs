@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
-use crate::energy::Moment;
+use sjoule_energy::Moment;
 
 /// The next step of a job often follows at once, and loading NVML again would cost more than this wait.
 const LINGER: Duration = Duration::from_millis(400);
 /// Epilogs run in this time after the last step.
 const FIRST_PAUSE: Duration = Duration::from_secs(60);
 const PAUSE: Duration = Duration::from_secs(300);
-/// A look at the GPUs of an empty node ends after this long, even if one has not answered.
-const LONGEST_LOOK: Duration = Duration::from_secs(20);
+/// The idle check, which reads the GPUs of an empty node once, ends after this long even if one has not answered.
+const LONGEST_CHECK: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GpuAccess {
@@ -18,8 +18,8 @@ pub enum GpuAccess {
     /// The last step ended at this moment.
     Lingering(Moment),
     ReleasedUntil(Moment),
-    /// The GPUs of an empty node are being read once, since this moment.
-    Looking(Moment),
+    /// The idle check began at this moment.
+    Checking(Moment),
 }
 
 impl GpuAccess {
@@ -30,8 +30,8 @@ impl GpuAccess {
             _ if steps_run => Self::InUse,
             Self::InUse => Self::Lingering(now),
             Self::Lingering(_) if is_due => Self::ReleasedUntil(now + FIRST_PAUSE),
-            Self::ReleasedUntil(_) if is_due => Self::Looking(now),
-            Self::Looking(since) if is_due || is_read(since) => Self::ReleasedUntil(now + PAUSE),
+            Self::ReleasedUntil(_) if is_due => Self::Checking(now),
+            Self::Checking(since) if is_due || is_read(since) => Self::ReleasedUntil(now + PAUSE),
             unchanged => unchanged,
         }
     }
@@ -41,7 +41,7 @@ impl GpuAccess {
             Self::InUse => None,
             Self::Lingering(since) => Some(since + LINGER),
             Self::ReleasedUntil(until) => Some(until),
-            Self::Looking(since) => Some(since + LONGEST_LOOK),
+            Self::Checking(since) => Some(since + LONGEST_CHECK),
         }
     }
 
@@ -52,8 +52,9 @@ impl GpuAccess {
 
 #[cfg(test)]
 mod tests {
+    use sjoule_energy::testing::at;
+
     use super::*;
-    use crate::testing::at;
 
     #[test]
     fn an_empty_nodes_gpus_are_free_but_for_a_moment_after_a_minute_and_then_every_five() {

@@ -5,11 +5,12 @@
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Duration;
 
+use sjoule_energy::GpuPolicy;
+
 use super::Shared;
 use super::poller::Poller;
 use super::publisher::Publisher;
 use super::state_files::{OpenError, StateFiles};
-use crate::energy::GpuPolicy;
 use crate::meter::Hardware;
 use crate::state::StateDir;
 use crate::{gpu, os};
@@ -20,7 +21,7 @@ const LONGEST_RETRY: Duration = Duration::from_secs(30);
 /// On reconfigure the old slurmd holds the lock until the new one is up, and then exits at once.
 const LOCK_RETRY: Duration = Duration::from_millis(20);
 
-/// After this long, an accelerator that no meter covers is not just waiting for its driver.
+/// Drivers get this long to load before an accelerator without a meter is reported.
 const DRIVERS_LOADED: Duration = Duration::from_secs(10);
 
 /// Whichever thread sets this first decides the attempt.
@@ -76,7 +77,7 @@ fn launch(
             log::warn!("{found}; {}", found.remedy);
         }
     }
-    // A stuck start gets no successor until it returns.
+    // No second thread is started while this one is stuck.
     thread.wait(Duration::MAX);
     if shared.is_stopping() {
         Ok(())

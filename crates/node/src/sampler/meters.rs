@@ -4,6 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use sjoule_energy::meters::MeterState;
+use sjoule_energy::{Coverage, Fault, GpuDevice, GpuPolicy, Ledger, Moment, RECENT, Status};
+
 use super::Shared;
 use super::gpu_access::GpuAccess;
 use super::read_task::{Answer, Found, Kind, ReadTask};
@@ -11,16 +14,14 @@ use super::schedule::{Activity, Demand, OVERDUE, Schedule};
 use super::trace_queue::TraceQueue;
 use super::worker_pool::{QUICK, WorkerPool};
 use crate::config::FAKE;
-use crate::energy::meters::MeterState;
-use crate::energy::{Coverage, Fault, GpuDevice, GpuPolicy, Ledger, Moment, RECENT, Status};
-use crate::meter::{self, GPU_FAMILIES, Gpus, Hardware, Link, Meter};
-use crate::os;
+use crate::meter::{self, GPU_FAMILIES, GpuFamily, Gpus, Hardware, Link, Meter};
+use crate::{logging, os};
 
 /// A stand-in is probed this long before it is needed.
 const NOTICE: Duration = Duration::from_secs(5);
-/// A device's own timeout names the cause better than ours, so it gets this long to come first.
+/// Our timeout is this much longer than the device's own, because the device's error names the cause better.
 const GRACE: Duration = Duration::from_millis(200);
-/// The meter that is read for its breakdown even where it may not give the total.
+/// This meter is always read for the CPU and memory energy, also if `EnergySource` does not list it.
 const BREAKDOWN: &str = "rapl";
 
 /// Dropping it closes the devices. A stuck one is closed when its call returns.
@@ -31,10 +32,10 @@ pub struct Meters {
     slots: Vec<Slot>,
     is_always_busy: bool,
     activity: Activity,
-    /// The latest moment of which a fresh reading was asked for.
+    /// The latest moment for which someone has asked for a fresh reading.
     edge: Option<Moment>,
     gpu_access: GpuAccess,
-    /// When to give up the meters that the ledger has and this sampler has not found.
+    /// When to remove from the ledger the meters that this sampler has not found.
     forget_at: Option<Moment>,
     /// The processes on each GPU, for shares.
     pub gpu_pids: BTreeMap<GpuDevice, Vec<u32>>,
@@ -76,7 +77,7 @@ impl Meters {
             is_always_busy,
             activity: Activity::new(now),
             edge: None,
-            gpu_access: GpuAccess::Looking(now),
+            gpu_access: GpuAccess::Checking(now),
             forget_at: Some(now + RECENT),
             gpu_pids: BTreeMap::new(),
         }
@@ -90,7 +91,7 @@ impl Meters {
     pub fn collect(&mut self, shared: &Shared) -> Option<Moment> {
         let answers = self.workers.collect();
         let (now, timeout) = (os::now(), self.hardware.settings.timeout);
-        // A failure says something about the time up to now, and a reading about the moment it was asked for.
+        // A reading is dated to when it was asked for, and a failure to now.
         let mut latest =
             answers.iter().map(|answer| if answer.result.is_ok() { answer.asked } else { now }).max();
         answers.into_iter().for_each(|answer| self.take(answer, shared, now));
@@ -111,7 +112,7 @@ impl Meters {
         slot.meter = task.meter;
         match result {
             Ok(Found::Reading(reading, requests)) => {
-                log::trace!("{}: {reading}", slot.name);
+                logging::write(log::Level::Trace, format_args!("{}: {reading}", slot.name));
                 if slot.schedule.answer(asked, answered, Some((&reading, requests))) {
                     shared.trace.record(&mut shared.ledger.lock(), &slot.name, &reading, asked, now);
                 }
@@ -125,7 +126,7 @@ impl Meters {
                 shared.trace.forget(&mut shared.ledger.lock(), &slot.name, now);
                 self.add_gpus(gpus);
             }
-            // A slow probe that finds nothing has given its verdict, however late.
+            // A probe that finds no device counts, even if it answers after its timeout.
             Err(fault) if slot.schedule.answer(asked, answered, None) || fault.is_absence() => {
                 let is_first = shared.ledger.lock().health(&slot.name).status() == Status::Unprobed;
                 if is_first && fault.is_absence() && matches!(slot.kind, Kind::Gpu) {
@@ -157,7 +158,7 @@ impl Meters {
         }
         let unneeded = self.review_gpus(&mut ledger, &shared.trace, steps_run, now);
         self.review_node_meters(&mut ledger, &shared.trace, now);
-        self.forget_strangers(&mut ledger, &shared.trace, now);
+        self.forget_missing(&mut ledger, &shared.trace, now);
         let (mut due_now, mut next) =
             (Vec::new(), self.forget_at.into_iter().chain(self.gpu_access.next_change()).min());
         for (index, slot) in self
@@ -176,10 +177,11 @@ impl Meters {
         // Closing a device may take time, so it is not done under the ledger's lock.
         drop(unneeded);
         for (index, status) in due_now {
-            self.start_read(index, status, shared, now);
+            self.start_read(index, status, now);
         }
         let expiries = self.slots.iter().filter_map(|slot| slot.schedule.expires());
-        expiries.chain(next).chain(self.workers.dispatch(now)).min()
+        let is_urgent = self.edge.is_some_and(|edge| now < edge + OVERDUE);
+        expiries.chain(next).chain(self.workers.dispatch(now, is_urgent)).min()
     }
 
     fn demand(&self, slot: &Slot, ledger: &Ledger, now: Moment) -> Demand {
@@ -199,7 +201,7 @@ impl Meters {
         }
     }
 
-    fn start_read(&mut self, index: usize, status: Status, shared: &Shared, now: Moment) {
+    fn start_read(&mut self, index: usize, status: Status, now: Moment) {
         let slot = &mut self.slots[index];
         // A node's meter that does not work is probed anew: it may have changed, or its device may be gone.
         let keep =
@@ -210,16 +212,13 @@ impl Meters {
             meter: slot.meter.take().filter(|_| keep),
             status,
         };
-        let (hardware, is_quick) = (self.hardware.clone(), slot.schedule.answered_within(QUICK));
+        // A GPU's first reading, and the start of its driver, can take long.
+        let may_be_slow =
+            matches!(slot.kind, Kind::Gpu | Kind::Family(GpuFamily { is_quick_to_find: false, .. }));
+        let is_quick = slot.schedule.is_quicker_than(QUICK) && (slot.schedule.was_asked() || !may_be_slow);
+        let hardware = self.hardware.clone();
         slot.schedule.ask(now, hardware.settings.timeout + GRACE);
-        match self.workers.make_room() {
-            Ok(()) => self.workers.add(is_quick, move || task.run(&hardware)),
-            Err(error) => {
-                let result = Err(Fault::failing(format!("cannot start a thread to read it: {error}")));
-                self.take(Answer { task, asked: now, answered: now, result }, shared, now);
-                shared.wake();
-            }
-        }
+        self.workers.add(is_quick, move || task.run(&hardware));
     }
 
     /// Lets go of the GPUs on an empty node, and finds them again for the next step. Returns the slots to drop.
@@ -230,7 +229,7 @@ impl Meters {
         steps_run: bool,
         now: Moment,
     ) -> Vec<Slot> {
-        let is_read = |since| self.slots.iter().all(|slot| slot.has_looked(ledger, since, now));
+        let is_read = |since| self.slots.iter().all(|slot| slot.has_been_checked(ledger, since, now));
         let was_released = self.gpu_access.is_released();
         self.gpu_access = self.gpu_access.next(steps_run, is_read, now);
         let is_released = self.gpu_access.is_released();
@@ -256,7 +255,8 @@ impl Meters {
         unneeded
     }
 
-    /// A node's meter is needed while no better one will do, or for its breakdown. Those behind IPMI are probed
+    /// A node's meter is read while no better one works, or because it measures components. Those behind IPMI are
+    /// probed
     /// in turn, and not at all once one of them has found no BMC that answers.
     fn review_node_meters(&mut self, ledger: &mut Ledger, trace: &TraceQueue, now: Moment) {
         let (mut is_covered, mut ipmi_must_wait) = (false, false);
@@ -290,22 +290,23 @@ impl Meters {
         }
     }
 
-    fn forget_strangers(&mut self, ledger: &mut Ledger, trace: &TraceQueue, now: Moment) {
+    fn forget_missing(&mut self, ledger: &mut Ledger, trace: &TraceQueue, now: Moment) {
         if let Some(due) = self.forget_at.take_if(|&mut at| at <= now) {
             // A GPU that was released has no slot, but it has answered since the GPUs were last looked for.
             let is_known =
                 |meter: &MeterState| meter.is_gpu() && meter.health.last_good >= Some(due - RECENT);
-            let strangers = ledger
+            let missing = ledger
                 .meters
                 .iter()
                 .filter(|meter| !is_known(meter) && self.slots.iter().all(|slot| *slot.name != meter.name));
-            for name in strangers.map(|meter| meter.name.clone()).collect::<Vec<_>>() {
+            for name in missing.map(|meter| meter.name.clone()).collect::<Vec<_>>() {
                 trace.forget(ledger, &name, now);
             }
         }
     }
 
-    /// Whether no meter on which a step's charge for `at` depends is still worth waiting for.
+    /// Whether a step's figure for `at` can be given: each meter that it needs has answered, or is too slow to wait
+    /// for.
     pub fn has_read(&self, ledger: &Ledger, at: Moment, now: Moment) -> bool {
         let is_awaited = |slot: &Slot| match slot.kind {
             Kind::Family(_) => {
@@ -317,7 +318,7 @@ impl Meters {
             }
             _ => {
                 let mut demand = self.demand(slot, ledger, now);
-                // Surprising watts say nothing about the time before them.
+                // Only a counter's confirmation is waited for. Confirmed watts would not change the energy up to `at`.
                 let is_held = |meter: &MeterState| meter.is_counter() && meter.awaits_confirmation();
                 demand.confirm &=
                     ledger.meter(&slot.name).is_some_and(is_held) || ledger.awaits_tick(&slot.name, at);
@@ -344,7 +345,7 @@ impl Meters {
 impl Slot {
     fn new(name: &str, kind: Kind, hardware: &Hardware) -> Self {
         let (link, is_exact) = if let Kind::Node(source) = kind {
-            (source.link, source.is_exact())
+            (source.link, source.is_exact)
         } else {
             (Link::Kernel, false)
         };
@@ -352,8 +353,8 @@ impl Slot {
         Self { name: name.into(), kind, needed: true, schedule, meter: None, has_found: false }
     }
 
-    /// Whether this slot has what a look at the GPUs of an empty node is for: a reading since `since`, and a power.
-    fn has_looked(&self, ledger: &Ledger, since: Moment, now: Moment) -> bool {
+    /// Whether this GPU has been read since the idle check began at `since`, and its power is known.
+    fn has_been_checked(&self, ledger: &Ledger, since: Moment, now: Moment) -> bool {
         let health = ledger.health(&self.name);
         let has_answered = self.schedule.was_asked() && self.schedule.busy_since().is_none();
         match self.kind {

@@ -37,16 +37,13 @@ use std::time::Duration;
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use parking_lot::{Condvar, Mutex};
+use sjoule_energy::Ledger;
 
+pub use self::event_log::EventLog;
+pub use self::schedule::{BACKGROUND, OVERDUE};
+pub use self::selection_log::SelectionLog;
 use self::trace_queue::TraceQueue;
-#[cfg(feature = "cli")]
-pub use self::{
-    event_log::EventLog,
-    schedule::{BACKGROUND, OVERDUE},
-    selection_log::SelectionLog,
-};
 use crate::config::Settings;
-use crate::energy::Ledger;
 use crate::meter::Hardware;
 use crate::os;
 use crate::state::StateDir;
@@ -72,7 +69,7 @@ struct Shared {
     /// Wakes the poller.
     waker: EventFd,
     inbox: Mutex<Vec<Message>>,
-    /// Whether every meter that could be the active one has had its first try.
+    /// Whether each meter that could give the node's total has been tried once.
     probed: AtomicBool,
     stopping: Mutex<bool>,
     stop: Condvar,
@@ -138,12 +135,12 @@ impl Sampler {
         Ok(Self { shared, launcher, client: None, budget: WaitBudget::default() })
     }
 
-    /// Looks at the ledger. `read` runs under its mutex, so it must do nothing else.
+    /// Looks at the ledger. `read` runs under the ledger's mutex, so it must not block.
     pub fn read<T>(&self, read: impl FnOnce(&Ledger) -> T) -> T {
         read(&self.shared.ledger.lock())
     }
 
-    /// Has the meters read now, and waits for them as long as Slurm may be kept waiting.
+    /// Asks for fresh readings, and waits for them as long as Slurm may be kept waiting.
     pub fn refresh(&mut self) {
         let request = Request::fresh(None, os::now());
         let until = self.budget.begin(request.at);
@@ -152,14 +149,12 @@ impl Sampler {
         self.budget.end(request.at, os::now());
     }
 
-    /// Has the meters read now, and does not wait for them.
-    #[cfg(any(feature = "cli", feature = "internals"))]
+    /// Asks for fresh readings, and does not wait for them.
     pub fn request_reading(&self) {
         self.shared.send(Message::ReadingWanted);
     }
 
-    /// Whether the choice of meter is made, if only in that there is none.
-    #[cfg(any(feature = "cli", feature = "internals", test))]
+    /// Whether the probes are over. They may have found no meter.
     pub fn has_probed(&self) -> bool {
         self.shared.probed.load(std::sync::atomic::Ordering::Acquire)
     }

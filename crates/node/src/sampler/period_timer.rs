@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::energy::Moment;
+use sjoule_energy::Moment;
 
 const QUARTER_SECONDS: u64 = 900;
 
@@ -54,8 +54,9 @@ impl PeriodTimer {
 
 #[cfg(test)]
 mod tests {
+    use sjoule_energy::testing::at;
+
     use super::*;
-    use crate::testing::at;
 
     #[test]
     fn a_period_ends_exactly_at_the_quarter_however_late_the_poller_wakes() {

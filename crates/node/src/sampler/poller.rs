@@ -3,11 +3,11 @@
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::poll::PollTimeout;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use sjoule_energy::{Moment, StepId};
 
 use super::connections::{Connections, LISTENERS, Received};
 use super::cuts::Cuts;
@@ -17,21 +17,18 @@ use super::period_timer::PeriodTimer;
 use super::publisher::Publisher;
 use super::selection_log::SelectionLog;
 use super::tracers::Tracers;
+use super::worker_pool::ROUND;
 use super::{Message, Shared};
 use crate::config::Settings;
-use crate::energy::{Moment, StepId};
 use crate::meter::Hardware;
-use crate::os;
 use crate::state::protocol::Reply;
 use crate::trace::StepEvent;
+use crate::{logging, os};
 
 const WAKER: u64 = 0;
 
-/// Meters that were asked together are published together, if they answer within this time.
-const ROUND: Duration = Duration::from_millis(20);
-
 pub struct Poller {
-    /// First, so that the folder is let go before the devices, whose closing can take time.
+    /// Declared first, so that the state folder is released before the devices are closed, which can take time.
     publisher: Option<Publisher>,
     shared: Arc<Shared>,
     settings: Settings,
@@ -44,7 +41,7 @@ pub struct Poller {
     periods: Option<PeriodTimer>,
     selection_log: SelectionLog,
     event_log: EventLog,
-    /// When the ledger first differed from what is published.
+    /// Since when the ledger has had changes that are not published.
     changed: Option<Moment>,
 }
 
@@ -86,7 +83,7 @@ impl Poller {
         Ok(())
     }
 
-    /// Does all that is due, and returns when more will be.
+    /// Does all work that is due, and returns the time at which the next is.
     fn work(&mut self) -> io::Result<Option<Moment>> {
         if let Some(latest) = self.meters.collect(&self.shared) {
             self.changed.get_or_insert(latest);
@@ -105,6 +102,7 @@ impl Poller {
         if was_cut || closing.is_some() {
             self.changed.get_or_insert(now);
         }
+        // Meters that were asked together are published together.
         if self
             .changed
             .take_if(|&mut changed| now >= changed + ROUND || !self.meters.is_reading_since(changed - ROUND))
@@ -148,7 +146,7 @@ impl Poller {
                 .accept(&self.epoll, now)
                 .into_iter()
                 .for_each(|token| self.receive(token, now)),
-            // The next round of work sends its rows, and sees whether it has hung up.
+            // `work` sends a trace's rows, and notices if its reader has hung up.
             _ if self.tracers.has(token) => {}
             _ => self.receive(token, now),
         }
@@ -189,11 +187,13 @@ impl Poller {
         let is_read =
             |at| self.meters.has_read(&ledger, at, now) && (!ledger.needs_cut() || self.cuts.has_cut(at));
         let ready = self.connections.take_ready(now, is_read);
-        let reply = |at, step: Option<StepId>| Reply {
-            at,
-            statement: step.and_then(|step| ledger.statement(step, at)),
+        let Some(latest) = ready.iter().map(|request| request.at).max() else { return };
+        let replies: Vec<_> = {
+            let statement = ledger.statements(latest);
+            let reply =
+                |at, step: Option<StepId>| Reply { at, statement: step.and_then(|step| statement(step, at)) };
+            ready.iter().map(|request| reply(request.at, request.step)).collect()
         };
-        let replies: Vec<_> = ready.iter().map(|request| reply(request.at, request.step)).collect();
         for request in ready.iter().filter(|request| request.is_for_slurm()) {
             let note = |step| self.shared.trace.note_step(&ledger, step, StepEvent::Ask, request.at);
             request.step.into_iter().for_each(note);
@@ -213,6 +213,6 @@ impl Poller {
         }
         drop(ledger);
         events.into_iter().for_each(|event| self.event_log.write(event, now));
-        selection.into_iter().for_each(|(level, text)| log::log!(level, "{text}"));
+        selection.into_iter().for_each(|(level, text)| logging::write(level, format_args!("{text}")));
     }
 }

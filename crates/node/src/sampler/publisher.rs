@@ -15,12 +15,12 @@ use std::time::Duration;
 use nix::poll::{PollFd, PollFlags, PollTimeout};
 use nix::sys::eventfd::EventFd;
 use parking_lot::Mutex;
+use sjoule_energy::{Moment, StepId};
 
 use super::public_socket::PublicSocket;
 use super::state_files::{OpenError, Sockets, StateFiles};
 use super::{Message, Shared};
 use crate::config::Settings;
-use crate::energy::{Moment, StepId};
 use crate::jobs::tree;
 use crate::os;
 use crate::records::Recorder;
@@ -29,12 +29,12 @@ use crate::state::{StateDir, envelope, format1, step_file};
 /// Whoever is removing the folder gets this long to finish before it is made anew.
 const REPAIR_DELAY: Duration = Duration::from_millis(200);
 const REOPEN: Duration = Duration::from_secs(30);
-/// A step that has not connected to this sampler cannot hang up on it, so its file or its process is checked this often.
+/// The end of a step that has no connection to this sampler is found by checking its file or its process this often.
 const CHECK_STEPS: Duration = Duration::from_secs(1);
 /// The recorder takes up to 250 ms of this.
 const TIME_TO_STOP: Duration = Duration::from_millis(450);
 
-/// Dropping it publishes once more, and lets go of the folder.
+/// Dropping it publishes once more, and releases the folder.
 pub struct Publisher {
     orders: Arc<(Mutex<Orders>, EventFd)>,
     thread: os::Thread,
@@ -63,6 +63,8 @@ struct Worker {
     /// The running steps of the first release, and the ledger that is kept for them.
     format1_steps: BTreeSet<StepId>,
     format1_ledger: Option<File>,
+    ledger_bytes: Vec<u8>,
+    summary_bytes: Vec<u8>,
 }
 
 impl Publisher {
@@ -93,6 +95,8 @@ impl Publisher {
             check_steps_at: Moment::BOOT,
             format1_steps: BTreeSet::new(),
             format1_ledger: None,
+            ledger_bytes: Vec::new(),
+            summary_bytes: Vec::new(),
         };
         worker.take_over(opened);
         shared.ledger.lock().keep_periods(worker.recorder.is_some(), os::now());
@@ -109,7 +113,7 @@ impl Publisher {
         let _ = self.orders.1.write(1);
     }
 
-    /// Has the step's file removed with the next publication.
+    /// Notes that the step's file is to be removed after the next publication.
     pub fn note_end(&self, step: StepId) {
         self.orders.0.lock().ended_steps.push(step);
     }
@@ -251,15 +255,13 @@ impl Worker {
     fn publish(&mut self) -> bool {
         let boot = envelope::boot_id();
         let ledger = self.shared.ledger.lock();
-        let (bytes, summary, periods) =
-            (envelope::encode(&*ledger, boot), ledger.summary(os::now()), ledger.periods.clone());
+        envelope::encode_into(&mut self.ledger_bytes, &*ledger, boot);
+        let (summary, periods) = (ledger.summary(os::now()), ledger.periods.clone());
         let for_format1 =
             (!self.format1_steps.is_empty()).then(|| format1::encode_ledger(&ledger, boot)).flatten();
         drop(ledger);
-        let written = self
-            .files
-            .as_ref()
-            .map(|files| files.publish(&bytes, &envelope::encode(&summary.coarse(), boot)));
+        envelope::encode_into(&mut self.summary_bytes, &summary.coarse(), boot);
+        let written = self.files.as_ref().map(|files| files.publish(&self.ledger_bytes, &self.summary_bytes));
         if let Some((files, bytes)) = self.files.as_ref().zip(for_format1) {
             self.format1_ledger =
                 self.format1_ledger.take().or_else(|| files.dir.writable(format1::LEDGER, 0o600).ok());

@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
+use sjoule_energy::{FRESH, Fault, FaultKind, Moment, Reading, Status};
+
 use super::schedule::OVERDUE;
-use crate::energy::{FRESH, Fault, FaultKind, Moment, Reading, Status};
 use crate::meter::{GpuFamily, Gpus, Hardware, Link, Meter, Source};
 use crate::os;
 
 #[derive(Clone, Copy)]
 pub enum Kind {
     Node(&'static Source),
-    /// A maker's GPUs, until they are found.
+    /// The search for one maker's GPUs.
     Family(&'static GpuFamily),
     Gpu,
 }
@@ -52,12 +53,12 @@ impl ReadTask {
     fn find(&mut self, hardware: &Hardware, asked: &mut Moment) -> Result<Found, Fault> {
         let meter = match (self.meter.take(), self.kind) {
             (Some(meter), _) => meter,
-            (None, Kind::Node(source)) => (source.open)(hardware)?,
+            (None, Kind::Node(source)) => source.open(hardware)?,
             (None, Kind::Family(family)) => return (family.find)(hardware).map(Found::Gpus),
             (None, Kind::Gpu) => return Err(Fault::absent("it is no longer open")),
         };
         let meter = self.meter.insert(meter);
-        // A first reading gets three tries if they fail promptly, as a working meter gets three failures.
+        // A first reading is tried three times if it fails quickly. A working meter is allowed three failures too.
         let mut tries_left = if self.status == Status::Unprobed { 3 } else { 1 };
         loop {
             *asked = os::now();

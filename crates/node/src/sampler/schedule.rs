@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use crate::energy::{FRESH, FaultKind, Health, Moment, Reading, Status, Value};
+use sjoule_energy::{FRESH, FaultKind, Health, Moment, Reading, Status, Value};
+
 use crate::meter::{Link, NETWORK_PERIOD};
 
 /// The time between readings on an empty node, and on a busy one.
@@ -16,12 +17,12 @@ const SLOW: Duration = Duration::from_millis(210);
 const RETRY_FAILING_AT_EDGE: Duration = Duration::from_secs(1);
 const RETRY_ABSENT_AT_EDGE: Duration = Duration::from_secs(5);
 /// A counter that moves every millisecond is read anew for a step's edge, unless it was read this soon before. One
-/// step can begin 30 ms after another has ended, and a reading that is `FRESH` would not tell their loads apart.
+/// step can begin 30 ms after another has ended, so a reading as old as `FRESH` could mix their loads.
 const EXACT: Duration = Duration::from_millis(2);
 /// Such a counter can be read `BURST` times at once, and then once in `PACE`. That makes at most 20 in any second.
 const BURST: u32 = 4;
 const PACE: Duration = Duration::from_micros(62_500);
-/// The node counts as busy for this long after its last step, so that a late meter is seen to come down.
+/// The node counts as busy for this long after its last step, so that a late meter's falling watts are read.
 const AFTER_STEPS: Duration = Duration::from_secs(15);
 
 /// When steps have run on the node.
@@ -51,7 +52,7 @@ impl Activity {
 /// What the node needs of one meter.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Demand {
-    /// The latest moment of which a fresh reading was asked for.
+    /// The latest moment for which someone has asked for a fresh reading.
     pub edge: Option<Moment>,
     /// Whether a step runs or has just ended, or the meter's power is not known yet.
     pub is_busy: bool,
@@ -109,8 +110,9 @@ impl Schedule {
         self.read_again
     }
 
-    pub fn answered_within(&self, time: Duration) -> bool {
-        self.link == Link::Kernel && self.was_asked() && self.latency < time
+    /// Whether it is one of the kernel's meters, and its last answer, if any, took less than `time`.
+    pub fn is_quicker_than(&self, time: Duration) -> bool {
+        self.link == Link::Kernel && self.latency < time
     }
 
     /// Since when a request has been running, if one is.
@@ -150,7 +152,7 @@ impl Schedule {
         !self.read_again
     }
 
-    /// When the meter is to be asked, and how much sooner will do if the poller is awake anyway.
+    /// When to read the meter next, and how much earlier it may be read if the poller is awake anyway.
     pub fn due(&self, health: &Health, demand: Demand) -> (Moment, Duration) {
         let Some(asked) = self.asked else { return (Moment::BOOT, Duration::ZERO) };
         let is_owed = demand.edge.is_some_and(|edge| self.owes(edge, asked, health));
@@ -165,14 +167,14 @@ impl Schedule {
             _ if self.read_again || (is_urgent && self.link != Link::Network) => {
                 return (soonest, Duration::ZERO);
             }
-            // A request that has waited long for its failure has had most of its pause.
+            // The time that the failed request took counts toward the pause, up to half of it.
             Some(pause) => ((asked + pause).max(self.answered + pause / 2), pause),
             None => (asked + self.period(demand), self.period(demand)),
         };
         (due.max(soonest), (period / 20).min(due.since(soonest)))
     }
 
-    /// Whether the meter is to be asked for the sake of a step's edge.
+    /// Whether a step's start or end at `edge` needs a new reading of this meter.
     fn owes(&self, edge: Moment, asked: Moment, health: &Health) -> bool {
         match (health.status(), health.fault.as_ref().map(|fault| fault.kind)) {
             (_, None) => asked + self.greatest_age(edge) < edge,
@@ -204,7 +206,7 @@ impl Schedule {
         health.last_good.is_some_and(|good| good + self.greatest_age(edge) >= edge)
     }
 
-    /// How long before `edge` a reading may be, and still serve for it.
+    /// The age of the oldest reading that still counts as fresh for `edge`.
     fn greatest_age(&self, edge: Moment) -> Duration {
         let gets_its_own = |allowed| allowed <= edge || self.asked >= Some(edge);
         if self.allowed.is_some_and(gets_its_own) { EXACT } else { FRESH }

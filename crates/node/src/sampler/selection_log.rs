@@ -1,9 +1,9 @@
 //! Says in the log which meter gives the node's total, or why none does.
 
 use log::Level;
+use sjoule_energy::{GPUS_ALONE, Ledger, Status};
 
 use crate::config::Settings;
-use crate::energy::{GPUS_ALONE, Ledger, Status};
 use crate::meter;
 
 #[derive(Default)]

@@ -6,16 +6,15 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::os::unix::net::UnixDatagram;
 
-use nix::fcntl::Flock;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use nix::sys::socket::{self, Backlog, UnixAddr};
+use sjoule_energy::{Ledger, Moment, Rules};
 
-use crate::energy::{Ledger, Moment, Rules};
 use crate::state::dir::{
     DIRECT_LEDGER, LEDGER, LOCK, LoadError, OpenDir, REFRESH_SOCKET, STEPS, STEPS_SOCKET, SUMMARY,
 };
 use crate::state::envelope::{self, Damage};
-use crate::state::{StateDir, format1, ledger_file, protocol};
+use crate::state::{Lock, StateDir, format1, ledger_file, protocol};
 
 const ENTRIES: [&str; 7] =
     [LOCK, LEDGER, SUMMARY, STEPS, STEPS_SOCKET, format1::STEPS_SOCKET, REFRESH_SOCKET];
@@ -27,16 +26,16 @@ pub struct StateFiles {
     pub steps: OpenDir,
     ledger: File,
     summary: File,
-    /// Tells of damage at once, so that an idle node needs no timer to notice it.
+    /// Reports changes to the folder at once, so that an idle node needs no timer to notice damage.
     pub changes: Option<Inotify>,
     inodes: [Option<u64>; ENTRIES.len()],
-    _lock: Flock<File>,
+    _lock: Lock,
 }
 
 pub struct Sockets {
     /// Root only, so no user can queue up in front of a step.
     pub for_steps: Vec<OwnedFd>,
-    /// Anyone's. Datagrams that are not read cost nothing.
+    /// Open to all users. Datagrams that are not read cost nothing.
     pub refresh: UnixDatagram,
 }
 

@@ -3,16 +3,19 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use tempfile::{TempDir, tempdir};
+use sjoule_energy::{Attribution, Status, Summary};
+use tempfile::TempDir;
 
 use super::*;
 use crate::config::FAKE;
-use crate::energy::{Attribution, Status, Summary};
+use crate::ipmi::testing::{xcc_counter, xcc_watts};
+use crate::meter::testing::hardware;
 use crate::state::{dir, envelope, ledger_file, protocol};
 use crate::step::StepSession;
-use crate::testing::{eventually, hardware, xcc_counter, xcc_watts};
+use crate::testing::{eventually, tempdir};
 
 #[derive(Default)]
 struct Xcc {
@@ -30,10 +33,7 @@ struct Rig {
 
 impl Rig {
     fn new(settings: Settings) -> Self {
-        let (root, xcc) = (
-            tempfile::tempdir_in("/dev/shm").unwrap(),
-            Arc::new(Xcc { millijoules: 1_000_000_000.into(), ..Xcc::default() }),
-        );
+        let (root, xcc) = (tempdir(), Arc::new(Xcc { millijoules: 1_000_000_000.into(), ..Xcc::default() }));
         let bmc = xcc.clone();
         let hardware = hardware(root.path(), 19046, move |request| {
             eventually("the BMC was let go", || !bmc.stuck.load(Relaxed));
@@ -164,7 +164,7 @@ fn without_a_sampler_a_step_reads_the_counter_itself() {
     let mut step = rig.step(1);
     eventually("the step was charged", || step.charge().energy.whole() >= 100);
     let charge = step.charge().energy;
-    assert!(charge <= crate::testing::watts(750) * os::now().since(step.began()));
+    assert!(charge <= sjoule_energy::testing::watts(750) * os::now().since(step.began()));
 }
 
 #[test]
@@ -186,7 +186,7 @@ fn a_stuck_meter_keeps_neither_a_step_nor_the_sampler_from_ending() {
 
 #[test]
 fn a_meter_whose_probe_outlasts_the_timeout_is_kept_and_used() {
-    let root = tempdir().unwrap();
+    let root = tempdir();
     let slow = hardware(root.path(), 19046, |request| {
         std::thread::sleep(Duration::from_millis(if request.data[..2] == [4, 8] { 1500 } else { 0 }));
         (request.data[..2] == [4, 2]).then(|| (0, xcc_watts(1, 300)))
@@ -235,14 +235,16 @@ fn an_unknown_message_is_answered_with_unsupported_and_the_connection_stays() {
 #[test]
 fn a_later_releases_ledger_is_used_and_never_written_over() {
     let rig = Rig::new(Settings { sources: Some(vec![FAKE]), ..Settings::default() });
-    let ledger =
-        Ledger { shown: crate::testing::joules(777_000), ..Ledger::new(rig.hardware.settings.rules()) };
+    let ledger = Ledger {
+        shown: sjoule_energy::testing::joules(777_000),
+        ..Ledger::new(rig.hardware.settings.rules())
+    };
     let later = crate::state::tests::with_unknown_fields(&envelope::encode(&ledger, envelope::boot_id()));
     rig.folder.create().unwrap();
     fs::write(rig.file(dir::LEDGER), &later).unwrap();
     // Without a sampler, a step reads the meter and would leave the result for the others.
     let mut step = rig.step(1);
-    eventually("the step read the meter", || step.charge().energy > crate::energy::Energy::ZERO);
+    eventually("the step read the meter", || step.charge().energy > sjoule_energy::Energy::ZERO);
     assert!(!rig.file(dir::DIRECT_LEDGER).exists());
     assert_eq!(rig.start().read(|ledger| ledger.total(os::now()).whole()), 777_000);
     assert_eq!(fs::read(rig.file("ledger2.later")).unwrap(), later);

@@ -1,15 +1,15 @@
-//! The sampler's way to the ledger's inputs. Each method calls the ledger's of the same name, and notes that while anyone
-//! takes a trace. Otherwise a note costs one test of a flag.
+//! The sampler changes the ledger only through these methods. Each calls the ledger's method of the same name and,
+//! while anyone takes a trace, queues an entry for it.
 //!
-//! The notes are made under the ledger's lock, so they keep their order.
+//! The entries are queued under the ledger's lock, so they keep their order.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
+use sjoule_energy::meters::MeterState;
+use sjoule_energy::{Fault, JobUse, Ledger, Moment, Reading, Sample, Status, StepId, StepInfo, Value};
 
 use crate::config::Settings;
-use crate::energy::meters::MeterState;
-use crate::energy::{Fault, JobUse, Ledger, Moment, Reading, Sample, Status, StepId, StepInfo, Value};
 use crate::os;
 use crate::trace::{self, Entry, Item, StepEvent};
 
@@ -61,7 +61,7 @@ impl TraceQueue {
         self.note(now, now, || Item::Forget(meter.into()));
     }
 
-    /// Notes only what was news to the ledger.
+    /// Queues an entry only if the step is new, or has been suspended or resumed.
     pub fn open_account(&self, ledger: &mut Ledger, info: &StepInfo, at: Moment) -> bool {
         let was_suspended = ledger.accounts.steps.get(&info.id).map(|step| step.suspended);
         let is_news = ledger.open_account(info, at);
@@ -83,7 +83,7 @@ impl TraceQueue {
         ledger.close_account(id, ended);
     }
 
-    /// Notes nothing if the node simply lacks the meter.
+    /// Queues no entry if the node lacks the meter.
     pub fn fail(&self, ledger: &mut Ledger, meter: &str, fault: Fault, now: Moment) {
         let copy = self.is_wanted().then(|| fault.clone());
         ledger.fail(meter, fault, now);

@@ -5,10 +5,10 @@ use std::io;
 use std::os::fd::OwnedFd;
 
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
+use sjoule_energy::Moment;
 
 use super::{Shared, trace_queue};
 use crate::config::Settings;
-use crate::energy::Moment;
 use crate::os;
 use crate::state::protocol;
 use crate::state::trace_messages::{self, MOST_TRACES, TraceReply};
@@ -32,8 +32,8 @@ struct Tracer {
     origin: Moment,
     /// The rows that the socket has not taken, by message.
     waiting: VecDeque<String>,
-    /// Set while it gets no rows, to how many it has missed. It goes on when nothing waits any more.
-    /// A new one begins so, having missed none.
+    /// While rows are being dropped for this reader, their count. It gets a new opening once `waiting` is empty. A
+    /// new reader starts at `Some(0)`, so that it gets its first opening in the same way.
     missed: Option<u64>,
     /// Whether the tool has ended the trace, and only waits for the rest.
     is_ending: bool,

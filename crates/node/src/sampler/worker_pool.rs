@@ -1,32 +1,36 @@
 //! Threads that make blocking calls for the poller, so that a stuck device holds up nothing else.
 //!
-//! There is a thread for each running task. But waking one costs more than reading sysfs, so quick tasks share one
-//! worker. If it blocks for 2 ms, the other tasks move to other workers.
+//! A slow task gets a worker to itself. Waking one costs more than reading sysfs, so quick tasks share a worker. If
+//! that blocks, another takes over the remaining tasks. Threads are started only when none is free, because each one
+//! makes slurmd's fork for a step slower.
+//!
+//! Waking the poller costs as much. Unless a step waits, the workers wake it only once, when all tasks are done.
 
 use std::collections::VecDeque;
-use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
+use sjoule_energy::Moment;
 
 use super::Shared;
-use crate::energy::Moment;
 use crate::os;
 
 /// How long a task may keep others waiting.
 pub const QUICK: Duration = Duration::from_millis(2);
+/// The same while no step waits. The results of a round that come within this time are collected together.
+pub const ROUND: Duration = Duration::from_millis(20);
 
 /// Dropping it ends each thread once its task, if it has one, has returned.
 pub struct WorkerPool<T> {
     name: &'static str,
     queue: Arc<Queue<T>>,
     threads: Vec<os::Thread>,
-    /// Tasks whose results have not been collected.
-    running: usize,
     /// Threads to wake for the tasks that were just added: one for each slow task, and one for all others.
     to_wake: (usize, bool),
     woken_at: Moment,
+    /// Whether the last try to start a thread failed.
+    lacks_threads: bool,
 }
 
 struct Queue<T> {
@@ -38,28 +42,37 @@ struct Queue<T> {
 struct State<T> {
     tasks: VecDeque<Box<dyn FnOnce() -> T + Send>>,
     results: Vec<T>,
+    /// The tasks that wait or run.
+    unfinished: usize,
+    /// Whether the poller wants results before all tasks are done.
+    wants_each: bool,
     is_stopping: bool,
 }
 
 impl<T: Send + 'static> WorkerPool<T> {
     pub fn new(name: &'static str, shared: &Arc<Shared>) -> Self {
-        let state = Mutex::new(State { tasks: VecDeque::new(), results: Vec::new(), is_stopping: false });
+        let state = Mutex::new(State {
+            tasks: VecDeque::new(),
+            results: Vec::new(),
+            unfinished: 0,
+            wants_each: true,
+            is_stopping: false,
+        });
         let queue = Arc::new(Queue { state, has_work: Condvar::new(), shared: shared.clone() });
-        Self { name, queue, threads: Vec::new(), running: 0, to_wake: (0, false), woken_at: Moment::BOOT }
-    }
-
-    /// Makes sure that there is a thread for one more task.
-    pub fn make_room(&mut self) -> io::Result<()> {
-        if self.threads.len() <= self.running {
-            let queue = self.queue.clone();
-            self.threads.push(os::spawn(self.name, move || queue.work())?);
+        Self {
+            name,
+            queue,
+            threads: Vec::new(),
+            to_wake: (0, false),
+            woken_at: Moment::BOOT,
+            lacks_threads: false,
         }
-        Ok(())
     }
 
-    /// Adds a task, for which there must be room. It may not begin before the next [`dispatch`](Self::dispatch).
+    /// Adds a task. It may not begin before the next [`dispatch`](Self::dispatch).
     pub fn add(&mut self, is_quick: bool, task: impl FnOnce() -> T + Send + 'static) {
-        let tasks = &mut self.queue.state.lock().tasks;
+        let State { tasks, unfinished, .. } = &mut *self.queue.state.lock();
+        *unfinished += 1;
         if is_quick {
             tasks.push_back(Box::new(task));
             self.to_wake.1 = true;
@@ -67,31 +80,44 @@ impl<T: Send + 'static> WorkerPool<T> {
             tasks.push_front(Box::new(task));
             self.to_wake.0 += 1;
         }
-        self.running += 1;
     }
 
     /// Wakes workers for the tasks that wait. Returns when to poll again, or `None` if a worker will signal.
-    pub fn dispatch(&mut self, now: Moment) -> Option<Moment> {
-        let (waiting, uncollected) = {
-            let state = self.queue.state.lock();
-            (state.tasks.len(), !state.results.is_empty())
-        };
+    pub fn dispatch(&mut self, now: Moment, is_urgent: bool) -> Option<Moment> {
+        let patience = if is_urgent { QUICK } else { ROUND };
+        let mut state = self.queue.state.lock();
         let (slow, any_quick) = std::mem::take(&mut self.to_wake);
         let count = match slow + usize::from(any_quick) {
-            0 if now >= self.woken_at + QUICK => waiting,
+            0 if now >= self.woken_at + patience => state.tasks.len().min(1),
             count => count,
         };
         if count > 0 {
             self.woken_at = now;
-            (0..count).for_each(|_| _ = self.queue.has_work.notify_one());
         }
-        if uncollected { Some(now) } else { (waiting > 0).then_some(self.woken_at + QUICK) }
+        let due = self.woken_at + patience;
+        state.wants_each = is_urgent || now >= due;
+        let needs_timer = !state.tasks.is_empty() || (state.unfinished > 0 && !state.wants_each);
+        let next = if state.results.is_empty() { needs_timer.then_some(due) } else { Some(now) };
+        let busy = state.unfinished - state.tasks.len();
+        drop(state);
+        (0..count).for_each(|_| _ = self.queue.has_work.notify_one());
+        (self.threads.len()..busy + count).for_each(|_| self.start_thread());
+        next
+    }
+
+    /// If this fails, the tasks stay in the queue, and a later `dispatch` tries again.
+    fn start_thread(&mut self) {
+        let queue = self.queue.clone();
+        let started = os::spawn(self.name, move || queue.work());
+        if let (Err(error), false) = (&started, self.lacks_threads) {
+            log::error!("cannot start a thread to read the meters or the jobs: {error}; trying again");
+        }
+        self.lacks_threads = started.is_err();
+        self.threads.extend(started);
     }
 
     pub fn collect(&mut self) -> Vec<T> {
-        let results = std::mem::take(&mut self.queue.state.lock().results);
-        self.running -= results.len();
-        results
+        std::mem::take(&mut self.queue.state.lock().results)
     }
 }
 
@@ -105,8 +131,9 @@ impl<T> Queue<T> {
             };
             let result = MutexGuard::unlocked(&mut state, task);
             state.results.push(result);
-            // While tasks wait, the poller is due back anyway.
-            if state.tasks.is_empty() {
+            state.unfinished -= 1;
+            // In the other cases the poller has a timer set.
+            if state.unfinished == 0 || (state.wants_each && state.tasks.is_empty()) {
                 MutexGuard::unlocked(&mut state, || self.shared.wake());
             }
         }
@@ -135,15 +162,13 @@ mod tests {
     fn a_quick_task_that_gets_stuck_holds_up_no_other() {
         let mut workers = WorkerPool::new("test", &Shared::new(&Settings::default()).unwrap());
         let (_release, stuck) = mpsc::channel::<u8>();
-        workers.make_room().unwrap();
         workers.add(true, move || stuck.recv().unwrap_or(0));
         for number in 1..=3 {
-            workers.make_room().unwrap();
             workers.add(true, move || number);
         }
         let mut sum = 0;
         eventually("the others were done", || {
-            workers.dispatch(os::now());
+            workers.dispatch(os::now(), false);
             sum += workers.collect().into_iter().sum::<u8>();
             sum == 6
         });

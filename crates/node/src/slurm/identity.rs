@@ -1,6 +1,6 @@
 //! Which node and step this process is, without any of Slurm's private structs.
 
-use crate::energy::JobId;
+use sjoule_energy::JobId;
 
 /// slurmd's short options that take a value.
 const TAKE_VALUE: &str = "dfFLnN";

@@ -1,9 +1,8 @@
 //! The releases of Slurm whose interface is known.
-#![forbid(unsafe_code)]
 
 use std::fmt;
 
-/// Each series as its year and month, in the order of `slurm_api_version() >> 16`, which counts from 36.
+/// Each series as its year and month. `slurm_api_version() >> 16` is `FIRST_API` for the first, and one more for each.
 const SERIES: [(u8, u8); 11] =
     [(20, 11), (21, 8), (22, 5), (23, 2), (23, 11), (24, 5), (24, 11), (25, 5), (25, 11), (26, 5), (26, 11)];
 const FIRST_API: u64 = 36;

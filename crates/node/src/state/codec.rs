@@ -116,7 +116,9 @@ macro_rules! numbers {
     )*};
 }
 
-pub(super) use {enums, numbers, structs};
+pub(super) use enums;
+pub(super) use numbers;
+pub(super) use structs;
 
 macro_rules! primitives {
     ($($name:ident),*) => {$(

@@ -7,11 +7,12 @@ use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, Per
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
-use nix::fcntl::{self, AtFlags, Flock, FlockArg, OFlag};
+use nix::fcntl::{self, AtFlags, OFlag};
 use nix::sys::stat::{self, FileStat, Mode, SFlag};
 use nix::sys::statfs;
 use nix::unistd::{self, UnlinkatFlags};
 
+use super::Lock;
 use super::envelope::Damage;
 use crate::config::files::{is_trusted_user, resolve_trusted};
 
@@ -103,7 +104,7 @@ impl StateDir {
 }
 
 impl OpenDir {
-    /// For what has no form that takes a descriptor, such as a socket's address. No other user can change it.
+    /// For calls that cannot take a folder's descriptor, such as binding a socket. No other user can change this path.
     pub fn path_of(&self, name: &str) -> PathBuf {
         self.path.join(name)
     }
@@ -136,7 +137,7 @@ impl OpenDir {
         self.open_at(name, OFlag::O_RDONLY, 0)
     }
 
-    /// Opens `name` for writing in place. Whatever has its name and is not a plain file of ours is replaced.
+    /// Opens `name` for writing in place. Anything of that name that is not a plain file of ours is replaced.
     pub fn writable(&self, name: &str, mode: u32) -> io::Result<File> {
         let is_ours = |found: FileStat| {
             is_kind(&found, SFlag::S_IFREG) && found.st_nlink == 1 && is_trusted_user(found.st_uid)
@@ -154,19 +155,15 @@ impl OpenDir {
         load(&self.open_for_reading(name)?, decode)
     }
 
-    /// Locks the file `name`; `None` if another process has it. A `flock` passes to a forked child until that
-    /// execs, so whoever wants it keeps trying.
-    pub fn try_lock(&self, name: &str) -> io::Result<Option<Flock<File>>> {
+    /// Locks the file `name`; `None` if another process has it. A forked child holds the lock too until it execs, so
+    /// callers try again.
+    pub fn try_lock(&self, name: &str) -> io::Result<Option<Lock>> {
         if self.stat(name).is_none_or(|found| {
             found.st_mode & 0o077 != 0 || !is_kind(&found, SFlag::S_IFREG) || !is_trusted_user(found.st_uid)
         }) {
             self.writable(name, 0o600)?;
         }
-        match Flock::lock(self.open_for_reading(name)?, FlockArg::LockExclusiveNonblock) {
-            Ok(lock) => Ok(Some(lock)),
-            Err((_, Errno::EWOULDBLOCK)) => Ok(None),
-            Err((_, errno)) => Err(errno.into()),
-        }
+        Lock::try_new(self.open_for_reading(name)?)
     }
 
     /// Whether the folder is in memory, where no write can stall.

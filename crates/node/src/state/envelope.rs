@@ -12,9 +12,10 @@
 
 use std::sync::OnceLock;
 
+use sjoule_energy::{Ledger, StepInfo, Summary};
+
 use super::codec::{Codec, Error, Reader, Writer};
 use super::release02;
-use crate::energy::{Ledger, StepInfo, Summary};
 
 const MAGIC: &[u8; 6] = b"sjoule";
 const VERSION: u8 = 2;
@@ -80,11 +81,20 @@ pub fn boot_id() -> BootId {
 }
 
 pub fn seal(kind: u8, version: u8, boot: BootId, value: &[u8]) -> Vec<u8> {
-    let mut bytes = [&MAGIC[..], &[kind, version], &[0; 8], &boot, value].concat();
+    let mut bytes = Vec::new();
+    seal_into(&mut bytes, [kind, version], boot, |bytes| bytes.extend_from_slice(value));
+    bytes
+}
+
+fn seal_into(bytes: &mut Vec<u8>, kind_and_version: [u8; 2], boot: BootId, write: impl FnOnce(&mut Vec<u8>)) {
+    bytes.clear();
+    [&MAGIC[..], &kind_and_version, &[0; 8], &boot]
+        .into_iter()
+        .for_each(|part| bytes.extend_from_slice(part));
+    write(bytes);
     let (header, rest) = bytes.split_at_mut(HEADER);
     header[8..12].copy_from_slice(&(rest.len() as u32).to_le_bytes());
     header[12..].copy_from_slice(&crc32fast::hash(rest).to_le_bytes());
-    bytes
 }
 
 /// The boot id and the value's bytes. Bytes after the envelope are ignored: files are written in place.
@@ -105,9 +115,18 @@ pub fn unseal(bytes: &[u8], kind: u8, version: u8) -> Result<(BootId, &[u8]), Da
 }
 
 pub fn encode<T: Stored>(value: &T, boot: BootId) -> Vec<u8> {
-    let mut out = Writer::new(Vec::new());
-    value.write(&mut out);
-    seal(T::KIND, VERSION, boot, out.writer())
+    let mut bytes = Vec::new();
+    encode_into(&mut bytes, value, boot);
+    bytes
+}
+
+/// Replaces `bytes`, and keeps their memory. The ledger of a node with many jobs is large, and is written each second.
+pub fn encode_into<T: Stored>(bytes: &mut Vec<u8>, value: &T, boot: BootId) {
+    seal_into(bytes, [T::KIND, VERSION], boot, |bytes| {
+        let mut out = Writer::new(std::mem::take(bytes));
+        value.write(&mut out);
+        *bytes = out.into_writer();
+    });
 }
 
 pub fn decode<T: Stored>(bytes: &[u8]) -> Result<Decoded<T>, Damage> {

@@ -1,9 +1,10 @@
 //! Finds the ledger to go on with, of those that samplers and steps have left in the state folder.
 
+use sjoule_energy::Ledger;
+
 use super::dir::{DIRECT_LEDGER, LEDGER, LoadError, OpenDir};
 use super::envelope::{self, Decoded};
 use super::format1;
-use crate::energy::Ledger;
 
 /// The last sampler's ledger, or the steps' if they have carried it further.
 pub fn load(dir: &OpenDir) -> Result<Decoded<Ledger>, LoadError> {

@@ -9,13 +9,16 @@ pub mod dir;
 pub mod envelope;
 pub mod format1;
 pub mod ledger_file;
+mod lock;
 pub mod protocol;
+mod published;
 mod release02;
 mod schema;
 pub mod step_file;
 pub mod trace_messages;
 
 pub use dir::StateDir;
+pub use lock::Lock;
 
 #[cfg(test)]
 pub mod tests;

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockType, UnixAddr, sockopt};
+use sjoule_energy::{Moment, Statement, StepInfo};
 
 use super::dir::OpenDir;
 use super::envelope::{self, BootId, Stored};
 use super::format1;
 use crate::config::files::is_trusted_user;
-use crate::energy::{Moment, Statement, StepInfo};
 
 /// Slurm is kept waiting for less than 250 ms, for one call or for a burst of them.
 pub const LONGEST_WAIT: Duration = Duration::from_millis(230);
@@ -32,7 +32,7 @@ pub enum Format {
 pub struct Request {
     /// `None` asks only for the reading.
     pub info: Option<StepInfo>,
-    /// The moment of which a fresh reading is wanted.
+    /// The moment for which a fresh reading is wanted.
     pub at: Moment,
     /// When to answer even without one.
     pub deadline: Moment,

@@ -3,17 +3,18 @@
 //! Its ledger is migrated from them. They are also still written, because a step of 0.2 reads the ledger while
 //! slurmd is down. Without them it would take the meters' whole totals for a correction.
 
-use super::codec::{Codec, Error, Reader, Writer, structs};
-use crate::energy::estimator::learned::NEW;
-use crate::energy::ledger::settling::Interval;
-use crate::energy::meters::channel::Booked;
-use crate::energy::node::basis::Basis;
-use crate::energy::node::model::{Model, Parts};
-use crate::energy::{Energy, Fit, Gain, Ledger, Moment, Power};
+use sjoule_energy::estimator::learned::NEW_UNTIL;
+use sjoule_energy::ledger::settling::Interval;
+use sjoule_energy::meters::channel::Booked;
+use sjoule_energy::model::{Model, Parts};
+use sjoule_energy::node::basis::Basis;
+use sjoule_energy::{Energy, Fit, Gain, Ledger, Moment, Power};
 
-/// The gains that 0.2 believed.
+use super::codec::{Codec, Error, Reader, Writer, structs};
+
+/// The range of gains that 0.2 accepted.
 const SANE_GAINS: std::ops::RangeInclusive<f64> = 0.4..=1.6;
-/// It had one gain for the processors and the GPUs, so each starts from that with this doubt.
+/// 0.2 had one gain for the processors and the GPUs. Both start from it, with this standard deviation.
 const INHERITED_DOUBT: f64 = 0.1;
 
 #[derive(Default)]
@@ -49,7 +50,7 @@ struct OldInterval {
     level: Power,
 }
 
-/// A counter that has failed, and where its total would stand by what its stand-in gave.
+/// A counter that has failed. `total` is its total as carried on by the meter that stands in.
 #[derive(Default)]
 struct Outage {
     meter: String,
@@ -87,7 +88,7 @@ pub fn migrate(ledger: &mut Ledger, input: &mut Reader<'_>) -> Result<(), Error>
     }
     // 0.2 often judged wrongly that the meter leaves the GPUs out. Neither that nor what it learned then is kept.
     let gain =
-        gain.filter(|_| !is_left_out).map(|value| Gain { value, doubt: INHERITED_DOUBT, seen: NEW[1] });
+        gain.filter(|_| !is_left_out).map(|value| Gain { value, doubt: INHERITED_DOUBT, seen: NEW_UNTIL });
     ledger.node.learned.fit = Fit { cpu: gain, gpus: gain, ..Fit::default() };
     (ledger.node.basis, ledger.node.model) = (basis, old.level.map(model));
     ledger.reconcile();

@@ -9,25 +9,26 @@
     reason = "a variant's value is `()` or `(value)` in one macro"
 )]
 
+use sjoule_energy::accounts::job::JobAccount;
+use sjoule_energy::accounts::shares::ShareState;
+use sjoule_energy::accounts::split::{Tenancy, Tenant};
+use sjoule_energy::accounts::{Accounts, IdlePower, NodeTotals, StepAccount};
+use sjoule_energy::estimator::learned::{GpuCoverage, Learned};
+use sjoule_energy::ledger::periods::Recorded;
+use sjoule_energy::ledger::settling::Interval;
+use sjoule_energy::meters::MeterState;
+use sjoule_energy::meters::channel::{Booked, Channel};
+use sjoule_energy::meters::counter::CounterTracker;
+use sjoule_energy::meters::history::{History, OpenEdge, Point};
+use sjoule_energy::meters::outliers::Held;
+use sjoule_energy::model::{Model, Parts};
+use sjoule_energy::node::Node;
+use sjoule_energy::node::basis::Basis;
+use sjoule_energy::*;
+
 use super::codec::{Codec, Error, Reader, Writer, enums, numbers, structs};
 use super::protocol::{Reply, Request};
 use super::release02;
-use crate::energy::accounts::job::JobAccount;
-use crate::energy::accounts::shares::{ShareState, Tenancy};
-use crate::energy::accounts::split::Tenant;
-use crate::energy::accounts::{Accounts, IdlePower, NodeTotals, StepAccount};
-use crate::energy::estimator::learned::{GpuCoverage, Learned};
-use crate::energy::ledger::periods::Recorded;
-use crate::energy::ledger::settling::Interval;
-use crate::energy::meters::MeterState;
-use crate::energy::meters::channel::{Booked, Channel};
-use crate::energy::meters::counter::CounterTracker;
-use crate::energy::meters::history::{History, OpenEdge, Point};
-use crate::energy::meters::outliers::Held;
-use crate::energy::node::Node;
-use crate::energy::node::basis::Basis;
-use crate::energy::node::model::{Model, Parts};
-use crate::energy::*;
 
 numbers!(Energy, Power, Moment, Fraction, GpuDevice);
 
@@ -65,8 +66,39 @@ structs! {
     JobSummary { 0: id, 1: energy, 2: power, 3: began, 4: usage }
     JobUsage { 0: energy, 1: estimated, 2: cpu, 3: memory, 4: gpus, 5: peak, 6: timeline }
     GpuUsage { 0: key, 1: name, 2: energy, 3: idle, 4: idle_energy }
-    PowerSpan { 0: from, 1: to, 2: power }
     Fault { 0: kind, 1: cause, 2: remedy }
+}
+
+/// `PowerSpan { 0: from, 1: to, 2: power }`. The timelines are most of a shared node's ledger, so each span is written
+/// in one piece, with its numbers at full width.
+impl Codec for PowerSpan {
+    fn write(&self, out: &mut Writer) {
+        const MAP_OF_THREE: u8 = 0xA3;
+        const POSITIVE: u8 = 0x1B;
+        const NEGATIVE: u8 = 0x3B;
+        let power =
+            if self.power.0 < 0 { (NEGATIVE, !self.power.0 as u64) } else { (POSITIVE, self.power.0 as u64) };
+        let fields = [(POSITIVE, self.from.0), (POSITIVE, self.to.0), power];
+        let mut bytes = [MAP_OF_THREE; 31];
+        for (tag, (place, (sign, number))) in (0..).zip(bytes[1..].chunks_exact_mut(10).zip(fields)) {
+            place[..2].copy_from_slice(&[tag, sign]);
+            place[2..].copy_from_slice(&number.to_be_bytes());
+        }
+        out.writer_mut().extend_from_slice(&bytes);
+    }
+
+    fn read(input: &mut Reader<'_>) -> Result<Self, Error> {
+        let mut span = Self::default();
+        for _ in 0..input.map_length()? {
+            match input.cbor.u32()? {
+                0 => span.from = Codec::read(input)?,
+                1 => span.to = Codec::read(input)?,
+                2 => span.power = Codec::read(input)?,
+                _ => input.skip_unknown()?,
+            }
+        }
+        Ok(span)
+    }
 }
 
 // The ledger.

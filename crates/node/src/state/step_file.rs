@@ -3,18 +3,15 @@
 //! Where the state folder is on a disk, a step has one only once it has found no sampler. The step leaves it behind
 //! when it ends, with its last figure, and the sampler removes it.
 
-use std::fs::File;
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
-use nix::errno::Errno;
-use nix::fcntl::{Flock, FlockArg};
+use sjoule_energy::{Moment, StepId, StepInfo};
 
 use super::dir::{self, OpenDir, STEPS};
-use super::{envelope, format1};
-use crate::energy::{Moment, StepId, StepInfo};
+use super::{Lock, envelope, format1};
 
-pub struct StepFile(Flock<File>);
+pub struct StepFile(Lock);
 
 /// What a step's file says.
 pub struct Found {
@@ -31,7 +28,7 @@ pub fn name(id: StepId) -> String {
 impl StepFile {
     pub fn create(dir: &OpenDir, info: &StepInfo) -> io::Result<Self> {
         let file = dir.child(STEPS)?.writable(&name(info.id), 0o600)?;
-        let file = Self(Flock::lock(file, FlockArg::LockExclusiveNonblock).map_err(|(_, errno)| errno)?);
+        let file = Self(Lock::try_new(file)?.ok_or(io::ErrorKind::WouldBlock)?);
         file.update(info);
         Ok(file)
     }
@@ -48,11 +45,8 @@ impl StepFile {
 
 /// Reads the file `name` of the folder `steps`.
 pub fn read(steps: &OpenDir, name: &str) -> Option<Found> {
-    let (file, is_running) =
-        match Flock::lock(steps.open_for_reading(name).ok()?, FlockArg::LockSharedNonblock) {
-            Ok(lock) => (lock.unlock().ok()?, false),
-            Err((file, errno)) => (file, errno == Errno::EWOULDBLOCK),
-        };
+    let file = steps.open_for_reading(name).ok()?;
+    let is_running = Lock::is_held(&file);
     let old = dir::load(&file, format1::decode_step_info).ok();
     let is_format1 = old.is_some();
     let info = old.or_else(|| dir::load(&file, envelope::decode).ok());

@@ -5,19 +5,19 @@ use std::time::Duration;
 use minicbor::Decoder;
 use minicbor::data::Type;
 use proptest::prelude::*;
+use sjoule_energy::testing::{as_stored, at, joules, seeded, watts};
+use sjoule_energy::*;
 
 use super::codec::Writer;
 use super::envelope::{Stored, decode, encode};
 use super::protocol::{Format, Reply, Request};
 use super::*;
-use crate::energy::*;
-use crate::testing::{at, joules, seeded, watts};
 
 /// Each format's files were written by the release that introduced it. Never regenerate them: they are what is on
 /// a node's disk, and in its running steps, during an upgrade.
 macro_rules! fixture {
     ($path:literal) => {
-        &include_bytes!(concat!("../../tests/fixtures/", $path))[..]
+        &include_bytes!(concat!("../../../../tests/fixtures/", $path))[..]
     };
 }
 
@@ -139,7 +139,6 @@ fn full_ledger() -> (Ledger, StepInfo) {
         ledger.cut(now, Some(&[usage(1), usage(2)]));
     }
     ledger.meters[0].channels[0].history.open_edge = Some(Default::default());
-    (ledger.events, ledger.past_shares, ledger.estimator, ledger.verdicts) = Default::default();
     (ledger, suspended)
 }
 
@@ -188,7 +187,8 @@ fn every_struct_at_every_level_can_gain_a_field() {
     let (ledger, info) = full_ledger();
     let replaced = ledger.meter("xcc").unwrap().channels[0].booked;
     assert!(replaced.is_some() && !ledger.node.learned.responses.is_empty() && !ledger.periods.is_empty());
-    check_reads_back(&ledger);
+    assert_eq!(decode::<Ledger>(&encode(&ledger, [0; 16])).unwrap().value, as_stored(&ledger));
+    check_reads_back(&as_stored(&ledger));
     check_reads_back(&ledger.summary(at(70.0)));
     check_reads_back(&Reply { at: at(70.0), statement: ledger.statement(info.id, at(70.0)) });
     check_reads_back(&Request::fresh(Some(info), at(70.0)));
@@ -304,7 +304,7 @@ fn what_the_estimator_has_learned_is_read_back() {
 
 #[test]
 fn a_folder_that_another_user_could_have_made_or_replaced_is_refused() {
-    let root = tempfile::tempdir().unwrap();
+    let root = crate::testing::tempdir();
     let chmod = |name: &str, mode| {
         fs::set_permissions(root.path().join(name), PermissionsExt::from_mode(mode)).unwrap()
     };
@@ -327,6 +327,13 @@ fn a_folder_that_another_user_could_have_made_or_replaced_is_refused() {
 
 proptest! {
     #![proptest_config(seeded())]
+
+    #[test]
+    fn any_span_of_a_timeline_reads_back(from: u64, to: u64, power: i64) {
+        let timeline = vec![PowerSpan { from: Moment(from), to: Moment(to), power: Power(power) }];
+        let job = JobSummary { usage: JobUsage { timeline, ..JobUsage::default() }, ..JobSummary::default() };
+        check_reads_back(&Summary { jobs: vec![job], ..Summary::default() });
+    }
 
     #[test]
     fn any_damage_is_noticed(index in 0..fixture!("format-2/ledger").len(), flip in 1..=u8::MAX) {

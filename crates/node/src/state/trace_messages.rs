@@ -3,9 +3,10 @@
 //!
 //! The tool ends a trace by shutting down its side. The sampler then sends what it still has, and hangs up.
 
+use sjoule_energy::Moment;
+
 use super::codec::{Codec, Error, Reader, Writer, structs};
 use super::envelope::{self, BootId, Stored};
-use crate::energy::Moment;
 
 /// The most traces that a sampler serves at once.
 pub const MOST_TRACES: usize = 4;

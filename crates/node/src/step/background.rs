@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use nix::unistd::{geteuid, getuid};
 use parking_lot::Mutex;
+use sjoule_energy::{Moment, Pause};
 
 use super::direct::DirectReader;
 use super::{SamplerClient, Shared, SuspensionFlag};
-use crate::energy::{Moment, Pause};
 use crate::meter::Hardware;
 use crate::os;
 use crate::state::StateDir;
@@ -22,7 +22,8 @@ use crate::state::step_file::StepFile;
 /// does that more often: it disturbs no work of its own then, and its processes continue at once when it resumes.
 const POLL_WHILE_RUNNING: Duration = Duration::from_millis(200);
 const POLL_WHILE_SUSPENDED: Duration = Duration::from_millis(50);
-/// How often the step checks that it has a sampler. It acts at the second miss, so that it sits out a reconfigure.
+/// How often the step checks that it has a sampler. It reads the meters itself only after two misses in a row, since
+/// a reconfigure can cause one.
 const CHECK_SAMPLER: Duration = Duration::from_secs(1);
 /// No more than this many tasks wait for a thread that is stuck.
 const LONGEST_QUEUE: usize = 4;
@@ -49,7 +50,8 @@ struct Worker {
     shared: Arc<Mutex<Shared>>,
     hardware: Hardware,
     dir: StateDir,
-    /// Only in memory, or while no sampler runs. A write to a disk can stall, and glibc's `seteuid`, which
+    /// The step has a file only if the state folder is in memory, or while no sampler runs. A write to a disk can
+    /// stall, and glibc's `seteuid`, which
     /// slurmstepd calls, waits for every thread.
     file: Option<StepFile>,
     may_write: bool,
@@ -85,7 +87,11 @@ impl Background {
             loop {
                 match queue.recv_timeout(is_suspended.map_or(CHECK_SAMPLER, |_| period)) {
                     Ok((task, _done)) => worker.run(task),
-                    Err(RecvTimeoutError::Timeout) => {}
+                    // If connecting took longer than Slurm's thread could wait, that thread has sent nothing.
+                    Err(RecvTimeoutError::Timeout) => {
+                        worker.has_news |=
+                            worker.shared.lock().client.as_ref().is_some_and(SamplerClient::is_unused)
+                    }
                     Err(RecvTimeoutError::Disconnected) => break,
                 }
                 let suspended = is_suspended.is_some_and(|flag| flag());

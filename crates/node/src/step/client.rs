@@ -5,8 +5,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags};
+use sjoule_energy::{Moment, Statement};
 
-use crate::energy::{Moment, Statement};
 use crate::os;
 use crate::state::dir::{OpenDir, STEPS_SOCKET};
 use crate::state::format1;
@@ -43,7 +43,7 @@ impl SamplerClient {
         Ok((Self::over(socket, Format::Two), other_end))
     }
 
-    /// Sends `request` and waits for its answer, at most `until`. True if that came.
+    /// Sends `request`, and waits for its answer until `until`. True if the answer came.
     /// A sampler that still owes an answer, as when slurmd is stopped, is neither asked nor waited for.
     pub fn ask(&mut self, request: &Request, until: Moment) -> io::Result<bool> {
         self.collect()?;
@@ -55,7 +55,7 @@ impl SamplerClient {
         self.wait(request.at, until)
     }
 
-    /// Waits for the answer to a request of `at` or later, at most `until`. True if that came.
+    /// Waits until `until` for the answer to a request for `at` or later. True if the answer came.
     pub fn wait(&mut self, at: Moment, until: Moment) -> io::Result<bool> {
         while self.collect()? < Some(at) {
             if os::now() >= until {
@@ -68,6 +68,11 @@ impl SamplerClient {
             );
         }
         Ok(true)
+    }
+
+    /// Whether no request has been sent yet.
+    pub fn is_unused(&self) -> bool {
+        self.owed.is_none() && self.answered.is_none()
     }
 
     /// Whether the sampler has hung up.
@@ -113,8 +118,9 @@ impl WaitBudget {
 
 #[cfg(test)]
 mod tests {
+    use sjoule_energy::testing::at;
+
     use super::*;
-    use crate::testing::at;
 
     #[test]
     fn a_burst_of_calls_shares_one_wait_and_the_next_burst_has_its_own() {

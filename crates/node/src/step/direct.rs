@@ -2,20 +2,18 @@
 //! leaves the result for them and for the next slurmd. Between Slurm's calls, one of the steps reads for all.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use nix::fcntl::Flock;
 use parking_lot::Mutex;
+use sjoule_energy::{FRESH, Ledger, Moment, Pause, Statement, StepInfo};
 
 use crate::config::Settings;
-use crate::energy::{FRESH, Ledger, Moment, Pause, Statement, StepInfo};
 use crate::meter::{self, Hardware, Link, Meter, Source};
 use crate::os;
 use crate::state::dir::{DIRECT_LEDGER, DIRECT_LOCK, OpenDir, PERIODIC_LOCK, STEPS};
-use crate::state::{StateDir, envelope, ledger_file, step_file};
+use crate::state::{Lock, StateDir, envelope, ledger_file, step_file};
 
 /// A mute BMC must not keep the other steps from their turn for long.
 const LONGEST_READ: Duration = Duration::from_secs(1);
@@ -36,12 +34,12 @@ pub struct DirectReader {
     ledger: Arc<Mutex<Ledger>>,
     /// Whether the copy holds all that its source did. A later release's ledger is used, but never written back.
     is_complete: bool,
-    /// Whether a sampler or another step has kept the copy up during this step.
+    /// Whether a sampler or another step has added readings to the ledger during this step.
     was_sampled: bool,
     reading: Option<os::Thread>,
     meters: Arc<Mutex<OpenMeters>>,
     /// Held for as long as this step reads periodically for all, and when it last began to read.
-    periodic_lock: Option<Flock<File>>,
+    periodic_lock: Option<Lock>,
     periodic_at: Moment,
     /// The step's last suspension as the shared ledger has it, once the step has made itself known there.
     told: Option<Option<Pause>>,
@@ -65,7 +63,8 @@ impl DirectReader {
         }
     }
 
-    /// Brings the ledger up to `at`, waiting at most `until`. False if it is another step's turn, and worth waiting for.
+    /// Brings the ledger up to `at`, waiting at most `until`. False if another step is reading, and the caller should
+    /// try again.
     pub fn refresh(&mut self, dir: &StateDir, info: &StepInfo, at: Moment, until: Moment) -> bool {
         if !self.wait(at, until) {
             return true;
@@ -84,7 +83,7 @@ impl DirectReader {
         true
     }
 
-    /// Starts the periodic reading if that is due and this step's to make. It does not wait for it.
+    /// Starts the periodic reading if it is due and this step is the one that reads. It does not wait for the result.
     pub fn keep_up(&mut self, dir: Option<OpenDir>, info: &StepInfo, now: Moment) {
         if !self.wait(now, now) {
             return;
@@ -114,7 +113,7 @@ impl DirectReader {
         self.read_in_background(sources, dir.zip(lock.flatten()));
     }
 
-    /// Otherwise the periodic readings would go on charging their jobs.
+    /// Closes the accounts of ended steps. The periodic readings would otherwise go on charging their jobs.
     fn close_ended_steps(&self, steps: &OpenDir) {
         let ids: Vec<_> = self.ledger.lock().steps().map(|(id, _)| id).collect();
         let files = ids.into_iter().filter_map(|id| step_file::read(steps, &step_file::name(id)));
@@ -174,8 +173,8 @@ impl DirectReader {
         local_sources(names.into_iter().filter(is_worth_it)).collect()
     }
 
-    /// With the `turn` in a folder, it leaves the ledger there afterwards.
-    fn read_in_background(&mut self, sources: Vec<&'static Source>, turn: Option<(OpenDir, Flock<File>)>) {
+    /// `turn` is the state folder with its lock, if this step holds it. The ledger is then written there afterwards.
+    fn read_in_background(&mut self, sources: Vec<&'static Source>, turn: Option<(OpenDir, Lock)>) {
         let (ledger, meters, is_complete) = (self.ledger.clone(), self.meters.clone(), self.is_complete);
         let mut hardware = self.hardware.clone();
         let work = move || {
@@ -224,7 +223,7 @@ fn read(hardware: &Hardware, sources: &[&Source], meters: &mut OpenMeters, ledge
             continue;
         }
         let worked =
-            meters.remove(source.name).map_or_else(|| (source.open)(hardware), Ok).and_then(|mut meter| {
+            meters.remove(source.name).map_or_else(|| source.open(hardware), Ok).and_then(|mut meter| {
                 for _ in 0..TRIES {
                     let (asked, reading) = (os::now(), meter.read()?);
                     let mut ledger = ledger.lock();

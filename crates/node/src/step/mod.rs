@@ -1,4 +1,4 @@
-//! A step's way to its charge: from the sampler if one runs, else by itself, and always in bounded time.
+//! How a step gets its energy: from the sampler if one runs, else from the meters, and always in bounded time.
 //!
 //! Slurm's thread only ever touches the connection, which cannot block. A background thread does all that
 //! touches the state folder, whose disk may stall.
@@ -12,10 +12,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use sjoule_energy::{Energy, FRESH, GpuDevice, JobId, Moment, Statement, StepFigure, StepId, StepInfo};
 
 use self::background::{Background, Task};
 pub use self::client::{SamplerClient, WaitBudget};
-use crate::energy::{Energy, FRESH, GpuDevice, JobId, Moment, Statement, StepFigure, StepId, StepInfo};
 use crate::meter::Hardware;
 use crate::os;
 use crate::state::StateDir;
@@ -37,7 +37,7 @@ pub struct StepSession {
     extrapolate: bool,
     budget: WaitBudget,
     figure: StepFigure,
-    /// When the figure was last made as fresh as it could be, and how long that took.
+    /// When the sampler was last asked for a fresh figure, and how long the answer took.
     refreshed: Moment,
     waited: Duration,
     /// Whether the sampler's last statement had no power, without which it cannot be carried forward.
@@ -79,7 +79,6 @@ impl StepSession {
     }
 
     /// Starts measuring a command outside Slurm, through `client`. `dir` is where to look if that sampler goes.
-    #[cfg(feature = "cli")]
     pub fn of_command(
         name: String,
         hardware: Hardware,
@@ -196,7 +195,7 @@ impl StepSession {
         self.take_news(now);
         let mut shared = self.shared.lock();
         let Statement { at, energy, .. } = self.figure.statement;
-        // Until something is charged, a new account should begin where the step did.
+        // `known` stays at the step's start until it has been charged, so that a new ledger opens its account there.
         if energy > Energy::ZERO && at.since(self.began) > FRESH && shared.info.known != (energy, at) {
             shared.info.known = (energy, at);
             self.run(Task::Save, Moment::BOOT);
@@ -207,9 +206,24 @@ impl StepSession {
 
 #[cfg(test)]
 mod tests {
+    use sjoule_energy::testing::watts;
+
     use super::*;
     use crate::state::protocol;
-    use crate::testing::watts;
+    use crate::testing::{eventually, tempdir};
+
+    #[test]
+    fn a_step_that_connects_too_late_for_slurms_thread_still_makes_itself_known() {
+        let (root, mut step) = (tempdir(), StepSession::new("1.0".into(), Some(1), true));
+        let (client, sampler) = SamplerClient::pair().unwrap();
+        step.shared.lock().client = Some(client);
+        let (hardware, dir) = (Hardware::new(Default::default()), StateDir::new(root.path().join("n1")));
+        step.background = Background::start(step.shared.clone(), hardware, dir, None).ok();
+        eventually("the step has sent its name", || {
+            let request = protocol::receive(&sampler).unwrap().and_then(|bytes| Request::decode(&bytes));
+            request.is_some_and(|(request, _)| request.info.unwrap().name == "1.0")
+        });
+    }
 
     #[test]
     fn a_fresh_figure_is_asked_for_again_only_if_the_sampler_has_stated_no_power() {

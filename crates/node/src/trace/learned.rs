@@ -3,9 +3,10 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use sjoule_energy::Power;
+use sjoule_energy::estimator::learned::Learned;
+
 use super::Item;
-use crate::energy::Power;
-use crate::energy::estimator::learned::Learned;
 
 /// The name of the one row whose value is `yes` or `no`.
 pub const FOLLOWS_GPUS: &str = "follows_gpus";

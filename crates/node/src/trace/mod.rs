@@ -6,12 +6,12 @@
 pub mod learned;
 mod write;
 
+use sjoule_energy::{Energy, Fault, FaultKind, Moment, Power, Reading};
+
 pub use self::write::to_csv;
 use crate::config::Settings;
-use crate::energy::{Energy, Fault, FaultKind, Moment, Power, Reading};
 
 /// The titles of the columns. A trace needs only the first four.
-#[cfg(feature = "cli")]
 pub const COLUMNS: [&str; 7] = ["seconds", "kind", "name", "value", "at", "meter", "details"];
 
 /// The keys that bear on a step's figure, or on what it means.
@@ -50,14 +50,14 @@ pub struct Entry {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Item {
-    /// A sampler of this release begins to tell, or goes on after a gap. Its settings, its running steps, its
+    /// The trace begins, or goes on after a gap. The value is sjoule's release. Its settings, its running steps, its
     /// meters' recent watts and what it has learned follow.
     Start(String),
     Setting(String, String),
     Learned(learned::Fact),
     /// The verdict on whether the node's meter covers the GPUs.
     FollowsGpus(bool),
-    /// So many rows are missing before this one, because their reader was too slow.
+    /// This many rows are missing before this one, because their reader was too slow.
     Dropped(u64),
     Reading(String, Reading),
     /// The watts that one channel of a meter showed before the trace or its gap, and its lowest and highest so far.
@@ -82,7 +82,6 @@ pub enum StepEvent {
     End,
 }
 
-#[cfg(feature = "cli")]
 pub fn header() -> String {
     COLUMNS.join(",") + "\n"
 }

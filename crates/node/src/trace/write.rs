@@ -3,9 +3,10 @@
 use std::borrow::Cow;
 use std::fmt::{self, Write};
 
+use sjoule_energy::{Counter, Coverage, Fault, FaultKind, Moment, Part, Power, Reading, Sample, Value};
+
 use super::learned::{FOLLOWS_GPUS, Fact};
 use super::{Entry, FAULTS, Item, NODE_CHANNEL, PROCESSORS, StepEvent};
-use crate::energy::{Counter, Coverage, Fault, FaultKind, Moment, Part, Power, Reading, Sample, Value};
 use crate::text::spreadsheet_text;
 
 #[derive(Default)]

@@ -3,10 +3,10 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-pub use crate::tool::delimiter::Cells;
-use crate::tool::delimiter::Delimiter;
+pub use crate::input::delimiter::Cells;
+use crate::input::delimiter::Delimiter;
 
-/// A column that a report uses.
+/// A column that sjoule reads.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Column {
     JobId,
@@ -17,6 +17,7 @@ pub enum Column {
     Partition,
     Cluster,
     State,
+    Submit,
     Start,
     End,
     Suspended,
@@ -31,7 +32,7 @@ pub enum Column {
 }
 
 /// The titles, in lower case. `TRESUsageOut…` is not among them: its `energy=` is in watts.
-const TITLES: [(&str, Column); 19] = [
+const TITLES: [(&str, Column); 20] = [
     ("jobid", Column::JobId),
     ("jobidraw", Column::JobIdRaw),
     ("jobname", Column::JobName),
@@ -40,6 +41,7 @@ const TITLES: [(&str, Column); 19] = [
     ("cluster", Column::Cluster),
     ("partition", Column::Partition),
     ("state", Column::State),
+    ("submit", Column::Submit),
     ("start", Column::Start),
     ("end", Column::End),
     ("suspended", Column::Suspended),
@@ -68,14 +70,14 @@ enum Cut {
 pub struct Layout {
     cut: Cut,
     places: [Option<usize>; TITLES.len()],
-    /// The number of cells in a record.
+    /// The number of cells in a row.
     pub width: usize,
     /// The places of the columns that may hold anything.
     pub free_text: Vec<usize>,
 }
 
 impl Layout {
-    /// The layout of which `line` is the header, if it is one.
+    /// `None` if `line` is not a header.
     pub fn of_header(line: &[u8]) -> Option<Self> {
         // Whatever `--delimiter` was given stands between the first two titles.
         let after_title = line.iter().skip_while(|byte| !byte.is_ascii_alphabetic());
@@ -104,7 +106,7 @@ impl Layout {
             let letters = title.iter().filter(|byte| byte.is_ascii_alphanumeric());
             let title: String = letters.map(|byte| char::from(byte.to_ascii_lowercase())).collect();
             if title.starts_with(|first: char| first.is_ascii_digit()) {
-                return None; // a record, of a job that is named like a title
+                return None; // a row, of a job that is named like a title
             }
             if let Some(&(_, column)) = TITLES.iter().find(|(known, _)| *known == title) {
                 layout.places[column as usize].get_or_insert(place);
@@ -121,7 +123,7 @@ impl Layout {
         matches!(&self.cut, Cut::Fixed(spans) if spans.is_empty())
     }
 
-    /// Takes the widths from the line under the header. Says whether it is a run of dashes for each title.
+    /// Takes the widths from the line under the header. Returns whether that has dashes under each title.
     pub fn measure(&mut self, dashes: &[u8]) -> bool {
         let mut start = 0;
         let mut spans = Vec::new();
@@ -151,7 +153,7 @@ impl Layout {
         }
     }
 
-    /// The cells of `line`, which may be more or fewer than a record has.
+    /// The cells of `line`, which may be more or fewer than a row has.
     pub fn cells<'a>(&self, line: &'a [u8]) -> Cells<'a> {
         match &self.cut {
             Cut::At(delimiter) => delimiter.split(line),

@@ -1,24 +1,27 @@
-//! Reads sacct's output, a line at a time: parsable with any delimiter, in fixed columns, or saved
-//! again by a spreadsheet. What could be read in two ways is an error, because people bill from it.
+//! Reads sacct's output, a line at a time. It may be parsable with any delimiter, in fixed columns, or saved
+//! again by a spreadsheet. Text that could mean two things is an error, because people bill from it.
 
-mod jobs;
 mod layout;
-mod record;
+mod run;
+mod source;
+mod steps;
+mod style;
 mod values;
 
 use std::borrow::Cow;
 use std::io::Read;
 
 use anyhow::{Context, anyhow, bail, ensure};
+use sjoule_node::text::counted;
 
-use self::jobs::Jobs;
-pub use self::layout::Column;
+pub(crate) use self::layout::Column;
 use self::layout::{Cells, Layout};
-pub use self::record::Record;
-use self::record::Style;
-use crate::text::BYTE_ORDER_MARK;
-use crate::tool::lines::Lines;
-use crate::tool::output::counted;
+pub use self::run::{Run, RunStep};
+pub(crate) use self::source::of_job;
+pub use self::source::{of_file, of_period};
+use self::steps::Runs;
+use self::style::Style;
+use crate::input::lines::Lines;
 
 /// The fields that a report uses, as sacct's `--format` takes them. A saved file is safer without `JobName`.
 pub const FORMAT: &str =
@@ -26,40 +29,39 @@ pub const FORMAT: &str =
 
 /// Slurm's limit on a job's name.
 const LONGEST_NAME: usize = 1024;
-/// How many delimiters the free text of one record may hold.
+/// How many delimiters the free text of one row may hold.
 const MOST_STRAY_DELIMITERS: usize = LONGEST_NAME;
 
-/// What the caller cannot do without, beside each job's id and energy.
+/// What the input must have besides each job's id and energy.
 #[derive(Default)]
 pub struct Needs {
-    pub columns: Vec<Column>,
-    pub start: bool,
-    pub end: bool,
+    pub(crate) columns: Vec<Column>,
+    pub(crate) start: bool,
+    pub(crate) end: bool,
 }
 
 /// Passes each run of a job in `input` to `take`, and returns what the user should know about the input.
 pub fn read(
     input: impl Read,
     needs: &Needs,
-    take: impl FnMut(&Record) -> anyhow::Result<()>,
+    take: impl FnMut(Run) -> anyhow::Result<()>,
 ) -> anyhow::Result<Vec<String>> {
     let (lines, sample) = Lines::of(input, "sacct's output")?;
     let mut reader =
-        Reader { lines, sample, needs, style: Style::new(), jobs: Jobs::new(take), strays: None };
+        Reader { lines, sample, needs, style: Style::new(), runs: Runs::new(take), strays: None };
     let mut line = Vec::new();
     let mut layout = None;
     while reader.lines.replace(&mut line)? {
         let number = reader.lines.number;
         // Exports are often joined with `cat`, so a header may come anywhere.
-        let text = line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&line);
-        let header = if mentions_job_id(text) { reader.header(text, layout.is_none()) } else { Ok(None) };
+        let header = if mentions_job_id(&line) { reader.header(&line, layout.is_none()) } else { Ok(None) };
         match (header.with_context(|| format!("line {number}"))?, &layout) {
             (Some(next), _) => layout = Some(next),
             (None, Some(layout)) => {
-                reader.record(&mut line, layout).with_context(|| format!("line {number}"))?
+                reader.row(&mut line, layout).with_context(|| format!("line {number}"))?
             }
-            // A line above the header is a title, unless it looks like a record that has lost its header.
-            (None, None) if text.first().is_some_and(u8::is_ascii_digit) => reader.stray(number),
+            // A line above the header is a title, unless it looks like a row that has lost its header.
+            (None, None) if line.first().is_some_and(u8::is_ascii_digit) => reader.stray(number),
             (None, None) => {}
         }
     }
@@ -71,15 +73,13 @@ pub fn read(
     let strays = reader
         .strays
         .map(|(count, first)| format!("ignored {} with no job, first line {first}", counted(count, "line")));
-    Ok(reader.jobs.finish()?.into_iter().chain(strays).collect())
+    Ok(reader.runs.finish()?.into_iter().chain(strays).collect())
 }
 
 fn mentions_job_id(line: &[u8]) -> bool {
-    let after_j =
-        line.iter().enumerate().filter(|&(_, byte)| byte | 0x20 == b'j').map(|(at, _)| &line[at + 1..]);
-    after_j.into_iter().any(|rest| {
-        let letters = rest.iter().filter(|byte| byte.is_ascii_alphabetic()).map(u8::to_ascii_lowercase);
-        letters.take(4).eq(*b"obid")
+    memchr::memchr2_iter(b'j', b'J', line).any(|at| {
+        let letters = line[at + 1..].iter().filter(|byte| byte.is_ascii_alphabetic());
+        letters.map(u8::to_ascii_lowercase).take(4).eq(*b"obid")
     })
 }
 
@@ -89,12 +89,12 @@ struct Reader<'a, F> {
     sample: Vec<u8>,
     needs: &'a Needs,
     style: Style,
-    jobs: Jobs<F>,
-    /// How many lines were no records, and the first of them.
+    runs: Runs<F>,
+    /// How many lines had no job, and the number of the first.
     strays: Option<(u64, u64)>,
 }
 
-impl<F: FnMut(&Record) -> anyhow::Result<()>> Reader<'_, F> {
+impl<F: FnMut(Run) -> anyhow::Result<()>> Reader<'_, F> {
     fn stray(&mut self, number: u64) {
         self.strays.get_or_insert((0, number)).0 += 1;
     }
@@ -102,7 +102,7 @@ impl<F: FnMut(&Record) -> anyhow::Result<()>> Reader<'_, F> {
     fn header(&mut self, line: &[u8], first: bool) -> anyhow::Result<Option<Layout>> {
         let Some(mut layout) = Layout::of_header(line) else { return Ok(None) };
         let has_energy = layout.has(&[Column::ConsumedEnergyRaw, Column::ConsumedEnergy, Column::AllocTres]);
-        // Such as the command that made the file, pasted above its output.
+        // Not a header, but a line such as the command that made the file.
         if layout.needs_dashes() && !has_energy && !(first && line.trim_ascii_start().starts_with(b"JobID")) {
             return Ok(None);
         }
@@ -127,7 +127,7 @@ impl<F: FnMut(&Record) -> anyhow::Result<()>> Reader<'_, F> {
         Ok(Some(layout))
     }
 
-    fn record(&mut self, line: &mut Vec<u8>, layout: &Layout) -> anyhow::Result<()> {
+    fn row(&mut self, line: &mut Vec<u8>, layout: &Layout) -> anyhow::Result<()> {
         let number = self.lines.number;
         let mut cells = layout.cells(line);
         if cells.iter().all(|cell| cell.trim_ascii().is_empty()) {
@@ -166,16 +166,16 @@ impl<F: FnMut(&Record) -> anyhow::Result<()>> Reader<'_, F> {
             cells = mend(&cells, layout, &self.style)
                 .ok_or_else(|| miscounted("save it again with `sacct -P --delimiter='^|^'`"))?;
         }
-        match Record::of(&cells, layout, &mut self.style, self.needs).map_err(anyhow::Error::msg)? {
+        match Run::of(&cells, layout, &mut self.style, self.needs).map_err(anyhow::Error::msg)? {
             None => self.stray(number),
-            Some(record) => self.jobs.add(record, layout, number)?,
+            Some(run) => self.runs.add(run, layout, number)?,
         }
         Ok(())
     }
 }
 
-/// Makes a record of too many `cells`, by taking the extra delimiters as part of a free text, or as
-/// trailing ones. Gives `None` unless every reading that makes sense bills alike.
+/// Repairs a row that has too many `cells`. The extra delimiters may be part of a free text, or stand at the
+/// end. Returns `None` unless all repairs that make sense give the same bill.
 fn mend<'a>(cells: &Cells<'a>, layout: &Layout, style: &Style) -> Option<Cells<'a>> {
     let extra = Some(cells.len() - layout.width).filter(|&extra| extra <= MOST_STRAY_DELIMITERS)?;
     let delimiter = layout.delimiter()?;
@@ -187,13 +187,13 @@ fn mend<'a>(cells: &Cells<'a>, layout: &Layout, style: &Style) -> Option<Cells<'
     if cells[layout.width..].iter().all(|cell| cell.trim_ascii().is_empty()) {
         readings.push(cells[..layout.width].to_vec());
     }
-    // A reading that puts something else in the place of a time has moved the columns.
+    // If a time cannot be read, the repair has put the columns in the wrong places.
     let mut sensible = readings.iter().filter_map(|cells| {
-        let record = Record::of(cells, layout, &mut style.clone(), &Needs::default()).ok()??;
-        (!record.has_unreadable_time).then_some((cells, record))
+        let run = Run::of(cells, layout, &mut style.clone(), &Needs::default()).ok()??;
+        run.unread_start.is_none().then_some((cells, run))
     });
-    let (first, record) = sensible.next()?;
-    sensible.all(|(_, other)| record.bills_like(&other)).then(|| first.clone())
+    let (first, run) = sensible.next()?;
+    sensible.all(|(_, other)| run.bills_like(&other)).then(|| first.clone())
 }
 
 #[cfg(test)]

@@ -1,97 +1,73 @@
 //! What the cells of one line mean.
 
-use std::borrow::Cow;
 use std::ops::Range;
 
-use jiff::tz::TimeZone;
+use compact_str::CompactString;
 use jiff::{SignedDuration, Timestamp};
+use sjoule_node::text::shortened;
 
 use super::layout::{Cells, Column, Layout};
+use super::style::Style;
 use super::{Needs, values};
-use crate::text::decode;
-use crate::tool::output::shortened;
-use crate::tool::written::TimeReader;
+use crate::input::decode;
+use crate::slurm::hostlist;
+use crate::time::TimeRange;
 
 /// No run lasts ten years. A longer time is damage, and nothing is derived from it.
 const LONGEST_RUN: u64 = 3650 * 86_400;
 
-/// One run of a job, or of a step. Text that the input lacks is empty.
+/// One run of a job, of an array's task, or of a heterogeneous job's component. Text that the input lacks is empty.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Record<'a> {
-    pub id: Cow<'a, str>,
+pub struct Run {
+    /// Such as `17`, `17_3` or `17+1`.
+    pub id: CompactString,
     /// `JobIDRaw`, under which the nodes' records have the job.
     pub number: Option<u32>,
-    pub name: Cow<'a, str>,
-    pub user: Cow<'a, str>,
-    pub account: Cow<'a, str>,
-    pub partition: Cow<'a, str>,
-    pub cluster: Cow<'a, str>,
-    pub node_list: Cow<'a, str>,
+    pub name: CompactString,
+    pub user: CompactString,
+    pub account: CompactString,
+    pub partition: CompactString,
+    pub cluster: CompactString,
+    pub node_list: CompactString,
+    /// Its first word: `CANCELLED` for "CANCELLED by 1000".
+    pub state: CompactString,
+    pub submitted: Option<Timestamp>,
     /// Where the input has only one of `start` and `end`, the other follows from the elapsed time.
     pub start: Option<Timestamp>,
     pub end: Option<Timestamp>,
-    /// The text of a start that could not be read, which still tells two runs apart.
-    pub unread_start: Cow<'a, str>,
-    pub has_unreadable_time: bool,
+    /// If a time could not be read, the text of the start. It still tells two runs apart.
+    pub unread_start: Option<CompactString>,
     /// `None` if the input has neither `End` nor `State`.
     pub is_running: Option<bool>,
-    /// Whether the row ends only because the job changed its size, and another row goes on.
-    pub is_resized: bool,
     pub never_started: bool,
     /// Slurm leaves the time of a suspension out of this.
     pub seconds: Option<u64>,
     pub suspended_seconds: u64,
     pub nodes: Option<u64>,
+    /// From its own row, or else from that of its extern step.
     pub joules: Option<u64>,
+    /// Its other steps that have energy. They are kept only if its own row has none.
+    pub steps: Vec<RunStep>,
+    /// If the job changed its size, the row that it had before. `joules` includes that time.
+    pub before_resize: Option<Box<Run>>,
     /// Whether `joules` has lost digits.
-    pub rounded: bool,
-    /// As `7200000.0` has.
+    pub is_rounded: bool,
+    /// Whether the energy is written like `7200000.0`.
     pub energy_has_decimals: bool,
 }
 
-/// How one file writes numbers and times.
-#[derive(Clone)]
-pub struct Style {
-    thousands: Option<char>,
-    times: TimeReader,
-    zone: TimeZone,
+#[derive(Clone, Debug, PartialEq)]
+pub struct RunStep {
+    /// What its ID has after the dot: `batch`, or `0`.
+    pub name: CompactString,
+    pub seconds: u64,
+    pub joules: u64,
 }
 
-impl Style {
-    pub fn new() -> Self {
-        Self { thousands: None, times: TimeReader::default(), zone: TimeZone::system() }
-    }
-
-    /// Notes what the `cells` of a line prove, so that it also helps with the lines above.
-    pub fn learn(&mut self, cells: &Cells, layout: &Layout) {
-        let cell = |column| Some(decode(cells.get(layout.place(column)?)?.trim_ascii()));
-        if cells.len() == layout.width {
-            let energy = cell(Column::ConsumedEnergyRaw).or_else(|| cell(Column::ConsumedEnergy));
-            self.thousands = self.thousands.or_else(|| values::thousands_separator(&energy?));
-            [Column::Start, Column::End]
-                .into_iter()
-                .filter_map(cell)
-                .for_each(|time| _ = self.times.read(&time));
-        }
-    }
-
-    /// The earliest and the latest instant that `text` can mean.
-    fn instants(&mut self, what: &str, text: &str) -> Result<Option<[Timestamp; 2]>, String> {
-        if !text.starts_with(|first: char| first.is_ascii_digit()) && values::is_unknown(text) {
-            return Ok(None);
-        }
-        let time = self
-            .times
-            .read(text)
-            .map_err(|why| format!("the {what} is \"{}\"; {why}", shortened(text, 40)))?;
-        Ok(Some(time.instants(&self.zone)))
-    }
-}
-
-impl<'a> Record<'a> {
+impl Run {
     /// Reads as many `cells` as `layout` has columns. Gives `None` if they hold no job id, like a row of totals.
-    pub fn of(
-        cells: &'a Cells,
+    pub(super) fn of(
+        cells: &Cells,
         layout: &Layout,
         style: &mut Style,
         needs: &Needs,
@@ -105,10 +81,6 @@ impl<'a> Record<'a> {
             values::count(text, thousands)
                 .map_err(|_| unreadable(what, text, "a whole number, without separators or a unit"))
         };
-        let duration = |what: &str, column| {
-            let clock = text(column);
-            values::duration(&clock).map_err(|_| unreadable(what, &clock, "[days-]hours:minutes:seconds"))
-        };
 
         let id = cell(Column::JobId).unwrap_or_else(|| text(Column::JobIdRaw));
         if !id.starts_with(|first: char| first.is_ascii_digit()) {
@@ -120,40 +92,58 @@ impl<'a> Record<'a> {
         let nodes = cell(Column::NNodes).or_else(|| cell(Column::AllocNodes)).or_else(|| resource("node"));
         let seconds = match cell(Column::ElapsedRaw) {
             Some(raw) => count("elapsed time", &raw)?.map(|count| count.value),
-            None => duration("elapsed time", Column::Elapsed)?,
+            None => {
+                let clock = text(Column::Elapsed);
+                values::duration(&clock)
+                    .map_err(|_| unreadable("elapsed time", &clock, "[days-]hours:minutes:seconds"))?
+            }
         };
         let number = cell(Column::JobIdRaw)
             .and_then(|raw| values::count(&raw, thousands).ok()??.value.try_into().ok());
-        let mut record = Self {
-            id,
+        let [name, user, account, partition, cluster, node_list] = [
+            Column::JobName,
+            Column::User,
+            Column::Account,
+            Column::Partition,
+            Column::Cluster,
+            Column::NodeList,
+        ]
+        .map(|column| CompactString::new(text(column)));
+        let mut run = Self {
+            id: id.into(),
             number,
-            name: text(Column::JobName),
-            user: text(Column::User),
-            account: text(Column::Account),
-            partition: text(Column::Partition),
-            cluster: text(Column::Cluster),
-            node_list: text(Column::NodeList),
+            name,
+            user,
+            account,
+            partition,
+            cluster,
+            node_list,
+            state: text(Column::State).split(' ').next().unwrap_or_default().into(),
             seconds,
-            suspended_seconds: duration("suspended time", Column::Suspended).ok().flatten().unwrap_or(0),
+            suspended_seconds: cell(Column::Suspended)
+                .and_then(|clock| values::duration(&clock).ok()?)
+                .unwrap_or(0),
             nodes: count("number of nodes", &nodes.unwrap_or_default())?.map(|count| count.value),
             joules: joules.map(|count| count.value),
-            rounded: joules.is_some_and(|count| count.rounded),
+            is_rounded: joules.is_some_and(|count| count.rounded),
             energy_has_decimals: energy.ends_with(".0"),
             ..Self::default()
         };
-        let (start, end, state) = (cell(Column::Start), cell(Column::End), text(Column::State));
-        record.set_state(&state, start.as_deref(), end.as_deref());
-        let is_step = record.user.is_empty() && record.id.contains('.') && !record.energy_has_decimals;
+        let (start, end) = (cell(Column::Start), cell(Column::End));
+        run.set_progress(start.as_deref(), end.as_deref());
+        let is_step = run.user.is_empty() && run.id.contains('.') && !run.energy_has_decimals;
         if !is_step {
-            record.set_times(start.unwrap_or_default(), &end.unwrap_or_default(), style, needs)?;
+            run.set_times(&start.unwrap_or_default(), &end.unwrap_or_default(), style, needs)?;
+            run.submitted =
+                cell(Column::Submit).and_then(|time| Some(style.instants("submission", &time).ok()??[0]));
         }
-        Ok(Some(record))
+        Ok(Some(run))
     }
 
-    fn set_state(&mut self, state: &str, start: Option<&str>, end: Option<&str>) {
-        let is = |states: &[&str]| states.iter().any(|name| state.starts_with(name));
-        self.is_resized = is(&["RESIZ"]);
-        self.is_running = match (state, end) {
+    /// Sets whether it has started, and whether it still runs.
+    fn set_progress(&mut self, start: Option<&str>, end: Option<&str>) {
+        let is = |states: &[&str]| states.iter().any(|name| self.state.starts_with(name));
+        self.is_running = match (&*self.state, end) {
             ("", end) => end.map(values::is_unknown),
             _ => Some(is(&["RUNNING", "SUSPEND", "PENDING"])),
         };
@@ -166,19 +156,13 @@ impl<'a> Record<'a> {
             && self.seconds.map_or_else(|| start.is_some_and(values::is_unknown), |seconds| seconds == 0);
     }
 
-    fn set_times(
-        &mut self,
-        start: Cow<'a, str>,
-        end: &str,
-        style: &mut Style,
-        needs: &Needs,
-    ) -> Result<(), String> {
-        let read = [style.instants("start", &start), style.instants("end", end)];
+    fn set_times(&mut self, start: &str, end: &str, style: &mut Style, needs: &Needs) -> Result<(), String> {
+        let read = [style.instants("start", start), style.instants("end", end)];
         if let Some(why) = read.iter().find_map(|time| time.as_ref().err()) {
             if needs.start || needs.end {
                 return Err(why.clone());
             }
-            (self.has_unreadable_time, self.unread_start) = (true, start);
+            self.unread_start = Some(start.into());
         }
         let seconds = self.seconds.map(|seconds| seconds.saturating_add(self.suspended_seconds));
         let length = seconds
@@ -211,31 +195,35 @@ impl<'a> Record<'a> {
         Some(self.start?..self.end?)
     }
 
-    /// How long the job had its nodes, also while it was suspended.
-    pub fn held_seconds(&self) -> Option<u64> {
-        let between = self.span().map(|span| span.end.duration_since(span.start).as_secs().unsigned_abs());
+    /// From the start of the job's first row, if it changed its size.
+    pub(crate) fn whole_span(&self) -> Option<Range<Timestamp>> {
+        Some(self.first_row().start?..self.end?)
+    }
+
+    /// How long the job had its nodes, including any time in which it was suspended.
+    pub(crate) fn held_seconds(&self) -> Option<u64> {
+        let between = self.whole_span().map(|span| span.length().as_secs());
         between.max(self.seconds.map(|seconds| seconds.saturating_add(self.suspended_seconds)))
     }
 
-    /// Whether both charge the same energy to the same people.
-    pub fn bills_like(&self, other: &Record) -> bool {
-        (&*self.id, &*self.user, &*self.account, &*self.partition, self.joules)
-            == (&*other.id, &*other.user, &*other.account, &*other.partition, other.joules)
+    pub(crate) fn most_nodes(&self) -> Option<u64> {
+        self.nodes.max(self.first_row().nodes)
     }
 
-    pub fn into_owned(self) -> Record<'static> {
-        let owned = |text: Cow<str>| Cow::Owned(text.into_owned());
-        Record {
-            id: owned(self.id),
-            name: owned(self.name),
-            user: owned(self.user),
-            account: owned(self.account),
-            partition: owned(self.partition),
-            cluster: owned(self.cluster),
-            node_list: owned(self.node_list),
-            unread_start: owned(self.unread_start),
-            ..self
-        }
+    /// Empty if they are unknown.
+    pub(crate) fn node_names(&self) -> Vec<String> {
+        hostlist::expand(&self.first_row().node_list).unwrap_or_default()
+    }
+
+    /// A job can only shrink, so this row has all its nodes.
+    pub(crate) fn first_row(&self) -> &Self {
+        self.before_resize.as_deref().unwrap_or(self)
+    }
+
+    /// Whether both charge the same energy to the same people.
+    pub(super) fn bills_like(&self, other: &Self) -> bool {
+        (&self.id, &self.user, &self.account, &self.partition, self.joules)
+            == (&other.id, &other.user, &other.account, &other.partition, other.joules)
     }
 }
 

@@ -1,35 +1,39 @@
-//! Tells the rows of jobs from those of steps, and gives a run with no energy that of its `.extern` row.
+//! Tells the rows of jobs from those of steps, and gives the steps to a run whose own row has no energy.
 
 use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
 
 use anyhow::{bail, ensure};
+use compact_str::CompactString;
 
 use super::layout::{Column, Layout};
-use super::record::Record;
+use super::run::{Run, RunStep};
 use super::values::without_zero_decimals;
-use crate::tool::quantity::ungrouped;
+use crate::input::numbers::ungrouped;
 
-pub struct Jobs<F> {
+pub struct Runs<F> {
     take: F,
     /// A run with no energy of its own, until its steps have been read.
-    waiting: Option<Record<'static>>,
+    waiting: Option<Run>,
     last_job: String,
     /// Whether a spreadsheet had written the last job's id as `101.0`.
     last_had_decimals: bool,
     hasher: RandomState,
-    /// The ids of the runs that were passed on with no energy, hashed.
+    /// Hashes of the ids of the runs that were passed on with no energy.
     without_energy: HashSet<u64>,
-    /// The same for `.extern` rows that did not follow their job, each with its line.
+    /// Hashes of the ids of the jobs whose `.extern` row did not follow them, each with that row's line.
     misplaced: HashMap<u64, u64>,
     jobs: u64,
     steps: u64,
-    rounded: bool,
-    unbounded: bool,
-    cut_names: bool,
+    /// The earlier rows of the jobs that changed their size, by cluster and id, until their last row comes.
+    resized: HashMap<[CompactString; 2], Run>,
+    has_rounded: bool,
+    /// Whether a run lacks the columns that show whether its energy is possible.
+    has_unchecked: bool,
+    has_cut_names: bool,
 }
 
-impl<F: FnMut(&Record) -> anyhow::Result<()>> Jobs<F> {
+impl<F: FnMut(Run) -> anyhow::Result<()>> Runs<F> {
     pub fn new(take: F) -> Self {
         Self {
             take,
@@ -41,102 +45,133 @@ impl<F: FnMut(&Record) -> anyhow::Result<()>> Jobs<F> {
             misplaced: HashMap::new(),
             jobs: 0,
             steps: 0,
-            rounded: false,
-            unbounded: false,
-            cut_names: false,
+            resized: HashMap::new(),
+            has_rounded: false,
+            has_unchecked: false,
+            has_cut_names: false,
         }
     }
 
-    pub fn add(&mut self, mut record: Record, layout: &Layout, line: u64) -> anyhow::Result<()> {
-        let has_separator = record.id.contains(['.', ',']) && !record.id.contains('[');
+    pub fn add(&mut self, mut run: Run, layout: &Layout, line: u64) -> anyhow::Result<()> {
+        let has_separator = run.id.contains(['.', ',']) && !run.id.contains('[');
         if has_separator {
-            match self.job_in_disguise(&record, layout)? {
-                Some(id) => record.id = id.into(),
-                None => return self.add_step(&record, line),
+            match self.id_saved_as_number(&run, layout)? {
+                Some(id) => run.id = id.into(),
+                None => return self.add_step(&run, line),
             }
         // A spreadsheet turns the step 12.0 into 12, but steps have no user.
-        } else if layout.has(&[Column::User]) && record.user.is_empty() && record.id == self.last_job {
-            return self.add_step(&record, line);
+        } else if layout.has(&[Column::User]) && run.user.is_empty() && run.id == self.last_job.as_str() {
+            return self.add_step(&run, line);
         }
         if layout.delimiter().is_none() {
             ensure!(
-                !record.id.ends_with('+') || !record.user.is_empty(),
+                !run.id.ends_with('+') || !run.user.is_empty(),
                 "sacct cut the id {} short, so it may be a step's; save the output of `sacct -P`",
-                record.id
+                run.id
             );
-            self.cut_names |=
-                [&record.user, &record.account, &record.partition].iter().any(|name| name.ends_with('+'));
+            self.has_cut_names |=
+                [&run.user, &run.account, &run.partition].iter().any(|name| name.ends_with('+'));
         }
         self.pass_on_waiting()?;
         self.jobs += 1;
-        self.last_job.replace_range(.., &record.id);
+        self.last_job.replace_range(.., &run.id);
         self.last_had_decimals = has_separator;
-        record.number = record.number.or_else(|| record.id.parse().ok());
-        if record.joules > Some(0) {
-            return self.pass_on(&record);
+        run.number = run.number.or_else(|| run.id.parse().ok());
+        if run.joules > Some(0) {
+            return self.pass_on(run);
         }
-        self.waiting = Some(record.into_owned());
+        self.waiting = Some(run);
         Ok(())
     }
 
-    /// The job's id, if one such as `101.0` or `12,345` is a job's that was saved as a number.
-    fn job_in_disguise(&self, record: &Record, layout: &Layout) -> anyhow::Result<Option<String>> {
-        let whole = without_zero_decimals(&record.id);
+    /// The job's id, if an id such as `101.0` or `12,345` is not a step's, but a job's that was saved as a number.
+    fn id_saved_as_number(&self, run: &Run, layout: &Layout) -> anyhow::Result<Option<String>> {
+        let whole = without_zero_decimals(&run.id);
         let is_plain = whole.bytes().all(|byte| byte.is_ascii_digit());
         let Some(id) = is_plain.then(|| whole.to_owned()).or_else(|| ungrouped(whole)) else {
             return Ok(None);
         };
-        let follows_its_job = record.id.split(['.', ',']).next() == Some(&self.last_job);
+        let follows_its_job = run.id.split(['.', ',']).next() == Some(&self.last_job);
         if follows_its_job && !self.last_had_decimals {
             return Ok(None);
         }
         if layout.has(&[Column::User]) {
-            return Ok((!record.user.is_empty()).then_some(id));
+            return Ok((!run.user.is_empty()).then_some(id));
         }
         ensure!(
             !follows_its_job,
             "{} could be a step or another run of job {id}; add User to sacct's --format",
-            record.id
+            run.id
         );
-        Ok((is_plain && record.energy_has_decimals).then_some(id))
+        Ok((is_plain && run.energy_has_decimals).then_some(id))
     }
 
-    fn add_step(&mut self, step: &Record, line: u64) -> anyhow::Result<()> {
+    fn add_step(&mut self, step: &Run, line: u64) -> anyhow::Result<()> {
         self.steps += 1;
-        let Some((job, name)) = step.id.split_once('.') else { return Ok(()) };
+        let Some(joules @ 1..) = step.joules else { return Ok(()) };
+        let (job, name) = step.id.split_once('.').unwrap_or((&step.id, "0"));
         // Fixed columns cut the name short, as in `1234567.ext+`.
         let is_extern = name
             .strip_suffix('+')
             .map_or(name == "extern", |start| !start.is_empty() && "extern".starts_with(start));
-        if !is_extern || step.joules <= Some(0) {
+        if job != self.last_job {
+            if is_extern {
+                self.misplaced.entry(self.hasher.hash_one(job)).or_insert(line);
+            }
             return Ok(());
         }
-        if job != self.last_job {
-            self.misplaced.entry(self.hasher.hash_one(job)).or_insert(line);
-        } else if let Some(run) = self.waiting.as_mut() {
+        let Some(run) = self.waiting.as_mut() else { return Ok(()) };
+        if is_extern {
             ensure!(
                 run.joules <= Some(0) || run.joules == step.joules,
                 "job {job} has a second .extern row; keep the rows in sacct's order"
             );
-            (run.joules, run.rounded) = (step.joules, step.rounded);
+            (run.joules, run.is_rounded) = (step.joules, step.is_rounded);
+        } else {
+            run.steps.push(RunStep { name: name.into(), seconds: step.seconds.unwrap_or(0), joules });
         }
         Ok(())
     }
 
     fn pass_on_waiting(&mut self) -> anyhow::Result<()> {
-        let Some(run) = self.waiting.take() else { return Ok(()) };
-        if run.joules <= Some(0) {
-            if run.never_started {
-                return Ok(());
-            }
-            self.without_energy.insert(self.hasher.hash_one(&*run.id));
-        }
-        self.pass_on(&run)
+        self.waiting.take().map_or(Ok(()), |run| self.pass_on(run))
     }
 
-    fn pass_on(&mut self, run: &Record) -> anyhow::Result<()> {
-        self.rounded |= run.rounded;
-        self.unbounded |= run.joules > Some(0) && (run.held_seconds().is_none() || run.nodes.is_none());
+    /// When a job changes its size, Slurm ends its row as RESIZING and opens another. The last row has the
+    /// whole job's energy, but the steps stay under the first. Returns the run once its last row has come.
+    fn join_resized(&mut self, mut run: Run) -> Option<Run> {
+        let is_resizing = run.state.starts_with("RESIZ");
+        if self.resized.is_empty() && !is_resizing {
+            return Some(run);
+        }
+        let key = [run.cluster.clone(), run.id.clone()];
+        match self.resized.remove(&key).filter(|first| first.start <= run.start) {
+            Some(mut first) if is_resizing => {
+                first.seconds =
+                    first.seconds.zip(run.seconds).map(|(first, more)| first.saturating_add(more));
+                run = first;
+            }
+            Some(mut first) => {
+                run.joules = run.joules.filter(|&joules| joules > 0).or(first.joules);
+                run.steps.append(&mut first.steps);
+                run.before_resize = Some(first.into());
+            }
+            None => {}
+        }
+        if is_resizing {
+            self.resized.insert(key, run);
+            return None;
+        }
+        Some(run)
+    }
+
+    fn pass_on(&mut self, run: Run) -> anyhow::Result<()> {
+        let Some(run) = self.join_resized(run) else { return Ok(()) };
+        if run.joules <= Some(0) && !run.never_started {
+            self.without_energy.insert(self.hasher.hash_one(&*run.id));
+        }
+        self.has_rounded |= run.is_rounded;
+        self.has_unchecked |= run.joules > Some(0) && (run.held_seconds().is_none() || run.nodes.is_none());
         (self.take)(run)
     }
 
@@ -151,10 +186,13 @@ impl<F: FnMut(&Record) -> anyhow::Result<()>> Jobs<F> {
             );
         }
         let notes = [
-            (self.rounded, "some energies are rounded; ConsumedEnergyRaw, as sacct prints it, is exact"),
-            (self.unbounded, "without ElapsedRaw and NNodes, only the grossest impossible records are found"),
+            (self.has_rounded, "some energies are rounded; ConsumedEnergyRaw, as sacct prints it, is exact"),
             (
-                self.cut_names,
+                self.has_unchecked,
+                "without ElapsedRaw and NNodes, only the grossest impossible records are found",
+            ),
+            (
+                self.has_cut_names,
                 "sacct cut some names short, and those that begin alike are merged; use `sacct -P`",
             ),
             (

@@ -14,7 +14,7 @@ JobID|JobName|User|Account|Elapsed|NNodes|ConsumedEnergyRaw
 fn jobs(input: impl AsRef<[u8]>) -> Result<Vec<String>, String> {
     let mut jobs = Vec::new();
     let notes = read(input.as_ref(), &Needs::default(), |job| {
-        let Record { id, name, user, account, seconds, nodes, joules, .. } = job;
+        let Run { id, name, user, account, seconds, nodes, joules, .. } = job;
         jobs.push(format!("{id} {name} {user} {account} {seconds:?} {nodes:?} {joules:?}"));
         Ok(())
     });
@@ -152,7 +152,7 @@ fn a_row_of_totals_is_not_summed_and_is_mentioned() {
 }
 
 proptest! {
-    #![proptest_config(crate::testing::seeded())]
+    #![proptest_config(sjoule_energy::testing::seeded())]
 
     #[test]
     fn no_name_changes_a_bill_under_a_delimiter_that_its_owner_cannot_guess(name in "[a-z0-9|,\"#\n\r ]{0,40}") {

@@ -1,6 +1,6 @@
-//! Numbers as sacct writes them, and as a spreadsheet leaves them.
+//! Counts, durations and lists of resources as sacct writes them.
 
-use crate::tool::quantity::ungrouped;
+use crate::input::numbers;
 
 /// A cell that is not a number of the kind that its column holds.
 #[derive(Debug, PartialEq)]
@@ -8,16 +8,14 @@ pub struct Unreadable;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Count {
-    /// `u64::MAX` if the number is negative or too large: a wrapped figure, either way.
+    /// `u64::MAX` if the number is negative or too large. Both come from a counter that wrapped.
     pub value: u64,
     /// Whether digits were lost, as in `12.35K` or `1.84467E+19`.
     pub rounded: bool,
 }
 
 pub fn is_unknown(text: &str) -> bool {
-    ["", "-", "n/a", "#n/a", "na", "nan", "null", "none", "unknown", "invalid"]
-        .iter()
-        .any(|word| text.eq_ignore_ascii_case(word))
+    numbers::is_missing(text) || ["unknown", "invalid"].iter().any(|word| text.eq_ignore_ascii_case(word))
 }
 
 fn is_digits(text: &str) -> bool {
@@ -26,11 +24,11 @@ fn is_digits(text: &str) -> bool {
 
 /// The separator of thousands that `text` proves its file to use, as `7,200,000` and `3.600,0` do.
 pub fn thousands_separator(text: &str) -> Option<char> {
-    let whole = without_zero_decimals(text);
-    let separator = whole.chars().find(|c| ['.', ','].contains(c))?;
-    ungrouped(whole)
-        .filter(|_| whole.len() < text.len() || whole.matches(separator).count() > 1)
-        .and(Some(separator))
+    numbers::decimal_mark(text).map(other_mark).filter(|&separator| text.contains(separator))
+}
+
+fn other_mark(mark: char) -> char {
+    if mark == '.' { ',' } else { '.' }
 }
 
 /// `450` for `450.0` and `450,00`.
@@ -52,26 +50,21 @@ pub fn count(text: &str, thousands: Option<char>) -> Result<Option<Count>, Unrea
     if is_unknown(text) {
         return Ok(None);
     }
-    if text.strip_prefix('-').is_some_and(is_digits) {
-        return Ok(Some(Count { value: u64::MAX, rounded: false }));
-    }
-    let whole = without_zero_decimals(text);
-    let is_sure = |separator| {
-        !whole.contains(separator) || [thousands, thousands_separator(text)].contains(&Some(separator))
-    };
-    if is_digits(whole) {
-        return Ok(exact(whole));
-    }
-    if let Some(digits) = ungrouped(whole).filter(|_| is_sure('.') && is_sure(',')) {
-        return Ok(exact(&digits));
-    }
     // Slurm's prefixes are powers of 1000 for energy. Beyond peta it writes a question mark.
-    let (number, scale) = match text.chars().last().and_then(|last| "KMGTP?".find(last)) {
-        Some(power) => (&text[..text.len() - 1], 1000_f64.powi(power as i32 + 1)),
-        None if text.contains(['e', 'E']) => (text, 1.0),
-        None => return Err(Unreadable),
-    };
-    match number.replace(',', ".").parse::<f64>() {
+    match text.chars().last().and_then(|last| "KMGTP?".find(last)) {
+        Some(power) => rounded(&text[..text.len() - 1], 1000_f64.powi(power as i32 + 1)),
+        None if text.contains(['e', 'E']) => rounded(text, 1.0),
+        None => {
+            let plain = numbers::plain(text, thousands.map(other_mark)).map_err(|_| Unreadable)?;
+            let whole = without_zero_decimals(&plain);
+            is_digits(whole.trim_start_matches('-')).then(|| exact(whole)).ok_or(Unreadable)
+        }
+    }
+}
+
+/// `number` has no groups of thousands, so any separator in it is its decimal mark.
+fn rounded(number: &str, scale: f64) -> Result<Option<Count>, Unreadable> {
+    match numbers::read(number, number.chars().find(|&mark| mark == '.' || mark == ',')) {
         Ok(number) if number >= 0.0 => {
             Ok(Some(Count { value: (number * scale).round() as u64, rounded: true }))
         }
@@ -129,6 +122,16 @@ mod tests {
         for text in ["12.000", "12,000", "1,23,456", "12.5", "12 kJ", "1844674407+", "K", "nanK", "é"] {
             assert_eq!(count(text, None), Err(Unreadable), "{text}");
         }
+    }
+
+    #[test]
+    fn a_separator_that_the_file_uses_for_thousands_is_read_as_that() {
+        assert_eq!(
+            ["7,200,000", "3.600,0", "450.0", "12,000"].map(thousands_separator),
+            [Some(','), Some('.'), None, None]
+        );
+        assert_eq!(count("12,000", Some(',')), Ok(Some(Count { value: 12_000, rounded: false })));
+        assert_eq!(count("12.000", Some(',')), Err(Unreadable));
     }
 
     #[test]

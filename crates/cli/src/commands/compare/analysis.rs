@@ -1,26 +1,28 @@
-//! What the traces say about each meter, and which one to trust. It does no I/O.
+//! What the curves say about each meter, and which one to trust. It does no I/O.
 
 use std::ops::Range;
 
-use super::trace::{Trace, quantile};
-use crate::energy::{Coverage, Fault};
+use sjoule_energy::{Coverage, Fault};
+
+use super::curve::{Curve, quantile};
 
 /// A late meter needs a load of this many seconds to show its level.
 pub const SHORTEST_LOAD: f64 = 10.0;
-/// A rise counts from this many watts, and from this fraction of the idle power.
-const LEAST_RISE: (f64, f64) = (10.0, 0.05);
+/// A smaller rise is noise: in watts, and as a fraction of the idle power.
+const LEAST_RISE_WATTS: f64 = 10.0;
+const LEAST_RISE_FRACTION: f64 = 0.05;
 /// The GPUs must rise this far, in watts, to tell whether a meter follows them.
 const LEAST_GPU_RISE: f64 = 50.0;
-/// A delay or a refresh of more seconds than this spoils a short step.
+/// A delay or a refresh of more seconds than this makes the figure of a short step wrong.
 const SLOW: f64 = 0.7;
 /// Meters agree if they are within this fraction of each other.
 const AGREEMENT: f64 = 0.1;
-/// A meter that has been silent for three of its periods and this many seconds has stopped answering.
+/// A meter that has given no reading for three of its periods and this many seconds has stopped answering.
 const SILENCE: f64 = 3.0;
 
-/// The meters' traces, best meter first, and the times of the test in seconds.
+/// The meters' curves, best meter first, and the times of the test in seconds.
 pub struct Recording {
-    pub traces: Vec<(String, Trace)>,
+    pub curves: Vec<(String, Curve)>,
     pub idle_from: f64,
     pub load: Range<f64>,
     pub end: f64,
@@ -42,9 +44,9 @@ pub enum Flaw {
     /// It covers the processors only.
     Partial,
     LeavesGpusOut,
-    /// The processors' meter reads more than this node meter leaves for them.
+    /// The processors and the GPUs together read more than the named meter of the whole node.
     AboveNode(String),
-    /// A node meter reads less than the node's parts, and this other one does not.
+    /// It reads less than the processors and the GPUs together, and the named meter does not.
     BelowParts(String),
     /// Its level under load is `ratio` times that of `other`. It is outvoted if a third meter agrees with that.
     Disagrees {
@@ -76,14 +78,14 @@ impl Levels {
 
     /// The rise, if it stands out from noise.
     fn clear_rise(self) -> Option<f64> {
-        let least = LEAST_RISE.0.max(LEAST_RISE.1 * self.idle?);
+        let least = LEAST_RISE_WATTS.max(LEAST_RISE_FRACTION * self.idle?);
         self.rise().filter(|&rise| rise >= least)
     }
 }
 
-pub struct Meter<'a> {
+pub struct MeterResult<'a> {
     pub name: &'a str,
-    pub trace: &'a Trace,
+    pub curve: &'a Curve,
     pub levels: Levels,
     /// The seconds from the start of the load until it showed half of its rise.
     pub delay: Option<f64>,
@@ -91,13 +93,17 @@ pub struct Meter<'a> {
     pub flaws: Vec<Flaw>,
 }
 
-impl Meter<'_> {
+impl MeterResult<'_> {
     pub fn is_usable(&self) -> bool {
         !self.flaws.iter().any(Flaw::is_fatal)
     }
 
     pub fn is_gpu(&self) -> bool {
-        matches!(self.trace.coverage, Some(Coverage::Gpu(_)))
+        matches!(self.curve.coverage, Some(Coverage::Gpu(_)))
+    }
+
+    fn can_measure_processors(&self) -> bool {
+        self.is_usable() && self.covers(Coverage::Processors)
     }
 
     pub fn is_slow(&self) -> bool {
@@ -105,12 +111,12 @@ impl Meter<'_> {
     }
 
     pub fn covers(&self, coverage: Coverage) -> bool {
-        self.trace.coverage == Some(coverage)
+        self.curve.coverage == Some(coverage)
     }
 }
 
 pub struct Analysis<'a> {
-    pub meters: Vec<Meter<'a>>,
+    pub meters: Vec<MeterResult<'a>>,
     /// The sum of the GPUs that can be read.
     pub gpus: Levels,
     /// Whether any meter saw the load.
@@ -121,11 +127,10 @@ pub struct Analysis<'a> {
 impl<'a> Analysis<'a> {
     pub fn of(recording: &'a Recording) -> Self {
         let mut meters: Vec<_> =
-            recording.traces.iter().map(|(name, trace)| measure(name, trace, recording)).collect();
-        let usable = || meters.iter().filter(|meter| meter.is_usable());
-        let gpus = Trace::sum(usable().filter(|meter| meter.is_gpu()).map(|meter| meter.trace));
-        let processors = usable().find(|meter| meter.covers(Coverage::Processors));
-        let parts = Trace::sum(processors.map(|meter| meter.trace).into_iter().chain([&gpus]));
+            recording.curves.iter().map(|(name, curve)| measure(name, curve, recording)).collect();
+        let gpus = sum_of_gpus(&meters);
+        let processors = meters.iter().find(|meter| meter.can_measure_processors());
+        let parts = Curve::sum(processors.map(|meter| meter.curve).into_iter().chain([&gpus]));
         let processors = processors.map_or_else(Levels::default, |meter| meter.levels);
 
         // A command may take a while to start its work. The fast meters show when it does.
@@ -133,11 +138,11 @@ impl<'a> Analysis<'a> {
         let parts_grow = is_still_rising(&parts, recording);
         let is_too_short = recording.load.end - onset < SHORTEST_LOAD;
         for meter in &mut meters {
-            time_response(meter, onset, recording);
+            check_timing(meter, onset, recording);
             if !is_too_short
                 && !parts_grow
-                && meter.trace.watts_only
-                && is_still_rising(meter.trace, recording)
+                && meter.curve.watts_only
+                && is_still_rising(meter.curve, recording)
             {
                 meter.flaws.push(Flaw::Unsettled);
             }
@@ -153,7 +158,7 @@ impl<'a> Analysis<'a> {
     }
 
     /// The meter that should give the node's total. `selected` wins unless another is clearly better.
-    pub fn best(&self, selected: Option<&str>) -> Option<&Meter<'a>> {
+    pub fn best(&self, selected: Option<&str>) -> Option<&MeterResult<'a>> {
         let can_correct = self.has_processors_meter();
         let candidates = self.meters.iter().filter(|meter| meter.is_usable() && !meter.is_gpu());
         candidates.min_by_key(|meter| {
@@ -168,7 +173,7 @@ impl<'a> Analysis<'a> {
     }
 
     pub fn has_processors_meter(&self) -> bool {
-        self.meters.iter().any(|meter| meter.is_usable() && meter.covers(Coverage::Processors))
+        self.meters.iter().any(MeterResult::can_measure_processors)
     }
 
     /// Finds node meters that do not follow the load, or not the GPUs' part of it.
@@ -178,9 +183,9 @@ impl<'a> Analysis<'a> {
         let largest_rise = others.filter_map(|meter| meter.levels.clear_rise()).reduce(f64::max);
         for meter in self.meters.iter_mut().filter(|meter| has_level(meter)) {
             let Some(rise) = meter.levels.rise() else { continue };
-            // What a meter that misses only the GPUs would still show.
+            // A meter that leaves out the GPUs would still show this rise.
             let expected = if gpu_rise.is_some() { processors.clear_rise() } else { largest_rise };
-            let never_moves = !meter.trace.has_changed && gpu_rise.is_some() && processors.rise().is_none();
+            let never_moves = !meter.curve.has_changed && gpu_rise.is_some() && processors.rise().is_none();
             if expected.is_some_and(|expected| rise < expected / 5.0) || never_moves {
                 meter.flaws.push(Flaw::Frozen);
                 continue;
@@ -200,17 +205,16 @@ impl<'a> Analysis<'a> {
             self.node_levels().into_iter().partition(|&(_, level)| level * (1.0 + AGREEMENT / 2.0) < parts);
         let Some(&(first_low, _)) = low.first() else { return };
         match high.first().map(|&(index, _)| self.meters[index].name) {
-            Some(witness) => {
-                low.iter()
-                    .for_each(|&(index, _)| self.meters[index].flaws.push(Flaw::BelowParts(witness.into())));
+            Some(other) => {
+                for (index, _) in low {
+                    self.meters[index].flaws.push(Flaw::BelowParts(other.into()));
+                }
             }
             None => {
                 let flaw = Flaw::AboveNode(self.meters[first_low].name.into());
-                let meter = self
-                    .meters
-                    .iter_mut()
-                    .find(|meter| meter.is_usable() && meter.covers(Coverage::Processors));
-                meter.into_iter().for_each(|meter| meter.flaws.push(flaw.clone()));
+                if let Some(meter) = self.meters.iter_mut().find(|meter| meter.can_measure_processors()) {
+                    meter.flaws.push(flaw);
+                }
             }
         }
     }
@@ -236,44 +240,50 @@ impl<'a> Analysis<'a> {
         }
     }
 
-    /// The index and the watts under load of each sound node meter, with the GPUs if it leaves them out.
+    /// The index and the watts under load of each usable node meter, with the GPUs if it leaves them out.
     fn node_levels(&self) -> Vec<(usize, f64)> {
-        let sound = self.meters.iter().enumerate().filter(|(_, meter)| has_level(meter));
-        let gpus =
-            |meter: &Meter| self.gpus.loaded.filter(|_| meter.follows_gpus == Some(false)).unwrap_or(0.0);
-        sound.filter_map(|(index, meter)| Some((index, meter.levels.loaded? + gpus(meter)))).collect()
+        let usable = self.meters.iter().enumerate().filter(|(_, meter)| has_level(meter));
+        let gpus = |meter: &MeterResult| {
+            self.gpus.loaded.filter(|_| meter.follows_gpus == Some(false)).unwrap_or(0.0)
+        };
+        usable.filter_map(|(index, meter)| Some((index, meter.levels.loaded? + gpus(meter)))).collect()
     }
 }
 
-fn has_level(meter: &Meter) -> bool {
+/// The power of all GPUs that can be read.
+pub fn sum_of_gpus(meters: &[MeterResult]) -> Curve {
+    Curve::sum(meters.iter().filter(|meter| meter.is_usable() && meter.is_gpu()).map(|meter| meter.curve))
+}
+
+fn has_level(meter: &MeterResult) -> bool {
     meter.covers(Coverage::WholeNode) && meter.is_usable() && !meter.flaws.contains(&Flaw::Unsettled)
 }
 
-/// What a trace shows by itself.
-fn measure<'a>(name: &'a str, trace: &'a Trace, recording: &Recording) -> Meter<'a> {
+/// The levels and flaws that need no comparison with another meter.
+fn measure<'a>(name: &'a str, curve: &'a Curve, recording: &Recording) -> MeterResult<'a> {
     let mut flaws = Vec::new();
-    match trace.last_fault.clone() {
-        Some(fault) if trace.failures * 2 > trace.attempts => flaws.push(Flaw::Failing(fault)),
-        _ if trace.attempts == 0 || recording.end - trace.last_attempt > 3.0 * trace.read_every + SILENCE => {
+    match curve.last_fault.clone() {
+        Some(fault) if curve.failures * 2 > curve.attempts => flaws.push(Flaw::Failing(fault)),
+        _ if curve.attempts == 0 || recording.end - curve.last_reading > 3.0 * curve.read_every + SILENCE => {
             flaws.push(Flaw::Hung);
         }
-        _ if !trace.watts_only && !trace.has_changed => flaws.push(Flaw::Frozen),
+        _ if !curve.watts_only && !curve.has_changed => flaws.push(Flaw::Frozen),
         fault => flaws.extend(fault.map(Flaw::LostReplies)),
     }
-    flaws.extend((trace.spikes > 0).then_some(Flaw::Spikes));
-    flaws.extend((trace.coverage == Some(Coverage::Processors)).then_some(Flaw::Partial));
-    Meter { name, trace, levels: levels(trace, recording), delay: None, follows_gpus: None, flaws }
+    flaws.extend((curve.spikes > 0).then_some(Flaw::Spikes));
+    flaws.extend((curve.coverage == Some(Coverage::Processors)).then_some(Flaw::Partial));
+    MeterResult { name, curve, levels: levels(curve, recording), delay: None, follows_gpus: None, flaws }
 }
 
-fn time_response(meter: &mut Meter, onset: f64, recording: &Recording) {
-    let trace = meter.trace;
-    meter.delay = half_rise(trace, recording).map(|at| (at - onset).max(0.0));
-    // Only what our own rate of reading cannot explain is the meter's flaw.
-    let is_coarse = trace.refresh.is_some_and(|refresh| refresh > SLOW.max(1.5 * trace.read_every));
-    let is_late = meter.delay.is_some_and(|delay| delay > SLOW + trace.read_every / 2.0)
-        || trace.window > Some(2.0 * SLOW);
-    // A GPU's work may start later than the others'.
-    if is_late && !meter.is_gpu() && meter.covers(Coverage::WholeNode) && (trace.watts_only || !is_coarse) {
+fn check_timing(meter: &mut MeterResult, onset: f64, recording: &Recording) {
+    let curve = meter.curve;
+    meter.delay = half_rise(curve, recording).map(|at| (at - onset).max(0.0));
+    // Our own period between readings also causes a delay. Do not blame that on the meter.
+    let is_coarse = curve.refresh.is_some_and(|refresh| refresh > SLOW.max(1.5 * curve.read_every));
+    let is_late = meter.delay.is_some_and(|delay| delay > SLOW + curve.read_every / 2.0)
+        || curve.window > Some(2.0 * SLOW);
+    // A GPU is never called late, because its work may start later.
+    if is_late && meter.covers(Coverage::WholeNode) && (curve.watts_only || !is_coarse) {
         meter.flaws.push(Flaw::Late);
     }
     meter.flaws.extend(is_coarse.then_some(Flaw::Coarse));
@@ -281,26 +291,26 @@ fn time_response(meter: &mut Meter, onset: f64, recording: &Recording) {
 
 /// Each level is taken from the second half of its phase, when a late meter has caught up. A coarse
 /// counter may need the whole phase.
-fn levels(trace: &Trace, recording: &Recording) -> Levels {
+fn levels(curve: &Curve, recording: &Recording) -> Levels {
     let level = |phase: Range<f64>| {
-        trace.mean((phase.start + phase.end) / 2.0..phase.end).or_else(|| trace.mean(phase))
+        curve.mean((phase.start + phase.end) / 2.0..phase.end).or_else(|| curve.mean(phase))
     };
     Levels { idle: level(recording.idle_from..recording.load.start), loaded: level(recording.load.clone()) }
 }
 
-fn half_rise(trace: &Trace, recording: &Recording) -> Option<f64> {
-    let levels = levels(trace, recording);
-    trace.first_reaches(levels.idle? + levels.clear_rise()? / 2.0, recording.load.start..recording.end)
+fn half_rise(curve: &Curve, recording: &Recording) -> Option<f64> {
+    let levels = levels(curve, recording);
+    curve.first_reaches(levels.idle? + levels.clear_rise()? / 2.0, recording.load.start..recording.end)
 }
 
 /// Whether the power grows from the middle of the load to its end, as under a long average.
-fn is_still_rising(trace: &Trace, recording: &Recording) -> bool {
+fn is_still_rising(curve: &Curve, recording: &Recording) -> bool {
     let Range { start, end } = recording.load;
-    // The median of several moments, so that noise does not pass for a rise.
+    // The median of several moments, so that noise is not taken for a rise.
     let around = |part: f64| {
         let moments = (0..5).map(|step| start + (end - start) * (part - 0.04 * f64::from(step)));
-        quantile(moments.filter_map(|at| trace.shown_at(at)), 0.5)
+        quantile(moments.filter_map(|at| curve.shown_at(at)), 0.5)
     };
     let growth = around(1.0).zip(around(0.6)).map(|(last, middle)| last - middle);
-    growth.zip(levels(trace, recording).clear_rise()).is_some_and(|(growth, rise)| growth > 0.25 * rise)
+    growth.zip(levels(curve, recording).clear_rise()).is_some_and(|(growth, rise)| growth > 0.25 * rise)
 }

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::energy::{Counter, Coverage, Fault, Reading, Value};
+use sjoule_energy::{Counter, Coverage, Fault, Reading, Value};
 
-/// A value is a spike if it is this many times its neighbours, and the meter's usual high values too.
+/// A value is a spike if it is this many times higher than both its neighbours and the meter's usual high values.
 const SPIKE: f64 = 4.0;
-/// Watts that change less often than this change with the load, and not with the meter's refresh.
+/// If the watts change less often than every this many seconds, that shows the load and not the meter's refresh.
 const LONGEST_REFRESH: f64 = 16.0;
 
 /// One attempt to read a meter.
@@ -18,16 +18,16 @@ pub struct Attempt {
 
 /// The mean power between two readings. The meter shows it from `to` on.
 #[derive(Clone, Copy, Debug)]
-struct Span {
+struct Segment {
     from: f64,
     to: f64,
     watts: f64,
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Trace {
-    /// The spans of each counted channel, in order. The meter's power is the sum of its channels'.
-    channels: Vec<Vec<Span>>,
+pub struct Curve {
+    /// The segments of each counted channel, in order. The meter's power is the sum of its channels'.
+    channels: Vec<Vec<Segment>>,
     pub coverage: Option<Coverage>,
     pub watts_only: bool,
     /// The time over which the meter says that it averages.
@@ -38,27 +38,28 @@ pub struct Trace {
     pub refresh: Option<f64>,
     pub has_changed: bool,
     pub attempts: usize,
-    pub last_attempt: f64,
+    /// The time of the last attempt that succeeded.
+    pub last_reading: f64,
     pub failures: usize,
     pub last_fault: Option<Fault>,
     /// How many impossible values were left out.
     pub spikes: usize,
 }
 
-impl Trace {
+impl Curve {
     pub fn new(attempts: &[Attempt]) -> Self {
-        let mut trace = Self {
+        let mut curve = Self {
             read_every: quantile(attempts.windows(2).map(|pair| pair[1].at - pair[0].at), 0.5).unwrap_or(0.0),
             attempts: attempts.len(),
-            last_attempt: attempts.last().map_or(0.0, |attempt| attempt.at),
             ..Self::default()
         };
         let mut channels = BTreeMap::<&str, Vec<(f64, Value)>>::new();
         for Attempt { at, outcome } in attempts {
             let mut fault = outcome.as_ref().err();
             if let Ok(reading) = outcome {
-                trace.coverage = Some(reading.coverage);
-                trace.window = reading.window.map(|window| window.as_secs_f64());
+                curve.last_reading = *at;
+                curve.coverage = Some(reading.coverage);
+                curve.window = reading.window.map(|window| window.as_secs_f64());
                 for sample in reading.samples.iter().filter(|sample| sample.counted) {
                     channels
                         .entry(&sample.key)
@@ -67,20 +68,20 @@ impl Trace {
                     fault = fault.or(sample.value.as_ref().err());
                 }
             }
-            trace.failures += usize::from(fault.is_some());
-            trace.last_fault = fault.cloned().or(trace.last_fault);
+            curve.failures += usize::from(fault.is_some());
+            curve.last_fault = fault.cloned().or(curve.last_fault);
         }
-        channels.values().for_each(|values| trace.add_channel(values));
-        trace
+        channels.values().for_each(|values| curve.add_channel(values));
+        curve
     }
 
     /// The sum of several meters.
-    pub fn sum<'a>(traces: impl IntoIterator<Item = &'a Self>) -> Self {
-        traces.into_iter().fold(Self::default(), |mut sum, trace| {
-            sum.channels.extend_from_slice(&trace.channels);
+    pub fn sum<'a>(curves: impl IntoIterator<Item = &'a Self>) -> Self {
+        curves.into_iter().fold(Self::default(), |mut sum, curve| {
+            sum.channels.extend_from_slice(&curve.channels);
             Self {
-                read_every: sum.read_every.max(trace.read_every),
-                last_attempt: sum.last_attempt.max(trace.last_attempt),
+                read_every: sum.read_every.max(curve.read_every),
+                last_reading: sum.last_reading.max(curve.last_reading),
                 ..sum
             }
         })
@@ -94,9 +95,10 @@ impl Trace {
             |pair: &[(f64, Value)]| if is_coarse { (pair[0].0 + pair[1].0) / 2.0 } else { pair[1].0 };
         let changes: Vec<_> = changes.into_iter().map(|pair| (time_of(pair), pair[1].1)).collect();
         let is_watts = values.iter().any(|(_, value)| matches!(value, Value::Watts(..)));
-        let spans: Vec<_> = if is_watts { values } else { &changes }.windows(2).filter_map(span).collect();
-        let possible = without_spikes(&spans, !is_watts);
-        self.spikes += spans.len() - possible.len();
+        let segments: Vec<_> =
+            if is_watts { values } else { &changes }.windows(2).filter_map(segment).collect();
+        let possible = without_spikes(&segments, !is_watts);
+        self.spikes += segments.len() - possible.len();
         self.channels.push(possible);
         self.watts_only |= is_watts;
         self.has_changed |= !changes.is_empty();
@@ -113,25 +115,27 @@ impl Trace {
         }
     }
 
-    /// The mean of the spans that lie wholly within `time`.
+    /// The mean of the segments that lie wholly within `time`.
     pub fn mean(&self, time: Range<f64>) -> Option<f64> {
-        self.total(|spans| {
-            let later = &spans[spans.partition_point(|span| span.from < time.start)..];
-            mean_of(&later[..later.partition_point(|span| span.to <= time.end)])
+        self.total(|segments| {
+            let later = &segments[segments.partition_point(|segment| segment.from < time.start)..];
+            mean_of(&later[..later.partition_point(|segment| segment.to <= time.end)])
         })
     }
 
     /// What the meter shows at `time`.
     pub fn shown_at(&self, time: f64) -> Option<f64> {
-        self.total(|spans| {
-            spans[..spans.partition_point(|span| span.to <= time)].last().map(|span| span.watts)
+        self.total(|segments| {
+            segments[..segments.partition_point(|segment| segment.to <= time)]
+                .last()
+                .map(|segment| segment.watts)
         })
     }
 
     /// When, within `time`, the meter first shows `watts` or more, and keeps that up for a second.
     pub fn first_reaches(&self, watts: f64, time: Range<f64>) -> Option<f64> {
         let mut moments: Vec<_> =
-            self.channels.iter().flatten().map(|span| span.to).filter(|at| time.contains(at)).collect();
+            self.channels.iter().flatten().map(|segment| segment.to).filter(|at| time.contains(at)).collect();
         moments.sort_by(f64::total_cmp);
         let reached = moments.into_iter().find(|&at| {
             self.shown_at(at).is_some_and(|shown| shown >= watts)
@@ -141,8 +145,8 @@ impl Trace {
         Some(reached - self.read_every / 2.0)
     }
 
-    fn total(&self, of_channel: impl Fn(&[Span]) -> Option<f64>) -> Option<f64> {
-        self.channels.first().and(self.channels.iter().map(|spans| of_channel(spans)).sum())
+    fn total(&self, of_channel: impl Fn(&[Segment]) -> Option<f64>) -> Option<f64> {
+        self.channels.first().and(self.channels.iter().map(|segments| of_channel(segments)).sum())
     }
 }
 
@@ -154,35 +158,36 @@ fn differs(one: Value, other: Value) -> bool {
 }
 
 /// `None` for a counter that went back and cannot wrap.
-fn span(pair: &[(f64, Value)]) -> Option<Span> {
+fn segment(pair: &[(f64, Value)]) -> Option<Segment> {
     let [(from, before), (to, after)] = *pair else { return None };
     let watts = match (before, after) {
         (_, Value::Watts(power, _)) => power.as_f64(),
         (Value::Counter(before), Value::Counter(Counter { energy, wrap })) => {
-            let lap = if energy < before.energy { wrap?.range.as_f64() } else { 0.0 };
-            (lap + energy.as_f64() - before.energy.as_f64()) / (to - from)
+            let wrapped = if energy < before.energy { wrap?.range.as_f64() } else { 0.0 };
+            (wrapped + energy.as_f64() - before.energy.as_f64()) / (to - from)
         }
         (Value::Watts(..), Value::Counter(_)) => return None,
     };
-    (to > from && watts >= 0.0).then_some(Span { from, to, watts })
+    (to > from && watts >= 0.0).then_some(Segment { from, to, watts })
 }
 
-/// A counter's reset looks like a wrap, and so like a spike.
-fn without_spikes(spans: &[Span], is_counter: bool) -> Vec<Span> {
-    let usual_high = quantile(spans.iter().map(|span| span.watts), 0.8).unwrap_or(0.0);
-    let around = |index: usize, reach: usize| index.saturating_sub(reach)..spans.len().min(index + reach + 1);
+/// This also removes a counter's reset, which is read as a wrap and so gives a spike.
+fn without_spikes(segments: &[Segment], is_counter: bool) -> Vec<Segment> {
+    let usual_high = quantile(segments.iter().map(|segment| segment.watts), 0.8).unwrap_or(0.0);
+    let around =
+        |index: usize, reach: usize| index.saturating_sub(reach)..segments.len().min(index + reach + 1);
     let is_spike = |index: usize| {
-        let near = around(index, 2).filter(|&other| other != index).map(|other| spans[other].watts);
+        let near = around(index, 2).filter(|&other| other != index).map(|other| segments[other].watts);
         let most = SPIKE * usual_high.max(quantile(near, 0.7).unwrap_or(f64::INFINITY));
-        // A reply that is held up only moves some of a counter's energy into the span next to it.
-        spans[index].watts > most && (!is_counter || mean_of(&spans[around(index, 1)]) > Some(most))
+        // A late reply only moves some of a counter's energy into the segment next to it.
+        segments[index].watts > most && (!is_counter || mean_of(&segments[around(index, 1)]) > Some(most))
     };
-    (0..spans.len()).filter(|&index| !is_spike(index)).map(|index| spans[index]).collect()
+    (0..segments.len()).filter(|&index| !is_spike(index)).map(|index| segments[index]).collect()
 }
 
-fn mean_of(spans: &[Span]) -> Option<f64> {
-    let seconds: f64 = spans.iter().map(|span| span.to - span.from).sum();
-    let joules: f64 = spans.iter().map(|span| span.watts * (span.to - span.from)).sum();
+fn mean_of(segments: &[Segment]) -> Option<f64> {
+    let seconds: f64 = segments.iter().map(|segment| segment.to - segment.from).sum();
+    let joules: f64 = segments.iter().map(|segment| segment.watts * (segment.to - segment.from)).sum();
     (seconds > 0.0).then(|| joules / seconds)
 }
 

@@ -12,10 +12,11 @@ use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::Signal::{self, SIGHUP, SIGINT, SIGTERM};
+use sjoule_node::os;
 
-use crate::os;
-use crate::tool::process::HeldSignals;
-use crate::tool::{child, output};
+use crate::child;
+use crate::process::HeldSignals;
+use crate::ui::output;
 
 const STOP_SIGNALS: [Signal; 3] = [SIGINT, SIGTERM, SIGHUP];
 
@@ -52,18 +53,18 @@ pub fn work_on_all_cpus(time: Duration) -> io::Result<Ending> {
             }
         })?;
     }
-    wait_holding(&held, time)
+    wait_for_signal(&held, time)
 }
 
 /// Waits for `time`, unless the user interrupts.
 pub fn wait(time: Duration) -> io::Result<Ending> {
-    wait_holding(&HeldSignals::hold(&STOP_SIGNALS)?, time)
+    wait_for_signal(&HeldSignals::hold(&STOP_SIGNALS)?, time)
 }
 
-fn wait_holding(held: &HeldSignals, time: Duration) -> io::Result<Ending> {
+fn wait_for_signal(held: &HeldSignals, time: Duration) -> io::Result<Ending> {
     let deadline = os::now() + time;
     while os::now() < deadline {
-        // A stop and a continue end the wait early, with an error.
+        // SIGSTOP and SIGCONT end the wait early with an error. The loop then waits again.
         let _ =
             poll(&mut [PollFd::new(held.arrivals.as_fd(), PollFlags::POLLIN)], os::timeout_until(deadline));
         if let Some(arrival) = held.arrivals.read_signal()? {

@@ -1,30 +1,27 @@
 //! `sjoule compare`: how each meter responds to a load, and which one to trust.
 
 mod analysis;
+mod curve;
 mod display;
 mod load;
 mod recorder;
 mod saved;
-mod trace;
 mod verdict;
 
 use std::ffi::OsString;
-use std::fs::{File, Permissions};
-use std::io::Write;
-use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
-use nix::fcntl::OFlag;
+use anyhow::{Context, ensure};
 
 use self::analysis::{Analysis, Recording};
+use self::curve::Curve;
 use self::load::Ending;
-use self::recorder::Recorder;
-use self::trace::{Attempt, Trace};
+use self::recorder::{Attempts, Recorder};
+use self::saved::TraceFile;
 use self::verdict::Verdict;
-use super::{FAILURE, Outcome, SUCCESS, child, output, process, quantity, setup};
-use crate::config::files::is_trusted_user;
+use crate::ui::{output, quantity};
+use crate::{FAILURE, Outcome, SUCCESS, child, process, setup};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -63,25 +60,14 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Outcome {
     if let Some(program) = arguments.command.first() {
-        // A typing error should not be found only after the idle time.
-        ensure!(
-            child::find(program).is_some(),
-            "cannot run {}: there is no such program",
-            program.to_string_lossy()
-        );
+        // Report a typing error now, and not after the idle time.
+        let name = program.to_string_lossy();
+        ensure!(child::find(program).is_some(), "cannot run {name}: there is no such program");
     }
-    let cannot_write = |path: &PathBuf| format!("cannot write {}", path.display());
-    let create = |path| {
-        create_private(PathBuf::as_path(path)).map(|file| (file, path)).with_context(|| cannot_write(path))
-    };
-    let trace_file = arguments.trace.as_ref().map(create).transpose()?;
+    let trace_file = arguments.trace.as_deref().map(TraceFile::create).transpose()?;
     let settings = arguments.files.settings();
-    let recorder = Recorder::start(&settings);
-    let (recording, attempts, ending) = record(recorder, arguments)?;
-    let saved = trace_file.map(|(mut file, path)| {
-        let csv = saved::to_csv(&attempts, &recording.load, &settings);
-        replace_content(&mut file, &csv).with_context(|| cannot_write(path))
-    });
+    let (recording, attempts, ending) = record(Recorder::start(&settings), arguments)?;
+    let saved = trace_file.map(|file| file.save(&attempts, &recording.load, &settings));
     let analysis = Analysis::of(&recording);
     let verdict = Verdict::new(&analysis, &settings);
     if arguments.json {
@@ -89,7 +75,7 @@ pub fn run(arguments: &Arguments) -> Outcome {
     } else {
         output::print(display::text(&recording, &analysis, &verdict))?;
     }
-    // A full disk does not cost the comparison.
+    // An error in saving comes last, so that the comparison is shown even on a full disk.
     saved.transpose()?;
     match ending {
         Ending::Done if verdict.recommended.is_some() => return Ok(SUCCESS),
@@ -101,43 +87,6 @@ pub fn run(arguments: &Arguments) -> Outcome {
     }
     Ok(FAILURE)
 }
-
-/// Fine readings of power can show what a job computes. And root may write in a folder where others can put a link.
-fn create_private(path: &Path) -> anyhow::Result<File> {
-    const MODE: u32 = 0o600;
-    ensure!(path != Path::new("-"), "the comparison itself goes to stdout; name a file");
-    let mut options = File::options();
-    options.append(true).create(true).mode(MODE).custom_flags(OFlag::O_NOFOLLOW.bits());
-    let file = match options.open(path) {
-        Err(_) if path.is_symlink() => {
-            bail!(
-                "it is a symbolic link, which may lead to a file that others can read; name the file itself"
-            )
-        }
-        opened => opened?,
-    };
-    // A file that was there keeps its owner and its mode. A device should.
-    let metadata = file.metadata()?;
-    ensure!(
-        is_trusted_user(metadata.uid()) || metadata.file_type().is_char_device(),
-        "it belongs to another user, who must not see fine readings; name a new file"
-    );
-    if metadata.is_file() {
-        file.set_permissions(Permissions::from_mode(MODE))?;
-    }
-    Ok(file)
-}
-
-/// An earlier trace is kept until now, in case the comparison is cut short.
-fn replace_content(file: &mut File, csv: &str) -> std::io::Result<()> {
-    if file.metadata()?.is_file() {
-        file.set_len(0)?;
-    }
-    file.write_all(csv.as_bytes())
-}
-
-/// Each meter's name, and its attempts.
-type Attempts = Vec<(String, Vec<Attempt>)>;
 
 fn record(recorder: Recorder, arguments: &Arguments) -> anyhow::Result<(Recording, Attempts, Ending)> {
     let idle_from = recorder.now();
@@ -166,8 +115,8 @@ fn record(recorder: Recorder, arguments: &Arguments) -> anyhow::Result<(Recordin
     }
     let end = recorder.now();
     let attempts = recorder.stop();
-    let traces = attempts.iter().map(|(name, list)| (name.clone(), Trace::new(list))).collect();
-    Ok((Recording { traces, idle_from, load, end }, attempts, ending))
+    let curves = attempts.iter().map(|(name, list)| (name.clone(), Curve::new(list))).collect();
+    Ok((Recording { curves, idle_from, load, end }, attempts, ending))
 }
 
 #[cfg(test)]

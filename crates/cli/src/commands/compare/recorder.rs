@@ -6,28 +6,32 @@ use std::sync::{Arc, mpsc};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use super::trace::Attempt;
-use crate::config::Settings;
-use crate::energy::{Fault, FaultKind};
-use crate::ipmi::{self, Bmc, Request, Transport};
-use crate::meter::{self, GpuFamily, Hardware, Link, Meter, Source};
-use crate::os;
+use sjoule_energy::{Fault, FaultKind, Reading};
+use sjoule_node::config::Settings;
+use sjoule_node::ipmi::{self, Bmc, Request, Transport};
+use sjoule_node::meter::{self, GpuFamily, Hardware, Link, Meter, Source};
+use sjoule_node::os;
+
+use super::curve::Attempt;
 
 /// The time between two readings of a meter in the kernel, or of a GPU.
 const PERIOD: Duration = Duration::from_millis(100);
-/// Before each request to the BMC. It keeps us well under 20 a second, so slurmd can read too.
+/// The pause before each request to the BMC. It keeps us well under 20 a second, so that slurmd can read too.
 const BMC_PAUSE: Duration = Duration::from_millis(70);
-/// The time in which the threads may close their meters.
+/// How long to wait for the threads to close their meters.
 const CLOSING: Duration = Duration::from_secs(1);
+
+/// Each meter's name, and its attempts.
+pub type Attempts = Vec<(String, Vec<Attempt>)>;
 
 enum Message {
     /// A meter, or a family of GPUs, is being opened.
     Opening(String),
-    /// It is absent, or it is a family whose GPUs now have their own names.
+    /// The meter is absent, or it is a family whose GPUs are now listed by their own names.
     Dropped(String),
     Read(String, Attempt),
-    /// The BMC has answered. Finding its sensors takes many requests.
-    Progress,
+    /// Finding a BMC's sensors takes many requests, so each answer counts as progress.
+    BmcAnswered,
 }
 
 /// What each reading thread has.
@@ -71,18 +75,18 @@ impl Recorder {
 
         let timeout = settings.timeout + CLOSING;
         let mut deadline = Instant::now() + timeout;
-        while recorder.attempts.values().any(Vec::is_empty) {
-            let waiting = |recorder: &Self| recorder.attempts.values().filter(|list| list.is_empty()).count();
-            let before = waiting(&recorder);
-            let Some(is_progress) = recorder.receive(deadline) else { break };
-            let bmc_is_opening = || {
-                recorder.attempts.iter().any(|(name, list)| list.is_empty() && link(name) == Some(Link::Ipmi))
-            };
-            if waiting(&recorder) != before || (is_progress && bmc_is_opening()) {
+        while let waiting @ 1.. = recorder.untried().count() {
+            let Some(bmc_answered) = recorder.receive(deadline) else { break };
+            let bmc_is_opening = bmc_answered && recorder.untried().any(uses_ipmi);
+            if bmc_is_opening || recorder.untried().count() != waiting {
                 deadline = Instant::now() + timeout;
             }
         }
         recorder
+    }
+
+    fn untried(&self) -> impl Iterator<Item = &str> {
+        self.attempts.iter().filter(|(_, attempts)| attempts.is_empty()).map(|(name, _)| name.as_str())
     }
 
     /// The seconds since the recording began.
@@ -97,7 +101,7 @@ impl Recorder {
     }
 
     /// The attempts of each meter that is not absent: the node's in the order of `auto`, then the GPUs.
-    pub fn stop(mut self) -> Vec<(String, Vec<Attempt>)> {
+    pub fn stop(mut self) -> Attempts {
         self.stopping.store(true, Ordering::Relaxed);
         let deadline = Instant::now() + CLOSING;
         while self.receive(deadline).is_some() {}
@@ -108,20 +112,20 @@ impl Recorder {
         meters
     }
 
-    /// Takes in one message, and says whether it was [`Message::Progress`].
+    /// Takes in one message, and says whether it was [`Message::BmcAnswered`].
     fn receive(&mut self, deadline: Instant) -> Option<bool> {
         match self.receiver.recv_timeout(deadline.checked_duration_since(Instant::now())?).ok()? {
             Message::Opening(name) => drop(self.attempts.insert(name, Vec::new())),
             Message::Dropped(name) => drop(self.attempts.remove(&name)),
             Message::Read(name, attempt) => self.attempts.entry(name).or_default().push(attempt),
-            Message::Progress => return Some(true),
+            Message::BmcAnswered => return Some(true),
         }
         Some(false)
     }
 }
 
-fn link(name: &str) -> Option<Link> {
-    meter::source(name).map(|source| source.link)
+fn uses_ipmi(name: &str) -> bool {
+    meter::source(name).is_some_and(|source| source.link == Link::Ipmi)
 }
 
 impl Reader {
@@ -135,6 +139,10 @@ impl Reader {
         let _ = self.sender.send(message);
     }
 
+    fn send_attempt(&self, name: &str, outcome: Result<Reading, Fault>) {
+        self.send(Message::Read(name.into(), Attempt { at: self.began.elapsed().as_secs_f64(), outcome }));
+    }
+
     fn cannot_open(&self, name: &str, fault: Fault) {
         self.send(match fault {
             fault if fault.is_absence() => Message::Dropped(name.into()),
@@ -146,11 +154,10 @@ impl Reader {
         let (mut meters, mut no_bmc) = (Vec::new(), None);
         for source in sources {
             // A BMC can accept a meter's opening and refuse its first reading.
-            let open = || (source.open)(&self.hardware).and_then(|mut meter| Ok((meter.read()?, meter)));
+            let open = || source.open(&self.hardware).and_then(|mut meter| Ok((meter.read()?, meter)));
             match no_bmc.clone().map_or_else(open, Err) {
                 Ok((reading, meter)) => {
-                    let at = self.began.elapsed().as_secs_f64();
-                    self.send(Message::Read(source.name.into(), Attempt { at, outcome: Ok(reading) }));
+                    self.send_attempt(source.name, Ok(reading));
                     meters.push((source.name.to_owned(), meter));
                 }
                 Err(_) if no_bmc.is_some() => self.send(Message::Dropped(source.name.into())),
@@ -196,10 +203,7 @@ impl Reader {
                     Err(_) => period.max(2 * took),
                     Ok(_) => period,
                 };
-            self.send(Message::Read(
-                name.clone(),
-                Attempt { at: self.began.elapsed().as_secs_f64(), outcome },
-            ));
+            self.send_attempt(name, outcome);
         }
     }
 }
@@ -217,7 +221,7 @@ impl Transport for Paced {
             Err(ipmi::Error::Code(code)) => (code, Vec::new()),
             answer => (0, answer?),
         };
-        let _ = self.sender.send(Message::Progress);
+        let _ = self.sender.send(Message::BmcAnswered);
         Ok(reply)
     }
 }

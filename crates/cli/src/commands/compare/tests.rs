@@ -1,13 +1,13 @@
 //! Simulated meters with known flaws, and what the comparison says about them.
 
 use proptest::prelude::*;
+use sjoule_energy::testing::seeded;
+use sjoule_energy::{Counter, Coverage, Energy, Fault, GpuPolicy, Power, Reading, Value, Wrap};
+use sjoule_node::config::Settings;
 
 use super::analysis::{Analysis, Recording};
-use super::trace::{Attempt, Trace};
+use super::curve::{Attempt, Curve};
 use super::verdict::Verdict;
-use crate::config::Settings;
-use crate::energy::{Counter, Coverage, Energy, Fault, GpuPolicy, Power, Reading, Value, Wrap};
-use crate::testing::seeded;
 
 const LOAD: std::ops::Range<f64> = 20.0..50.0;
 const END: f64 = 60.0;
@@ -75,8 +75,8 @@ impl Simulated {
 }
 
 fn recording_of(meters: impl IntoIterator<Item = (&'static str, Vec<Attempt>)>) -> Recording {
-    let traces = meters.into_iter().map(|(name, attempts)| (name.into(), Trace::new(&attempts))).collect();
-    Recording { traces, idle_from: 0.0, load: LOAD, end: END }
+    let curves = meters.into_iter().map(|(name, attempts)| (name.into(), Curve::new(&attempts))).collect();
+    Recording { curves, idle_from: 0.0, load: LOAD, end: END }
 }
 
 fn recording(meters: &[(&'static str, Simulated)]) -> Recording {
@@ -163,7 +163,7 @@ fn a_spike_a_reset_and_a_lost_reply_leave_the_levels_right() {
 }
 
 #[test]
-fn a_reply_that_is_held_up_is_no_spike() {
+fn a_late_reply_is_no_spike() {
     let mut attempts = COUNTER.attempts();
     attempts.drain(251..257);
     attempts[250].at = attempts[251].at - 0.001;
@@ -178,6 +178,14 @@ fn a_meter_that_hangs_or_fails_is_not_recommended() {
     let recording =
         recording_of([("xcc", hung), ("dcmi", failing), ("sdr", Vec::new()), ("rapl", RAPL.attempts())]);
     assert_eq!(flaws(&recording), "xcc hung, dcmi failing, sdr hung => rapl");
+}
+
+#[test]
+fn a_meter_is_still_hung_when_its_read_has_just_timed_out() {
+    let mut attempts = COUNTER.attempts();
+    attempts.retain(|attempt| attempt.at < END - 11.0);
+    attempts.push(Attempt { at: END - 1.0, outcome: Err(Fault::failing("no answer in 10 s")) });
+    assert_eq!(flaws(&recording_of([("xcc", attempts)])), "xcc hung => none");
 }
 
 #[test]
@@ -229,7 +237,7 @@ proptest! {
         prop_assert!((window / 2.0 - 0.5..window / 2.0 + refresh + 0.5).contains(&found.delay.unwrap()));
         // Watts that never vary show their refresh only while they rise.
         if noise > 0.01 {
-            prop_assert!((found.trace.refresh.unwrap() / refresh - 1.0).abs() < 0.15);
+            prop_assert!((found.curve.refresh.unwrap() / refresh - 1.0).abs() < 0.15);
         }
     }
 
@@ -238,9 +246,9 @@ proptest! {
         let recording = recording(&[("xcc", Simulated { refresh, phase, read_every, ..COUNTER }), ("rapl", RAPL)]);
         let analysis = Analysis::of(&recording);
         let found = &analysis.meters[0];
-        prop_assert!(found.is_usable() && found.trace.spikes == 0);
+        prop_assert!(found.is_usable() && found.curve.spikes == 0);
         prop_assert!((found.levels.idle.unwrap() / 150.0 - 1.0).abs() < 0.06);
         prop_assert!((found.levels.loaded.unwrap() / 900.0 - 1.0).abs() < 0.04);
-        prop_assert!((found.trace.refresh.unwrap() - refresh.max(read_every)).abs() < read_every);
+        prop_assert!((found.curve.refresh.unwrap() - refresh.max(read_every)).abs() < read_every);
     }
 }

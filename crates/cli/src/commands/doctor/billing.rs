@@ -1,12 +1,16 @@
-//! Uses of energy that Slurm accepts, and then gets wrong.
+//! Checks for billing weights and limits on energy. Slurm accepts them, but they do not work.
 
 use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use super::finding::Findings;
-use crate::config::syntax::Conf;
-use crate::tool::{child, output};
+use sjoule_billing::slurm;
+use sjoule_node::config::syntax::Conf;
+use sjoule_node::text::first_few;
+
+use crate::child;
+use crate::findings::Findings;
+use crate::ui::output;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -43,14 +47,14 @@ pub fn check_weights(slurm: &Conf, findings: &mut Findings) {
             format_args!(
                 "{}: TRESBillingWeights has Energy (partition {}), so Slurm gives those jobs no billing at all",
                 first.place,
-                output::first_few(lines.iter().map(|line| &line.value))
+                first_few(lines.iter().map(|line| &line.value))
             ),
             "remove Energy from the weights, and bill energy with `sjoule report`",
         );
     }
 }
 
-/// Asks slurmdbd for limits on energy. Many compute nodes cannot reach it, so a failure is no finding.
+/// Asks slurmdbd for limits on energy. Many compute nodes cannot reach it, so a failure gives only a note.
 pub fn check_limits(slurm_conf: &Path, findings: &mut Findings) {
     let Some(sacctmgr) = child::find("sacctmgr".as_ref()) else { return };
     let mut limits = Vec::new();
@@ -58,7 +62,7 @@ pub fn check_limits(slurm_conf: &Path, findings: &mut Findings) {
         let mut command = Command::new(&sacctmgr);
         command.args(["--noheader", "--parsable2", "show"]).args(entity).env("SLURM_CONF", slurm_conf);
         command.arg(format!("format={}", [names, fields].concat().join(",")));
-        let Some(listing) = child::output_within(&mut command, TIMEOUT) else {
+        let Ok(listing) = slurm::command::output(&mut command, TIMEOUT) else {
             return output::note(
                 "sacctmgr gave no answer, so the limits in Slurm's database were not checked",
             );
@@ -73,10 +77,7 @@ pub fn check_limits(slurm_conf: &Path, findings: &mut Findings) {
     if !limits.is_empty() {
         findings.warning(
             "energy-limit",
-            format_args!(
-                "Slurm accepts a limit on energy, but never enforces it: {}",
-                output::first_few(limits)
-            ),
+            format_args!("Slurm accepts a limit on energy, but never enforces it: {}", first_few(limits)),
             "remove it with sacctmgr, as in GrpTRESMins=energy=-1, and follow budgets with `sjoule report`",
         );
     }

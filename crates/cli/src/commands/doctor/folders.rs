@@ -5,46 +5,40 @@ use std::path::Path;
 use std::time::Duration;
 
 use nix::unistd::{AccessFlags, access, geteuid};
+use sjoule_node::config::{Settings, files};
+use sjoule_node::os;
+use sjoule_node::text::Unusable;
 
-use super::finding::Findings;
-use crate::config::{Settings, files};
-use crate::os;
-use crate::text::Unusable;
+use crate::findings::Findings;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 pub fn check(settings: &Settings, findings: &mut Findings) {
-    let mut check_folder = |name, key, path: &Path, effect, examine: fn(&Path) -> io::Result<()>| {
+    let mut check_folder = |name, key, effect, path: &Path, examine: fn(&Path) -> io::Result<()>| {
         let owned = path.to_owned();
         let stalled =
             || Unusable::new("its file system does not answer", "repair that, or name another folder");
-        let outcome =
-            os::within(TIMEOUT, move || examine(&owned)).unwrap_or_else(|| Err(io::Error::other(stalled())));
-        let Err(error) = outcome else { return };
+        let outcome = os::within(TIMEOUT, move || examine(&owned));
+        let Err(error) = outcome.unwrap_or_else(|| Err(io::Error::other(stalled()))) else { return };
+        let setting = format!("{key}={}", path.display());
         if error.kind() == io::ErrorKind::PermissionDenied && !geteuid().is_root() {
-            return findings.unreadable(format_args!("cannot check {key}={}", path.display()), &error);
+            return findings.unreadable(format_args!("cannot check {setting}"), &error);
         }
         let why = Unusable::of(&error, "create or mount the folder, and let root write to it from this node");
         findings.error(
             name,
-            format_args!("{key}={} cannot be used, so {effect}: {}", path.display(), why.cause),
+            format_args!("{setting} cannot be used, so {effect}: {}", why.cause),
             why.remedy,
         );
     };
-    check_folder(
-        "state-dir",
-        "EnergyStateDir",
-        &settings.state_dir,
-        "slurmd keeps no state",
-        examine_state_dir,
-    );
+    check_folder("state-dir", "EnergyStateDir", "slurmd keeps no state", &settings.state_dir, can_hold_state);
     if let Some(path) = &settings.record_dir {
-        check_folder("record-dir", "EnergyRecordDir", path, "no record is written", is_writable_folder);
+        check_folder("record-dir", "EnergyRecordDir", "no record is written", path, is_writable_folder);
     }
 }
 
 /// slurmd creates the folders that are missing.
-fn examine_state_dir(path: &Path) -> io::Result<()> {
+fn can_hold_state(path: &Path) -> io::Result<()> {
     let existing = path.ancestors().find(|folder| folder.symlink_metadata().is_ok()).unwrap_or(path);
     is_writable_folder(&files::resolve_trusted(existing)?)
 }
@@ -53,6 +47,6 @@ fn is_writable_folder(path: &Path) -> io::Result<()> {
     if !path.metadata()?.is_dir() {
         return Err(io::ErrorKind::NotADirectory.into());
     }
-    // It is slurmd that writes, as root.
+    // slurmd writes as root, so another user's rights do not matter.
     if geteuid().is_root() { Ok(access(path, AccessFlags::W_OK)?) } else { Ok(()) }
 }

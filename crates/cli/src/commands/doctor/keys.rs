@@ -1,9 +1,10 @@
 //! Checks of the keys and values in acct_gather.conf and /etc/sjoule.conf.
 
-use super::finding::Findings;
-use crate::config::syntax::{Conf, Setting};
-use crate::config::{self, Problem, Settings, TOOL_KEYS, node_file};
-use crate::tool::rates::{self, Rates};
+use sjoule_node::config::syntax::{Conf, Setting};
+use sjoule_node::config::{self, Problem, Settings, TOOL_KEYS, node_file};
+
+use crate::findings::Findings;
+use crate::options::rates;
 
 /// The keys of Slurm's other plugins: the setting that loads the plugin, its name there, and its keys.
 const OTHER_PLUGINS: [(&str, &str, &[&str]); 4] = [
@@ -85,7 +86,7 @@ pub fn check_node_file(settings: &mut Settings, findings: &mut Findings) -> bool
     }
     check_values(&conf, settings, findings);
     if node_file::skipped_lines(&Ok(conf)).is_empty() {
-        if let Err(error) = Rates::load(&rates::Arguments::default()) {
+        if let Err(error) = rates::Arguments::default().load() {
             findings.error(
                 "bad-value",
                 format_args!("{error:#}"),
@@ -107,7 +108,7 @@ fn check_values(conf: &Conf, settings: &mut Settings, findings: &mut Findings) {
     }
 }
 
-/// Of our keys, Slurm's own plugins take only those that they had first.
+/// Whether Slurm's own `plugin` also has this key of ours.
 fn stock_plugin_takes(plugin: &str, setting: &Setting) -> bool {
     let is_ipmi_key = setting.key.to_ascii_lowercase().starts_with("energyipmi");
     match plugin {
@@ -122,7 +123,7 @@ fn describe_unknown(key: Option<&str>, others: impl Iterator<Item = &'static str
     let Some(key) = key else {
         return ("an unknown key follows a secret".into(), "put the secret in double quotes".into());
     };
-    let key = crate::tool::output::shortened(key, 80);
+    let key = sjoule_node::text::shortened(key, 80);
     let distance = |known: &str| strsim::damerau_levenshtein(&key.to_lowercase(), &known.to_lowercase());
     let nearest = config::key_names().chain(others).map(|known| (distance(known), known)).min();
     let remedy = match nearest.filter(|&(distance, known)| distance <= 3.min(known.len() / 3)) {

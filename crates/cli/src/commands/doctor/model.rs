@@ -1,9 +1,9 @@
 //! Checks of what was learned of the node.
 
-use super::finding::Findings;
-use crate::tool::learned::Learned;
+use crate::findings::Findings;
+use crate::ui::learned::LearnedFacts;
 
-pub fn check(learned: &Learned, findings: &mut Findings) {
+pub fn check(learned: &LearnedFacts, findings: &mut Findings) {
     if let Some(gain) = learned.cpu_gain.filter(|_| learned.rapl_reads_high) {
         findings.warning(
             "cpu-gain",
@@ -16,7 +16,7 @@ pub fn check(learned: &Learned, findings: &mut Findings) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::tool::samples::learned_node;
+    use crate::samples::learned_node;
 
     #[test]
     fn only_the_samplers_verdict_on_rapl_gives_a_warning() {
@@ -24,7 +24,7 @@ mod tests {
             let (mut summary, mut findings) = (learned_node(), Findings::default());
             let model = summary.model.as_mut().unwrap();
             (model.fit.cpu.as_mut().unwrap().value, model.rapl_reads_high) = (0.7, verdict);
-            check(&Learned::of(&summary).unwrap(), &mut findings);
+            check(&LearnedFacts::of(&summary).unwrap(), &mut findings);
             Vec::from_iter(findings.0.iter().map(|finding| finding.check))
         };
         assert_eq!([true, false].map(checks), [vec!["cpu-gain"], vec![]]);

@@ -3,38 +3,63 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::finding::Findings;
-use crate::config::syntax::Conf;
+use sjoule_node::config::syntax::Conf;
+
+use super::slurm_conf::{ENERGY_TYPE, check_energy_type};
+use crate::findings::Findings;
 
 /// Where builds of Slurm keep their plugins, below the prefix that holds sbin/slurmd.
 const USUAL_FOLDERS: [&str; 2] = ["lib64/slurm", "lib/slurm"];
 
-/// Our `plugin_type`, which is in the file under whatever name it is installed.
+/// Our `plugin_type`. It identifies our plugin, whatever the file's name is.
 const OUR_TYPE: &[u8] = b"acct_gather_energy/sjoule\0";
 
-/// Checks the plugin that Slurm knows as `name`. `slurmd` is that program's path, if it is installed.
-///
-/// Returns true if Slurm would load another plugin under that name.
-pub fn check(name: &str, slurm: &Conf, slurmd: Option<&Path>, findings: &mut Findings) -> bool {
+/// A file in PluginDir that has the plugin's name.
+struct Library {
+    path: PathBuf,
+    content: Vec<u8>,
+    is_ours: bool,
+}
+
+/// Returns the name of the energy plugin that Slurm would load, if that is not sjoule. `slurmd` is that program's
+/// path, if it is installed.
+pub fn check(slurm: &Conf, slurmd: Option<&Path>, findings: &mut Findings) -> Option<String> {
+    let Some(name) = check_energy_type(slurm, findings) else {
+        return Some(
+            slurm.get(ENERGY_TYPE).and_then(|setting| setting.items().pop()).unwrap_or("none".into()),
+        );
+    };
     let folders: Vec<PathBuf> = match slurm.value("PluginDir") {
         Some(list) => std::env::split_paths(list).collect(),
         None => slurmd.and_then(default_folder).into_iter().collect(),
     };
-    let Some(first_folder) = folders.first() else {
+    if folders.is_empty() {
         findings.warning(
             "plugin",
             "PluginDir is not set and Slurm's own folder was not found, so the plugin was not checked",
             "run this on a compute node, with slurmd on PATH",
         );
-        return false;
-    };
+        return None;
+    }
     let file = format!("acct_gather_energy_{name}.so");
-    let mut copies = Vec::new();
-    for path in folders.iter().map(|folder| folder.join(&file)) {
-        match fs::metadata(&path)
-            .and_then(|found| if found.is_file() { fs::read(&path) } else { Ok(Vec::new()) })
+    let libraries = read_libraries(&folders, &file, findings)?;
+    match libraries.split_first() {
+        Some((used, hidden)) => check_order(used, hidden, findings),
+        None => report_missing(&folders, &file, findings),
+    }
+    (name != "sjoule" && libraries.first().is_none_or(|used| !used.is_ours)).then(|| name.into())
+}
+
+/// The undamaged libraries called `file`, in the order of `folders`. `None` if one cannot be read.
+fn read_libraries(folders: &[PathBuf], file: &str, findings: &mut Findings) -> Option<Vec<Library>> {
+    let mut libraries = Vec::new();
+    for path in folders.iter().map(|folder| folder.join(file)) {
+        match path.metadata().and_then(|found| if found.is_file() { fs::read(&path) } else { Ok(Vec::new()) })
         {
-            Ok(content) if is_whole_library(&content) => copies.push((path, content)),
+            Ok(content) if is_whole_library(&content) => {
+                let is_ours = content.windows(OUR_TYPE.len()).any(|word| word == OUR_TYPE);
+                libraries.push(Library { path, content, is_ours });
+            }
             Ok(_) => findings.error(
                 "plugin",
                 format_args!("{} is not a whole shared library", path.display()),
@@ -43,44 +68,46 @@ pub fn check(name: &str, slurm: &Conf, slurmd: Option<&Path>, findings: &mut Fin
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
             Err(error) => {
                 findings.unreadable(format_args!("cannot read {}", path.display()), &error);
-                return false;
+                return None;
             }
         }
     }
-    let is_ours = |content: &[u8]| content.windows(OUR_TYPE.len()).any(|word| word == OUR_TYPE);
-    let mut ours = copies.iter().filter(|(_, content)| is_ours(content));
-    match (copies.first(), ours.next()) {
-        (Some((used, _)), Some((shadowed, _))) if used != shadowed => findings.error(
+    Some(libraries)
+}
+
+/// Slurm loads `used`, and never those that are `hidden` behind it.
+fn check_order(used: &Library, hidden: &[Library], findings: &mut Findings) {
+    let other_build = hidden.iter().find(|other| other.is_ours && other.content != used.content);
+    let path = used.path.display();
+    match (used.is_ours, other_build.map(|other| other.path.display())) {
+        (true, None) => {}
+        (true, Some(other)) => findings.warning(
             "plugin-shadowed",
-            format_args!("{} is not sjoule, and Slurm finds it before {}", used.display(), shadowed.display()),
+            format_args!("Slurm uses {path}, which hides another build at {other}"),
+            "remove the one that you do not want",
+        ),
+        (false, Some(other)) => findings.error(
+            "plugin-shadowed",
+            format_args!("{path} is not sjoule, and Slurm finds it before {other}"),
             "put the folder that has sjoule first in PluginDir",
         ),
-        (Some(_), Some((used, content))) => {
-            if let Some((shadowed, _)) = ours.find(|(_, other)| other != content) {
-                findings.warning(
-                    "plugin-shadowed",
-                    format_args!("Slurm uses {}, which hides another build at {}", used.display(), shadowed.display()),
-                    "remove the one that you do not want",
-                );
-            }
-        }
-        (Some((used, _)), None) => findings.error(
+        (false, None) => findings.error(
             "plugin",
-            format_args!("{} is not sjoule", used.display()),
+            format_args!("{path} is not sjoule"),
             "set AcctGatherEnergyType=acct_gather_energy/sjoule, or install sjoule under this name earlier in PluginDir",
         ),
-        (None, _) => {
-            let misnamed = folders.iter().map(|folder| folder.join(format!("lib{file}"))).find(|path| path.exists());
-            let remedy = match misnamed {
-                Some(path) => format!("rename {} to {file}", path.display()),
-                None => format!("install it as {}, or add its folder to PluginDir", first_folder.join(&file).display()),
-            };
-            let listed: Vec<_> = folders.iter().map(|folder| folder.display().to_string()).collect();
-            let message = format!("{file} is missing from PluginDir ({}), so slurmd will not start", listed.join(":"));
-            findings.error("plugin", message, remedy);
-        }
     }
-    name != "sjoule" && copies.first().is_none_or(|(_, content)| !is_ours(content))
+}
+
+fn report_missing(folders: &[PathBuf], file: &str, findings: &mut Findings) {
+    let misnamed = folders.iter().map(|folder| folder.join(format!("lib{file}"))).find(|path| path.exists());
+    let remedy = match misnamed {
+        Some(path) => format!("rename {} to {file}", path.display()),
+        None => format!("install it as {}, or add its folder to PluginDir", folders[0].join(file).display()),
+    };
+    let listed = Vec::from_iter(folders.iter().map(|folder| folder.to_string_lossy())).join(":");
+    let message = format!("{file} is missing from PluginDir ({listed}), so slurmd will not start");
+    findings.error("plugin", message, remedy);
 }
 
 /// The folder that `slurmd` was built to use: the one with Slurm's own library in it.

@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use super::finding::Findings;
-use crate::slurm::version::{SUPPORTED, Version};
-use crate::tool::child;
+use sjoule_billing::slurm::command;
+use sjoule_node::slurm::version::{SUPPORTED, Version};
+
+use crate::findings::Findings;
 
 /// Users other than root often lack these on their PATH.
 const DAEMON_FOLDERS: [&str; 2] = ["/usr/sbin", "/usr/local/sbin"];
@@ -24,7 +25,7 @@ pub fn find_program() -> Option<PathBuf> {
 /// Gives the version of Slurm, as `program` tells it.
 pub fn check(program: Option<&Path>, findings: &mut Findings) -> Option<Version> {
     let version =
-        program.and_then(|program| parse(&child::output_within(Command::new(program).arg("-V"), TIMEOUT)?));
+        program.and_then(|program| parse(&command::output(Command::new(program).arg("-V"), TIMEOUT).ok()?));
     match version {
         Some(version) if version.is_supported() => {}
         Some(version) => findings.error(

@@ -1,15 +1,16 @@
 //! Checks of slurm.conf and cgroup.conf.
 
-use super::finding::Findings;
-use crate::config::syntax::{Conf, Setting};
-use crate::tool::output;
+use sjoule_node::config::syntax::{Conf, Setting};
+use sjoule_node::text::first_few;
+
+use crate::findings::Findings;
 
 pub const ENERGY_TYPE: &str = "AcctGatherEnergyType";
 const USE_SJOULE: &str =
     "set AcctGatherEnergyType=acct_gather_energy/sjoule in slurm.conf, and restart slurmd";
 
 /// "FILE:LINE: Key=Value", or "Key is not set".
-fn state(conf: &Conf, key: &str) -> String {
+fn described(conf: &Conf, key: &str) -> String {
     match conf.get(key) {
         Some(Setting { place, value, .. }) => format!("{place}: {key}={value}"),
         None => format!("{key} is not set"),
@@ -28,33 +29,40 @@ pub fn check_energy_type(slurm: &Conf, findings: &mut Findings) -> Option<&'stat
         _ if listed.len() > 1 => "lists several plugins, so Slurm adds their energy up again and again",
         _ if is_off(slurm, ENERGY_TYPE) => "so no energy is measured",
         None => "so Slurm does not use sjoule",
-        // Slurm takes the file's name from it.
+        // Slurm makes the file's name from this value, so its case matters.
         Some(name) if !slurm.value(ENERGY_TYPE).is_some_and(|value| value.ends_with(name)) => {
             "but a plugin's name is in lower case"
         }
         Some(_) => return ours,
     };
     let joint = if listed.len() > 1 { " " } else { ", " };
-    findings.error("energy-type", format_args!("{}{joint}{effect}", state(slurm, ENERGY_TYPE)), USE_SJOULE);
+    findings.error(
+        "energy-type",
+        format_args!("{}{joint}{effect}", described(slurm, ENERGY_TYPE)),
+        USE_SJOULE,
+    );
     ours
 }
 
-/// What Slurm needs in order to ask for energy, and to record it.
+/// Checks what Slurm needs in order to ask for energy, and to record it.
 pub fn check_accounting(slurm: &Conf, findings: &mut Findings) {
     if is_off(slurm, "JobAcctGatherType") {
         findings.error(
             "job-acct-gather",
-            format_args!("{}, so Slurm records no energy for any step", state(slurm, "JobAcctGatherType")),
+            format_args!(
+                "{}, so Slurm records no energy for any step",
+                described(slurm, "JobAcctGatherType")
+            ),
             "set JobAcctGatherType=jobacct_gather/cgroup, or jobacct_gather/linux, in slurm.conf",
         );
     }
-    // Slurm turns Contain on for each of the others.
+    // X11 and RunInJob also turn Contain on.
     if !["contain", "x11", "runinjob"].iter().any(|flag| slurm.lists("PrologFlags", flag)) {
         findings.error(
             "prolog-flags",
             format_args!(
                 "{}, so a job's total counts parallel steps twice and can miss its batch step",
-                state(slurm, "PrologFlags")
+                described(slurm, "PrologFlags")
                     + if slurm.get("PrologFlags").is_some() { " lacks Contain" } else { "" }
             ),
             "set PrologFlags=Contain in slurm.conf, beside any flags that it has",
@@ -65,7 +73,7 @@ pub fn check_accounting(slurm: &Conf, findings: &mut Findings) {
             "node-freq",
             format_args!(
                 "{}, so the watts in `scontrol show node` are never updated",
-                state(slurm, "AcctGatherNodeFreq")
+                described(slurm, "AcctGatherNodeFreq")
             ),
             "set AcctGatherNodeFreq=30 in slurm.conf",
         );
@@ -73,13 +81,16 @@ pub fn check_accounting(slurm: &Conf, findings: &mut Findings) {
     if is_off(slurm, "AccountingStorageType") {
         findings.warning(
             "accounting-storage",
-            format_args!("{}, so no job's energy is kept for sacct", state(slurm, "AccountingStorageType")),
+            format_args!(
+                "{}, so no job's energy is kept for sacct",
+                described(slurm, "AccountingStorageType")
+            ),
             "run slurmdbd, and set AccountingStorageType=accounting_storage/slurmdbd in slurm.conf",
         );
     }
 }
 
-/// For a site that charges whole nodes. `default_select` is the `SelectType` that this Slurm has by default.
+/// Warns if jobs can share a node. `default_select` is this Slurm's default `SelectType`.
 pub fn check_exclusive(slurm: &Conf, default_select: &str, findings: &mut Findings) {
     let shared = shared_partitions(slurm, default_select);
     if !shared.is_empty() {
@@ -87,7 +98,7 @@ pub fn check_exclusive(slurm: &Conf, default_select: &str, findings: &mut Findin
             "shared-nodes",
             format_args!(
                 "jobs can share a node (partition {}), and each is charged all of it",
-                output::first_few(shared)
+                first_few(shared)
             ),
             "set EnergyAttribution=share in acct_gather.conf, or OverSubscribe=EXCLUSIVE on the partition",
         );
@@ -121,13 +132,15 @@ fn shared_partitions<'a>(slurm: &'a Conf, default_select: &str) -> Vec<&'a str> 
     shared
 }
 
-/// For a site that shares out GPUs.
+/// Warns if the kernel does not show which GPUs a job holds.
 pub fn check_devices_are_confined(slurm: &Conf, cgroup: &Conf, findings: &mut Findings) {
     let is_set = ["yes", "true", "up", "1"].iter().any(|yes| cgroup.lists("ConstrainDevices", yes));
     let cause = match (is_set, slurm.lists("TaskPlugin", "cgroup")) {
         (true, true) => return,
-        (true, false) => format!("ConstrainDevices needs task/cgroup, but {}", state(slurm, "TaskPlugin")),
-        (false, _) => state(cgroup, "ConstrainDevices"),
+        (true, false) => {
+            format!("ConstrainDevices needs task/cgroup, but {}", described(slurm, "TaskPlugin"))
+        }
+        (false, _) => described(cgroup, "ConstrainDevices"),
     };
     findings.warning(
         "constrain-devices",
@@ -150,7 +163,7 @@ mod tests {
             ("", "linear", &["b"]),
         ] {
             let conf = Conf::of_files(
-                crate::config::syntax::Dialect::Sjoule,
+                sjoule_node::config::syntax::Dialect::Sjoule,
                 &[("a", &format!("{partitions}{select}"))],
             );
             assert_eq!(shared_partitions(&conf, default), shared);

@@ -3,15 +3,15 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use crate::energy::{Fault, Power};
-use crate::gpu::amd::Sensor;
-use crate::gpu::{Card, Description, Vendor, intel};
-use crate::sysfs;
+use sjoule_energy::{Fault, Power};
+use sjoule_node::gpu::amd::Sensor;
+use sjoule_node::gpu::{Card, Description, Vendor, intel};
+use sjoule_node::sysfs;
 
-/// Intel's drivers give no watts, so those are worked out from the counter over this long.
+/// Intel's drivers give no watts, so the power is the rise of the counter in this time.
 const POWER_SPAN: Duration = Duration::from_millis(200);
 
-/// Only what tells the GPU from the others. This does not touch it.
+/// Only what identifies the GPU. This sends nothing to the GPU itself.
 pub fn identity(card: &Card, vendor: Vendor, index: u32) -> Description {
     let text = |file| sysfs::text(card.device.join(file)).filter(|text| !text.is_empty());
     let model = card.model().map_or(String::new(), |model| format!(" {model:04x}"));
@@ -20,7 +20,7 @@ pub fn identity(card: &Card, vendor: Vendor, index: u32) -> Description {
         vendor,
         meter: card.name.clone(),
         minor: card.render_node().map(|node| node.0.into()),
-        // As ROCR_VISIBLE_DEVICES takes it.
+        // This is the form that ROCR_VISIBLE_DEVICES takes.
         uuid: text("unique_id").map(|id| format!("GPU-{id}")),
         name: text("product_name").or_else(|| Some(format!("{} GPU{model}", vendor.name()))),
         pci_address: Some(card.key.clone()).filter(|key| *key != card.name),

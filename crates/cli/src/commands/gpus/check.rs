@@ -1,23 +1,24 @@
 //! `sjoule gpus --check`: whether each GPU is fit for a job.
 
 use serde::Serialize;
+use sjoule_energy::Fault;
+use sjoule_node::gpu::{Description, Vendor};
+use sjoule_node::text::counted;
 
 use super::inventory::Inventory;
-use crate::energy::Fault;
-use crate::gpu::{Description, Vendor};
-use crate::tool::output::{self, cell, counted};
-use crate::tool::{FAILURE, Outcome, SUCCESS};
+use crate::ui::output::{self, cell};
+use crate::{FAILURE, Outcome, SUCCESS};
 
 #[derive(Serialize)]
 struct Check {
     passed: bool,
     /// What is wrong with the node, rather than with one GPU.
     reason: Option<String>,
-    gpus: Vec<Verdict>,
+    gpus: Vec<GpuCheck>,
 }
 
 #[derive(Serialize)]
-struct Verdict {
+struct GpuCheck {
     index: u32,
     uuid: Option<String>,
     passed: bool,
@@ -28,7 +29,7 @@ pub fn run(found: Result<Inventory, Fault>, expected: Option<usize>, json: bool)
     let (gpus, reason) = match found {
         Err(error) => (Vec::new(), Some(error.to_string())),
         Ok(inventory) => {
-            let gpus: Vec<_> = inventory.gpus.into_iter().map(judge).collect();
+            let gpus: Vec<_> = inventory.gpus.into_iter().map(check_gpu).collect();
             let reason = expected.filter(|&expected| expected != gpus.len()).map(|expected| {
                 format!("expected {}, found {}; compare with `lspci`", counted(expected, "GPU"), gpus.len())
             });
@@ -51,7 +52,7 @@ pub fn run(found: Result<Inventory, Fault>, expected: Option<usize>, json: bool)
     Ok(if check.passed { SUCCESS } else { FAILURE })
 }
 
-fn judge(gpu: Description) -> Verdict {
+fn check_gpu(gpu: Description) -> GpuCheck {
     let fault = match (gpu.error, gpu.ecc_uncorrected_errors, gpu.compute_mode.as_deref()) {
         (Some(error), ..) => Some(error),
         (_, Some(errors @ 1..), _) => Some(format!(
@@ -64,10 +65,10 @@ fn judge(gpu: Description) -> Verdict {
         }
         _ => None,
     };
-    let sound = match gpu.ecc_uncorrected_errors {
+    let healthy = match gpu.ecc_uncorrected_errors {
         Some(_) => "answers, and has no uncorrected memory error",
         None => "answers, and does not count memory errors",
     };
     let passed = fault.is_none();
-    Verdict { index: gpu.index, uuid: gpu.uuid, passed, reason: fault.unwrap_or_else(|| sound.to_owned()) }
+    GpuCheck { index: gpu.index, uuid: gpu.uuid, passed, reason: fault.unwrap_or_else(|| healthy.to_owned()) }
 }

@@ -7,14 +7,15 @@ use std::path::Path;
 
 use anyhow::{Context, ensure};
 use serde::Serialize;
+use sjoule_node::text::counted;
 
 use super::inventory::Inventory;
-use crate::tool::output::{self, counted};
-use crate::tool::{Outcome, SUCCESS};
+use crate::ui::output;
+use crate::{Outcome, SUCCESS};
 
 pub const DEFAULT_PATH: &str = "/var/lib/ecs/gpu/nvidia-gpu-info.json";
 
-/// Of the folder and the file alike, as the agent's own installer leaves them.
+/// The agent's own installer gives this mode to both the folder and the file.
 const MODE: u32 = 0o700;
 
 #[derive(Serialize)]
@@ -53,7 +54,7 @@ fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
         return Err(io::Error::other("it is not a plain file"));
     }
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    // A folder that the user named and that exists, such as /tmp, is not ours to lock.
+    // Do not change the mode of an existing folder that the user named, such as /tmp.
     if !folder.exists() || path == Path::new(DEFAULT_PATH) {
         DirBuilder::new().recursive(true).mode(MODE).create(folder)?;
         fs::set_permissions(folder, Permissions::from_mode(MODE))?;

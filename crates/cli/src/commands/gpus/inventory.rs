@@ -5,13 +5,13 @@ use std::thread;
 use std::time::Duration;
 
 use serde::Serialize;
+use sjoule_energy::Fault;
+use sjoule_node::gpu::amd::{self, kfd};
+use sjoule_node::gpu::nvml::{self, Nvml};
+use sjoule_node::gpu::{Card, Description, ProcessList, Vendor, intel};
+use sjoule_node::os;
 
 use super::cards;
-use crate::energy::Fault;
-use crate::gpu::amd::{self, kfd};
-use crate::gpu::nvml::{self, Nvml};
-use crate::gpu::{Card, Description, ProcessList, Vendor, intel};
-use crate::os;
 
 /// NVIDIA's driver numbers its devices from 0 to 254, so a larger count is a wrong one.
 const MOST_GPUS: u32 = 255;
@@ -25,7 +25,7 @@ pub struct Inventory {
 }
 
 impl Inventory {
-    /// The GPUs of all makers, under the folder that holds `dev` and `sys`. Each answer may take `timeout`.
+    /// The GPUs of all makers. `root` holds `dev` and `sys`. Each answer may take `timeout`.
     pub fn take(root: &Path, timeout: Duration) -> Result<Self, Fault> {
         let mut inventory = Self::of_nvidia(root, timeout)?.unwrap_or_default();
         inventory.add_cards(Vendor::Amd, amd::cards(root), kfd::processes(root), timeout);
@@ -48,10 +48,10 @@ impl Inventory {
         let mut gpus: Vec<_> = (0..driver.gpus)
             .map(|index| Description { index, meter: nvml::meter_name(index), ..Description::default() })
             .collect();
-        // Whoever replaces a GPU that sticks in a later call needs to know which one it is.
+        // Identify each GPU first, so that one that hangs in the next call can still be named.
         ask_healthy(&mut gpus, |gpu| nvml.identify(gpu.index, timeout).map(|identity| *gpu = identity));
         ask_healthy(&mut gpus, |gpu| nvml.describe(gpu.index, timeout).map(|described| *gpu = described));
-        // A question about a pair is not held against either GPU: it is unknown which one failed.
+        // If the call for a pair fails, neither GPU counts as failing, because it could be the other one.
         let healthy: Vec<_> = gpus.iter().filter(|gpu| gpu.error.is_none()).map(|gpu| gpu.index).collect();
         ask_healthy(&mut gpus, |gpu| {
             gpu.peers = nvml.peers(gpu.index, &healthy, timeout).ok();
@@ -60,7 +60,7 @@ impl Inventory {
         Ok(Some(Self { driver_version: driver.version, cuda_version: driver.cuda_version, gpus }))
     }
 
-    /// Adds those of `cards` that their driver has brought up.
+    /// Adds those of `cards` that their driver has initialised.
     fn add_cards(&mut self, vendor: Vendor, mut cards: Vec<Card>, processes: ProcessList, timeout: Duration) {
         cards.retain(|card| card.chip.is_some());
         let first = self.gpus.len();

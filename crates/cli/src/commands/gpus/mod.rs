@@ -2,18 +2,20 @@
 
 mod cards;
 mod check;
+mod display;
 mod ecs;
 mod inventory;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use comfy_table::Cell;
+use sjoule_node::gpu::Vendor;
+use sjoule_node::text::printable;
 
+use self::display::{details, overview};
 use self::inventory::Inventory;
-use super::output::{self, cell, known};
-use super::{FAILURE, Outcome, SUCCESS, quantity};
-use crate::gpu::{Description, Vendor};
+use crate::ui::{output, quantity};
+use crate::{FAILURE, Outcome, SUCCESS};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -80,7 +82,7 @@ pub fn run(arguments: &Arguments) -> Outcome {
         let gpus = if arguments.verbose { details(&inventory.gpus) } else { overview(&inventory.gpus) };
         if inventory.gpus.iter().any(|gpu| gpu.vendor == Vendor::Nvidia) {
             let [driver, cuda] = [&inventory.driver_version, &inventory.cuda_version]
-                .map(|version| output::printable(version.as_deref().unwrap_or("unknown")));
+                .map(|version| printable(version.as_deref().unwrap_or("unknown")));
             output::print(format_args!("Driver {driver}, CUDA {cuda}\n\n{gpus}"))?;
         } else {
             output::print(gpus)?;
@@ -95,65 +97,4 @@ pub fn run(arguments: &Arguments) -> Outcome {
         None => output::note("this node has no NVIDIA GPU, and none of AMD or Intel"),
     }
     Ok(if arguments.pid.is_some() { FAILURE } else { SUCCESS })
-}
-
-fn overview(gpus: &[Description]) -> String {
-    let titles = [">GPU", ">MINOR", "NAME", "PCI ADDRESS", ">MEMORY", ">POWER", "PIDS"];
-    let rows = gpus.iter().map(|gpu| {
-        [
-            cell(gpu.index),
-            known(gpu.minor),
-            if gpu.error.is_some() { output::bad("failing") } else { known(gpu.name.as_ref()) },
-            known(gpu.pci_address.as_ref()),
-            known(gpu.memory_bytes.map(gibibytes)),
-            known(gpu.power_watts.map(quantity::watts)),
-            known(gpu.pids.as_deref().map(list)),
-        ]
-    });
-    output::table(&titles, rows)
-}
-
-fn details(gpus: &[Description]) -> String {
-    let megahertz = |clock: Option<u32>| known(clock.map(|clock| format!("{clock} MHz")));
-    let switch = |enabled: Option<bool>| known(enabled.map(|enabled| if enabled { "on" } else { "off" }));
-    let blocks = gpus.iter().map(|gpu| {
-        let rows: [(_, Cell); 23] = [
-            ("State", gpu.error.as_deref().map_or_else(|| output::good("ok"), output::bad)),
-            ("Name", known(gpu.name.as_ref())),
-            ("Meter", cell(&gpu.meter)),
-            ("UUID", known(gpu.uuid.as_ref())),
-            ("Minor number", known(gpu.minor)),
-            ("PCI address", known(gpu.pci_address.as_ref())),
-            ("Memory", known(gpu.memory_bytes.map(gibibytes))),
-            ("Memory used", known(gpu.memory_used_bytes.map(gibibytes))),
-            ("Compute capability", known(gpu.compute_capability.as_ref())),
-            ("Cores", known(gpu.cores)),
-            ("Clock", megahertz(gpu.clock_mhz)),
-            ("Highest clock", megahertz(gpu.max_clock_mhz)),
-            ("Memory clock", megahertz(gpu.memory_clock_mhz)),
-            ("Highest memory clock", megahertz(gpu.max_memory_clock_mhz)),
-            ("ECC", switch(gpu.ecc_enabled)),
-            ("Uncorrected errors", known(gpu.ecc_uncorrected_errors)),
-            ("Compute mode", known(gpu.compute_mode.as_ref())),
-            ("MIG", switch(gpu.mig_enabled)),
-            ("Power", known(gpu.power_watts.map(quantity::watts))),
-            ("Power limit", known(gpu.power_limit_watts.map(quantity::watts))),
-            ("Energy", known(gpu.energy_joules.map(|joules| quantity::joules(joules as f64)))),
-            ("Processes", known(gpu.pids.as_deref().map(list))),
-            ("Peer access to", known(gpu.peers.as_deref().map(list))),
-        ];
-        output::table(&[&format!("GPU {}", gpu.index), ""], rows.map(|(label, value)| [cell(label), value]))
-    });
-    blocks.collect::<Vec<_>>().join("\n\n")
-}
-
-fn gibibytes(bytes: u64) -> String {
-    format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30))
-}
-
-fn list(numbers: &[u32]) -> String {
-    if numbers.is_empty() {
-        return "none".to_owned();
-    }
-    numbers.iter().map(u32::to_string).collect::<Vec<_>>().join(" ")
 }

@@ -1,9 +1,10 @@
 //! Several receipts side by side, each against the first.
 
+use sjoule_billing::receipt::Receipt;
+
 use super::page::{self, BOLD, COMPONENTS, POWER, fitted, styled};
-use super::receipt::Receipt;
-use crate::tool::graph;
-use crate::tool::quantity::{self, percent, significant};
+use crate::ui::graph;
+use crate::ui::quantity::{self, percent, significant};
 
 const TITLE_WIDTH: usize = 12;
 /// More jobs than this go on in another table.

@@ -2,27 +2,19 @@
 
 use std::path::Path;
 
-use crate::energy::{JobPeriod, Summary};
-use crate::os;
-use crate::records::{BootTime, JobEntry, Time};
-use crate::state::StateDir;
-use crate::tool::setup;
-use crate::tool::watch::Watch;
+use jiff::Timestamp;
+use sjoule_billing::records::LiveJob;
+use sjoule_energy::{JobPeriod, Summary};
+use sjoule_node::os;
+use sjoule_node::records::{BootTime, JobEntry};
+use sjoule_node::state::StateDir;
 
-pub struct LiveJob {
-    pub node: String,
-    pub meter: Option<String>,
-    pub is_partial: bool,
-    /// All that the job has used on this node.
-    pub entry: JobEntry,
-    /// Only its timeline counts. That goes back to the node's last record.
-    pub recent: JobEntry,
-}
+use crate::setup;
+use crate::watch::Watch;
 
 /// Each slurmd on this host is asked for a fresh reading.
 pub fn jobs(state_dir: &Path) -> Vec<LiveJob> {
-    let folders =
-        state_dir.read_dir().into_iter().flatten().flatten().map(|entry| StateDir::new(entry.path()));
+    let folders = setup::state_folders(state_dir);
     let jobs = folders.filter(StateDir::has_sampler).filter_map(|folder| {
         let node = setup::node_name(&folder);
         Some(of(&node, &Watch::Published(folder).fresh_summary().ok()?))
@@ -31,7 +23,7 @@ pub fn jobs(state_dir: &Path) -> Vec<LiveJob> {
 }
 
 fn of(node: &str, summary: &Summary) -> Vec<LiveJob> {
-    let boot_time = BootTime::of(os::now(), Time::now());
+    let boot_time = BootTime::of(os::now(), Timestamp::now());
     let metered = summary.jobs.iter().filter(|job| summary.active.is_some() || job.usage.energy.whole() > 0);
     let jobs = metered.map(|job| {
         let entry = |from, to| {

@@ -5,13 +5,14 @@ use std::fmt::Display;
 use clap::builder::styling::{AnsiColor, Style};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
+use sjoule_billing::rates::{Rate, Rates};
+use sjoule_billing::receipt::{GpuUse, NodeUse, Receipt};
+use sjoule_billing::run_energy::FigureSource;
+use sjoule_billing::time::TimeRange;
+use sjoule_node::text::{counted, printable, shortened};
 
-use super::receipt::{Gpu, Node, Receipt};
-use crate::records::Time;
-use crate::tool::graph;
-use crate::tool::output::{counted, printable, shortened};
-use crate::tool::quantity::{self, percent, significant};
-use crate::tool::rates::{Rate, Rates};
+use crate::ui::graph;
+use crate::ui::quantity::{self, percent, significant};
 
 pub const WIDTH: usize = 80;
 const BAR_WIDTH: usize = 44;
@@ -97,8 +98,8 @@ impl Page<'_> {
         Vec::from_iter(sections.iter().flatten().map(|line| line.trim_end())).join("\n")
     }
 
-    fn clock(&self, time: Time, form: &str) -> String {
-        Timestamp::from(time).to_zoned_datetime(self.zone.clone()).strftime(form).to_string()
+    fn clock(&self, time: Timestamp, form: &str) -> String {
+        time.to_zoned_datetime(self.zone.clone()).strftime(form).to_string()
     }
 
     fn heading(&self) -> Vec<String> {
@@ -125,6 +126,23 @@ impl Page<'_> {
         ]
     }
 
+    /// "1.98 MJ from Slurm, 0.4% of it estimated".
+    fn joules_and_their_origin(&self) -> String {
+        let Receipt { joules, sources, estimated_joules, unrecorded_joules, caveats, .. } = self.receipt;
+        let source = match sources.contains(&FigureSource::Records) {
+            false => " from Slurm",
+            true if sources.len() > 1 => "",
+            true if caveats.is_running => " so far",
+            true => " from the records",
+        };
+        let estimated = match estimated_joules {
+            None => String::new(),
+            Some(0) if *unrecorded_joules == 0 => ", all of it measured".into(),
+            Some(estimated) => format!(", {} of it estimated", percent(*estimated as f64 / *joules as f64)),
+        };
+        format!("{}{source}{estimated}", quantity::joules(*joules as f64))
+    }
+
     fn totals(&self) -> Vec<String> {
         let receipt = self.receipt;
         let row = |title: &str, value: String, remark: String| {
@@ -135,13 +153,8 @@ impl Page<'_> {
             )
         };
         let at_least = if receipt.complete { "" } else { "over " };
-        let estimated = match receipt.estimated_joules {
-            None => ", from Slurm".into(),
-            Some(0) if receipt.unrecorded_joules == 0 => ", all of it measured".into(),
-            Some(joules) => format!(", {} of it estimated", percent(joules as f64 / receipt.joules as f64)),
-        };
         let energy = format!("{at_least}{} kWh", significant(receipt.kwh));
-        let mut rows = vec![row("Energy", energy, quantity::joules(receipt.joules as f64) + &estimated)];
+        let mut rows = vec![row("Energy", energy, self.joules_and_their_origin())];
         if let Some((kwh, pue)) = receipt.facility_kwh.zip(self.rates.pue) {
             rows.push(row(
                 "Facility",
@@ -208,13 +221,13 @@ impl Page<'_> {
             };
             styled(DIM, axis) + &styled(POWER, line.trim_end())
         });
-        let form = match end.since(start).as_secs() {
+        let form = match (start..end).length().as_secs() {
             0..600 => "%T",
             600..86_400 => "%H:%M",
             _ => "%F %H:%M",
         };
         let [first, middle, last] =
-            [start, start + end.since(start) / 2, end].map(|time| self.clock(time, form));
+            [start, start + (start..end).length() / 2, end].map(|time| self.clock(time, form));
         let room = GRAPH_WIDTH - first.len() - last.len();
         lines.chain([styled(DIM, format!("{:12}{first}{middle:^room$}{last}", ""))]).collect()
     }
@@ -249,7 +262,7 @@ impl Page<'_> {
             return Vec::new();
         }
         let width = self.name_width();
-        let remark = |node: &Node| {
+        let remark = |node: &NodeUse| {
             let estimated = node.estimated_joules as f64 / node.joules.unwrap_or(0) as f64;
             let remarks = [
                 (node.missing_seconds > 0)
@@ -259,7 +272,7 @@ impl Page<'_> {
             ];
             Vec::from_iter(remarks.into_iter().flatten()).join(", ")
         };
-        let rank = |node: &Node| (remark(node).is_empty(), std::cmp::Reverse(node.joules));
+        let rank = |node: &NodeUse| (remark(node).is_empty(), std::cmp::Reverse(node.joules));
         self.listed(&self.receipt.nodes, "more node", rank, |node| {
             let (name, meter) = (fitted(&node.name, width), fitted(node.meter.as_deref().unwrap_or("-"), 8));
             let joules = node.joules.map_or_else(|| "-".into(), |joules| quantity::joules(joules as f64));
@@ -273,7 +286,7 @@ impl Page<'_> {
 
     fn gpus(&self) -> Vec<String> {
         let (receipt, width) = (self.receipt, self.name_width());
-        let rank = |gpu: &Gpu| (!gpu.is_mostly_idle(), std::cmp::Reverse(gpu.joules));
+        let rank = |gpu: &GpuUse| (!gpu.is_mostly_idle(), std::cmp::Reverse(gpu.joules));
         let mut rows = self.listed(&receipt.gpus, "more GPU", rank, |gpu| {
             let (node, name, uuid) = (fitted(&gpu.node, width), fitted(&gpu.name, 8), fitted(&gpu.uuid, 13));
             let style = if gpu.is_mostly_idle() { WARNING } else { Style::new() };

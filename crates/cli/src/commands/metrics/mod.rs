@@ -7,12 +7,13 @@ use std::net::{SocketAddr, TcpListener};
 
 use anyhow::{Context, bail};
 use parking_lot::Mutex;
+use sjoule_energy::Energy;
+use sjoule_node::config::Settings;
+use sjoule_node::os;
 
-use super::{Outcome, SUCCESS, figures, output, setup};
-use crate::config::Settings;
-use crate::energy::Energy;
-use crate::os;
-use crate::tool::watch::Watch;
+use crate::ui::output;
+use crate::watch::Watch;
+use crate::{Outcome, SUCCESS, setup};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -31,18 +32,16 @@ pub struct Arguments {
     #[arg(long, value_name = "ADDR", num_args = 0..=1, default_missing_value = "9877", value_parser = server::address)]
     listen: Option<SocketAddr>,
     #[command(flatten)]
-    files: setup::Files,
-    #[command(flatten)]
     state: setup::State,
 }
 
 pub fn run(arguments: &Arguments) -> Outcome {
-    // A server looks for the folder anew at each scrape, since slurmd may start later.
+    // A server looks for the folder again at each scrape, since slurmd may start later.
     let settings = match arguments.listen {
-        Some(_) => arguments.files.settings(),
-        None => arguments.state.find(&arguments.files)?.0,
+        Some(_) => arguments.state.files.settings(),
+        None => arguments.state.find()?.0,
     };
-    let mut source = Source {
+    let mut scraper = Scraper {
         settings,
         state: &arguments.state,
         own: None,
@@ -50,30 +49,31 @@ pub fn run(arguments: &Arguments) -> Outcome {
         bridged: arguments.listen.map(|_| Bridged::default()),
     };
     let Some(address) = arguments.listen else {
-        output::print(source.scrape()?)?;
-        if source.own.is_some() {
+        output::print(scraper.scrape()?)?;
+        if scraper.own.is_some() {
             output::note("no slurmd publishes figures here, so the totals count from this command's start");
         }
         return Ok(SUCCESS);
     };
     let listener = TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
-    if let Err(error) = source.scrape() {
+    if let Err(error) = scraper.scrape() {
         output::note(format_args!("no figures yet: {error:#}"));
     }
     output::note(format_args!("serving http://{}/metrics", listener.local_addr()?));
-    let source = Mutex::new(source);
+    let scraper = Mutex::new(scraper);
     server::serve(&listener, &|| {
-        source.lock().scrape().map(|text| text + "\n").map_err(|error| format!("{error:#}"))
+        scraper.lock().scrape().map(|text| text + "\n").map_err(|error| format!("{error:#}"))
     })
 }
 
-/// Where the figures come from.
+/// Gets the figures for each scrape.
 ///
-/// A ledger is used even while its slurmd is down. Going back and forth between its total and one of
-/// our own would look to Prometheus like the use of all that energy at once.
-struct Source<'a> {
+/// Once it has found a ledger, it keeps to that even while slurmd is down. If it switched between the ledger's
+/// total and its own, Prometheus would take the jump for energy that was used.
+struct Scraper<'a> {
     settings: Settings,
     state: &'a setup::State,
+    /// Reads the hardware until a ledger is found.
     own: Option<Watch>,
     has_ledger: bool,
     bridged: Option<Bridged>,
@@ -94,7 +94,7 @@ impl Bridged {
     }
 }
 
-impl Source<'_> {
+impl Scraper<'_> {
     fn scrape(&mut self) -> anyhow::Result<String> {
         let published =
             self.state.folder(&self.settings)?.map(|folder| (folder.has_sampler(), folder.summary()));
@@ -110,14 +110,12 @@ impl Source<'_> {
                     Some(watch) => watch,
                     none => none.insert(Watch::open(&self.settings, None)?),
                 };
-                let summary = figures::with_power(watch)?;
-                if let Some(why) = figures::why_unmetered(watch, &summary) {
-                    bail!(why);
-                }
+                let summary = watch.summary_with_power()?;
+                watch.ensure_metered(&summary)?;
                 (true, summary)
             }
         };
-        // Whoever runs this, others will read it, and only root may see finer than whole joules.
+        // Other users read the metrics even if root serves them, so they have only whole joules.
         let summary = summary.coarse();
         let bridged = self.bridged.as_mut().map(|bridged| bridged.update(summary.estimated));
         Ok(text::render(&summary, is_sampling, bridged, os::now()))
@@ -126,8 +124,9 @@ impl Source<'_> {
 
 #[cfg(test)]
 mod tests {
+    use sjoule_energy::testing::joules;
+
     use super::*;
-    use crate::testing::joules;
 
     #[test]
     fn bridged_energy_counts_from_the_first_scrape_and_never_falls() {

@@ -1,9 +1,9 @@
-//! Just enough HTTP for a scrape: one GET on each connection. A client that is slow or silent holds
-//! only its own thread, and that for a bounded time.
+//! Just enough HTTP for a scrape: one GET on each connection. A client that is slow or silent blocks
+//! only its own thread, and only until its timeout.
 
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -22,7 +22,8 @@ pub fn address(text: &str) -> Result<SocketAddr, String> {
 
 /// Answers each request for /metrics with what `scrape` gives, for ever.
 pub fn serve(listener: &TcpListener, scrape: &(dyn Fn() -> Result<String, String> + Sync)) -> ! {
-    let clients = AtomicUsize::new(0);
+    // Each client's thread has a clone, so this counts them.
+    let clients = Arc::new(());
     thread::scope(|scope| {
         loop {
             let Ok((client, _)) = listener.accept() else {
@@ -30,31 +31,16 @@ pub fn serve(listener: &TcpListener, scrape: &(dyn Fn() -> Result<String, String
                 thread::sleep(Duration::from_millis(100));
                 continue;
             };
-            if let Some(seat) = Seat::take(&clients) {
-                // A client that cannot be served or that leaves early is no concern of the others.
+            if Arc::strong_count(&clients) <= MOST_CLIENTS {
+                let counted = Arc::clone(&clients);
+                // Errors are ignored, because they affect only this client.
                 let _ = thread::Builder::new().spawn_scoped(scope, move || {
-                    let _seat = seat;
                     let _ = answer(&client, scrape);
+                    drop(counted);
                 });
             }
         }
     })
-}
-
-/// One of the `MOST_CLIENTS`, until it is dropped.
-struct Seat<'a>(&'a AtomicUsize);
-
-impl<'a> Seat<'a> {
-    fn take(clients: &'a AtomicUsize) -> Option<Self> {
-        let seat = Self(clients);
-        (clients.fetch_add(1, Ordering::Relaxed) < MOST_CLIENTS).then_some(seat)
-    }
-}
-
-impl Drop for Seat<'_> {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Ordering::Relaxed);
-    }
 }
 
 fn answer(mut client: &TcpStream, scrape: &dyn Fn() -> Result<String, String>) -> io::Result<()> {
@@ -85,7 +71,7 @@ fn read_request(mut client: &TcpStream) -> io::Result<String> {
     let deadline = Instant::now() + CLIENT_TIMEOUT;
     let mut request = String::new();
     while !request.contains("\r\n\r\n") && !request.contains("\n\n") {
-        // Once the deadline has passed this is zero, which is refused.
+        // Once the deadline has passed the timeout is zero, and setting it fails.
         client.set_read_timeout(Some(deadline.saturating_duration_since(Instant::now())))?;
         let mut piece = [0; 2048];
         let length = client.read(&mut piece)?;

@@ -1,34 +1,34 @@
 //! The overview as a table, with the totals in words below it.
 
 use jiff::tz::TimeZone;
+use sjoule_billing::input::written;
+use sjoule_billing::overview::{NodeOverview, NodeStatus, Overview};
+use sjoule_billing::rates::JOULES_PER_KWH;
+use sjoule_node::text::counted;
 
-use super::overview::{Node, Overview, Status};
-use crate::records::Time;
-use crate::tool::output::{self, cell, counted, known};
-use crate::tool::quantity::{self, percent, significant};
-use crate::tool::rates::JOULES_PER_KWH;
-use crate::tool::written;
+use crate::ui::output::{self, cell, known};
+use crate::ui::quantity::{self, percent, significant};
 
 const TITLES: [&str; 8] = ["NODE", "STATUS", "METER", ">kWh", ">MEAN", ">ESTIMATED", ">NO JOB", "MISSING"];
-const STATUSES: [(Status, &str); 4] = [
-    (Status::Failing, "failing"),
-    (Status::Silent, "silent"),
-    (Status::Partial, "partial"),
-    (Status::Ok, "ok"),
+const STATUSES: [(NodeStatus, &str); 4] = [
+    (NodeStatus::Failing, "failing"),
+    (NodeStatus::Silent, "silent"),
+    (NodeStatus::Partial, "partial"),
+    (NodeStatus::Ok, "ok"),
 ];
 
 /// With `only_problems`, the nodes that need no attention are in the totals and have no row.
 pub fn render(overview: &Overview, only_problems: bool, zone: &TimeZone) -> String {
-    let shown = |time: Time| written::shown(Time::from_seconds(time.millis() / 1000).into(), zone);
-    let row = |node: &Node| {
+    let shown = |time| written::shown(time, zone);
+    let row = |node: &NodeOverview| {
         let part = |joules: Option<u64>| {
             known(joules.zip(node.joules).map(|(part, all)| percent(part as f64 / all as f64)))
         };
         let word = STATUSES[node.status as usize].1;
         let missing = match (node.status, node.last_seen) {
-            (Status::Silent, None) => "never seen".into(),
-            (Status::Silent, Some(time)) => {
-                format!("since {}", zone.to_datetime(time.into()).strftime("%m-%d %H:%M"))
+            (NodeStatus::Silent, None) => "never seen".into(),
+            (NodeStatus::Silent, Some(time)) => {
+                format!("since {}", zone.to_datetime(time).strftime("%m-%d %H:%M"))
             }
             _ if node.missing_seconds > 0 => quantity::duration(node.missing_seconds),
             _ => String::new(),
@@ -36,9 +36,9 @@ pub fn render(overview: &Overview, only_problems: bool, zone: &TimeZone) -> Stri
         [
             cell(&node.name),
             match node.status {
-                Status::Failing | Status::Silent => output::bad(word),
-                Status::Partial => output::doubtful(word),
-                Status::Ok => output::good(word),
+                NodeStatus::Failing | NodeStatus::Silent => output::bad(word),
+                NodeStatus::Partial => output::doubtful(word),
+                NodeStatus::Ok => output::good(word),
             },
             known(node.meter.as_ref()),
             known(node.joules.map(kwh)),
@@ -65,8 +65,8 @@ pub fn render(overview: &Overview, only_problems: bool, zone: &TimeZone) -> Stri
         overview.nodes.iter().filter(|node| node.missing_seconds > 0 || node.joules.is_none()).count();
     let reasons = [
         (lacking > 0).then(|| format!("time is missing on {}", counted(lacking, "node"))),
-        (count(Status::Partial) > 0)
-            .then(|| format!("the meter is partial on {}", counted(count(Status::Partial), "node"))),
+        (count(NodeStatus::Partial) > 0)
+            .then(|| format!("the meter is partial on {}", counted(count(NodeStatus::Partial), "node"))),
     ];
     let reasons = reasons.into_iter().flatten().reduce(|one, other| format!("{one}, and {other}"));
     let mut lines = vec![

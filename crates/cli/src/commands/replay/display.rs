@@ -3,25 +3,23 @@
 use comfy_table::Color;
 use log::Level;
 use serde::Serialize;
+use sjoule_node::text::{printable, shortened};
 
 use super::player::{LogLine, Player};
 use super::rows::seconds;
 use super::steps::Step;
 use super::timeline::{Subject, Timeline};
-use crate::tool::learned::Learned;
-use crate::tool::output::{self, cell, known, printable, shortened};
-use crate::tool::{graph, quantity};
-
-/// With its labels, a graph fits a terminal of 80 columns.
-const COLUMNS: usize = 60;
-const ROWS: usize = 3;
+use crate::ui::graph::{self, CHART_WIDTH, Graph};
+use crate::ui::learned::LearnedFacts;
+use crate::ui::output::{self, cell, known};
+use crate::ui::quantity;
 
 #[derive(Serialize)]
 pub struct Json<'a> {
     joules: u64,
     steps: Vec<JsonStep<'a>>,
     events: Vec<JsonEvent<'a>>,
-    learned: Option<Learned>,
+    learned: Option<LearnedFacts>,
 }
 
 #[derive(Serialize)]
@@ -55,7 +53,7 @@ pub fn json(player: &Player) -> Json<'_> {
         joules: player.ledger.total_until(player.now).whole(),
         steps: steps.collect(),
         events: events.collect(),
-        learned: Learned::of(&player.ledger.summary(player.now)),
+        learned: LearnedFacts::of(&player.ledger.summary(player.now)),
     }
 }
 
@@ -83,41 +81,24 @@ pub fn text(player: &Player) -> String {
         total += "\nThat is only the part of the node that its meters cover.";
     }
     let span = [first, player.now].map(seconds);
-    let graphs = player.timeline.as_ref().map(|timeline| graphs(timeline, span)).unwrap_or_default();
-    let learned =
-        Learned::of(&summary).map_or("Nothing was learned of the node.".into(), |learned| learned.table());
-    let parts = [graphs, total, steps(&player.steps.all), learned, log(&player.log)];
+    let chart = player.timeline.as_ref().map(|timeline| chart(timeline, span)).unwrap_or_default();
+    let learned = LearnedFacts::of(&summary)
+        .map_or("Nothing was learned of the node.".into(), |learned| learned.table());
+    let parts = [chart, total, steps(&player.steps.all), learned, log(&player.log)];
     parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n\n")
 }
 
-/// All graphs have the same axes, so a late meter's rise lies further to the right than the result's.
-fn graphs(timeline: &Timeline, [from, to]: [f64; 2]) -> String {
-    let series: Vec<_> = timeline.columns(COLUMNS).collect();
-    let powers = series.iter().filter(|(subject, _)| **subject != Subject::Steps);
-    let Some(top) = powers.flat_map(|(_, columns)| columns).flatten().copied().reduce(f64::max) else {
-        return String::new();
-    };
-    let mut rows = Vec::new();
-    for (index, (subject, columns)) in series.iter().enumerate() {
-        let (name, colour) = match subject {
-            Subject::Steps => {
-                let mark = |part: &Option<f64>| if *part > Some(0.0) { '━' } else { '·' };
-                rows.push([cell("steps"), cell(""), cell(columns.iter().map(mark).collect::<String>())]);
-                continue;
-            }
-            Subject::Result => ("result", Color::Green),
-            Subject::Meter(name) => (name.as_str(), [Color::Cyan, Color::Blue][index % 2]),
-            Subject::Gpus => ("GPUs", Color::Magenta),
-        };
-        let mut labels = [""; ROWS].map(|_| [cell(""), cell("")]);
-        labels[0] = [cell(shortened(&printable(name), 8)), cell(shortened(&quantity::watts(top), 8))];
-        labels[ROWS - 1][1] = cell("0");
-        let lines = labels.into_iter().zip(graph::lines(columns, top, ROWS));
-        rows.extend(lines.map(|([name, scale], line)| [name, scale, cell(line).fg(colour)]));
+fn chart(timeline: &Timeline, span: [f64; 2]) -> String {
+    let (mut steps, mut graphs) = (Vec::new(), Vec::new());
+    for (subject, watts) in timeline.columns(CHART_WIDTH) {
+        match subject {
+            Subject::Steps => steps = watts,
+            Subject::Result => graphs.push(Graph { name: "result", colour: Some(Color::Green), watts }),
+            Subject::Meter(name) => graphs.push(Graph { name, colour: None, watts }),
+            Subject::Gpus => graphs.push(Graph { name: "GPUs", colour: Some(Color::Magenta), watts }),
+        }
     }
-    let [from, to] = [from, to].map(|seconds| format!("{seconds:.0} s"));
-    rows.push([cell(""), cell(""), cell(format!("{from}{to:>width$}", width = COLUMNS - from.len()))]);
-    output::unwrapped_table(&["", ">", ""], rows)
+    graph::chart("steps", steps.into_iter().map(|part| part > Some(0.0)), &graphs, span)
 }
 
 fn steps(steps: &[Step]) -> String {

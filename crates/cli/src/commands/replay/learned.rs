@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
+use sjoule_energy::estimator::learned::Learned;
+use sjoule_energy::{Fit, Gain, Power};
+use sjoule_node::text::shortened;
+use sjoule_node::trace::Item;
+use sjoule_node::trace::learned::{FOLLOWS_GPUS, Fact, Load, QUANTITIES, Quantity};
 
 use super::rows::{Unknown, short_text};
 use super::table::{Column, Row};
-use crate::energy::estimator::learned::Learned;
-use crate::energy::{Fit, Gain, Power};
-use crate::tool::output::shortened;
-use crate::trace::Item;
-use crate::trace::learned::{FOLLOWS_GPUS, Fact, Load, QUANTITIES, Quantity};
 
 /// `None` for a name of a later release.
 pub fn item(row: &Row, unknown: &mut Unknown) -> anyhow::Result<Option<Item>> {

@@ -1,12 +1,11 @@
 //! A meter's reading, as it is put together from the rows of one round.
 
 use anyhow::ensure;
-
-use crate::energy::{Ledger, Moment, Power, Reading, Sample, Value};
+use sjoule_energy::{Ledger, Moment, Power, Reading, Sample, Value};
 
 const MOST_CHANNELS: usize = 64;
 
-pub struct Pending {
+pub struct PendingReading {
     pub meter: String,
     pub reading: Reading,
     pub asked: Moment,
@@ -15,7 +14,7 @@ pub struct Pending {
     pub ranges: Vec<(String, [Power; 2])>,
 }
 
-impl Pending {
+impl PendingReading {
     /// Whether `part` is of a channel that this reading has already, and so belongs to the next.
     pub fn has_channel_of(&self, part: &Reading) -> anyhow::Result<bool> {
         let is_counter =

@@ -5,24 +5,24 @@ use std::time::Duration;
 
 use anyhow::{bail, ensure};
 use log::Level;
+use sjoule_energy::{Attribution, Coverage, FRESH, Ledger, Moment, Power, RECENT, Reading, Rules};
+use sjoule_node::config::Settings;
+use sjoule_node::meter;
+use sjoule_node::sampler::{EventLog, SelectionLog};
+use sjoule_node::trace::{Entry, Item, PROCESSORS, StepEvent};
 
 use super::learned;
-use super::pending::Pending;
+use super::pending::PendingReading;
 use super::rows::{YEAR, seconds};
 use super::steps::Steps;
 use super::timeline::Timeline;
-use crate::config::Settings;
-use crate::energy::{Attribution, Coverage, FRESH, Ledger, Moment, Power, RECENT, Reading, Rules};
-use crate::meter;
-use crate::sampler::{EventLog, SelectionLog};
-use crate::trace::{Entry, Item, PROCESSORS, StepEvent};
 
 const MOST_METERS: usize = 128;
 /// Rows within this time of each other are one round of readings.
 const ROUND: Duration = Duration::from_millis(10);
 /// A trace that another program wrote may be out of order by less than this.
 const DISORDER: Duration = Duration::from_secs(1);
-/// The choice of meter is logged when each has had this long to give its first reading.
+/// The choice of meter is logged after this time, so that each meter can give its first reading.
 const PROBING: Duration = Duration::from_secs(2);
 /// In a trace without cuts, the GPUs of an empty node count as released when they are unread for this long.
 const GPUS_UNREAD: Duration = Duration::from_secs(2);
@@ -33,11 +33,12 @@ pub struct LogLine {
     pub message: String,
 }
 
+#[derive(Default)]
 pub struct Player {
     pub ledger: Ledger,
     pub steps: Steps,
     pub log: Vec<LogLine>,
-    /// Only if it is to be drawn.
+    /// `None` if no graph is wanted.
     pub timeline: Option<Timeline>,
     /// The times of the first entry and of the latest.
     pub first: Option<Moment>,
@@ -54,14 +55,16 @@ pub struct Player {
     settings: Settings,
     /// The time of the last `start`. Only a trace that sjoule wrote has one.
     started: Option<Moment>,
-    /// While the rows that open a trace are read: the time of the entry before them.
+    /// Set while the rows at a trace's start are read. It is the time of the last entry before them.
     opening: Option<Moment>,
     /// The readings of this round, to which later rows may add channels.
-    round: Vec<Pending>,
+    round: Vec<PendingReading>,
     /// Whether the trace says when to cut. If not, each round is followed by a cut.
     has_cuts: bool,
-    uncut: Option<Moment>,
+    /// In a trace without cuts, the time of the next cut.
+    next_cut: Option<Moment>,
     last_cut: Moment,
+    /// When a GPU was last read.
     gpus_read: Option<Moment>,
     /// The meters of which only the power before the trace is known.
     unread: BTreeSet<String>,
@@ -71,32 +74,7 @@ pub struct Player {
 
 impl Player {
     pub fn new(timeline: Option<Timeline>) -> Self {
-        let settings = Settings::default();
-        Self {
-            ledger: Ledger::new(rules(&settings)),
-            steps: Steps::default(),
-            log: Vec::new(),
-            timeline,
-            first: None,
-            now: Moment::BOOT,
-            has_readings: false,
-            had_total: false,
-            had_shares: false,
-            gaps: 0,
-            dropped: 0,
-            silent: None,
-            settings,
-            started: None,
-            opening: None,
-            round: Vec::new(),
-            has_cuts: false,
-            uncut: None,
-            last_cut: Moment::BOOT,
-            gpus_read: None,
-            unread: BTreeSet::new(),
-            event_log: EventLog::default(),
-            selection_log: SelectionLog::default(),
-        }
+        Self { ledger: Ledger::new(rules(&Settings::default())), timeline, ..Self::default() }
     }
 
     pub fn take(&mut self, Entry { now, at, item }: Entry) -> anyhow::Result<()> {
@@ -118,7 +96,7 @@ impl Player {
         {
             self.record_round();
         }
-        if self.round.is_empty() && self.uncut.is_some_and(is_later) {
+        if self.round.is_empty() && self.next_cut.is_some_and(is_later) {
             self.cut_after_round();
         }
         if now > self.now && self.silent.is_none() && !matches!(item, Item::Start(_) | Item::Dropped(_)) {
@@ -148,7 +126,7 @@ impl Player {
                 self.gaps += u64::from(before != Moment::BOOT);
                 self.opening.get_or_insert(before);
                 (self.settings, self.started) = (Settings::default(), Some(now));
-                self.steps.doubt_all();
+                self.steps.mark_all_unseen();
             }
             Item::Setting(key, value) => {
                 self.opening.get_or_insert(before);
@@ -157,7 +135,7 @@ impl Player {
                     bail!("{key}={value} is not valid: it must be {}", problem.allowed);
                 }
             }
-            // An estimator that runs would overwrite these. The next one starts from them.
+            // A running estimator would overwrite these values, so it is replaced by one that starts from them.
             Item::Learned(fact) => {
                 let node = &mut self.ledger.node;
                 learned::apply(fact, &mut node.learned)?;
@@ -194,11 +172,11 @@ impl Player {
             }
             Item::ReleaseGpus => self.ledger.release_gpus(),
             Item::Cut => {
-                (self.has_cuts, self.uncut) = (self.started.is_some(), None);
+                (self.has_cuts, self.next_cut) = (self.started.is_some(), None);
                 self.cut(at);
             }
             Item::Step(name, event) => {
-                self.draw();
+                self.extend_timeline();
                 self.steps.take(&mut self.ledger, name, event, at, now)?;
                 self.want_cut(at);
             }
@@ -207,14 +185,14 @@ impl Player {
         Ok(())
     }
 
-    /// Does what the last rows have left to do. Steps that still run get their figure of the trace's end.
+    /// Call this after the last entry. Steps that still run are charged up to the trace's end.
     pub fn finish(&mut self) {
         self.record_round();
         self.end_opening();
         self.cut_after_round();
-        self.draw();
-        self.steps.doubt_all();
-        self.steps.close_doubted(&mut self.ledger, self.now);
+        self.extend_timeline();
+        self.steps.mark_all_unseen();
+        self.steps.close_unseen(&mut self.ledger, self.now);
         self.write_log();
         self.log_selection();
     }
@@ -222,13 +200,12 @@ impl Player {
     fn end_opening(&mut self) {
         let Some(last_seen) = self.opening.take() else { return };
         self.had_shares |= self.settings.attribution == Attribution::Share;
-        self.steps.close_doubted(&mut self.ledger, last_seen);
+        self.steps.close_unseen(&mut self.ledger, last_seen);
         let mut rules = rules(&self.settings);
         for meter in &self.ledger.meters {
-            meter
-                .coverage
-                .into_iter()
-                .for_each(|covers| admit(&mut rules, &self.settings, &meter.name, covers));
+            if let Some(coverage) = meter.coverage {
+                add_to_order(&mut rules, &self.settings, &meter.name, coverage);
+            }
         }
         self.ledger = std::mem::take(&mut self.ledger).resume(rules, self.now);
     }
@@ -260,7 +237,8 @@ impl Player {
         })
     }
 
-    /// A real meter can come to cover something else, but in another program's trace that is a clash of names.
+    /// In a trace that sjoule wrote, a meter's coverage may change. In any other, that means that two meters have
+    /// the same name.
     fn check_coverage(&self, meter: &str, part: &Reading) -> anyhow::Result<()> {
         let of = |reading: &Reading| {
             reading.samples.iter().any(|sample| sample.counted).then_some(reading.coverage)
@@ -294,7 +272,7 @@ impl Player {
         }
         if !part.samples.is_empty() {
             self.check_room_for(&meter)?;
-            self.round.push(Pending {
+            self.round.push(PendingReading {
                 meter,
                 reading: part,
                 asked,
@@ -310,7 +288,7 @@ impl Player {
             if matches!(pending.reading.coverage, Coverage::Gpu(_)) {
                 self.gpus_read = Some(pending.now);
             }
-            admit(&mut self.ledger.rules, &self.settings, &pending.meter, pending.reading.coverage);
+            add_to_order(&mut self.ledger.rules, &self.settings, &pending.meter, pending.reading.coverage);
             self.want_cut(pending.asked);
             pending.record(&mut self.ledger);
             self.had_total |= self.ledger.source().is_some();
@@ -319,12 +297,12 @@ impl Player {
     }
 
     fn want_cut(&mut self, at: Moment) {
-        self.uncut = self.uncut.max(Some(at)).filter(|_| !self.has_cuts);
+        self.next_cut = self.next_cut.max(Some(at)).filter(|_| !self.has_cuts);
     }
 
-    /// A trace without cuts of its own gets at most one in [`FRESH`].
+    /// Cuts a trace that has no cuts of its own, at most once in [`FRESH`].
     fn cut_after_round(&mut self) {
-        let Some(at) = self.uncut.take_if(|at| at.since(self.last_cut) >= FRESH) else { return };
+        let Some(at) = self.next_cut.take_if(|at| at.since(self.last_cut) >= FRESH) else { return };
         if !self.steps.any_runs() && self.gpus_read.take_if(|read| at.since(*read) > GPUS_UNREAD).is_some() {
             self.ledger.release_gpus();
         }
@@ -335,13 +313,13 @@ impl Player {
         self.ledger.cut(at, Some(&[]));
         self.last_cut = at;
         self.had_total |= self.ledger.source().is_some();
-        self.draw();
+        self.extend_timeline();
         if self.first.is_some_and(|first| self.now.since(first) >= PROBING) {
             self.log_selection();
         }
     }
 
-    fn draw(&mut self) {
+    fn extend_timeline(&mut self) {
         if let Some(timeline) = &mut self.timeline {
             timeline.extend(&self.ledger, self.steps.any_runs(), self.now);
         }
@@ -350,20 +328,20 @@ impl Player {
     fn write_log(&mut self) {
         for event in self.ledger.take_events() {
             let line = self.event_log.line(event, self.now);
-            self.keep(line);
+            self.add_to_log(line);
         }
     }
 
     fn log_selection(&mut self) {
-        // A trace holds no probes, so that no meter has been read yet does not mean that there is none.
+        // Do not log that there is no meter. The trace may only not have reached its first reading yet.
         let is_read = self.ledger.source().is_some_and(|source| !self.unread.contains(source));
         if is_read && self.selection_log.is_behind(&self.ledger) {
             let line = self.selection_log.next_line(&self.ledger, &self.settings);
-            self.keep(line);
+            self.add_to_log(line);
         }
     }
 
-    fn keep(&mut self, (level, message): (Level, String)) {
+    fn add_to_log(&mut self, (level, message): (Level, String)) {
         if level <= Level::Info {
             self.log.push(LogLine { at: self.now, level, message });
         }
@@ -375,9 +353,9 @@ fn rules(settings: &Settings) -> Rules {
     Rules { attribution: Attribution::Node, ..settings.rules() }
 }
 
-/// Gives a meter that `auto` does not try its place in the order: a node's after those of the BMC, and a
-/// processor's before RAPL. Redfish is such a meter, since a trace has no URL.
-fn admit(Rules { order, .. }: &mut Rules, settings: &Settings, meter: &str, coverage: Coverage) {
+/// Adds a meter that `auto` does not know to the order of meters. A node's meter goes after those of the BMC, and
+/// a processor's before RAPL. Redfish needs this too, because a trace has no URL.
+fn add_to_order(Rules { order, .. }: &mut Rules, settings: &Settings, meter: &str, coverage: Coverage) {
     if !settings.names_meters() && order.iter().all(|name| name != meter) {
         let place = match coverage {
             Coverage::WholeNode => order.iter().rposition(|name| meter::is_on_bmc(name)).map(|last| last + 1),

@@ -4,23 +4,23 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
+use sjoule_energy::{
+    Counter, Coverage, Energy, Fault, FaultKind, Moment, Odometer, Part, Power, Reading, Sample, Value, Wrap,
+};
+use sjoule_node::config::Settings;
+use sjoule_node::text::shortened;
+use sjoule_node::trace::{Entry, FAULTS, Item, NODE_CHANNEL, PROCESSORS, SETTINGS, StepEvent};
 
 use super::learned;
 use super::table::{Column, Row};
-use crate::config::Settings;
-use crate::energy::{
-    Counter, Coverage, Energy, Fault, FaultKind, Moment, Odometer, Part, Power, Reading, Sample, Value, Wrap,
-};
-use crate::tool::output::shortened;
-use crate::trace::{Entry, FAULTS, Item, NODE_CHANNEL, PROCESSORS, SETTINGS, StepEvent};
 
-/// The largest time in a trace, and the most by which `at` may lie before its start. Seconds since 1970 fit.
+/// The largest time in a trace, positive or negative. It is large enough for seconds since 1970.
 const MOST_SECONDS: f64 = 1e10;
 /// Second 0 of a trace, on the replay's clock.
 pub const ORIGIN: Moment = Moment(2 * MOST_SECONDS as u64 * 1_000_000);
 /// The most time between two rows, and between a row's `at` and its `seconds`.
 pub const YEAR: Duration = Duration::from_secs(365 * 86_400);
-/// Over 30 kW for a year, and far below where a sum of energy saturates.
+/// This is over 30 kW for a year, and far below the most that a sum of energy can hold.
 const MOST_STEP_JOULES: f64 = 1e12;
 const LONGEST_NAME: usize = 256;
 /// A warning lists only a few of the things that were skipped.
@@ -29,8 +29,9 @@ const MOST_UNKNOWN: usize = 6;
 /// What a trace has that this release does not know, such as "the kind `fan_rpm`".
 #[derive(Default)]
 pub struct Unknown {
-    /// The line that is being read, and the first one on which each was found.
+    /// The line that is being read.
     pub line: u64,
+    /// Each unknown thing, and the first line that has it.
     found: BTreeMap<String, u64>,
 }
 
@@ -58,7 +59,7 @@ struct Details {
     lowest: Option<Power>,
     highest: Option<Power>,
     fault: FaultKind,
-    /// The first word of the kind that this channel's readings have.
+    /// What the channel measures: the `cpu` of the kind `cpu_joules`.
     of: Option<String>,
 }
 
@@ -174,7 +175,7 @@ fn setting(row: &Row, unknown: &mut Unknown) -> anyhow::Result<Option<Item>> {
     };
     // A spreadsheet may have given a number a decimal comma.
     let value = row.number(Column::Value).map_or_else(|_| row.text(Column::Value).into(), |n| n.to_string());
-    // Without the setting, a replay takes a meter of any name.
+    // Skip a list of meters that this release does not know. The replay then takes a meter of any name.
     if key == "EnergySource" && !Settings::parse(|name| (name == key).then(|| value.clone())).1.is_empty() {
         unknown.note("setting", &format!("{key}={value}"));
         return Ok(None);

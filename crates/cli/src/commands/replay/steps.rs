@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 
 use anyhow::ensure;
-
-use crate::energy::meters::MeterState;
-use crate::energy::{Energy, Ledger, Moment, Pause, StepFigure, StepId, StepInfo};
-use crate::trace::StepEvent;
+use sjoule_energy::meters::MeterState;
+use sjoule_energy::{Energy, Ledger, Moment, Pause, StepFigure, StepId, StepInfo};
+use sjoule_node::trace::StepEvent;
 
 const MOST_RUNNING: usize = 2048;
 
@@ -26,9 +25,9 @@ pub struct Steps {
     /// By name, and then by place in `all`.
     running: BTreeMap<(String, usize), Running>,
     /// The first step that was named in a row without having begun, and how many such rows there are.
-    pub strays: Option<(String, u64)>,
+    pub without_begin: Option<(String, u64)>,
     /// The first name that two steps had at once.
-    pub doubled: Option<String>,
+    pub duplicate_name: Option<String>,
     /// The first step whose figure was taken while a reading that it needs waited to be confirmed.
     pub unconfirmed: Option<String>,
 }
@@ -40,7 +39,7 @@ struct Running {
     /// Whether a reading waited to be confirmed when it was last asked.
     lacks_reading: bool,
     /// Whether the trace has had a gap, and has not said since that this step still runs.
-    may_have_ended: bool,
+    is_unseen: bool,
 }
 
 impl Steps {
@@ -61,17 +60,17 @@ impl Steps {
         match (event, latest.map(|(&(_, index), step)| (index, step))) {
             (StepEvent::Running(_), Some((_, step))) => {
                 // Slurm may have asked again in the gap.
-                (step.may_have_ended, step.was_asked) = (false, false);
+                (step.is_unseen, step.was_asked) = (false, false);
                 step.set_suspended(ledger, false, at);
             }
             (StepEvent::Running(energy), None) => self.begin(ledger, name, Some(energy), at)?,
             (StepEvent::Begin, other) => {
                 if other.is_some() {
-                    self.doubled.get_or_insert_with(|| name.clone());
+                    self.duplicate_name.get_or_insert_with(|| name.clone());
                 }
                 self.begin(ledger, name, None, at)?;
             }
-            (_, None) => self.strays.get_or_insert((name, 0)).1 += 1,
+            (_, None) => self.without_begin.get_or_insert((name, 0)).1 += 1,
             (StepEvent::Suspend, Some((_, step))) => step.set_suspended(ledger, true, at),
             (StepEvent::Resume, Some((_, step))) => step.set_suspended(ledger, false, at),
             (StepEvent::Ask, Some((_, step))) => step.ask(ledger, at),
@@ -112,26 +111,26 @@ impl Steps {
             figure: StepFigure::new(at),
             was_asked: false,
             lacks_reading: false,
-            may_have_ended: false,
+            is_unseen: false,
         };
         self.running.insert((name, index), step);
         Ok(())
     }
 
-    /// Notes that the trace has a gap, or is over.
-    pub fn doubt_all(&mut self) {
-        self.running.values_mut().for_each(|step| step.may_have_ended = true);
+    /// Call this at a gap in the trace, and at its end.
+    pub fn mark_all_unseen(&mut self) {
+        self.running.values_mut().for_each(|step| step.is_unseen = true);
     }
 
-    /// Closes the steps that were not said to run after a gap. They keep their figure of `last_seen`.
-    pub fn close_doubted(&mut self, ledger: &mut Ledger, last_seen: Moment) {
+    /// Closes the steps that the trace has not named since its gap. They are charged up to `last_seen`.
+    pub fn close_unseen(&mut self, ledger: &mut Ledger, last_seen: Moment) {
         self.running.retain(|&(_, index), step| {
-            if step.may_have_ended {
+            if step.is_unseen {
                 step.ask(ledger, last_seen);
                 ledger.close_account(step.info.id, last_seen);
                 self.all[index].energy = step.figure.energy;
             }
-            !step.may_have_ended
+            !step.is_unseen
         });
     }
 }

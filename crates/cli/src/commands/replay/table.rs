@@ -4,18 +4,15 @@ use std::borrow::Cow;
 use std::io::Read;
 
 use anyhow::{Context, anyhow, bail, ensure};
-
-use crate::text;
-use crate::tool::delimiter::{Cells, Delimiter};
-use crate::tool::lines::Lines;
-use crate::tool::numbers::{self, BadNumber};
-use crate::tool::output::shortened;
-use crate::trace::COLUMNS;
+use sjoule_billing::input::delimiter::{Cells, Delimiter};
+use sjoule_billing::input::lines::Lines;
+use sjoule_billing::input::numbers::{self, BadNumber};
+use sjoule_billing::input::{DELIMITERS, MOST_ROWS_ABOVE, decode, trimmed};
+use sjoule_node::text::shortened;
+use sjoule_node::trace::COLUMNS;
 
 /// How many of the [`COLUMNS`] every trace has.
 const NEEDED: usize = 4;
-/// How many rows of titles and notes may stand above the header.
-const MOST_ROWS_ABOVE: u64 = 100;
 const LONGEST_LINE: usize = 16 << 10;
 
 #[derive(Clone, Copy)]
@@ -60,7 +57,7 @@ impl<'a> Table<'a> {
         let mut line = Vec::new();
         let header = loop {
             ensure!(
-                lines.number <= MOST_ROWS_ABOVE && lines.replace(&mut line)?,
+                lines.number <= MOST_ROWS_ABOVE as u64 && lines.replace(&mut line)?,
                 "line 1: there is no header with all of the columns `{}`",
                 COLUMNS[..NEEDED].join(",")
             );
@@ -84,9 +81,9 @@ impl<'a> Table<'a> {
         ensure!(self.line.len() <= LONGEST_LINE, "line {line}: it is longer than {LONGEST_LINE} bytes");
         let cells = header.cells(&self.line);
         let mut untitled = (0..cells.len()).filter(|&at| header.titles.get(at).is_none_or(String::is_empty));
-        // A data frame's index is an untitled first column.
+        // The first column may have no title: pandas and R put their row numbers there.
         if let Some(at) = untitled.find(|&at| at > 0 && !cells[at].trim_ascii().is_empty()) {
-            let cell = text::decode(&cells[at]);
+            let cell = decode(&cells[at]);
             bail!("line {line}: \"{}\" is in column {}, which has no title", shortened(&cell, 40), at + 1);
         }
         let is_cut_short = !self.lines.had_end && cells.len() < header.titles.len();
@@ -96,7 +93,7 @@ impl<'a> Table<'a> {
 
 impl Header {
     fn of(line: &[u8]) -> Option<Self> {
-        let plain = [b',', b';', b'\t', b'|'].map(|delimiter| (delimiter, None));
+        let plain = DELIMITERS.map(|delimiter| (delimiter, None));
         plain.into_iter().chain([(b',', Some(b';'))]).find_map(|(delimiter, outer)| {
             let mut header = Self {
                 delimiter: Delimiter::new(vec![delimiter]),
@@ -104,7 +101,7 @@ impl Header {
                 titles: Vec::new(),
                 places: Default::default(),
             };
-            let title = |cell: &Cow<[u8]>| trimmed(&text::decode(cell)).to_lowercase();
+            let title = |cell: &Cow<[u8]>| trimmed(&decode(cell)).to_lowercase();
             header.titles = header.cells(line).iter().map(title).collect();
             header.places = COLUMNS.map(|column| header.titles.iter().position(|title| title == column));
             header.places[..NEEDED].iter().all(Option::is_some).then_some(header)
@@ -117,8 +114,8 @@ impl Header {
         self.delimiter.split(&inner).into_iter().map(|cell| Cow::Owned(cell.into_owned())).collect()
     }
 
-    /// The mark of the first number in `sample` that has decimals beyond doubt. Groups of thousands prove nothing:
-    /// a spreadsheet that expects a decimal comma makes `3.000.125` of `3000.125`.
+    /// The decimal mark of the first number in `sample` that clearly has one. Groups of thousands are no evidence,
+    /// because a spreadsheet that expects a decimal comma makes `3.000.125` of `3000.125`.
     fn decimal_mark(&self, sample: &[u8]) -> Option<char> {
         let proven = sample.split(|byte| b"\r\n".contains(byte)).find_map(|line| {
             let row = Row {
@@ -139,7 +136,7 @@ impl Header {
 
 impl Row<'_> {
     pub fn is_blank(&self) -> bool {
-        self.cells.iter().all(|cell| trimmed(&text::decode(cell)).is_empty())
+        self.cells.iter().all(|cell| trimmed(&decode(cell)).is_empty())
     }
 
     /// Whether the row reaches as far as `column`.
@@ -150,7 +147,7 @@ impl Row<'_> {
     /// Empty if the row is too short, or the trace has no such column.
     pub fn text(&self, column: Column) -> Cow<'_, str> {
         let cell = self.header.places[column as usize].and_then(|place| self.cells.get(place));
-        match text::decode(cell.map_or(&[], |cell| cell)) {
+        match decode(cell.map_or(&[], |cell| cell)) {
             Cow::Borrowed(cell) => trimmed(cell).into(),
             Cow::Owned(cell) => trimmed(&cell).to_owned().into(),
         }
@@ -159,8 +156,10 @@ impl Row<'_> {
     pub fn number(&self, column: Column) -> anyhow::Result<f64> {
         let (cell, title) = (self.text(column), COLUMNS[column as usize]);
         ensure!(!cell.is_empty(), "the column `{title}` is empty; it should be a number");
+        // Most cells are as sjoule wrote them, and the standard parser is much faster.
         let plain = cell.parse().ok().filter(|number: &f64| number.is_finite());
         let number = match self.decimal_mark {
+            // `3.000.125` may be what a spreadsheet made of `3000.125`.
             None | Some('.') if cell.matches('.').count() > 1 && numbers::is_number(&cell) => {
                 Err(BadNumber::Ambiguous)
             }
@@ -175,8 +174,4 @@ impl Row<'_> {
         });
         number.with_context(|| format!("the column `{title}` has \"{}\"", shortened(&cell, 40)))
     }
-}
-
-fn trimmed(cell: &str) -> &str {
-    cell.trim_start_matches('\u{feff}').trim()
 }

@@ -3,21 +3,21 @@ use std::time::Duration;
 
 use log::Level;
 use proptest::prelude::*;
-
-use super::rows::ORIGIN;
-use super::*;
-use crate::config::Settings;
-use crate::energy::estimator::learned::Learned;
-use crate::energy::{
+use sjoule_energy::estimator::learned::Learned;
+use sjoule_energy::testing::{joules, watts};
+use sjoule_energy::{
     Counter, Coverage, Energy, Fault, Fit, Gain, Ledger, Odometer, Part, Power, Reading, Response, Sample,
     StepFigure, StepId, StepInfo, Value, Wrap,
 };
-use crate::sampler::trace_queue::{self, TraceQueue};
-use crate::testing::{joules, watts};
-use crate::trace::{self, Entry, Item, StepEvent};
+use sjoule_node::config::Settings;
+use sjoule_node::sampler::trace_queue::{self, TraceQueue};
+use sjoule_node::trace::{self, Entry, Item, StepEvent};
 
-const MINIMAL: &str = include_str!("../../../tests/tool/fixtures/traces/minimal.csv");
-const FULL: &str = include_str!("../../../tests/tool/fixtures/traces/full.csv");
+use super::rows::ORIGIN;
+use super::*;
+
+const MINIMAL: &str = include_str!("../../../../../tests/fixtures/traces/minimal.csv");
+const FULL: &str = include_str!("../../../../../tests/fixtures/traces/full.csv");
 const HEADER: &str = "seconds,kind,name,value\n";
 
 fn played(trace: impl AsRef<[u8]>) -> (Player, Vec<String>) {
@@ -462,7 +462,7 @@ fn a_trace_past_a_limit_is_refused() {
 fn the_picture_fits_80_columns_and_names_stay_text() {
     let name = format!("\x1b[2J{}", "長".repeat(60));
     let trace = MINIMAL.replace("17.0,", &format!("{name},")).replace("xcc", &name);
-    let (player, _) = replay(trace.as_bytes(), Some(Timeline::new())).unwrap();
+    let (player, _) = replay(trace.as_bytes(), Some(Timeline::default())).unwrap();
     let text = display::text(&player);
     let plain = anstream::adapter::strip_str(&text).to_string();
     let width = |line: &str| line.chars().count() + line.matches('長').count();
@@ -476,7 +476,7 @@ fn the_timeline_keeps_its_shape_however_long_the_trace_is() {
         let rows =
             (0..=600).map(|n| format!("{},node_watts,dcmi,{}\n", n * step, if n < 300 { 200 } else { 300 }));
         let trace = format!("{HEADER}{}", rows.collect::<String>());
-        let timeline = replay(trace.as_bytes(), Some(Timeline::new())).unwrap().0.timeline.unwrap();
+        let timeline = replay(trace.as_bytes(), Some(Timeline::default())).unwrap().0.timeline.unwrap();
         let (_, halves) = timeline.columns(2).last().unwrap();
         assert_eq!(
             halves.iter().map(|watts| (watts.unwrap() / 10.0).round()).collect::<Vec<_>>(),
@@ -524,7 +524,7 @@ fn reading(meter: &str, total: Energy, power: Power, fails: bool) -> Reading {
 }
 
 proptest! {
-    #![proptest_config(crate::testing::seeded())]
+    #![proptest_config(sjoule_energy::testing::seeded())]
 
     /// Each round has its length, the node's watts, whether a meter fails, and whether a step begins or ends.
     #[test]

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use crate::energy::meters::MeterState;
-use crate::energy::{Ledger, Moment, Power};
+use sjoule_energy::meters::MeterState;
+use sjoule_energy::{Ledger, Moment, Power};
 
-/// When a trace outgrows this many buckets, each two become one.
+/// When a trace needs more buckets than this, they are merged in pairs.
 const BUCKETS: usize = 480;
 const FIRST_BUCKET_SECONDS: f64 = 0.01;
 
@@ -29,15 +29,17 @@ pub struct Timeline {
     series: BTreeMap<Subject, Vec<Bucket>>,
     bucket_seconds: f64,
     first: Option<Moment>,
-    /// How far it reaches after `first`.
+    /// The time from `first` to the end of what has been filled.
     seconds: f64,
 }
 
-impl Timeline {
-    pub fn new() -> Self {
+impl Default for Timeline {
+    fn default() -> Self {
         Self { series: BTreeMap::new(), bucket_seconds: FIRST_BUCKET_SECONDS, first: None, seconds: 0.0 }
     }
+}
 
+impl Timeline {
     /// Fills the time up to `now` with the recent power that `ledger` shows.
     pub fn extend(&mut self, ledger: &Ledger, a_step_runs: bool, now: Moment) {
         let until = now.since(*self.first.get_or_insert(now)).as_secs_f64();
@@ -45,7 +47,7 @@ impl Timeline {
             return;
         }
         while until >= self.bucket_seconds * BUCKETS as f64 {
-            self.halve();
+            self.merge_pairs();
         }
         let power = |meter: &MeterState| meter.power(now).filter(|_| meter.health.fault.is_none());
         let (gpus, others): (Vec<_>, Vec<_>) = ledger.meters.iter().partition(|meter| meter.is_gpu());
@@ -72,7 +74,7 @@ impl Timeline {
         }
     }
 
-    fn halve(&mut self) {
+    fn merge_pairs(&mut self) {
         self.bucket_seconds *= 2.0;
         for buckets in self.series.values_mut() {
             *buckets = buckets.chunks(2).map(sum).collect();

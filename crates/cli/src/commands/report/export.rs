@@ -2,16 +2,17 @@
 
 use std::io::{self, BufWriter, StdoutLock, Write};
 
+use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::{Value, json};
+use sjoule_billing::bill::{BillRow, BillSummary, BillTerms, By, Label, Sum};
+use sjoule_billing::pricing::PricedFigures;
+use sjoule_billing::rates::Rate;
+use sjoule_node::text::spreadsheet_text;
 
-use super::groups::{By, Label, Row};
-use super::sum::Sum;
-use super::summary::{Summary, Terms};
-use crate::text::spreadsheet_text;
-use crate::tool::rates::Rate;
+use super::wording;
 
-/// A release may add to the end, and changes nothing before it.
+/// Programs rely on this order. A new column goes after all others, also after [`TERMS`].
 const FIGURES: [&str; 10] = [
     "jobs",
     "joules",
@@ -24,7 +25,7 @@ const FIGURES: [&str; 10] = [
     "estimated_joules",
     "idle_gpu_joules",
 ];
-/// CSV has no place for the report's terms but in every row.
+/// CSV has no other place for the report's terms, so every row repeats them.
 const TERMS: &str = "since,until,prorated,price,carbon_intensity,pue";
 
 #[derive(Clone, Copy, PartialEq)]
@@ -44,7 +45,7 @@ enum Figure {
 pub struct Export<'a> {
     out: BufWriter<StdoutLock<'static>>,
     form: Form,
-    terms: &'a Terms<'a>,
+    terms: &'a BillTerms,
     labels: Vec<Label>,
     /// The cells of [`TERMS`].
     terms_cells: String,
@@ -53,8 +54,8 @@ pub struct Export<'a> {
 }
 
 impl<'a> Export<'a> {
-    pub fn new(form: Form, terms: &'a Terms<'a>) -> Self {
-        let time = |time: Option<_>| time.map(|time| terms.iso(time)).unwrap_or_default();
+    pub fn new(form: Form, terms: &'a BillTerms) -> Self {
+        let time = |time: Option<_>| time.map(|time| iso(terms, time)).unwrap_or_default();
         let rate = |rate: &Option<Rate>| match rate {
             None => String::new(),
             Some(Rate::Flat(rate)) => rate.to_string(),
@@ -74,14 +75,14 @@ impl<'a> Export<'a> {
             out: BufWriter::with_capacity(1 << 16, io::stdout().lock()),
             form,
             terms,
-            labels: Label::all(terms.by),
+            labels: Label::all(&terms.by),
             terms_cells: cells.join(","),
-            has_parents: terms.tree,
+            has_parents: terms.has_nested_rows(),
             has_rows: false,
         }
     }
 
-    pub fn row(&mut self, row: &Row) -> io::Result<()> {
+    pub fn row(&mut self, row: &BillRow) -> io::Result<()> {
         let is_first = !std::mem::replace(&mut self.has_rows, true);
         if is_first {
             self.begin()?;
@@ -120,7 +121,7 @@ impl<'a> Export<'a> {
     }
 
     /// CSV gets no row of totals, which a spreadsheet would add to its own sum.
-    pub fn finish(mut self, summary: &Summary) -> io::Result<()> {
+    pub fn finish(mut self, summary: &BillSummary) -> io::Result<()> {
         if !self.has_rows {
             self.begin()?;
         }
@@ -136,26 +137,26 @@ impl<'a> Export<'a> {
         self.out.flush()
     }
 
-    fn closing_members(&self, summary: &Summary) -> [(&'static str, Value); 5] {
+    fn closing_members(&self, summary: &BillSummary) -> [(&'static str, Value); 5] {
         let terms = self.terms;
         let [since, until] =
-            [terms.period.since, terms.period.until].map(|time| time.map(|time| terms.iso(time)));
+            [terms.period.since, terms.period.until].map(|time| time.map(|time| iso(terms, time)));
         let reconciliation = summary.reconciliation.as_ref().map(|reconciliation| {
             let mut value = json!(reconciliation);
-            value["since"] = terms.iso(reconciliation.span.start).into();
-            value["until"] = terms.iso(reconciliation.span.end).into();
+            value["since"] = iso(terms, reconciliation.span.start).into();
+            value["until"] = iso(terms, reconciliation.span.end).into();
             value
         });
         let idle_gpus = summary.idle_gpus.iter().map(|(owner, amounts)| {
-            let [kwh, _, co2e_kg, cost] = terms.figures_of(amounts).in_order().map(|figure| figure.map(tidy));
-            json!({ terms.owner.name(): owner, "joules": amounts.joules, "kwh": kwh, "co2e_kg": co2e_kg, "cost": cost })
+            let [kwh, _, co2e_kg, cost] = tidied(amounts.figures(&terms.rates));
+            json!({ terms.gpu_owner().name(): owner, "joules": amounts.joules, "kwh": kwh, "co2e_kg": co2e_kg, "cost": cost })
         });
         [
             ("period", json!({ "since": since, "until": until, "prorated": terms.prorate })),
             ("rates", json!(terms.rates)),
             ("reconciliation", json!(reconciliation)),
             ("idle_gpus", idle_gpus.collect()),
-            ("warnings", json!(summary.warnings())),
+            ("warnings", json!(wording::warnings(summary))),
         ]
     }
 
@@ -189,10 +190,9 @@ impl<'a> Export<'a> {
     }
 
     fn figures(&self, sum: &Sum) -> [Figure; FIGURES.len()] {
-        let [kwh, facility_kwh, co2e, cost] =
-            self.terms.figures(sum).in_order().map(|figure| Figure::Real(figure.map(tidy)));
+        let [kwh, facility_kwh, co2e, cost] = tidied(sum.figures(&self.terms.rates)).map(Figure::Real);
         let count = |count: u32| Figure::Whole(Some(count.into()));
-        let recorded = sum.amounts.recorded;
+        let breakdown = sum.amounts.breakdown;
         [
             count(sum.jobs),
             Figure::Whole(sum.joules()),
@@ -202,13 +202,18 @@ impl<'a> Export<'a> {
             count(sum.missing),
             count(sum.impossible),
             facility_kwh,
-            Figure::Whole(recorded.map(|recorded| recorded.estimated_joules.round() as u64)),
-            Figure::Whole(recorded.map(|recorded| recorded.idle_gpu_joules.round() as u64)),
+            Figure::Whole(breakdown.map(|breakdown| breakdown.estimated_joules.round() as u64)),
+            Figure::Whole(breakdown.map(|breakdown| breakdown.idle_gpu_joules.round() as u64)),
         ]
     }
 }
 
 /// Nine decimals keep a single joule, and drop the noise of binary fractions. Adding 0 turns -0 into 0.
-fn tidy(amount: f64) -> f64 {
-    (amount * 1e9).round() / 1e9 + 0.0
+fn tidied(PricedFigures { kwh, facility_kwh, co2e_kg, cost }: PricedFigures) -> [Option<f64>; 4] {
+    [kwh, facility_kwh, co2e_kg, cost].map(|figure| figure.map(|figure| (figure * 1e9).round() / 1e9 + 0.0))
+}
+
+/// "2025-06-01T00:00:00+02:00".
+fn iso(terms: &BillTerms, time: Timestamp) -> String {
+    time.display_with_offset(terms.zone.to_offset(time)).to_string()
 }

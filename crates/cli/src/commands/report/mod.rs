@@ -1,23 +1,10 @@
 //! `sjoule report`: the energy, carbon and cost of jobs, from Slurm's accounts and the nodes' records.
-//!
-//! Runs flow from `source` through `sacct` into `bill`, which has `split` divide each over time, with the
-//! help of `recorded`. The rows go to `table`, `export` and `html`.
 
-mod accounts;
-mod bill;
-mod calendar;
+mod chart;
 mod export;
-mod groups;
-mod html;
-mod progress;
-mod recorded;
-pub mod sacct;
-mod sharing;
-mod source;
-mod split;
-mod sum;
-mod summary;
+mod statement;
 mod table;
+mod wording;
 
 use std::fs;
 use std::io::{self, IsTerminal};
@@ -25,32 +12,26 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::Context;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
+use sjoule_billing::bill::{Bill, BillRow, BillSummary, BillTerms, By, Cluster, Largest, Sum, TakeRow};
+use sjoule_billing::records::RecordDir;
+use sjoule_billing::run_energy::DEFAULT_MAX_WATTS;
+use sjoule_billing::slurm::accounts::AccountTree;
+use sjoule_billing::slurm::sacct;
+use sjoule_billing::time::{self, BillingPeriod};
+use sjoule_energy::Attribution;
 
-use self::accounts::Accounts;
-use self::bill::{Bill, Site};
-use self::calendar::Calendar;
 use self::export::{Export, Form};
-use self::groups::{By, Row};
-use self::html::Statement;
-use self::progress::Progress;
-use self::recorded::Recorded;
-use self::sacct::{Column, Needs, Record};
-use self::split::Splitter;
-use self::sum::Sum;
-use self::summary::{Summary, Terms};
-use self::table::Largest;
-use super::period::{self, Period};
-use super::rates::{self, Rates};
-use super::{Outcome, SUCCESS, output, record_dir, setup};
-use crate::energy::Attribution;
-use crate::records::RecordDir;
+use self::statement::HtmlStatement;
+use crate::options::{rates, record_dir};
+use crate::ui::output;
+use crate::ui::progress::{self, Progress};
+use crate::{Outcome, SUCCESS, WRONG_USAGE, setup};
 
 const USUAL_PERIOD: SignedDuration = SignedDuration::from_hours(30 * 24);
 const USUAL_ROWS: usize = 20;
-/// The exit status that clap gives for it.
-const WRONG_USAGE: u8 = 2;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -74,13 +55,13 @@ pub struct Arguments {
     #[arg(value_name = "FILE", long_help = format!("Saved output of sacct, or - for stdin\n\nBest made with: sacct -aDP -S TIME -o {}", sacct::FORMAT))]
     files: Vec<PathBuf>,
     /// What a row stands for; several may be joined with commas
-    #[arg(long, value_enum, value_delimiter = ',', default_value = "user")]
+    #[arg(long, value_parser = by(), value_delimiter = ',', default_value = "user")]
     by: Vec<By>,
     /// The period's start, in any form that sacct takes; by default 30 days ago, and none for files
-    #[arg(short = 'S', long, value_name = "TIME", value_parser = period::time)]
+    #[arg(short = 'S', long, value_name = "TIME", value_parser = time::parse)]
     since: Option<Timestamp>,
     /// The period's end, which it does not include; by default now, and none for files
-    #[arg(short = 'E', long, value_name = "TIME", value_parser = period::time)]
+    #[arg(short = 'E', long, value_name = "TIME", value_parser = time::parse)]
     until: Option<Timestamp>,
     /// Split each job over the time in which it ran, and do not bill all of it at its end
     #[arg(long)]
@@ -97,7 +78,7 @@ pub struct Arguments {
     #[command(flatten)]
     rates: rates::Arguments,
     /// A job that averages more than this on each node is impossible
-    #[arg(long, value_name = "WATTS", default_value_t = 30_000, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "WATTS", default_value_t = DEFAULT_MAX_WATTS, value_parser = clap::value_parser!(u32).range(1..))]
     max_watts: u32,
     /// Show the N largest rows of the table, and the sum of the others; by default 20, or all days and months
     #[arg(long, value_name = "N", conflicts_with_all = ["csv", "json"])]
@@ -120,58 +101,130 @@ pub struct Arguments {
     setup: setup::Files,
 }
 
+fn by() -> impl TypedValueParser<Value = By> {
+    PossibleValuesParser::new(By::ALL.map(By::name))
+        .try_map(|name| By::ALL.into_iter().find(|by| by.name() == name).ok_or("there is no such column"))
+}
+
 impl Arguments {
     /// Wrong usage that clap cannot see.
     fn mistake(&self) -> Option<&'static str> {
         if (1..self.by.len()).any(|at| self.by[..at].contains(&self.by[at])) {
             return Some("--by names a column twice");
         }
-        (self.top.is_some() && self.has_nested_rows())
+        (self.top.is_some() && self.tree && By::can_nest(&self.by))
             .then_some("--top cannot shorten a tree, whose rows include each other; choose accounts with -A")
     }
 
-    /// By whom idle GPUs are listed.
-    fn owner(&self) -> By {
-        if self.by.contains(&By::Account) && !self.by.contains(&By::User) { By::Account } else { By::User }
+    /// Now, if the jobs come straight from sacct.
+    fn now(&self) -> Option<Timestamp> {
+        self.files.is_empty().then(time::now)
     }
 
-    fn has_dates(&self) -> bool {
-        self.by.iter().any(|by| by.is_time())
-    }
-
-    /// Whether the row of an account includes those of its sub-accounts.
-    fn has_nested_rows(&self) -> bool {
-        self.tree && self.by.contains(&By::Account) && !self.by.contains(&By::Job)
-    }
-
-    fn period(&self, zone: &TimeZone) -> anyhow::Result<Period> {
-        let now = self.files.is_empty().then(period::now);
-        Period::new(self.since.or(now.map(|now| now - USUAL_PERIOD)), self.until.or(now), zone)
-    }
-
-    fn needs(&self, rates: &Rates) -> Needs {
-        let filters = [(Column::User, &self.user), (Column::Account, &self.account)];
-        let filters = filters.into_iter().filter(|(_, names)| !names.is_empty()).map(|(column, _)| column);
-        let start = self.prorate || rates.vary();
-        Needs {
-            columns: self.by.iter().filter_map(|by| by.column()).chain(filters).collect(),
-            start,
-            end: start || self.has_dates() || self.since.is_some() || self.until.is_some(),
+    fn cluster(&self) -> Cluster {
+        let settings = self.setup.settings();
+        // A report from files must not wait for a slurmctld that may be out of reach.
+        let dir = if self.files.is_empty() {
+            self.records.find(&settings)
+        } else {
+            self.records.configured(&settings)
+        };
+        let warn = |error: &io::Error| output::note(format_args!("{error}; reporting without them"));
+        Cluster {
+            name: self
+                .setup
+                .read_slurm_conf()
+                .ok()
+                .and_then(|conf| conf.value("ClusterName").map(String::from)),
+            has_shares: settings.attribution == Attribution::Share,
+            records: dir.and_then(|path| RecordDir::open(&path).inspect_err(warn).ok()),
         }
+    }
+
+    fn terms(&self, cluster: &Cluster) -> anyhow::Result<BillTerms> {
+        let (zone, now) = (TimeZone::system(), self.now());
+        Ok(BillTerms {
+            by: self.by.clone(),
+            users: self.user.clone(),
+            accounts: self.account.clone(),
+            rates: self.rates.load()?,
+            period: BillingPeriod::new(
+                self.since.or(now.map(|now| now - USUAL_PERIOD)),
+                self.until.or(now),
+                &zone,
+            )?,
+            tree: self.tree.then(|| AccountTree::read(cluster.name.as_deref(), &self.account)).transpose()?,
+            zone,
+            prorate: self.prorate,
+            max_watts: self.max_watts,
+            has_details: self.html.is_some(),
+        })
     }
 }
 
-/// Where the rows go.
-struct Sink<'a> {
+pub fn run(arguments: &Arguments) -> Outcome {
+    if let Some(mistake) = arguments.mistake() {
+        output::error(mistake);
+        return Ok(WRONG_USAGE);
+    }
+    let cluster = arguments.cluster();
+    let terms = arguments.terms(&cluster)?;
+    let mut rows = Rows::new(arguments, &terms);
+    let summary = bill(arguments, &terms, &cluster, &mut |row| rows.add(row))?;
+    wording::notes(&summary).iter().for_each(output::note);
+
+    rows.largest.iter_mut().for_each(Largest::trim);
+    if let (Some(path), Some(details), Some(rows)) = (&arguments.html, &summary.details, &rows.largest) {
+        let statement = HtmlStatement {
+            terms: &terms,
+            summary: &summary,
+            details,
+            rows,
+            currency: arguments.currency.as_deref(),
+        };
+        fs::write(path, statement.render()?).with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    rows.finish(&terms, &summary)?;
+    Ok(SUCCESS)
+}
+
+/// Bills every run of the input, and tells the user what is doubtful about that input.
+fn bill(
+    arguments: &Arguments,
+    terms: &BillTerms,
+    cluster: &Cluster,
+    take_row: TakeRow,
+) -> anyhow::Result<BillSummary> {
+    let rows_scroll_past =
+        (arguments.csv || arguments.json) && terms.by.contains(&By::Job) && io::stdout().is_terminal();
+    let progress = if rows_scroll_past { Progress::hidden() } else { progress::counter("jobs") };
+    let (mut bill, needs, mut notes) = (Bill::new(terms, cluster), terms.needs(), Vec::new());
+    let mut add = |run: &sacct::Run| {
+        progress.inc(1);
+        bill.add(run, take_row)
+    };
+    if arguments.files.is_empty() {
+        notes = sacct::of_period(terms.period, terms.prorate, &needs, &mut add)?;
+    }
+    for path in &arguments.files {
+        notes.extend(sacct::of_file(path, &needs, &mut add)?);
+    }
+    drop(progress);
+    notes.iter().for_each(output::note);
+    bill.finish(arguments.now(), take_row)
+}
+
+/// Where the bill's rows go.
+struct Rows<'a> {
     /// For the table and the statement.
     largest: Option<Largest>,
     export: Option<Export<'a>>,
 }
 
-impl<'a> Sink<'a> {
-    fn new(arguments: &Arguments, terms: &'a Terms<'a>) -> Self {
+impl<'a> Rows<'a> {
+    fn new(arguments: &Arguments, terms: &'a BillTerms) -> Self {
         let form = arguments.csv.then_some(Form::Csv).or(arguments.json.then_some(Form::Json));
-        let is_ordered = terms.tree || arguments.has_dates() && !arguments.by.contains(&By::Job);
+        let is_ordered = terms.has_nested_rows() || terms.has_dates() && !terms.by.contains(&By::Job);
         let limit = arguments.top.map_or(if is_ordered { usize::MAX } else { USUAL_ROWS }, NonZeroUsize::get);
         Self {
             largest: (form.is_none() || arguments.html.is_some()).then(|| Largest::new(limit, is_ordered)),
@@ -179,105 +232,29 @@ impl<'a> Sink<'a> {
         }
     }
 
-    fn row(&mut self, row: &Row) -> anyhow::Result<()> {
+    fn add(&mut self, row: &BillRow) -> anyhow::Result<()> {
         self.largest.iter_mut().for_each(|largest| largest.offer(row));
         self.export.iter_mut().try_for_each(|export| export.row(row)).context("cannot write to stdout")
     }
 
-    fn finish(self, terms: &Terms, summary: &Summary) -> anyhow::Result<()> {
+    fn finish(self, terms: &BillTerms, summary: &BillSummary) -> anyhow::Result<()> {
         match (self.export, self.largest) {
             (Some(export), _) => {
                 export.finish(summary).context("cannot write to stdout")?;
-                summary
-                    .counted_apart()
+                wording::not_summed(summary)
                     .iter()
                     .for_each(|line| output::note(format_args!("not summed: {line}")));
-                summary.warnings().iter().for_each(|line| output::note(format_args!("warning: {line}")));
+                wording::warnings(summary)
+                    .iter()
+                    .for_each(|line| output::note(format_args!("warning: {line}")));
             }
             (None, Some(largest)) if summary.total != Sum::default() || summary.reconciliation.is_some() => {
                 output::print(table::render(&largest, terms, summary))?;
             }
             (None, _) => {
-                output::note(format_args!("no job was found; the period is: {}", terms.period_in_words()))
+                output::note(format_args!("no job was found; the period is: {}", wording::period(terms)))
             }
         }
         Ok(())
     }
-}
-
-pub fn run(arguments: &Arguments) -> Outcome {
-    let by = &arguments.by;
-    if let Some(mistake) = arguments.mistake() {
-        output::error(mistake);
-        return Ok(WRONG_USAGE);
-    }
-    let (rates, zone) = (Rates::load(&arguments.rates)?, TimeZone::system());
-    let (period, prorate) = (arguments.period(&zone)?, arguments.prorate);
-    let has_days = arguments.has_dates() || arguments.html.is_some();
-    let calendar = Calendar { period, zone: zone.clone(), has_days };
-    let (owner, tree) = (arguments.owner(), arguments.has_nested_rows());
-    let terms = Terms { by, owner, tree, period, zone, prorate, rates: &rates };
-
-    let mut sink = Sink::new(arguments, &terms);
-    let site = site(arguments, &calendar, &rates)?;
-    let mut bill =
-        Bill::new(arguments, Splitter { calendar: &calendar, rates: &rates, prorate }, site, &mut sink);
-    let rows_scroll_past =
-        (arguments.csv || arguments.json) && by.contains(&By::Job) && io::stdout().is_terminal();
-    let notes =
-        read(arguments, period, &arguments.needs(&rates), &Progress::start(!rows_scroll_past), &mut bill)?;
-    let (summary, details) = bill.finish(arguments.files.is_empty().then(period::now))?;
-    notes.iter().chain(&summary.notes()).for_each(output::note);
-
-    sink.largest.iter_mut().for_each(Largest::trim);
-    if let (Some(path), Some(mut details), Some(rows)) = (&arguments.html, details, &sink.largest) {
-        details.largest_jobs.trim();
-        let statement = Statement { arguments, terms: &terms, summary: &summary, details: &details, rows };
-        fs::write(path, statement.to_string()).with_context(|| format!("cannot write {}", path.display()))?;
-    }
-    sink.finish(&terms, &summary)?;
-    Ok(SUCCESS)
-}
-
-fn site<'a>(arguments: &Arguments, calendar: &'a Calendar, rates: &'a Rates) -> anyhow::Result<Site<'a>> {
-    let settings = arguments.setup.settings();
-    let cluster =
-        arguments.setup.read_slurm_conf().ok().and_then(|conf| conf.value("ClusterName").map(String::from));
-    // A report from files must not wait for a slurmctld that may be out of reach.
-    let records = &arguments.records;
-    let dir =
-        if arguments.files.is_empty() { records.find(&settings) } else { records.configured(&settings) };
-    let dir = dir.as_deref().and_then(|path| {
-        RecordDir::open(path)
-            .map_err(|error| output::note(format_args!("{error}; reporting without them")))
-            .ok()
-    });
-    Ok(Site {
-        has_shares: settings.attribution == Attribution::Share,
-        tree: arguments.tree.then(|| Accounts::read(cluster.as_deref(), &arguments.account)).transpose()?,
-        records: dir.map(|dir| Recorded::new(dir, calendar, rates)),
-        cluster,
-    })
-}
-
-/// Takes in every job, and returns what the user should know about the input.
-fn read(
-    arguments: &Arguments,
-    period: Period,
-    needs: &Needs,
-    progress: &Progress,
-    bill: &mut Bill,
-) -> anyhow::Result<Vec<String>> {
-    let mut take = |job: &Record| {
-        progress.count_job();
-        bill.add(job)
-    };
-    if arguments.files.is_empty() {
-        return source::sacct(period, arguments.prorate, needs, &mut take);
-    }
-    let mut notes = Vec::new();
-    for path in &arguments.files {
-        notes.extend(source::file(path, needs, &mut take)?);
-    }
-    Ok(notes)
 }

@@ -1,5 +1,7 @@
 //! `sjoule run`: the energy that the node uses while a command runs.
 
+mod measure;
+
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Write};
@@ -8,12 +10,11 @@ use std::process::Command;
 use std::time::Instant;
 
 use anyhow::Context;
-use serde::{Serialize, Serializer};
+use sjoule_node::text::printable;
 
-use super::output::{self, cell};
-use super::{FAILURE, Outcome, child, figures, setup};
-use crate::energy::{Energy, Summary};
-use crate::tool::watch::{Usage, Watch};
+use self::measure::{Measurement, Measuring};
+use crate::ui::output::{self, cell};
+use crate::{FAILURE, Outcome, child, setup};
 
 /// What shells exit with for a command that they cannot run, and for one that they cannot find.
 const CANNOT_RUN: u8 = 126;
@@ -41,49 +42,16 @@ pub struct Arguments {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    files: setup::Files,
-    #[command(flatten)]
     state: setup::State,
     /// The command and its arguments
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
 }
 
-/// The names of the fields are those of `sjoule run --json`.
-#[derive(Default, Serialize)]
-struct Measurement {
-    joules: Option<f64>,
-    seconds: f64,
-    /// The meter that gave `joules`.
-    source: Option<String>,
-    /// The part of `joules` that bridges a gap in the readings.
-    estimated_joules: Option<f64>,
-    /// The joules of each, by name.
-    #[serde(serialize_with = "as_object")]
-    components: Vec<(String, f64)>,
-}
-
-fn as_object<S: Serializer>(pairs: &[(String, f64)], serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_map(pairs.iter().map(|(name, value)| (name, value)))
-}
-
-impl Measurement {
-    fn of(usage: Usage, before: &Summary) -> Self {
-        let estimated = (usage.summary.estimated - before.estimated).min(usage.energy).max(Energy::ZERO);
-        Self {
-            joules: Some(usage.energy.as_f64()),
-            seconds: usage.time.as_secs_f64(),
-            source: usage.summary.active.or_else(|| before.active.clone()),
-            estimated_joules: Some(estimated.as_f64()),
-            components: usage.components.into_iter().map(|part| (part.name, part.energy.as_f64())).collect(),
-        }
-    }
-}
-
 pub fn run(arguments: &Arguments) -> Outcome {
     let (program, its_arguments) = arguments.command.split_first().context("there is no command")?;
-    let (settings, folder) = arguments.state.find(&arguments.files)?;
-    // Opened first, so that a wrong name is not found out after hours of work.
+    let (settings, folder) = arguments.state.find()?;
+    // Opened first, so that a wrong name is reported before hours of work.
     let mut out: Box<dyn Write> = match &arguments.output {
         Some(path) => {
             Box::new(File::create(path).with_context(|| format!("cannot write {}", path.display()))?)
@@ -91,29 +59,13 @@ pub fn run(arguments: &Arguments) -> Outcome {
         None => Box::new(anstream::stderr()),
     };
 
-    let mut ended = None;
-    let work = |tick: &dyn Fn()| {
-        let began = Instant::now();
-        (child::run(Command::new(program).args(its_arguments), tick), began.elapsed())
-    };
-    let measured = Watch::open(&settings, folder).and_then(|watch| {
-        let before = watch.summary()?;
-        if let Some(why) = figures::why_unmetered(&watch, &before) {
-            return Err(io::Error::other(why));
-        }
-        let ((), usage) = watch.measure(&settings, |tick| ended = Some(work(tick)))?;
-        figures::faults(&usage.summary).for_each(output::note);
-        let is_measured = |name: &String| usage.components.iter().any(|part| part.name == *name);
-        if figures::unread_gpus(&usage.summary).any(|name| !is_measured(name)) {
-            output::note(
-                "the GPUs were not read, because no job runs on this node; run this in a job, or as root",
-            );
-        }
-        Ok(Measurement::of(usage, &before))
-    });
-    // Whatever is wrong with the meters, the user's work gets done.
-    let measured = measured.map_err(|why| output::note(format_args!("the energy is unknown: {why}")));
-    let (status, time) = ended.unwrap_or_else(|| work(&|| ()));
+    // The command runs even if the meters do not work.
+    let note_unknown = |why| output::note(format_args!("the energy is unknown: {why}"));
+    let measuring = Measuring::start(&settings, folder).map_err(note_unknown).ok();
+    let began = Instant::now();
+    let status =
+        child::run(Command::new(program).args(its_arguments), &|| measuring.iter().for_each(Measuring::tick));
+    let unknown = Measurement { seconds: began.elapsed().as_secs_f64(), ..Measurement::default() };
     let status = match status {
         Ok(status) => status,
         Err(error) => {
@@ -121,9 +73,8 @@ pub fn run(arguments: &Arguments) -> Outcome {
             return Ok(if error.kind() == io::ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN });
         }
     };
-
-    let measurement =
-        measured.unwrap_or_else(|()| Measurement { seconds: time.as_secs_f64(), ..Measurement::default() });
+    let measured = measuring.and_then(|measuring| measuring.finish().map_err(note_unknown).ok());
+    let measurement = measured.unwrap_or(unknown);
     let text = if arguments.json {
         serde_json::to_string_pretty(&measurement)?
     } else {
@@ -158,5 +109,5 @@ fn summary(command: &[OsString], measurement: &Measurement) -> String {
 
     let words: Vec<_> = command.iter().map(|word| word.to_string_lossy()).collect();
     let table = output::table(&[">", ">", ""], rows).replace('\n', "\n    ");
-    format!("\n Energy of the node during '{}':\n\n    {table}\n", output::printable(&words.join(" ")))
+    format!("\n Energy of the node during '{}':\n\n    {table}\n", printable(&words.join(" ")))
 }

@@ -12,11 +12,11 @@ const KEPT: usize = 1024;
 pub struct History(BTreeMap<(Kind, String), VecDeque<Option<u64>>>);
 
 impl History {
-    /// Adds a sample for each of `rows`, and forgets all else.
+    /// Adds a sample for each of `rows`, and forgets the rows that are no longer there.
     pub fn record(&mut self, rows: &[Row]) {
         let mut before = std::mem::take(&mut self.0);
         for row in rows {
-            // Two commands under `sjoule run` have one name, and the node's power.
+            // Two commands under `sjoule run` have the same name and the same power, so they get one sample.
             self.0.entry((row.kind, row.name.clone())).or_insert_with_key(|key| {
                 let mut samples = before.remove(key).unwrap_or_default();
                 samples.drain(..samples.len().saturating_sub(KEPT - 1));

@@ -11,17 +11,18 @@ use anyhow::{Context, bail};
 use nix::sys::signal::Signal;
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
+use sjoule_energy::FaultKind;
+use sjoule_node::os;
 
 use self::rows::{Clock, Kind, Row};
 use self::screen::Screen;
-use super::output::{self, cell, known};
-use super::process::{self, HeldSignals};
-use super::{Outcome, SUCCESS, figures, quantity, setup};
-use crate::energy::FaultKind;
-use crate::os;
-use crate::tool::watch::Watch;
+use crate::process::{self, HeldSignals};
+use crate::ui::output::{self, cell, known};
+use crate::ui::quantity;
+use crate::watch::{self, Watch};
+use crate::{Outcome, SUCCESS, setup};
 
-/// How soon a signal is noticed.
+/// The longest time until a signal is noticed.
 const TICK: Duration = Duration::from_millis(250);
 
 const ON_A_LOGIN_NODE: &str =
@@ -46,13 +47,11 @@ pub struct Arguments {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    files: setup::Files,
-    #[command(flatten)]
     state: setup::State,
 }
 
 pub fn run(arguments: &Arguments) -> Outcome {
-    let (settings, folder) = arguments.state.find(&arguments.files)?;
+    let (settings, folder) = arguments.state.find()?;
     let has_no_slurmd = folder.is_none();
     let watch = Watch::open(&settings, folder)?;
     let node = match &watch {
@@ -60,17 +59,15 @@ pub fn run(arguments: &Arguments) -> Outcome {
         Watch::Own(_) => os::short_host_name(),
     };
     let summary = watch.summary()?;
-    if let Some(why) = figures::why_unmetered(&watch, &summary) {
-        if has_no_slurmd {
-            let mut faults = summary.meters.iter().flat_map(|meter| &meter.fault);
-            let hint =
-                if faults.any(|fault| fault.kind == FaultKind::Denied) { process::root_hint() } else { "" };
-            bail!(
-                "no slurmd runs here, and no meter can be read; `sjoule probe` says why{hint}; {ON_A_LOGIN_NODE}"
-            );
-        }
-        bail!(why);
+    if has_no_slurmd && summary.active.is_none() {
+        let is_denied =
+            summary.meters.iter().flat_map(|meter| &meter.fault).any(|fault| fault.kind == FaultKind::Denied);
+        let hint = if is_denied { process::root_hint() } else { "" };
+        bail!(
+            "no slurmd runs here, and no meter can be read; `sjoule probe` says why{hint}; {ON_A_LOGIN_NODE}"
+        );
     }
+    watch.ensure_metered(&summary)?;
     if arguments.json || !io::stdout().is_terminal() {
         if has_no_slurmd {
             output::note(format_args!(
@@ -80,7 +77,7 @@ pub fn run(arguments: &Arguments) -> Outcome {
         return print_once(&watch, &node, arguments.json);
     }
     let interval = arguments.interval.max(Duration::from_secs(1));
-    // Held, so that the terminal is put back as it was.
+    // These signals must not end the process before the terminal has been restored.
     let signals = HeldSignals::hold(&[Signal::SIGTERM, Signal::SIGINT, Signal::SIGQUIT])?;
     let mut screen = Screen::new(node, Clock::system(), interval, summary);
     screen.has_no_slurmd = has_no_slurmd;
@@ -130,8 +127,8 @@ fn show(
 }
 
 fn print_once(watch: &Watch, node: &str, json: bool) -> Outcome {
-    let summary = figures::with_power(watch)?;
-    figures::faults(&summary).for_each(output::note);
+    let summary = watch.summary_with_power()?;
+    watch::faults(&summary).for_each(output::note);
     let clock = Clock::system();
     let rows = rows::of(&summary, node, &clock);
     if json {
@@ -141,7 +138,7 @@ fn print_once(watch: &Watch, node: &str, json: bool) -> Outcome {
             "source": summary.active,
             "watts": rows[0].watts,
             "joules": rows[0].joules,
-            "since": rows[0].since,
+            "since": rows[0].since.map(sjoule_node::records::unix_seconds::of),
             "estimated_joules": summary.estimated.as_f64(),
             "unattributed_joules": summary.unattributed.map(|energy| energy.as_f64()),
             "age_seconds": summary.read_at.map(|at| os::now().since(at).as_secs_f64()),
@@ -151,13 +148,9 @@ fn print_once(watch: &Watch, node: &str, json: bool) -> Outcome {
         }))?;
     } else {
         let lines = rows.iter().map(|row| {
-            let since = known(row.since.map(|time| clock.shown(time, "%F %T")));
-            [
-                cell(row.label()),
-                known(row.watts.map(quantity::watts)),
-                cell(quantity::joules(row.joules)),
-                since,
-            ]
+            let since = row.since.map(|time| clock.shown(time, "%F %T"));
+            let (watts, joules) = (row.watts.map(quantity::watts), quantity::joules(row.joules));
+            [cell(row.label()), known(watts), cell(joules), known(since)]
         });
         output::print(output::table(&["NAME", ">POWER", ">ENERGY", "SINCE"], lines))?;
     }

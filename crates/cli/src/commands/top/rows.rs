@@ -1,10 +1,10 @@
 //! A summary as a list of things that have a power and an energy.
 
+use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use serde::Serialize;
-
-use crate::energy::{Energy, Moment, Power, Summary};
-use crate::records::{BootTime, Time};
+use sjoule_energy::{Energy, Moment, Power, Summary};
+use sjoule_node::records::{BootTime, unix_seconds};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
@@ -25,7 +25,8 @@ pub struct Row {
     pub watts: Option<f64>,
     pub joules: f64,
     /// From when `joules` is counted.
-    pub since: Option<Time>,
+    #[serde(serialize_with = "unix_seconds::serialize_option")]
+    pub since: Option<Timestamp>,
 }
 
 impl Row {
@@ -42,16 +43,16 @@ pub struct Clock {
 
 impl Clock {
     pub fn system() -> Self {
-        Self { boot_time: BootTime::of(crate::os::now(), Time::now()), zone: TimeZone::system() }
+        Self { boot_time: BootTime::of(sjoule_node::os::now(), Timestamp::now()), zone: TimeZone::system() }
     }
 
-    pub fn shown(&self, time: Time, form: &str) -> String {
-        self.zone.to_datetime(time.into()).strftime(form).to_string()
+    pub fn shown(&self, time: Timestamp, form: &str) -> String {
+        self.zone.to_datetime(time).strftime(form).to_string()
     }
 
     /// "09:12" within a day of `now`, else "Mar 01".
-    pub fn brief(&self, time: Time, now: Moment) -> String {
-        let is_recent = self.boot_time.time_of(now).since(time).as_secs() < 86_400;
+    pub fn brief(&self, time: Timestamp, now: Moment) -> String {
+        let is_recent = self.boot_time.time_of(now).duration_since(time).as_secs() < 86_400;
         self.shown(time, if is_recent { "%H:%M" } else { "%b %d" })
     }
 }

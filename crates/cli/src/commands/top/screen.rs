@@ -9,18 +9,19 @@ use ratatui::layout::{Layout, Rect};
 use ratatui::style::{Color, Stylize};
 use ratatui::text::Line;
 use ratatui::widgets::{self, Block, BorderType, Paragraph, Sparkline, Table, Wrap};
+use sjoule_energy::{Energy, Moment, RECENT, Summary};
+use sjoule_node::text::printable;
 
 use super::history::History;
 use super::rows::{self, Clock, Kind, Row};
-use crate::energy::{Energy, Moment, RECENT, Summary};
-use crate::tool::output::printable;
-use crate::tool::{figures, quantity};
+use crate::ui::{graph, quantity};
+use crate::watch;
 
 const NAME_WIDTH: u16 = 10;
 const POWER_WIDTH: u16 = 7;
 const ENERGY_WIDTH: u16 = 7;
 const SINCE_WIDTH: u16 = 6;
-/// The graph, its frame included, gives up lines to the lists down to this.
+/// The graph and its frame get at least this many lines, however long the lists are.
 const LOWEST_GRAPH: u16 = 9;
 
 pub struct Screen {
@@ -30,8 +31,8 @@ pub struct Screen {
     pub has_no_slurmd: bool,
     pub interval: Duration,
     summary: Summary,
-    /// Why `summary` could not be renewed.
-    trouble: Option<String>,
+    /// Why `summary` could not be updated.
+    error: Option<String>,
     rows: Vec<Row>,
     history: History,
     scroll: usize,
@@ -46,7 +47,7 @@ impl Screen {
             has_no_slurmd: false,
             interval,
             summary,
-            trouble: None,
+            error: None,
             rows,
             history: History::default(),
             scroll: 0,
@@ -54,9 +55,9 @@ impl Screen {
     }
 
     pub fn record(&mut self, summary: io::Result<Summary>) {
-        self.trouble = summary.map(|summary| self.summary = summary).err().map(|error| error.to_string());
+        self.error = summary.map(|summary| self.summary = summary).err().map(|error| error.to_string());
         self.rows = rows::of(&self.summary, &self.node, &self.clock);
-        if self.trouble.is_some() {
+        if self.error.is_some() {
             self.rows.iter_mut().for_each(|row| row.watts = None);
         }
         self.history.record(&self.rows);
@@ -70,8 +71,8 @@ impl Screen {
         let (parts, work): (Vec<_>, Vec<_>) =
             self.rows[1..].iter().partition(|row| row.kind == Kind::Component);
         let longest = parts.len().max(work.len()).max(1);
-        let trouble = self.trouble.clone().or_else(|| figures::faults(&self.summary).next());
-        let foot_height = if trouble.is_some() { 2 } else { 1 };
+        let error = self.error.clone().or_else(|| watch::faults(&self.summary).next());
+        let foot_height = if error.is_some() { 2 } else { 1 };
         let room = frame.area().height.saturating_sub(1 + LOWEST_GRAPH + foot_height);
         let list_height = room.min(u16::try_from(longest + 2).unwrap_or(u16::MAX).max(room / 2));
         let [head, graph, lists, foot] =
@@ -90,8 +91,8 @@ impl Screen {
             self.draw_list(frame, left, &parts_title, &parts, Color::Green, now);
             self.draw_list(frame, right, work_title, &work, Color::Magenta, now);
         }
-        let footer = match trouble {
-            Some(trouble) => Paragraph::new(printable(&trouble).into_owned()).red().wrap(Wrap { trim: true }),
+        let footer = match error {
+            Some(error) => Paragraph::new(printable(&error).into_owned()).red().wrap(Wrap { trim: true }),
             None if self.has_no_slurmd => {
                 Paragraph::new(" q quit   No slurmd runs here. For a job's energy, use `sjoule job ID`.")
                     .dim()
@@ -165,14 +166,15 @@ impl Screen {
         let longest_name = shown.iter().map(|row| row.label().len()).max().unwrap_or(0);
         let name_width =
             u16::try_from(longest_name).unwrap_or(u16::MAX).min(inside.width / 2).max(NAME_WIDTH);
-        // The components share one start, which is in their title.
+        // All components are counted from the same time, which the title shows.
         let since_width = if rows[0].kind == Kind::Component { 0 } else { SINCE_WIDTH + 1 };
         let energy_width = ENERGY_WIDTH + since_width;
-        let trail_width = inside.width.saturating_sub(name_width + POWER_WIDTH + energy_width + 3);
-        let trails: Vec<_> = shown.iter().map(|row| self.history.last(row, trail_width.into())).collect();
-        // One scale for the list, so that its trails can be compared.
-        let top = trails.iter().flatten().flatten().copied().max().unwrap_or(0);
-        let lines = shown.iter().zip(&trails).map(|(row, samples)| {
+        let sparkline_width = inside.width.saturating_sub(name_width + POWER_WIDTH + energy_width + 3);
+        let sparklines: Vec<_> =
+            shown.iter().map(|row| self.history.last(row, sparkline_width.into())).collect();
+        // One scale for the list, so that its sparklines can be compared.
+        let top = sparklines.iter().flatten().flatten().copied().max().unwrap_or(0);
+        let lines = shown.iter().zip(&sparklines).map(|(row, samples)| {
             let since = row.since.map(|time| self.clock.brief(time, now)).unwrap_or_default();
             let mut energy = Line::from(quantity::joules(row.joules)).right_aligned();
             if since_width > 0 {
@@ -182,11 +184,11 @@ impl Screen {
                 Line::from(printable(&row.label()).into_owned()),
                 Line::from(watts(row)).right_aligned().bold(),
                 energy,
-                Line::from(trail(samples, top)).fg(colour),
+                Line::from(graph::sparkline(samples, top)).fg(colour),
             ])
         });
         frame.render_widget(
-            Table::new(lines, [name_width, POWER_WIDTH, energy_width, trail_width]).block(block),
+            Table::new(lines, [name_width, POWER_WIDTH, energy_width, sparkline_width]).block(block),
             area,
         );
     }
@@ -206,24 +208,16 @@ fn round_up(watts: u64) -> u64 {
     (watts / step + 1).saturating_mul(step)
 }
 
-/// A graph of one line. An unknown power is a blank, and no power is the lowest bar.
-fn trail(samples: &[Option<u64>], top: u64) -> String {
-    let bar = |watts: u64| {
-        ['▁', '▂', '▃', '▄', '▅', '▆', '▇'][(watts as f64 / top.max(1) as f64 * 6.0).round() as usize]
-    };
-    samples.iter().map(|sample| sample.map_or(' ', bar)).collect()
-}
-
 #[cfg(test)]
 mod tests {
     use jiff::tz::TimeZone;
     use ratatui::Terminal;
     use ratatui::backend::TestBackend;
+    use sjoule_energy::testing::at;
+    use sjoule_node::records::BootTime;
 
     use super::*;
-    use crate::records::BootTime;
-    use crate::testing::at;
-    use crate::tool::samples::busy_node;
+    use crate::samples::busy_node;
 
     fn drawn(screen: &mut Screen, width: u16, height: u16) -> String {
         let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();

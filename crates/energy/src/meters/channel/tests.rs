@@ -2,7 +2,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 
 use super::*;
-use crate::energy::Wrap;
+use crate::Wrap;
 use crate::testing::{at, joules, seeded, watts};
 
 const LIMIT: Power = Power::from_whole(30_000);
@@ -32,7 +32,7 @@ fn rapl(micro: u64) -> Value {
     Value::Counter(Counter { energy: Energy::from_micro(micro % RAPL_RANGE), wrap: Some(wrap) })
 }
 
-/// The channel after samples that lie `period` seconds apart.
+/// A channel that has been given `values`, `period` seconds apart.
 fn after(period: f64, values: impl IntoIterator<Item = Value>) -> Channel {
     let mut channel = Channel::default();
     for (index, value) in values.into_iter().enumerate() {
@@ -41,6 +41,7 @@ fn after(period: f64, values: impl IntoIterator<Item = Value>) -> Channel {
     channel
 }
 
+/// The joules that are counted from these raw values of an XCC counter, read `period` seconds apart.
 fn counted(period: f64, raw: &[u64]) -> u64 {
     total(&after(period, raw.iter().copied().map(xcc))).whole()
 }
@@ -53,6 +54,17 @@ fn a_wrap_loses_nothing() {
 }
 
 #[test]
+fn a_counter_that_keeps_its_power_needs_no_second_reading_whatever_the_model_expects() {
+    let is_held = |raw| {
+        let mut channel = after(1.0, [1000, 2500, 4000].map(xcc));
+        let context = Context { limit: LIMIT, expected: Some(joules(1000)), ..Context::default() };
+        channel.record(xcc(raw), at(3.0), context, &mut Vec::new()).unwrap();
+        channel.awaits_confirmation()
+    };
+    assert_eq!([5500, 6000].map(is_held), [false, true]);
+}
+
+#[test]
 fn a_reset_is_believed_at_the_second_reading_and_its_gap_is_estimated() {
     assert_eq!(counted(1000.0, &[1_000_000, 1_500_000, 100]), 500_000);
     // 500 W for the gap, and then what the new counter counted.
@@ -60,26 +72,26 @@ fn a_reset_is_believed_at_the_second_reading_and_its_gap_is_estimated() {
 }
 
 #[test]
-fn a_restarted_counter_shows_the_least_that_its_gap_used() {
+fn a_restarted_counters_value_is_a_lower_limit_for_its_gap() {
     assert_eq!(counted(10.0, &[1_000_000, 1_001_000, 8000, 9000]), 1000 + 8000 + 1000);
 }
 
 #[test]
-fn a_rapl_reset_does_not_pass_for_a_wrap() {
+fn a_rapl_reset_is_not_mistaken_for_a_wrap() {
     let micro = [200_000, 201_000, 500, 1500].map(|raw| rapl(raw * 1_000_000));
     assert_eq!(total(&after(10.0, micro)).whole(), 3000);
 }
 
 #[test]
 fn a_single_impossible_reading_is_dropped_and_is_not_the_new_baseline() {
-    for lie in [0, 77, 3_000_000_000, u32::MAX.into()] {
-        assert_eq!(counted(1.0, &[1_000_000, 1_000_300, lie, 1_000_900]), 900, "{lie}");
-        assert_eq!(counted(1.0, &[1_000_000, 1_000_300, lie, lie, lie, 1_001_500]), 1500, "{lie}");
+    for wrong in [0, 77, 3_000_000_000, u32::MAX.into()] {
+        assert_eq!(counted(1.0, &[1_000_000, 1_000_300, wrong, 1_000_900]), 900, "{wrong}");
+        assert_eq!(counted(1.0, &[1_000_000, 1_000_300, wrong, wrong, wrong, 1_001_500]), 1500, "{wrong}");
     }
 }
 
 #[test]
-fn a_zero_is_no_wrap() {
+fn a_zero_is_not_mistaken_for_a_wrap() {
     assert_eq!(
         total(&after(10.0, [262_000, 262_050, 0, 262_100].map(|raw| rapl(raw * 1_000_000)))),
         joules(100)
@@ -98,18 +110,18 @@ fn a_spike_right_after_a_reset_is_dropped() {
 }
 
 #[test]
-fn a_first_reading_that_lied_invents_nothing() {
+fn a_wrong_first_reading_adds_no_energy() {
     assert_eq!(counted(1.0, &[3_000_000_000, 1_000_000, 1_000_300]), 300);
 }
 
 #[test]
-fn a_counter_that_fails_in_its_first_seconds_is_still_bridged() {
+fn a_counter_that_fails_in_its_first_seconds_is_still_estimated() {
     let channel = after(1.0, [1000, 1300].map(xcc));
     assert_eq!(channel.total_at(at(10.0)), joules(3000));
 }
 
 #[test]
-fn a_lost_counter_is_back_once_its_gain_is_confirmed_even_a_second_later() {
+fn a_lost_counter_is_back_once_its_increase_is_confirmed_even_a_second_later() {
     let mut channel = after(1.0, [1000, 2200].map(xcc));
     channel.lost_at = Some(at(61.0));
     (100..102).for_each(|second| _ = record(&mut channel, xcc(1000 + 1200 * second), second as f64).unwrap());
@@ -117,14 +129,14 @@ fn a_lost_counter_is_back_once_its_gain_is_confirmed_even_a_second_later() {
 }
 
 #[test]
-fn a_reset_does_not_become_a_wrap_by_waiting() {
+fn a_reset_is_not_mistaken_for_a_wrap_when_the_next_reading_comes_late() {
     let mut channel = after(1.0, [4_294_000_000, 4_294_000_300, 4_294_000_600, 100].map(xcc));
     record(&mut channel, xcc(100 + 18_000), 63.0).unwrap();
     assert_eq!(total(&channel), joules(63 * 300));
 }
 
 #[test]
-fn a_coarse_counter_bounds_the_estimate_of_a_gap() {
+fn an_odometer_limits_the_estimate_of_a_gap() {
     let dell = |power, hours: u64| {
         Value::Watts(watts(power), Some(Odometer { energy: joules(hours * 3600), resolution: joules(3600) }))
     };
@@ -160,7 +172,7 @@ fn a_long_spike_is_taken_back_at_slow_polls_and_also_after_a_low_glitch() {
 }
 
 #[test]
-fn a_zero_leaves_no_value_that_waits_for_a_reading() {
+fn a_zero_drops_the_value_that_waits_for_confirmation() {
     assert!(!after(1.0, [1000, 1300, 9000, 0].map(xcc)).awaits_confirmation());
 }
 
@@ -176,7 +188,7 @@ fn a_young_counter_that_restarts_keeps_its_energy_and_one_that_spiked_does_not()
 }
 
 #[test]
-fn a_surprising_reading_is_not_billed_and_is_no_recent_power_until_it_is_confirmed() {
+fn a_surprising_reading_changes_neither_the_total_nor_the_power_until_it_is_confirmed() {
     let counter = [1000, 1150, 2050, 2950].map(xcc);
     let power = [150, 150, 900, 900].map(|power| Value::watts(watts(power)));
     for (values, confirmed) in [(counter, 1950), (power, 150 + 525 + 900)] {
@@ -211,7 +223,7 @@ fn a_coarse_counter_is_quick_again_after_four_quick_changes() {
 }
 
 #[test]
-fn a_reading_at_a_steps_start_keeps_earlier_energy_from_it_however_recent_the_last_one_is() {
+fn a_step_is_not_charged_for_energy_from_before_its_start_however_recent_the_last_reading_is() {
     let mut channel = after(1.0, [0, 200_000_000].map(rapl));
     let context = Context { limit: LIMIT, edges: &[at(1.04)], ..Context::default() };
     // The power has risen from 200 W to 700 W.
@@ -239,7 +251,7 @@ fn a_counter_that_stands_still_for_long_is_broken_and_is_estimated_whether_or_no
 }
 
 #[test]
-fn the_laps_of_a_counter_that_went_unread_are_estimated() {
+fn the_missed_wraps_of_an_unread_counter_are_estimated() {
     let mut channel = after(10.0, [1, 3_500_000_001].map(rapl));
     let events = record(&mut channel, rapl(703_500_000_001), 2010.0).unwrap();
     assert_eq!((total(&channel), events), (joules(703_500), vec![EventKind::Counter(CounterEvent::Lapped)]));
@@ -258,8 +270,8 @@ fn watts_are_integrated_and_impossible_or_unconfirmed_ones_dropped() {
         total(&after(period, readings.iter().map(|&power| Value::watts(watts(power)))))
     };
     assert_eq!(used(30.0, &[350, 350]), joules(10_500));
-    for lie in [65_000, 16_684, 44] {
-        assert_eq!(used(1.0, &[200, 300, lie, 300]), joules(250 + 600), "{lie}");
+    for wrong in [65_000, 16_684, 44] {
+        assert_eq!(used(1.0, &[200, 300, wrong, 300]), joules(250 + 600), "{wrong}");
     }
 }
 
@@ -267,9 +279,9 @@ proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn an_honest_counter_is_followed_exactly(start in 0..RAPL_RANGE, legs in vec((1..60u64, 1..2000u64), 1..60)) {
+    fn a_correct_counter_is_followed_exactly(start in 0..RAPL_RANGE, phases in vec((1..60u64, 1..2000u64), 1..60)) {
         let (mut channel, mut seconds, mut used) = (after(1.0, [rapl(start)]), 0, 0);
-        for (time, power) in legs {
+        for (time, power) in phases {
             (seconds, used) = (seconds + time, used + time * power);
             record(&mut channel, rapl(start + used * 1_000_000), seconds as f64).unwrap();
         }

@@ -3,17 +3,20 @@
 //!
 //! An error never quotes a value, which may be a password.
 
+mod line;
+
 use std::fmt;
 use std::io::{self, BufRead, Read};
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use line::{MOST_SETTINGS, append_unescaped, included_name, split_line};
+
 use crate::text::{BYTE_ORDER_MARK, Unusable, decode, foreign_format};
 
 // Each limit is far above what the largest cluster needs. Together they bound the time and the memory.
 const MOST_ERRORS: usize = 20;
-const MOST_SETTINGS: usize = 100_000;
 const MOST_INCLUDES: usize = 1000;
 const DEEPEST_INCLUDE: usize = 16;
 const MOST_BYTES: u64 = 64 << 20;
@@ -25,7 +28,6 @@ pub type Open<'a> = &'a dyn Fn(&Path) -> io::Result<Box<dyn BufRead + 'a>>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dialect<'a> {
     /// `cluster` replaces `%c` in the name of an included file, until a `ClusterName` is read.
-    #[cfg_attr(not(feature = "cli"), allow(dead_code))]
     Slurm { cluster: Option<&'a str> },
     /// Also accepts a byte order mark, and lines that end in CR. No part of a bad line is used.
     Sjoule,
@@ -54,6 +56,12 @@ pub struct Setting {
 impl Setting {
     pub fn is(&self, key: &str) -> bool {
         self.key.eq_ignore_ascii_case(key)
+    }
+
+    /// The items of a comma list, in lower case and without a plugin's kind: `select/linear` is `linear`.
+    pub fn items(&self) -> Vec<String> {
+        let items = self.value.split(',').filter_map(|item| item.rsplit('/').next());
+        items.map(|item| item.trim().to_ascii_lowercase()).filter(|item| !item.is_empty()).collect()
     }
 }
 
@@ -102,13 +110,18 @@ impl Conf {
         self.get(key).map(|setting| setting.value.as_str())
     }
 
+    /// Whether the comma list under `key` has `item`, which is given as `Setting::items` gives it.
+    pub fn lists(&self, key: &str, item: &str) -> bool {
+        self.get(key).is_some_and(|setting| setting.items().iter().any(|listed| listed == item))
+    }
+
     /// The settings, line by line.
     pub fn lines(&self) -> impl Iterator<Item = &[Setting]> {
         self.settings.chunk_by(|one, next| one.place == next.place)
     }
 }
 
-/// Whether to read on.
+/// `Break` stops the reading of all files.
 type Flow = ControlFlow<LineError>;
 
 fn stop(place: &Place, cause: &str, remedy: &str) -> Flow {
@@ -119,7 +132,7 @@ struct Parser<'a, 'b> {
     conf: Conf,
     dialect: Dialect<'a>,
     open: Open<'b>,
-    /// The file that is being read, after those that include it.
+    /// The chain of includes. The last is the file that is being read.
     open_files: Vec<Arc<Path>>,
     includes: usize,
     bytes_left: u64,
@@ -156,6 +169,7 @@ impl Parser<'_, '_> {
         flow
     }
 
+    /// Notes an error that only Slurm's files have.
     fn slurm_refuses(&mut self, place: &Place, cause: &str, remedy: &str) {
         if self.dialect != Dialect::Sjoule {
             self.conf.errors.push(LineError::Syntax(place.clone(), Unusable::new(cause, remedy)));
@@ -193,21 +207,14 @@ impl Parser<'_, '_> {
             None => self.add_settings(text, place),
         };
         self.conf.errors.extend(added.err().map(|why| LineError::Syntax(place.clone(), why)));
-        if self.conf.errors.len() >= MOST_ERRORS {
-            return stop(
-                place,
-                "too many lines are bad, so the rest was not read",
-                "check that this is the right file",
-            );
-        }
-        if self.conf.settings.len() > MOST_SETTINGS {
-            return stop(
-                place,
-                "there are too many settings, so the rest was not read",
-                "check that this is the right file",
-            );
-        }
-        Flow::Continue(())
+        let cause = if self.conf.errors.len() >= MOST_ERRORS {
+            "too many lines are bad, so the rest was not read"
+        } else if self.conf.settings.len() > MOST_SETTINGS {
+            "there are too many settings, so the rest was not read"
+        } else {
+            return Flow::Continue(());
+        };
+        stop(place, cause, "check that this is the right file")
     }
 
     /// The path of the file that the line at `place` includes as `name`.
@@ -241,7 +248,7 @@ impl Parser<'_, '_> {
         let parsed = split_line(line, &mut pairs);
         let is_node = pairs.first().is_some_and(|(key, _)| key.eq_ignore_ascii_case("NodeName"));
         let is_later_node = is_node && std::mem::replace(&mut self.has_nodes, true);
-        // Half of `EnergyMaxWatts=1 000` would be a valid setting.
+        // In our own file a bad line is dropped whole. Otherwise `EnergyMaxWatts=1 000` would set 1 W.
         if !is_later_node && (parsed.is_ok() || self.dialect != Dialect::Sjoule) {
             let setting = |(key, value): (&str, &str)| Setting {
                 key: key.into(),
@@ -254,86 +261,7 @@ impl Parser<'_, '_> {
     }
 }
 
-/// Puts the line's keys and values in `pairs`, up to its first error.
-fn split_line<'a>(line: &'a str, pairs: &mut Vec<(&'a str, &'a str)>) -> Result<(), Unusable> {
-    let mut rest = line.trim_ascii();
-    while !rest.is_empty() && pairs.len() <= MOST_SETTINGS {
-        let end =
-            rest.find(|c: char| !c.is_ascii_alphanumeric() && c != '_' && c != '.').unwrap_or(rest.len());
-        let (key, after_key) = rest.split_at(end);
-        let operator = after_key.trim_ascii_start();
-        let value = operator.strip_prefix(['+', '-', '*', '/']).unwrap_or(operator).strip_prefix('=');
-        let Some(value) = value.filter(|_| !key.is_empty()).map(str::trim_ascii_start) else {
-            return Err(not_a_setting(rest, pairs.is_empty()));
-        };
-        if value.is_empty() {
-            let key = if pairs.is_empty() { key } else { "the last key" };
-            return Err(Unusable::new(format!("{key} has no value"), "give it one, or remove it"));
-        }
-        let (value, after_value) = split_value(value);
-        pairs.push((key, value));
-        rest = after_value.trim_ascii_start();
-    }
-    Ok(())
-}
-
-fn not_a_setting(text: &str, is_first: bool) -> Unusable {
-    if text.split('=').next().is_some_and(|key| key.contains(['\u{a0}', '\u{200b}', '\u{feff}'])) {
-        Unusable::new("the line has an invisible character, such as a no-break space", "type it again")
-    } else if is_first && included_name(text).is_some() {
-        Unusable::new("Include is indented", "start the line with it")
-    } else if is_first {
-        Unusable::new("the line is not Key=Value", "correct it, or make it a comment with #")
-    } else {
-        Unusable::new("a value has a space in it", "remove the space, or put the value in double quotes")
-    }
-}
-
-/// The value at the start of `text`, and what follows it.
-fn split_value(text: &str) -> (&str, &str) {
-    let is_space = |c: char| c.is_ascii_whitespace();
-    let quoted = text.strip_prefix('"').and_then(|inside| inside.split_once('"'));
-    quoted
-        .filter(|(_, after)| after.is_empty() || after.starts_with(is_space))
-        .unwrap_or_else(|| text.split_once(is_space).unwrap_or((text, "")))
-}
-
-/// The file that `line` includes, if it is such a line.
-fn included_name(line: &str) -> Option<Result<&str, Unusable>> {
-    let (word, name) = line.split_once(|c: char| c.is_ascii_whitespace())?;
-    let name = name.trim_ascii();
-    word.eq_ignore_ascii_case("include").then(|| {
-        if name.is_empty() || name.contains(|c: char| c.is_ascii_whitespace() || c == '*' || c == '"') {
-            return Err(Unusable::new(
-                "Include takes one file, with no quotes or wildcards",
-                "write a line for each",
-            ));
-        }
-        Ok(name)
-    })
-}
-
-/// Appends `line` to `text`, without its comment and its escapes. True if the next line continues it.
-fn append_unescaped(line: &str, text: &mut String) -> bool {
-    let mut characters = line.chars();
-    while let Some(character) = characters.next() {
-        match character {
-            '#' => break,
-            '\\' if ends_here(characters.as_str()) => return true,
-            '\\' => text.extend(characters.next()),
-            _ => text.push(character),
-        }
-    }
-    false
-}
-
-/// Whether `rest`, which follows a backslash, is only blanks and perhaps a comment. `\#` is an escape.
-fn ends_here(rest: &str) -> bool {
-    let after_blanks = rest.trim_ascii_start();
-    after_blanks.is_empty() || (after_blanks.starts_with('#') && !rest.starts_with('#'))
-}
-
-#[cfg(test)]
+#[cfg(any(test, feature = "testing"))]
 impl Conf {
     /// Reads the first of `files`, each a path and its text.
     pub fn of_files(dialect: Dialect, files: &[(&str, &str)]) -> Self {
@@ -342,7 +270,7 @@ impl Conf {
                 files.iter().find(|(name, _)| Path::new(name) == path).ok_or(io::ErrorKind::NotFound)?;
             Ok(Box::new(text.as_bytes()) as Box<dyn BufRead>)
         };
-        Self::read(Path::new(files[0].0), dialect, &open).unwrap()
+        Self::read(Path::new(files[0].0), dialect, &open).expect("the first file is there")
     }
 }
 

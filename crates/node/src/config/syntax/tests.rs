@@ -2,13 +2,11 @@ use proptest::prelude::*;
 
 use super::*;
 
-const SLURM: Dialect = Dialect::Slurm { cluster: None };
-
 fn read(files: &[(&str, &str)]) -> Conf {
-    Conf::of_files(SLURM, files)
+    Conf::of_files(Dialect::Slurm { cluster: None }, files)
 }
 
-// Slurm 22.05 and 26.05 accept each of the first test's forms of line, and refuse the second's.
+// Slurm 22.05 and 26.05 accept each line of this test, and refuse each line of the next.
 #[test]
 fn what_slurm_accepts_is_read_as_slurm_reads_it() {
     for (text, value) in [
@@ -70,7 +68,7 @@ fn our_own_file_may_be_saved_by_any_editor_and_half_a_line_is_not_used() {
 }
 
 #[test]
-fn reading_stops_early_in_a_file_that_is_no_configuration() {
+fn reading_stops_early_in_a_file_that_is_not_a_configuration_file() {
     for (line, last) in [("not a setting\n", MOST_ERRORS), ("a=b\n", MOST_SETTINGS + 1)] {
         let conf = read(&[("a.conf", &line.repeat(1_000_000))]);
         assert!(
@@ -89,7 +87,7 @@ fn a_large_file_that_includes_itself_is_read_once_and_its_nodes_are_not_kept() {
 }
 
 proptest! {
-    #![proptest_config(crate::testing::seeded())]
+    #![proptest_config(sjoule_energy::testing::seeded())]
 
     #[test]
     fn no_error_quotes_a_password(before in "[ \t\"]{0,2}", after in "[ =\"#\\\\é]{0,3}") {

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use crate::energy::{Energy, Moment, Power};
+use sjoule_energy::{Energy, Moment, Power};
 
 /// No card draws this much.
 const CEILING: Power = Power::from_whole(5000);
@@ -15,16 +15,16 @@ const TICK: Duration = Duration::from_secs(1);
 const LAG: Duration = Duration::from_secs(10);
 /// How long the two are compared before each verdict. It must be longer than `LAG`.
 const COMPARISON: Duration = Duration::from_secs(15);
-/// Watts that are further apart say little about the energy between them.
+/// The watts of two readings that are further apart than this say little about the energy between them.
 const LONGEST_GAP: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Trust {
-    /// One interval in which it roughly agrees with the watts is enough.
+    /// It becomes trusted after one interval in which it roughly agrees with the watts.
     #[default]
     Untried,
     Trusted,
-    /// It has been wrong, and must agree closely for a whole comparison.
+    /// It has been wrong. To be trusted again, it must agree closely for a whole comparison.
     Doubted,
 }
 
@@ -41,7 +41,7 @@ pub enum Doubt {
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Point {
+struct Observation {
     at: Moment,
     counter: Energy,
     watts: Power,
@@ -49,8 +49,8 @@ struct Point {
 
 #[derive(Debug)]
 struct Comparison {
-    first: Point,
-    last: Point,
+    first: Observation,
+    last: Observation,
     /// When the counter was last seen to move.
     moved: Moment,
     /// The integral of the watts, and their range.
@@ -83,16 +83,16 @@ impl CounterCheck {
         }
     }
 
-    /// Takes in a pair of figures. Returns the reason if the counter has just become doubted.
+    /// Compares a new pair of figures with those before. Returns the reason if the counter has just become doubted.
     pub fn observe(&mut self, at: Moment, counter: Energy, watts: Power) -> Option<Doubt> {
-        let point = Point { at, counter, watts };
+        let observation = Observation { at, counter, watts };
         let Some(mut comparison) = self.comparison.take() else {
-            self.comparison = Some(Comparison::starting_at(point));
+            self.comparison = Some(Comparison::starting_at(observation));
             return None;
         };
         let (span, gain) = (at.since(comparison.last.at), counter - comparison.last.counter);
         let integral = (comparison.last.watts + watts).scaled(1, 2) * span;
-        let (step, is_gap) = (comparison.add(point, integral), span > LONGEST_GAP);
+        let (step, is_gap) = (comparison.add(observation, integral), span > LONGEST_GAP);
         let is_complete = !is_gap && at.since(comparison.first.at) >= COMPARISON;
         let doubt = step.err().or_else(|| comparison.disagreement().filter(|_| is_complete));
 
@@ -107,27 +107,35 @@ impl CounterCheck {
             _ => before,
         };
         let restarts = is_gap || is_complete || doubt.is_some();
-        self.comparison = Some(if restarts { Comparison::starting_at(point) } else { comparison });
+        self.comparison = Some(if restarts { Comparison::starting_at(observation) } else { comparison });
         doubt.filter(|_| self.trust == Trust::Doubted && before != Trust::Doubted)
     }
 }
 
 impl Comparison {
-    fn starting_at(point: Point) -> Self {
-        let Point { at, watts, .. } = point;
-        Self { first: point, last: point, moved: at, integral: Energy::ZERO, lowest: watts, highest: watts }
+    fn starting_at(observation: Observation) -> Self {
+        let Observation { at, watts, .. } = observation;
+        Self {
+            first: observation,
+            last: observation,
+            moved: at,
+            integral: Energy::ZERO,
+            lowest: watts,
+            highest: watts,
+        }
     }
 
-    /// Fails on a step that no working counter takes.
-    fn add(&mut self, point: Point, integral: Energy) -> Result<(), Doubt> {
-        let last = std::mem::replace(&mut self.last, point);
+    /// Fails if the counter has changed as no working counter does.
+    fn add(&mut self, observation: Observation, integral: Energy) -> Result<(), Doubt> {
+        let last = std::mem::replace(&mut self.last, observation);
         self.integral += integral;
-        (self.lowest, self.highest) = (self.lowest.min(point.watts), self.highest.max(point.watts));
-        match point.counter - last.counter {
+        (self.lowest, self.highest) =
+            (self.lowest.min(observation.watts), self.highest.max(observation.watts));
+        match observation.counter - last.counter {
             gain if gain < Energy::ZERO => return Err(Doubt::WentBack),
-            gain if gain > CEILING * (point.at.since(last.at) + TICK) => return Err(Doubt::Jumped),
-            gain if gain > Energy::ZERO => self.moved = point.at,
-            _ if point.at.since(self.moved) > TICK => return Err(Doubt::StandsStill),
+            gain if gain > CEILING * (observation.at.since(last.at) + TICK) => return Err(Doubt::Jumped),
+            gain if gain > Energy::ZERO => self.moved = observation.at,
+            _ if observation.at.since(self.moved) > TICK => return Err(Doubt::StandsStill),
             _ => {}
         }
         Ok(())
@@ -137,7 +145,7 @@ impl Comparison {
         self.last.counter - self.first.counter
     }
 
-    /// A difference that late watts cannot explain.
+    /// Reports a difference that is too large to come from the lag of the watts.
     fn disagreement(&self) -> Option<Doubt> {
         let (gain, span) = (self.gain(), self.last.at.since(self.first.at));
         let allowed = gain.max(self.integral).scaled(1, 4) + (self.highest - self.lowest) * LAG;
@@ -158,9 +166,9 @@ fn is_within(gain: Energy, expected: Energy, percent: i64) -> bool {
 mod tests {
     use proptest::collection::vec;
     use proptest::prelude::*;
+    use sjoule_energy::testing::{at, joules, seeded, watts};
 
     use super::*;
-    use crate::testing::{at, joules, seeded, watts};
 
     /// The trust after each second and the doubts, where `counter` turns true joules into those shown.
     /// The watts are the mean of the last `window` seconds of `load`.

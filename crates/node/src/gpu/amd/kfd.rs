@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use crate::energy::GpuDevice;
+use sjoule_energy::GpuDevice;
+
 use crate::gpu::card::render_node_of;
 use crate::gpu::process_list::Pids;
 use crate::gpu::{ProcessList, pci};
@@ -29,7 +30,7 @@ pub fn partitions(root: &Path) -> Vec<Partition> {
             properties.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
         };
         let render_node = GpuDevice(property("drm_render_minor")?.try_into().ok()?);
-        // The location is the bus, the device and the function. A partition has its number in place of the last.
+        // The location is the bus, the device and the function. For a partition, the function is its number.
         let address = property("domain").zip(property("location_id")).map(|(domain, location)| {
             format!("{domain:04x}:{:02x}:{:02x}.0", location >> 8 & 0xFF, location >> 3 & 0x1F)
         });
@@ -39,7 +40,7 @@ pub fn partitions(root: &Path) -> Vec<Partition> {
     sysfs::names(&nodes).into_iter().filter_map(|node| partition(nodes.join(node))).collect()
 }
 
-/// A process is on the GPUs on which it has a queue. It opens all that it may, whether it uses them or not.
+/// A process uses the GPUs on which it has a queue. Its open files do not tell, because it opens every GPU that it may.
 pub fn processes(root: &Path) -> ProcessList {
     let (root, mut gpus) = (root.to_owned(), BTreeMap::new());
     ProcessList::new(move || {

@@ -3,7 +3,7 @@
 //! The layouts are those of `gpu_metrics_v1_N` in the kernel's `kgd_pp_interface.h`. Format 1 is for
 //! cards and the MI300A. Formats 2 and 3 are for other APUs, and have no counter.
 
-use crate::energy::Energy;
+use sjoule_energy::Energy;
 
 const HEADER: usize = 4;
 
@@ -22,7 +22,7 @@ pub fn energy(file: &[u8]) -> Option<Energy> {
         9 => tagged_energy(table),
         _ => None,
     };
-    // The driver fills what it lacks with ones, and the second die of an MI250 gives 0. The unit is 2⁻¹⁶ J.
+    // The driver sets all bits of a field that it lacks, and the second die of an MI250 gives 0. The unit is 2⁻¹⁶ J.
     let micro = (u128::from(raw.filter(|raw| ![0, u64::MAX].contains(raw))?) * 1_000_000) >> 16;
     Some(Energy::from_micro(i64::try_from(micro).ok()? as u64))
 }
@@ -50,10 +50,10 @@ fn u64_at(table: &[u8], offset: usize) -> Option<u64> {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use sjoule_energy::testing::{joules, seeded};
 
     use super::*;
     use crate::gpu::fixture::metrics_table;
-    use crate::testing::{joules, seeded};
 
     #[test]
     fn each_revision_has_the_counter_at_its_own_offset() {

@@ -18,12 +18,12 @@ const MI100: [u32; 3] = [0x7388, 0x738C, 0x738E];
 const MI250: [u32; 2] = [0x7408, 0x740C];
 const MI300A: u32 = 0x74A0;
 
-/// Also those that the driver has not brought up yet, and APUs.
+/// All of AMD's GPUs, with APUs and those that the driver has not brought up yet.
 pub fn cards(root: &Path) -> Vec<Card> {
     Card::list(root, pci::AMD, &["amdgpu"], "amdgpu")
 }
 
-/// The GPUs that have a figure of their own, each as its dies. The dies of an MI250 follow each other on the bus.
+/// The boards that have a meter, each as a list of its dies. The dies of an MI250 follow each other on the bus.
 pub fn boards(root: &Path) -> Vec<Vec<Card>> {
     let cards = cards(root).into_iter().filter(|card| !is_apu(card));
     let (mut dies, single): (Vec<_>, Vec<_>) =

@@ -7,15 +7,15 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 use parking_lot::Mutex;
+use sjoule_energy::{Energy, Fault, Power, Value};
 
 use super::counter_check::{CounterCheck, Doubt, Trust};
 use super::{MI100, metrics};
-use crate::energy::{Energy, Fault, Power, Value};
 use crate::gpu::Card;
 use crate::os;
-use crate::sysfs::{self, Attribute};
+use crate::sysfs::{Attribute, OptionalAttribute};
 
-/// A new counter is tried over this long, so that a good one is used from the first reading.
+/// A new counter is tested for this long, so that a good one is used from the first reading.
 const FIRST_TRIAL: Duration = Duration::from_millis(30);
 
 /// A mean, then the present value. Either may be missing, or exist and fail.
@@ -23,16 +23,18 @@ const POWER_FILES: [&str; 2] = ["power1_average", "power1_input"];
 /// Only some of AMD's own releases of the driver have it.
 const ENERGY_FILE: &str = "energy1_input";
 
-/// By each GPU's folder. What is known of a counter outlasts its meter, which is dropped between jobs.
+/// By each GPU's folder. They are static because a GPU's meter is dropped between jobs.
 static CHECKS: Mutex<BTreeMap<PathBuf, Arc<Mutex<CounterCheck>>>> = Mutex::new(BTreeMap::new());
 
 pub struct Sensor {
     card: Card,
-    power: [Attribute; 2],
-    energy: Attribute,
-    metrics: Option<Attribute>,
+    power: [OptionalAttribute; 2],
+    energy: OptionalAttribute,
+    metrics: Option<OptionalAttribute>,
+    runtime_status: Attribute,
+    busy_percent: OptionalAttribute,
     check: Arc<Mutex<CounterCheck>>,
-    /// Why the counter was given up, until someone takes it.
+    /// Why the counter is no longer used. `take_warning` clears it.
     doubt: Option<Doubt>,
 }
 
@@ -40,9 +42,11 @@ impl Sensor {
     pub fn new(card: Card) -> Self {
         let is_reliable = card.model().is_none_or(|model| !MI100.contains(&model));
         Self {
-            power: POWER_FILES.map(|file| Attribute::new(card.chip_file(file))),
-            energy: Attribute::new(card.chip_file(ENERGY_FILE)),
-            metrics: is_reliable.then(|| Attribute::new(card.device.join("gpu_metrics"))),
+            power: POWER_FILES.map(|file| OptionalAttribute::new(card.chip_file(file))),
+            energy: OptionalAttribute::new(card.chip_file(ENERGY_FILE)),
+            metrics: is_reliable.then(|| OptionalAttribute::new(card.device.join("gpu_metrics"))),
+            runtime_status: Attribute::new(card.device.join("power/runtime_status")),
+            busy_percent: OptionalAttribute::new(card.device.join("gpu_busy_percent")),
             check: CHECKS.lock().entry(card.device.clone()).or_default().clone(),
             doubt: None,
             card,
@@ -83,18 +87,19 @@ impl Sensor {
 
     /// `None` while the GPU sleeps. Older kernels would wake it for the read, and newer ones refuse.
     pub fn watts(&mut self) -> Result<Option<Power>, Fault> {
-        let suspended = self.card.is_suspended();
-        if suspended == Some(true) {
+        if is_suspended(&mut self.runtime_status) == Some(true) {
             return Ok(None);
         }
         let (mut is_zero, mut faults) = (false, Vec::new());
-        for file in &mut self.power {
+        for file in self.power.iter_mut().filter_map(OptionalAttribute::get) {
             match file.number() {
                 Ok(0) => is_zero = true,
                 Ok(micro) => return Ok(Some(Power::from_micro(micro))),
                 Err(fault) => match file.last_error() {
                     // A GPU that is awake gives the same errors while it is being reset.
-                    Some(Errno::EPERM | Errno::EBUSY) if self.card.is_suspended() != Some(false) => {
+                    Some(Errno::EPERM | Errno::EBUSY)
+                        if is_suspended(&mut self.runtime_status) != Some(false) =>
+                    {
                         return Ok(None);
                     }
                     Some(Errno::ENOENT | Errno::EOPNOTSUPP | Errno::ENODATA) => {}
@@ -116,18 +121,21 @@ impl Sensor {
     pub fn counter(&mut self) -> Option<Energy> {
         // The counter is near the start of every layout.
         let mut table = [0; 512];
-        let in_table = self.metrics.as_mut().and_then(|file| metrics::energy(file.bytes(&mut table).ok()?));
+        let in_table =
+            self.metrics.as_mut().and_then(|file| metrics::energy(file.get()?.bytes(&mut table).ok()?));
         in_table.or_else(|| self.hwmon_counter())
     }
 
-    /// Whether `card` computes. One that sleeps is not woken to ask.
-    pub fn is_busy(card: &Card) -> Option<bool> {
-        let busy = || Some(sysfs::number(card.device.join("gpu_busy_percent"))? > 0);
-        if card.is_suspended() == Some(true) { Some(false) } else { busy() }
+    /// Whether the GPU computes. One that sleeps is not woken to ask.
+    pub fn is_busy(&mut self) -> Option<bool> {
+        if is_suspended(&mut self.runtime_status) == Some(true) {
+            return Some(false);
+        }
+        Some(self.busy_percent.get()?.number().ok()? > 0)
     }
 
     fn hwmon_counter(&mut self) -> Option<Energy> {
-        self.energy.number().ok().filter(|&micro| micro > 0).map(Energy::from_micro)
+        self.energy.get()?.number().ok().filter(|&micro| micro > 0).map(Energy::from_micro)
     }
 
     fn observe(&mut self, check: &mut CounterCheck, watts: Power) -> Option<Energy> {
@@ -135,4 +143,9 @@ impl Sensor {
         self.doubt = check.observe(os::now(), counter, watts).or(self.doubt);
         Some(counter)
     }
+}
+
+/// Whether the kernel has put the GPU to sleep, because nothing uses it. `None` if it does not say.
+fn is_suspended(runtime_status: &mut Attribute) -> Option<bool> {
+    Some(matches!(runtime_status.bytes(&mut [0; 16]).ok()?.trim_ascii(), b"suspended" | b"suspending"))
 }

@@ -1,4 +1,4 @@
-//! Takes the child out of the cgroup of slurmd's service, where it would keep that service from starting again.
+//! Takes the child out of the cgroup of slurmd's service, where it could block a restart of that service.
 //!
 //! From 25.11.3, slurmd moves into a cgroup below its service's, and enables controllers for it. No process can
 //! enter the service's own cgroup after that. systemd makes it anew for a restart, but only if it is empty, and

@@ -1,53 +1,54 @@
-//! The NVML children of this process, from their start until they are reaped, and the calls that they owe.
+//! The NVML children of this process, from their start until they are reaped, and their unanswered calls.
 //!
 //! A child with a thread stuck in the driver cannot exit. It stays in this list with its call, so that no
 //! later child asks the same GPU and gets stuck too. A child that answers nothing at all is killed and replaced.
 
-use std::io::{BufRead, BufReader, ErrorKind};
+use std::collections::BTreeMap;
+use std::io;
 use std::net::Shutdown;
-use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::process::ExitStatus;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use borsh::BorshDeserialize;
-use nix::sys::socket::{MsgFlags, send};
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::protocol::{Answer, Failure, Request, SEE_DMESG, Subject};
-use super::{START_TIMEOUT, spawn};
+use super::protocol::{Answer, Failure, Request, SEE_DMESG, START_TIMEOUT, Subject};
+use super::{sockets, spawn};
 use crate::os;
 
-/// A child can also hang while it closes the driver, with no call out. This bounds those.
+/// A child can also hang with no call unanswered, while it closes the driver. This limits the number of those.
 const MOST_CHILDREN: usize = 16;
-/// The sampler asks each GPU several times in this time, so one stuck GPU cannot pass for a silent child.
+/// The sampler asks each GPU several times in this time, so one stuck GPU does not look like a silent child.
 const LONGEST_SILENCE: Duration = Duration::from_secs(5);
-const CHECK_SILENCE_EVERY: Duration = Duration::from_secs(1);
 
 static CHILDREN: Mutex<Vec<Child>> = Mutex::new(Vec::new());
-/// Notified when a call or a child leaves the list.
+/// Notified when a call returns, or a child leaves the list.
 static CHANGED: Condvar = Condvar::new();
 
 struct Child {
     id: u64,
-    socket: Arc<UnixStream>,
-    calls: Vec<Call>,
+    /// Carries only new sockets to the child. The child exits when it closes.
+    control: Arc<UnixStream>,
+    sockets: BTreeMap<Subject, Arc<UnixStream>>,
+    unanswered: BTreeMap<Subject, Call>,
     has_answered: bool,
     /// When it counts as silent, unless it answers any call before.
     silent_at: Option<Instant>,
     /// It gets no more calls, though it may not be able to exit.
     is_ended: bool,
+    /// Set when it has been reaped.
+    why_it_ended: Arc<OnceLock<Failure>>,
 }
 
-struct Call {
-    subject: Subject,
-    deadline: Instant,
-    caller: mpsc::Sender<Answer>,
+enum Call {
+    /// The caller waits until this deadline.
+    Awaited(Instant),
+    Abandoned,
 }
 
-/// The right to one child, which is started when it is needed. Dropping this ends it, and does not block.
+/// Owns one child, which is started when it is needed. Dropping this ends the child, and does not block.
 #[derive(Default)]
 pub struct Handle {
     /// The id of the latest child, or 0. It changes only under the lock of `CHILDREN`.
@@ -60,64 +61,115 @@ impl Handle {
         self.child.load(Ordering::Relaxed)
     }
 
-    pub fn call(&self, subject: Subject, request: Request, timeout: Duration) -> Answer {
+    /// Whether the running child has had a call about `subject`.
+    pub fn has_asked(&self, subject: Subject) -> bool {
+        CHILDREN.lock().iter().any(|child| self.runs(child) && child.sockets.contains_key(&subject))
+    }
+
+    fn runs(&self, child: &Child) -> bool {
+        child.id == self.generation() && !child.is_ended
+    }
+
+    pub fn call(&self, subject: Subject, request: &Request, timeout: Duration) -> Answer {
         let deadline = Instant::now() + timeout;
         let stuck = || {
             let who = if subject.is_some() { "the GPU" } else { "the NVIDIA driver" };
             Failure::new(format!("{who} gave no answer in {timeout:?}"), Some(SEE_DMESG))
         };
-        let message = borsh::to_vec(&(subject, request)).map_err(cannot_start)?;
-
         let mut children = CHILDREN.lock();
-        while let Some(earlier) = deadline_of(&children, subject) {
-            if earlier.min(deadline) <= Instant::now() {
-                return Err(stuck());
-            }
-            CHANGED.wait_until(&mut children, earlier.min(deadline));
+        if !wait_for_earlier_call(&mut children, subject, deadline) {
+            return Err(stuck());
         }
-        let child = match children.iter().position(|child| child.id == self.generation() && !child.is_ended) {
+        let child = match children.iter().position(|child| self.runs(child)) {
             Some(running) => &mut children[running],
             None => start(&mut children)?,
         };
-        self.child.store(child.id, Ordering::Relaxed);
-        let (caller, answers) = mpsc::channel();
-        child.calls.push(Call { subject, deadline, caller });
-        let patience = if child.has_answered { LONGEST_SILENCE } else { START_TIMEOUT };
-        child.silent_at = child.silent_at.max(Some(deadline.max(Instant::now() + patience)));
-        let flags = MsgFlags::MSG_NOSIGNAL | MsgFlags::MSG_DONTWAIT;
-        if send(child.socket.as_raw_fd(), &message, flags) != Ok(message.len()) {
-            child.end();
+        let (id, why_it_ended) = (child.id, child.why_it_ended.clone());
+        self.child.store(id, Ordering::Relaxed);
+        let socket = child.begin_call(subject, deadline).map_err(cannot_start)?;
+        let outcome = MutexGuard::unlocked(&mut children, || {
+            sockets::send(&socket, request)?;
+            sockets::receive_by(&socket, deadline)
+        });
+        children
+            .iter_mut()
+            .filter(|child| child.id == id)
+            .for_each(|child| child.end_call(subject, &outcome));
+        CHANGED.notify_all();
+        if outcome.is_err() {
+            CHANGED.wait_while_until(&mut children, |_| why_it_ended.get().is_none(), deadline);
         }
-        drop(children);
-        answers.recv_timeout(deadline.saturating_duration_since(Instant::now())).map_err(|_| stuck())?
+        outcome.ok().flatten().unwrap_or_else(|| Err(why_it_ended.get().cloned().unwrap_or_else(stuck)))
     }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        CHILDREN.lock().iter_mut().filter(|child| child.id == self.generation()).for_each(Child::end);
+        CHILDREN.lock().iter_mut().filter(|child| self.runs(child)).for_each(Child::end);
     }
 }
 
 impl Child {
-    /// Wakes its supervisor, which does the rest.
+    /// Returns the socket for the call.
+    fn begin_call(&mut self, subject: Subject, deadline: Instant) -> io::Result<Arc<UnixStream>> {
+        let socket = match self.sockets.get(&subject) {
+            Some(socket) => socket.clone(),
+            None => Arc::new(sockets::connect(&self.control, subject)?),
+        };
+        self.sockets.insert(subject, socket.clone());
+        self.unanswered.insert(subject, Call::Awaited(deadline));
+        let patience = if self.has_answered { LONGEST_SILENCE } else { START_TIMEOUT };
+        self.silent_at = self.silent_at.max(Some(deadline.max(Instant::now() + patience)));
+        Ok(socket)
+    }
+
+    fn end_call(&mut self, subject: Subject, outcome: &io::Result<Option<Answer>>) {
+        match outcome {
+            Ok(Some(_)) => {
+                self.unanswered.remove(&subject);
+                (self.has_answered, self.silent_at) = (true, None);
+            }
+            Ok(None) => _ = self.unanswered.insert(subject, Call::Abandoned),
+            // The call stays unanswered until the child has been reaped.
+            Err(_) => self.end(),
+        }
+    }
+
+    /// Discards the answers that have come since their callers gave up. Those GPUs can be asked again.
+    fn discard_late_answers(&mut self) {
+        let abandoned = self.unanswered.iter().filter(|(_, call)| matches!(call, Call::Abandoned));
+        for subject in abandoned.map(|(&subject, _)| subject).collect::<Vec<_>>() {
+            self.end_call(subject, &sockets::receive_by(&self.sockets[&subject], Instant::now()));
+        }
+    }
+
+    /// Wakes its callers, and its supervisor, which kills and reaps it.
     fn end(&mut self) {
         self.is_ended = true;
-        let _ = self.socket.shutdown(Shutdown::Both);
+        self.sockets.values().chain([&self.control]).for_each(|socket| _ = socket.shutdown(Shutdown::Both));
     }
 }
 
-/// Ends every child, and gives them `time` to go. After that the driver is free, unless it is stuck.
+/// Ends every child, and gives them `time` to exit. After that the driver is free, unless it is stuck.
 pub fn end_all(time: Duration) {
     let mut children = CHILDREN.lock();
     children.iter_mut().for_each(Child::end);
     CHANGED.wait_while_for(&mut children, |children| !children.is_empty(), time);
 }
 
-/// The deadline of the call that is out about `subject`, if there is one.
-fn deadline_of(children: &[Child], subject: Subject) -> Option<Instant> {
-    let mut calls = children.iter().flat_map(|child| &child.calls);
-    calls.find(|call| call.subject == subject).map(|call| call.deadline)
+/// False if any child still has an unanswered call about `subject`, at that call's deadline or at this one.
+fn wait_for_earlier_call(children: &mut MutexGuard<Vec<Child>>, subject: Subject, deadline: Instant) -> bool {
+    children.iter_mut().for_each(Child::discard_late_answers);
+    loop {
+        let until = match children.iter().find_map(|child| child.unanswered.get(&subject)) {
+            None => return true,
+            Some(Call::Abandoned) => return false,
+            Some(Call::Awaited(earlier)) => deadline.min(*earlier),
+        };
+        if CHANGED.wait_until(children, until).timed_out() {
+            return false;
+        }
+    }
 }
 
 fn start(children: &mut Vec<Child>) -> Result<&mut Child, Failure> {
@@ -128,70 +180,54 @@ fn start(children: &mut Vec<Child>) -> Result<&mut Child, Failure> {
         return Err(Failure::new(cause, Some("look for Xid lines in `dmesg`, and reboot")));
     }
     let (ours, theirs) = UnixStream::pair().map_err(cannot_start)?;
-    ours.set_read_timeout(Some(CHECK_SILENCE_EVERY)).map_err(cannot_start)?;
-    let (id, socket) = (NEXT_ID.fetch_add(1, Ordering::Relaxed), Arc::new(ours));
-    let replies = socket.clone();
+    let child = Child {
+        id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+        control: Arc::new(ours),
+        sockets: BTreeMap::new(),
+        unanswered: BTreeMap::new(),
+        has_answered: false,
+        silent_at: None,
+        is_ended: false,
+        why_it_ended: Arc::default(),
+    };
+    let (id, control, why_it_ended) = (child.id, child.control.clone(), child.why_it_ended.clone());
     os::spawn("nvml", move || {
-        let end = os::catch_panic(|| supervise(id, &replies, theirs)).unwrap_or_else(cannot_start);
+        let why = os::catch_panic(|| supervise(id, &control, theirs)).unwrap_or_else(cannot_start);
         let mut children = CHILDREN.lock();
-        for call in children.iter().filter(|child| child.id == id).flat_map(|child| &child.calls) {
-            let _ = call.caller.send(Err(end.clone()));
-        }
+        let _ = why_it_ended.set(why);
+        children.iter_mut().filter(|child| child.id == id).for_each(Child::end);
         children.retain(|child| child.id != id);
         CHANGED.notify_all();
     })
     .map_err(cannot_start)?;
-    children.push(Child {
-        id,
-        socket,
-        calls: Vec::new(),
-        has_answered: false,
-        silent_at: None,
-        is_ended: false,
-    });
+    children.push(child);
     Ok(&mut children[count])
 }
 
-/// Starts a child, passes on its answers, and reaps it. Returns what to tell the calls that it never answered.
+/// Starts a child, waits until it exits or falls silent, and reaps it. Returns why it ended.
 ///
-/// This thread lives as long as the child, so the child dies with it only when the whole process does.
-fn supervise(id: u64, socket: &UnixStream, theirs: UnixStream) -> Failure {
+/// The kernel kills a child when the thread that started it ends, so this thread lives as long as the child.
+fn supervise(id: u64, control: &UnixStream, theirs: UnixStream) -> Failure {
     let mut process = match spawn::child(theirs) {
         Ok(process) => process,
         Err(error) => return cannot_start(error),
     };
-    let mut replies = BufReader::new(socket);
-    while let Some((subject, answer)) = next_reply(id, &mut replies) {
-        let mut children = CHILDREN.lock();
-        let Some(child) = children.iter_mut().find(|child| child.id == id) else { break };
-        if let Some(index) = child.calls.iter().position(|call| call.subject == subject) {
-            // The caller has gone if the answer is late.
-            let _ = child.calls.swap_remove(index).caller.send(answer);
-            CHANGED.notify_all();
-        }
-        (child.has_answered, child.silent_at) = (true, None);
-    }
+    // The child writes nothing to this socket, so it is readable only once either end has closed it.
+    while next_check(id).is_some_and(|time| matches!(sockets::is_readable_by(control, time), Ok(false))) {}
     CHILDREN.lock().iter_mut().filter(|child| child.id == id).for_each(Child::end);
-    // If the host has reaped the child, its process id may be another's by now.
+    // If the host has reaped the child, another process may have its id by now.
     if matches!(process.try_wait(), Ok(None)) {
         let _ = process.kill();
     }
     explain_end(process.wait().ok())
 }
 
-/// `None` if the child has gone, or is silent: it may be stopped, or deadlocked in NVML.
-fn next_reply(id: u64, replies: &mut BufReader<&UnixStream>) -> Option<(Subject, Answer)> {
-    while replies
-        .fill_buf()
-        .is_err_and(|error| matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted))
-    {
-        let mut children = CHILDREN.lock();
-        let child = children.iter_mut().find(|child| child.id == id)?;
-        if child.silent_at.is_some_and(|at| at <= Instant::now()) {
-            child.end();
-        }
-    }
-    BorshDeserialize::deserialize_reader(replies).ok()
+/// When the child can next count as silent. `None` if it is silent now: it may be stopped, or deadlocked in NVML.
+fn next_check(id: u64) -> Option<Instant> {
+    let (mut children, now) = (CHILDREN.lock(), Instant::now());
+    let child = children.iter_mut().find(|child| child.id == id)?;
+    child.discard_late_answers();
+    child.silent_at.into_iter().chain([now + LONGEST_SILENCE]).min().filter(|&time| time > now)
 }
 
 fn explain_end(status: Option<ExitStatus>) -> Failure {

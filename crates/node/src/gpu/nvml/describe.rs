@@ -6,10 +6,10 @@ use nvml_wrapper::enum_wrappers::device::{
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::struct_wrappers::device::PciInfo;
 use nvml_wrapper::{Device, Nvml, cuda_driver_version_major, cuda_driver_version_minor};
+use sjoule_energy::Fault;
 
 use super::processes;
 use super::protocol::{Driver, Failure};
-use crate::energy::Fault;
 use crate::gpu::Description;
 
 /// Touches no GPU.
@@ -23,7 +23,7 @@ pub fn driver(library: &Nvml) -> Result<Driver, NvmlError> {
     })
 }
 
-/// Only what tells the GPU from the others.
+/// Only the GPU's name, UUID and addresses.
 pub fn identity(library: &Nvml, index: u32) -> Result<Description, NvmlError> {
     let device = library.device_by_index(index)?;
     Ok(Description {
@@ -73,7 +73,7 @@ fn describe_use(device: &Device, gpu: &mut Description) -> Result<(), NvmlError>
     gpu.memory_clock_mhz = reported(device.clock_info(Clock::Memory))?;
     gpu.ecc_uncorrected_errors =
         reported(device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile))?;
-    // No GPU runs on nothing: the driver says 0 when it was asked too soon after someone else.
+    // The driver gives 0 W when it is asked too soon after another program has asked.
     gpu.power_watts = reported(device.power_usage())?.filter(|&milliwatts| milliwatts > 0).map(watts);
     gpu.power_limit_watts = reported(device.enforced_power_limit())?.map(watts);
     gpu.energy_joules = reported(device.total_energy_consumption())?.map(|millijoules| millijoules / 1000);
@@ -93,7 +93,7 @@ pub fn peers(library: &Nvml, index: u32, others: &[u32]) -> Result<Vec<u32>, Nvm
     Ok(peers)
 }
 
-/// Tells a figure that this GPU, driver or user cannot have from a GPU that is failing.
+/// `None` for a figure that this GPU, driver or user cannot have. An error means that the GPU is failing.
 fn reported<T>(answer: Result<T, NvmlError>) -> Result<Option<T>, NvmlError> {
     match answer {
         Ok(value) => Ok(Some(value)),

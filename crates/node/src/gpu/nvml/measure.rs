@@ -23,7 +23,7 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    /// The UUID is read each time, because an index can pass to another GPU. Looking a GPU up by its UUID
+    /// The UUID is read each time, because an index can come to mean another GPU. Looking a GPU up by its UUID
     /// would touch the others.
     pub fn measure(&mut self, library: &Nvml, index: u32, options: Options) -> Result<Measurement, Failure> {
         let device = library.device_by_index(index)?;

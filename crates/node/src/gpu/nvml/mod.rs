@@ -11,6 +11,7 @@ mod orphans;
 mod processes;
 mod protocol;
 mod server;
+mod sockets;
 mod spawn;
 
 use std::path::Path;
@@ -20,13 +21,10 @@ use borsh::BorshDeserialize;
 pub use children::end_all as end_children;
 pub use orphans::reap_inherited as reap_inherited_children;
 use protocol::{Driver, Request, Subject};
-pub use protocol::{Figure, Measurement, Options};
+pub use protocol::{Figure, Measurement, Options, START_TIMEOUT};
+use sjoule_energy::Fault;
 
-use crate::energy::Fault;
-
-/// Without persistence mode NVML takes seconds for each GPU to start. If it were ended after
-/// `EnergyIPMITimeout`, it might never finish.
-pub const START_TIMEOUT: Duration = Duration::from_secs(120);
+use super::Description;
 
 /// Whether the folder `dev` holds any of the driver's device files. Without them, NVML is not to be loaded.
 pub fn has_device_files(dev: &Path) -> bool {
@@ -62,36 +60,34 @@ impl Nvml {
         self.call(Some(gpu), Request::Measure(options), timeout)
     }
 
-    fn call<T: BorshDeserialize>(
-        &self,
-        subject: Subject,
-        request: Request,
-        timeout: Duration,
-    ) -> Result<T, Fault> {
-        if let Some(pid) = orphans::stuck_on(subject) {
-            let cause = format!("an earlier call is still stuck in the NVIDIA driver, in process {pid}");
-            return Err(Fault::failing(cause).with_remedy(protocol::SEE_DMESG));
-        }
-        borsh::from_slice(&self.0.call(subject, request, timeout)?)
-            .map_err(|error| Fault::failing(format!("the NVML process gave a damaged answer: {error}")))
-    }
-}
-
-#[cfg(feature = "cli")]
-impl Nvml {
-    /// Only what tells a GPU from the others.
-    pub fn identify(&self, gpu: u32, timeout: Duration) -> Result<super::Description, Fault> {
+    /// Only the GPU's name, UUID and addresses.
+    pub fn identify(&self, gpu: u32, timeout: Duration) -> Result<Description, Fault> {
         self.call(Some(gpu), Request::Identify, timeout)
     }
 
-    /// All but its peers.
-    pub fn describe(&self, gpu: u32, timeout: Duration) -> Result<super::Description, Fault> {
+    /// The whole description, except for the GPU's peers.
+    pub fn describe(&self, gpu: u32, timeout: Duration) -> Result<Description, Fault> {
         self.call(Some(gpu), Request::Describe, timeout)
     }
 
     /// The GPUs among `others` whose memory `gpu` can read directly.
     pub fn peers(&self, gpu: u32, others: &[u32], timeout: Duration) -> Result<Vec<u32>, Fault> {
         self.call(Some(gpu), Request::Peers(others.into()), timeout)
+    }
+
+    fn call<T: BorshDeserialize>(
+        &self,
+        subject: Subject,
+        request: Request,
+        timeout: Duration,
+    ) -> Result<T, Fault> {
+        // The search reads /proc, so it is made only before a child first touches the GPU.
+        if let Some(pid) = (!self.0.has_asked(subject)).then(|| orphans::stuck_on(subject)).flatten() {
+            let cause = format!("an earlier call is still stuck in the NVIDIA driver, in process {pid}");
+            return Err(Fault::failing(cause).with_remedy(protocol::SEE_DMESG));
+        }
+        borsh::from_slice(&self.0.call(subject, &request, timeout)?)
+            .map_err(|error| Fault::failing(format!("the NVML process gave a damaged answer: {error}")))
     }
 }
 

@@ -14,13 +14,13 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{Pid, getuid};
 use parking_lot::Mutex;
 
-use super::protocol::Subject;
-use super::{has_device_files, spawn};
+use super::has_device_files;
+use super::protocol::{PROCESS_NAME, Subject};
 use crate::{os, sysfs};
 
-/// A child that was killed in an ordinary call has gone after this many looks.
-const LOOKS: u32 = 20;
-const BETWEEN_LOOKS: Duration = Duration::from_millis(50);
+/// A child that was killed during a call that is not stuck has exited after this many checks.
+const CHECKS: u32 = 20;
+const BETWEEN_CHECKS: Duration = Duration::from_millis(50);
 
 /// The folders in /proc of the children that existed before our first. Searching again would be slow.
 static EARLIER: LazyLock<Mutex<Vec<PathBuf>>> = LazyLock::new(|| {
@@ -51,8 +51,8 @@ fn reap(pid: Pid) {
     }
 }
 
-/// At most the 15 bytes that the kernel keeps. It includes which /dev this is, since a container numbers
-/// its GPUs in its own way.
+/// The name of a child's thread during a call, in at most the 15 bytes that the kernel keeps. It also identifies
+/// this /dev, because a container numbers its GPUs in its own way.
 pub fn thread_name(subject: Subject) -> String {
     let dev = fs::metadata("/dev").map_or(0, |dev| (dev.dev() << 16 ^ dev.ino()) as u32);
     subject.map_or_else(|| format!("driver@{dev:x}"), |index| format!("gpu{index}@{dev:x}"))
@@ -60,23 +60,23 @@ pub fn thread_name(subject: Subject) -> String {
 
 /// The process id of an earlier child that is stuck in a call about `subject`.
 pub fn stuck_on(subject: Subject) -> Option<String> {
-    let look = || {
+    let check = || {
         let mut earlier = EARLIER.lock();
         earlier.retain(|process| is_child(process));
         Some(earlier.iter().find(|process| is_stuck(process, subject))?.file_name()?.to_str()?.to_owned())
     };
-    for _ in 1..LOOKS {
-        look()?;
-        std::thread::sleep(BETWEEN_LOOKS);
+    for _ in 1..CHECKS {
+        check()?;
+        std::thread::sleep(BETWEEN_CHECKS);
     }
-    look()
+    check()
 }
 
 fn is_child(process: &Path) -> bool {
-    sysfs::text(process.join("comm")).is_some_and(|name| name.as_bytes() == spawn::NAME.to_bytes())
+    sysfs::text(process.join("comm")).is_some_and(|name| name.as_bytes() == PROCESS_NAME.to_bytes())
 }
 
-/// Any user can give a process these names, so only our own user's count.
+/// Any user can give a process these names, so only our own user's processes count.
 fn is_stuck(process: &Path, subject: Subject) -> bool {
     let status = sysfs::text(process.join("status")).unwrap_or_default();
     let field = |name| status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next());

@@ -9,7 +9,7 @@ const MOST_MPS_CLIENTS: usize = 512;
 
 type Pids = Result<Vec<u32>, NvmlError>;
 
-/// The processes that compute or draw on a GPU, also through MPS: in order, each once.
+/// The processes that compute or draw on a GPU, also through MPS. They are sorted, with no duplicates.
 ///
 /// Drivers 535.43 to 535.86 overrun the caller's buffer in the `_v3` calls. Every driver that has
 /// both forms lists the same processes in each, so `_v3` is used only where `_v2` is missing.

@@ -1,14 +1,21 @@
 //! The messages between this process and its NVML child. Both are the same build, so they may change freely.
 //!
-//! A request is a [`Subject`] and a [`Request`]. Its reply is the same subject and an [`Answer`]. Each
-//! subject has at most one request out, so no other id is needed.
+//! Each [`Request`] gets one [`Answer`]. A [`Subject`] has at most one unanswered request, so no id is needed.
+
+use std::ffi::CStr;
+use std::time::Duration;
 
 use borsh::{BorshDeserialize, BorshSerialize};
 use nvml_wrapper::error::NvmlError;
+use sjoule_energy::Fault;
 
-use crate::energy::Fault;
-
+/// What `ps` shows for the child.
+pub const PROCESS_NAME: &CStr = c"sjoule-nvml";
 pub const SEE_DMESG: &str = "look for Xid lines in `dmesg`";
+
+/// Without persistence mode NVML takes seconds for each GPU to start. If it were ended after
+/// `EnergyIPMITimeout`, it might never finish.
+pub const START_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// What a request is about: the GPU of an index, or with `None` the driver.
 pub type Subject = Option<u32>;

@@ -1,4 +1,4 @@
-//! Starts a child process that runs [`server::serve`], with no file but the one that holds this code.
+//! Starts a child process that runs [`server::serve`], and needs no file but the one that holds this code.
 //!
 //! The tool runs itself again. The plugin is not a program, so it has the dynamic loader preload its
 //! file into `true`. Either way the constructor below takes over before `main`, which never runs.
@@ -7,7 +7,7 @@
 use std::ffi::{CStr, OsStr, OsString, c_int, c_void};
 use std::fs::File;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -23,11 +23,10 @@ use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::stat::Mode;
 
+use super::protocol::PROCESS_NAME;
 use super::{cgroup, server};
 use crate::os;
 
-/// What `ps` shows.
-pub const NAME: &CStr = c"sjoule-nvml";
 /// The environment variable that marks the child. It holds the parent's release.
 const MARKER: &str = "SJOULE_NVML_CHILD";
 const RELEASE: &str = env!("CARGO_PKG_VERSION");
@@ -42,7 +41,7 @@ pub const OTHER_RELEASE: c_int = 3;
 static CONSTRUCTOR: extern "C" fn() = {
     extern "C" fn serve_if_child() {
         let Some(release) = env::var_os(MARKER) else { return };
-        // The parent reads the status only if the child ends unasked. 0 is then that of the host's `main`.
+        // Never exit with 0: to the parent, that means that the preload failed and `true` itself ran.
         let status = if release == RELEASE {
             let _ = os::catch_panic(run_child);
             libc::EXIT_FAILURE
@@ -58,18 +57,18 @@ static CONSTRUCTOR: extern "C" fn() = {
 fn run_child() -> io::Result<()> {
     // SAFETY: the process has no other thread yet. The programs that NVML runs must not see the marker.
     unsafe { env::remove_var(MARKER) };
-    prctl::set_name(NAME)?;
+    prctl::set_name(PROCESS_NAME)?;
     // Only root may leave, and not in every container. The GPUs are read either way.
     let _ = cgroup::leave_service();
     SigSet::empty().thread_set_mask()?;
-    server::serve(io::stdin().as_fd().try_clone_to_owned()?.into())
+    server::serve()
 }
 
-/// Starts a child that serves `socket`. The kernel kills it when the calling *thread* ends.
+/// Starts a child whose control socket is `socket`. The kernel kills it when the calling *thread* ends.
 pub fn child(socket: UnixStream) -> io::Result<Child> {
     let plugin = plugin_file()?.map(AsRawFd::as_raw_fd);
     let mut command = plugin.map_or_else(|| Command::new("/proc/self/exe"), preloading);
-    command.arg0(OsStr::from_bytes(NAME.to_bytes())).env(MARKER, RELEASE).current_dir("/");
+    command.arg0(OsStr::from_bytes(PROCESS_NAME.to_bytes())).env(MARKER, RELEASE).current_dir("/");
     command.stdin(OwnedFd::from(socket)).stdout(Stdio::null()).stderr(Stdio::null());
     // The terminal's Ctrl-C is for the command that `sjoule run` measures.
     command.process_group(0);

@@ -2,9 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
+use sjoule_energy::{Coverage, Part};
+
 use super::{Hwmon, Input};
-use crate::energy::{Coverage, Part};
-use crate::meter::sysfs::{self, Attribute};
+use crate::sysfs::{self, Attribute};
 
 const AVERAGE: &str = "power1_average";
 

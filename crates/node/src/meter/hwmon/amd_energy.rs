@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
+use sjoule_energy::{Coverage, Part};
+
 use super::{Hwmon, Input, labelled};
-use crate::energy::{Coverage, Part};
-use crate::meter::sysfs;
+use crate::sysfs;
 
 /// The cores lie within the sockets.
 pub(super) fn find(root: &Path) -> Option<Hwmon> {

@@ -1,8 +1,10 @@
 //! The watts of Ampere's processors, through the xgene_hwmon driver.
 
+use sjoule_energy::{Coverage, Fault, Part};
+
 use super::{Hwmon, Input, labelled};
-use crate::energy::{Coverage, Fault, Part};
-use crate::meter::{Hardware, Opened, sysfs};
+use crate::meter::{Hardware, Opened};
+use crate::sysfs;
 
 /// Each socket is a chip, and its power is that of its cores plus that of the rest of the processor.
 pub fn open(hardware: &Hardware) -> Opened {

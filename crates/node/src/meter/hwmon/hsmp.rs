@@ -1,8 +1,10 @@
 //! The watts of AMD's EPYC processors, through their Host System Management Port.
 
+use sjoule_energy::{Coverage, Fault, Part};
+
 use super::{Hwmon, Input};
-use crate::energy::{Coverage, Fault, Part};
-use crate::meter::{Hardware, Opened, sysfs};
+use crate::meter::{Hardware, Opened};
+use crate::sysfs;
 
 /// Each socket is a chip of its own.
 pub fn open(hardware: &Hardware) -> Opened {

@@ -9,9 +9,10 @@ pub mod powernv;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::sysfs::{self, Attribute};
+use sjoule_energy::{Coverage, Energy, Fault, Part, Power, Reading, Sample, Value};
+
 use super::{Hardware, Meter, Opened, not_zero, rapl};
-use crate::energy::{Coverage, Energy, Fault, Part, Power, Reading, Sample, Value};
+use crate::sysfs::{self, Attribute};
 
 pub fn open(hardware: &Hardware) -> Opened {
     let meter = acpi::find(&hardware.root).or_else(|| amd_energy::find(&hardware.root)).ok_or_else(|| {
@@ -42,7 +43,7 @@ impl Input {
         Self { key: key.into(), part, counted: true, is_counter, file: Attribute::new(file) }
     }
 
-    /// The same input as a breakdown, which lies within another.
+    /// Marks an input that is a part of another, and so is shown but not added.
     fn detail(self) -> Self {
         Self { counted: false, ..self }
     }
@@ -88,6 +89,3 @@ impl Meter for Hwmon {
         Ok(Reading { window, ..reading })
     }
 }
-
-#[cfg(test)]
-mod tests;

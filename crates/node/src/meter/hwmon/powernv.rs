@@ -5,10 +5,11 @@
 
 use std::path::PathBuf;
 
+use sjoule_energy::{Coverage, Fault, Part};
+
 use super::{Hwmon, Input, labelled};
-use crate::energy::{Coverage, Fault, Part};
-use crate::meter::sysfs::{self, Attribute};
 use crate::meter::{Hardware, Opened};
+use crate::sysfs::{self, Attribute};
 
 pub fn open(hardware: &Hardware) -> Opened {
     let absent = || Fault::absent("hwmon has no ibmpowernv with power sensors, which is for IBM POWER9");
@@ -16,7 +17,7 @@ pub fn open(hardware: &Hardware) -> Opened {
     // A counter is better than the watts of the same name.
     let mut sensors: Vec<(String, PathBuf)> = Vec::new();
     for (label, file) in labelled(&chip, "energy").into_iter().chain(labelled(&chip, "power")) {
-        // One that cannot be read just now is kept: without it the total would be plausible and wrong.
+        // A sensor that reads 0 is not wired up. One that fails just now is kept, or the total would be too low.
         let is_wired = || Attribute::new(file.clone()).number() != Ok(0);
         if sensors.iter().all(|(other, _)| *other != label) && is_wired() {
             sensors.push((label, file));

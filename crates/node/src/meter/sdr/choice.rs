@@ -3,8 +3,9 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use sjoule_energy::{Fault, Power};
+
 use super::names::{Meaning, Side, meaning};
-use crate::energy::{Fault, Power};
 use crate::ipmi::sdr::Sensor;
 use crate::meter::parts::{can_include, too_low};
 
@@ -30,7 +31,7 @@ struct Candidate<'a> {
     power: Power,
 }
 
-/// `processors` and `gpus` give what the fast meters show. They are called only if that matters.
+/// `processors` and `gpus` measure those parts. That takes time, so they are called only if it matters.
 pub fn choose(
     all: &[Measured],
     processors: impl FnOnce() -> Option<Power>,
@@ -39,8 +40,8 @@ pub fn choose(
     let unclear = format!("it is unclear which power sensors are the whole node's; there are {}", list(all));
     let mut candidates = candidates(all);
     let is_named = candidates.iter().any(|candidate| candidate.kind != Kind::Unknown);
-    // Without a sensor that claims to be the node's, the BMC lacks the meter. Otherwise the readings are
-    // at fault, and may be better at the next try.
+    // If no sensor is named like the node's, the BMC lacks the meter. Otherwise the readings are the problem, and
+    // they may be better at the next try.
     let refusal =
         if is_named { Fault::failing(unclear) } else { Fault::unsupported(unclear) }.with_remedy(REMEDY);
     candidates.retain(|candidate| candidate.power > Power::ZERO);
@@ -59,7 +60,7 @@ pub fn choose(
         let what = format!("the best of the power sensors ({})", list(all));
         return Err(too_low(&what, largest, processors).with_remedy(REMEDY));
     }
-    // The node uses at least what any of its parts does, and no enclosure holds ten nodes behind its supplies.
+    // The node uses at least as much as any of its parts, and at least a tenth of what shared supplies draw.
     let parts =
         all.iter().filter(|(sensor, _)| meaning(sensor) == Meaning::Part).filter_map(|(_, power)| *power);
     let supplies = candidates.iter().filter(|other| other.kind == Kind::Supplies).map(|other| other.power);
@@ -84,7 +85,7 @@ pub fn choose(
     if is_clear { Ok(best.sensors.iter().copied().cloned().collect()) } else { Err(refusal) }
 }
 
-/// A supply's output and input, and readings of different age, lie this far apart.
+/// A supply's output and input can differ by up to 30%, and so can readings of different age.
 fn is_about_as_large(power: Power, other: Power) -> bool {
     power >= other.scaled(7, 10)
 }
@@ -148,8 +149,10 @@ fn list(all: &[Measured]) -> String {
 
 #[cfg(test)]
 mod tests {
+    use sjoule_energy::testing::watts;
+
     use super::*;
-    use crate::testing::{sdr_record, watts};
+    use crate::ipmi::testing::sdr_record;
 
     const BOARD: u8 = 7;
     const SUPPLY: u8 = 10;
@@ -195,7 +198,7 @@ mod tests {
     }
 
     #[test]
-    fn the_fast_meters_settle_what_the_names_leave_open() {
+    fn the_processors_and_gpus_decide_where_the_names_are_unclear() {
         let host_or_shared = [("Sys Power", BOARD, 400), ("PS1 In", SUPPLY, 700), ("PS2 In", SUPPLY, 700)];
         assert_eq!(chosen(&host_or_shared, 250, 900), Ok(1400));
         let refusal = chosen(&host_or_shared, 250, 0).unwrap_err().to_string();

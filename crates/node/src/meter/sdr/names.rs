@@ -28,7 +28,7 @@ pub enum Meaning {
     Whole(Side),
     /// All of an enclosure, which may hold other nodes too.
     Enclosure,
-    /// A power supply, with the number, letter or other word that sets it apart.
+    /// A power supply, with the number, letter or other word that tells it from the others.
     Supply(Option<String>, Side),
     Part,
     Unknown,

@@ -1,92 +1,33 @@
-//! Power sensors of the BMC's sensor data repository: those that the site names, or those that are found.
+//! Reads sums of sensors: the node's, and one for each label of `EnergyIPMIPowerSensors`.
 
-mod choice;
-mod names;
+use sjoule_energy::{Fault, FaultKind, Part, Power, Sample, Value};
 
-use std::sync::Arc;
-
-use names::{Meaning, meaning};
-
-use super::{Hardware, Meter, Opened, not_zero, parts};
-use crate::config::{NodeSensors, PowerSensors};
-use crate::energy::{Coverage, Fault, FaultKind, Part, Power, Reading, Sample, Value};
-use crate::ipmi::sdr::{self, FULL_SENSOR, Repository, Sensor};
+use super::names::{Meaning, meaning};
+use crate::ipmi::repository::Repository;
+use crate::ipmi::sdr::{FULL_SENSOR, Sensor};
 use crate::ipmi::{Bmc, Error};
+use crate::meter::not_zero;
 
-/// More power sensors than any node has.
-const MOST_SENSORS: usize = 128;
 const LIST_THEM: &str = "`ipmi-sensors` lists the record ids for EnergyIPMIPowerSensors";
-
-struct Sdr {
-    bmc: Arc<Bmc>,
-    sensors: Sensors,
-}
-
-pub fn open(hardware: &Hardware) -> Opened {
-    let bmc = hardware.greet_bmc(&[])?;
-    let sensors = match &hardware.settings.sensors {
-        Some(PowerSensors { node: NodeSensors::Records(node), labels }) => {
-            Sensors::look_up(&bmc, node, labels)?
-        }
-        _ => {
-            let sensors = find(hardware, &bmc)?;
-            Sensors { sums: vec![(Part::Whole, (0..sensors.len()).collect())], sensors, skipped: None }
-        }
-    };
-    Ok(Box::new(Sdr { bmc, sensors }))
-}
-
-/// The sensors that add up to the node.
-fn find(hardware: &Hardware, bmc: &Bmc) -> Result<Vec<Sensor>, Fault> {
-    let records = sdr::records(bmc, FULL_SENSOR)?;
-    let mut measured = Vec::new();
-    for sensor in records.iter().filter_map(|record| Sensor::decode(record).ok()).take(MOST_SENSORS) {
-        let power = usual_reading(bmc, &sensor)?;
-        measured.push((sensor, power));
-    }
-    if measured.is_empty() {
-        return Err(Fault::unsupported("the BMC has no sensor that reads watts"));
-    }
-    choice::choose(&measured, || parts::processors(hardware), || parts::gpus(hardware))
-}
-
-/// The median of three readings, or the first two if they are the same.
-fn usual_reading(bmc: &Bmc, sensor: &Sensor) -> Result<Option<Power>, Error> {
-    let read = || match bmc.insist(&sensor.request(), |reply| sensor.decode_reading(reply)) {
-        Err(error) if error.is_reply() || sensor.request().target.bridge.is_some() => Ok(None),
-        outcome => outcome,
-    };
-    let (first, second) = (read()?, read()?);
-    if first == second {
-        return Ok(first);
-    }
-    Ok(read()?.clamp(first.min(second), first.max(second)))
-}
-
-impl Meter for Sdr {
-    fn read(&mut self) -> Result<Reading, Fault> {
-        let reading = Reading::new(Coverage::WholeNode, self.sensors.read(&self.bmc)?);
-        Ok(Reading { warning: self.sensors.skipped.clone(), ..reading })
-    }
-
-    fn requests(&self) -> u32 {
-        self.sensors.count()
-    }
-}
 
 /// Sums of sensors. One that is in several sums is read once.
 #[derive(Default)]
 pub struct Sensors {
     sensors: Vec<Sensor>,
-    /// Each sum's place in the breakdown, and its indices into `sensors`.
+    /// For each sum: the part that it measures, and its indices into `sensors`.
     sums: Vec<(Part, Vec<usize>)>,
     /// Why a label is left out.
-    skipped: Option<String>,
+    pub skipped: Option<String>,
 }
 
 impl Sensors {
-    /// A bad id among the `node`'s is a fault, because a part of the sum would under-bill. In a label it
-    /// costs only that label.
+    /// One sum, for the whole node.
+    pub fn of_node(sensors: Vec<Sensor>) -> Self {
+        Self { sums: vec![(Part::Whole, (0..sensors.len()).collect())], sensors, skipped: None }
+    }
+
+    /// A bad id in `node` is a fault, because the rest of the sum would bill too little. A label with a bad id is
+    /// left out.
     pub fn look_up(bmc: &Bmc, node: &[u16], labels: &[(String, Vec<u16>)]) -> Result<Self, Fault> {
         let mut found = Self::default();
         if node.is_empty() && labels.is_empty() {

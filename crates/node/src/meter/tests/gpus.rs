@@ -1,14 +1,13 @@
 //! The meters of AMD's and Intel's GPUs, on fixture trees.
 
 use std::fs;
-use std::path::Path;
 
-use tempfile::{TempDir, tempdir};
+use sjoule_energy::testing::{joules, watts};
+use sjoule_energy::{Attribution, Energy, Value};
 
 use super::*;
-use crate::energy::{Attribution, Coverage, Energy, GpuDevice, Value};
 use crate::gpu::fixture::{Device, kfd_node, kfd_queue, link, metrics_table};
-use crate::testing::{eventually, joules, put, watts};
+use crate::testing::eventually;
 
 const MI100: u32 = 0x738C;
 const MI210: u32 = 0x740F;
@@ -109,7 +108,7 @@ fn a_card_that_comes_up_later_is_found_and_renames_no_other() {
 }
 
 #[test]
-fn a_meter_keeps_to_its_card_when_a_reload_of_the_driver_renumbers_hwmon() {
+fn a_meter_stays_with_its_card_when_a_reload_of_the_driver_renumbers_hwmon() {
     let (root, hardware) = node();
     let cards = [0, 1].map(|index| amd(root.path(), index, MI210, &[("power1_average", "1")]));
     let intel = Device::intel(root.path(), 0x30, 130);
@@ -131,7 +130,7 @@ fn a_meter_keeps_to_its_card_when_a_reload_of_the_driver_renumbers_hwmon() {
 fn run_counter(device: &Device, gpu: &mut Box<dyn Meter>, mut done: impl FnMut(Value, Energy) -> bool) {
     eventually("the counter is judged", || {
         std::thread::sleep(std::time::Duration::from_millis(50));
-        let energy = watts(400) * crate::os::now().since(crate::energy::Moment::BOOT);
+        let energy = watts(400) * crate::os::now().since(sjoule_energy::Moment::BOOT);
         let table = metrics_table(3, 24, (energy.as_f64() * 65536.0) as u64);
         fs::write(device.folder.join("gpu_metrics"), table).unwrap();
         done(value(gpu).unwrap(), energy)

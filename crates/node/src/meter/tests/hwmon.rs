@@ -1,7 +1,11 @@
-use tempfile::{TempDir, tempdir};
+//! The meters in the hwmon class, on fixture trees.
+
+use std::time::Duration;
+
+use sjoule_energy::{Sample, Value};
 
 use super::*;
-use crate::testing::{hardware, put};
+use crate::meter::hwmon::{self, hsmp};
 
 fn chip(root: &TempDir, folder: &str, files: &[(&str, &str)]) {
     files.iter().for_each(|(file, content)| put(&root.path().join("sys").join(folder), file, content));
@@ -10,7 +14,7 @@ fn chip(root: &TempDir, folder: &str, files: &[(&str, &str)]) {
 /// What `auto` reads: the source, what it covers, and its samples, with `+` before those that count.
 fn automatic(root: &TempDir) -> (&'static str, Coverage, String, Option<Duration>) {
     let hardware = hardware(root.path(), 0, |_| None);
-    let read = |name| Some((name, (crate::meter::source(name)?.open)(&hardware).ok()?.read().ok()?));
+    let read = |name| Some((name, source(name)?.open(&hardware).ok()?.read().ok()?));
     let (name, reading) = hardware.settings.order().into_iter().find_map(read).unwrap();
     let describe = |sample: &Sample| {
         let figure = match sample.value.as_ref().unwrap() {
@@ -95,5 +99,77 @@ fn power9_counts_the_system_or_else_its_chips_and_prefers_counters() {
     assert_eq!(
         automatic(&root),
         ("powernv", Coverage::WholeNode, "+node=77000J cpu=120W memory=25W".into(), None)
+    );
+}
+
+fn acpi(root: &TempDir, index: usize, label: &str, power: u64) {
+    let files =
+        [("name", "power_meter"), ("power1_oem_info", label), ("power1_average", &format!("{power}000000"))];
+    chip(root, &format!("class/hwmon/hwmon{index}/device"), &files);
+}
+
+#[test]
+fn the_acpi_meter_covers_the_node_unless_it_measures_nothing() {
+    let (root, hardware) = tree();
+    chip(&root, "class/hwmon/hwmon0", &[("name", "coretemp")]);
+    acpi(&root, 1, "", 320);
+    assert_eq!(measure(&hardware, || ()), clean("hwmon", 3200, ""));
+    acpi(&root, 1, "", 0);
+    assert_eq!(
+        probe::probe_all(&hardware).iter().find(|probe| probe.name == "hwmon").unwrap().status(),
+        Status::Failing
+    );
+}
+
+#[test]
+fn a_grace_module_covers_its_gpu_and_grace_alone_does_not() {
+    let (root, hardware) = tree();
+    let coverage = || hwmon::open(&hardware).unwrap().read().unwrap().coverage;
+    for (index, (kind, power)) in [("SysIO", 5), ("CPU", 70), ("Grace", 100)].into_iter().enumerate() {
+        (0..2).for_each(|socket| {
+            acpi(&root, 2 * index + socket, &format!("{kind} Power Socket {socket}"), power)
+        });
+    }
+    assert_eq!(
+        (measure(&hardware, || ()), coverage()),
+        (clean("hwmon", 2000, "cpu=1400"), Coverage::Processors)
+    );
+    (0..2).for_each(|socket| acpi(&root, 10 + socket, &format!("Module Power Socket {socket}"), 600));
+    assert_eq!(
+        (measure(&hardware, || ()), coverage()),
+        (clean("hwmon", 12_000, "cpu=1400"), Coverage::WholeNode)
+    );
+}
+
+#[test]
+fn amd_sockets_and_gpus_add_up_without_cores_or_apus() {
+    let (root, hardware) = tree();
+    let write = |joules: u64| {
+        let micro = format!("{joules}000000");
+        chip(
+            &root,
+            "class/hwmon/hwmon0",
+            &[("name", "amd_energy"), ("energy1_label", "Ecore000"), ("energy1_input", &micro)],
+        );
+        chip(&root, "class/hwmon/hwmon0", &[("energy2_label", "Esocket0"), ("energy2_input", &micro)]);
+    };
+    write(7);
+    // The two dies of an MI250, an APU, and a GPU that has no meter.
+    chip(
+        &root,
+        "class/hwmon/hwmon1",
+        &[("name", "amdgpu"), ("power1_average", "89000000"), ("device/drm/renderD129/dev", "")],
+    );
+    chip(&root, "class/hwmon/hwmon2", &[("name", "amdgpu"), ("power1_input", "0")]);
+    chip(
+        &root,
+        "class/hwmon/hwmon3",
+        &[("name", "amdgpu"), ("power1_input", "45000000"), ("in1_label", "vddnb")],
+    );
+    chip(&root, "class/hwmon/hwmon4", &[("name", "amdgpu")]);
+    assert_eq!(measure(&hardware, || write(1507)), clean("hwmon", 2390, "cpu=1500 amdgpu0=890 amdgpu1=0"));
+    assert_eq!(
+        amdgpu::find(&hardware).unwrap()[0].1.read().unwrap().coverage,
+        Coverage::Gpu(Some(GpuDevice(129)))
     );
 }

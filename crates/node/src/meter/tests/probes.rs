@@ -4,37 +4,32 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc;
 use std::time::Duration;
 
+use sjoule_energy::testing::watts;
+use sjoule_energy::{Power, Value};
+
+use super::bmc::*;
 use super::*;
-use crate::energy::{Power, Value};
-use crate::ipmi::{Error, Transport};
-use crate::testing::watts;
+use crate::ipmi::testing::{sdr_record, xcc_watts};
+use crate::ipmi::{Error, Request, Transport};
 
 type Reply = Result<(u8, Vec<u8>), Error>;
 
-struct Scripted<F>(F);
-
-impl<F: FnMut(&Request) -> Reply + Send> Transport for Scripted<F> {
-    fn exchange(&mut self, request: &Request) -> Reply {
-        self.0(request)
-    }
-}
-
-/// The same node, with `spoil` between it and its BMC.
+/// The same node, but `spoil` can change each reply of its BMC.
 fn spoiled(node: Hardware, mut spoil: impl FnMut(&Request, Reply) -> Reply + Send + 'static) -> Hardware {
     let inner = node.bmc.clone();
-    let bmc = Bmc::over(Scripted(move |request: &Request| {
+    let bmc = Bmc::over(move |request: &Request| {
         let reply = match inner.ask(request) {
             Err(Error::Code(code)) => Ok((code, Vec::new())),
             reply => reply.map(|data| (0, data)),
         };
         spoil(request, reply)
-    }));
+    });
     Hardware { bmc: bmc.into(), ..node }
 }
 
 /// The first meter that opens, or else the first that fails.
 fn first_meter(hardware: &Hardware) -> (&'static str, Opened) {
-    let mut opened = SOURCES.iter().map(|source| (source.name, (source.open)(hardware)));
+    let mut opened = SOURCES.iter().map(|source| (source.name, source.open(hardware)));
     opened.find(|(_, opened)| !opened.as_ref().is_err_and(Fault::is_absence)).unwrap()
 }
 
@@ -127,7 +122,7 @@ fn a_gpu_tray_that_comes_up_late_is_counted_from_then_on() {
 }
 
 #[test]
-fn a_silent_bridge_is_absent_and_is_left_alone() {
+fn a_silent_bridge_is_absent_and_is_not_asked_again() {
     let (sender, asked) = mpsc::channel();
     let node = spoiled(with_records(supplies(), &[(29, 200)]), move |request, reply| {
         sender.send((request.netfn, request.target.bridge.is_some())).unwrap();
@@ -224,8 +219,7 @@ fn a_figure_far_below_rapls_is_refused() {
         for (name, node) in [("sdr", sdr), ("nm", node_manager(root.path(), [12, 0, 0]))] {
             // On a busy machine, the counter may stand still for one whole check.
             crate::testing::eventually("the figure is refused", || {
-                (source(name).unwrap().open)(&node)
-                    .is_err_and(|fault| fault.cause.contains("reads 12 W, but"))
+                source(name).unwrap().open(&node).is_err_and(|fault| fault.cause.contains("reads 12 W, but"))
             });
         }
         is_done.store(true, Ordering::Relaxed);

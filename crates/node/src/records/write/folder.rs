@@ -1,18 +1,17 @@
 //! A node's file in the shared folder. Any call here may hang.
 //!
-//! Root writes it, so nothing is followed or written that another user could have put in the way.
+//! Root writes it, so it follows no link and writes no file that another user could have made.
 
 use std::fs::{File, Permissions};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::Path;
 
+use jiff::civil::Date;
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, openat, readlinkat};
 use nix::sys::stat::{Mode, mkdirat};
 use nix::unistd::geteuid;
-
-use crate::records::Day;
 
 /// Open to all, whatever the umask, so that the mode of the folder above decides who may read.
 const DAY_MODE: u32 = 0o755;
@@ -25,7 +24,7 @@ pub struct DayFile(File);
 
 impl DayFile {
     /// `folder` itself is never made: it may lie on a file system that is not yet mounted.
-    pub fn open(folder: &Path, day: Day, node: &str) -> io::Result<Self> {
+    pub fn open(folder: &Path, day: Date, node: &str) -> io::Result<Self> {
         let folder = descend(File::open("/")?, folder, &mut 0)?;
         // Where NFS maps root to another user, that user owns the folder and all that we make in it.
         let owners = [geteuid().as_raw(), 0, folder.metadata()?.uid()];
@@ -61,8 +60,8 @@ impl DayFile {
         Ok(Self(file))
     }
 
-    /// The file's length, and what must be written there for it to end in `lines`. An attempt that was cut
-    /// short, by a crash or a full disk, may have written any first part of them.
+    /// The file's length, and the part of `lines` that it still lacks. An earlier attempt may have written a
+    /// part of them before a crash, or before the disk was full.
     pub fn missing_part(&self, lines: &[u8]) -> io::Result<(u64, Vec<u8>)> {
         let length = self.0.metadata()?.len();
         let size = length.min(lines.len() as u64 + 1);
@@ -77,7 +76,7 @@ impl DayFile {
         Ok((length, missing.map_or_else(|| [b"\n", lines].concat(), Vec::from)))
     }
 
-    /// Writes at `offset` instead of appending, so that a write that was stuck does no harm when it goes on.
+    /// Writes at `offset` and does not append. So a write that hangs and ends later adds no second copy.
     pub fn write(self, offset: u64, bytes: &[u8]) -> io::Result<()> {
         self.0.write_all_at(bytes, offset)?;
         self.0.sync_data()

@@ -14,10 +14,10 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use sjoule_energy::Period;
 
 use self::folder::DayFile;
 use self::spool::Spool;
-use crate::energy::Period;
 use crate::os::{self, Thread};
 use crate::state::StateDir;
 
@@ -41,8 +41,8 @@ struct Shared {
     writing_since: Mutex<Option<Instant>>,
     /// Whether an error has been logged since the last success.
     is_failing: AtomicBool,
-    /// Set when the recorder has gone. A thread that was stuck until then must not write: by the time that
-    /// it goes on, the next recorder may have written the same lines.
+    /// Set when the recorder is dropped. A thread that was stuck must then write nothing, because the next
+    /// recorder may have written the same lines.
     is_abandoned: AtomicBool,
 }
 

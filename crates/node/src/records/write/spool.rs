@@ -6,10 +6,12 @@
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 
+use jiff::Timestamp;
+use jiff::civil::Date;
 use serde::{Deserialize, Serialize};
+use sjoule_energy::{Moment, Period};
 
-use crate::energy::{Moment, Period};
-use crate::records::{BootTime, Day, Line, Time};
+use crate::records::{BootTime, Line, day_of, from_unix_millis, unix_seconds};
 use crate::state::{StateDir, envelope};
 
 const FILE: &str = "records";
@@ -21,11 +23,11 @@ const CLOCK_JITTER_MS: u64 = 250;
 
 #[derive(Debug, Default, Deserialize, Serialize)]
 struct Header {
-    /// The boot of the next two fields.
+    /// The boot ID for which the next two fields are valid.
     boot: String,
     /// The monotonic microseconds at which the newest period began and ended.
     newest: Option<(u64, u64)>,
-    /// Kept, so that each line starts exactly where the one before ended.
+    /// The [`BootTime`]. It changes only when the clock is set, so each line starts exactly where the last ended.
     boot_time_ms: i64,
     /// The bytes of the lines that have reached the shared folder.
     written: usize,
@@ -42,15 +44,15 @@ pub struct Spool {
     is_full: bool,
 }
 
-/// The oldest lines, as far as they belong in one day's file.
+/// The oldest lines that belong in one day's file.
 pub struct Batch {
     /// `None` for lines that were damaged in the spool.
-    pub day: Option<Day>,
+    pub day: Option<Date>,
     pub lines: Vec<u8>,
 }
 
 impl Spool {
-    /// What an earlier slurmd left, also in an earlier boot.
+    /// Starts with the lines that an earlier slurmd left, even before a reboot.
     pub fn load(state: StateDir) -> Self {
         let (mut header, lines) = read(&state).unwrap_or_else(|error| {
             if error.kind() != io::ErrorKind::NotFound {
@@ -74,7 +76,7 @@ impl Spool {
         let micros = |moment: Moment| moment.since(Moment::BOOT).as_micros() as u64;
         let moments = Some((micros(period.from), micros(period.to)));
         if moments > self.header.newest {
-            let boot_time = BootTime::of(period.to, Time::EPOCH + period.wall_to).0;
+            let boot_time = BootTime::of(period.to, from_unix_millis(period.wall_to.as_millis() as i64)).0;
             if boot_time.abs_diff(self.header.boot_time_ms) > CLOCK_JITTER_MS {
                 self.header.boot_time_ms = boot_time;
             }
@@ -97,8 +99,11 @@ impl Spool {
 
     pub fn next_batch(&self) -> Option<Batch> {
         let mut lines = self.lines[self.header.written..].split_inclusive(|&byte| byte == b'\n').peekable();
-        let day = day_of(lines.peek()?);
-        Some(Batch { day, lines: lines.take_while(|line| day_of(line) == day).flatten().copied().collect() })
+        let day = day_of_line(lines.peek()?);
+        Some(Batch {
+            day,
+            lines: lines.take_while(|line| day_of_line(line) == day).flatten().copied().collect(),
+        })
     }
 
     /// Forgets the batch that [`Self::next_batch`] gave last.
@@ -140,10 +145,11 @@ fn read(state: &StateDir) -> io::Result<(Header, Vec<u8>)> {
     Ok((header, lines))
 }
 
-fn day_of(line: &[u8]) -> Option<Day> {
+fn day_of_line(line: &[u8]) -> Option<Date> {
     #[derive(Deserialize)]
     struct Start {
-        start: Time,
+        #[serde(with = "unix_seconds")]
+        start: Timestamp,
     }
-    serde_json::from_slice(line).ok().map(|Start { start }| start.day())
+    serde_json::from_slice(line).ok().map(|Start { start }| day_of(start))
 }

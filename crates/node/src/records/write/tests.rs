@@ -2,10 +2,12 @@ use std::fs;
 use std::os::unix::fs::{MetadataExt, lchown, symlink};
 use std::path::Path;
 
+use sjoule_energy::testing::{at, joules};
+use sjoule_energy::{JobPeriod, Status};
+
 use super::*;
-use crate::energy::{JobPeriod, Status};
-use crate::records::{Line, Time};
-use crate::testing::{at, eventually, joules};
+use crate::records::Line;
+use crate::testing::eventually;
 
 /// 2026-03-01 23:30 UTC.
 const START: u64 = 1_772_407_800;
@@ -16,7 +18,7 @@ struct Node(tempfile::TempDir);
 
 impl Node {
     fn new(is_mounted: bool) -> Self {
-        let node = Self(tempfile::tempdir().unwrap());
+        let node = Self(crate::testing::tempdir());
         fs::create_dir(node.path("n1")).unwrap();
         if is_mounted {
             fs::create_dir(node.path("common")).unwrap();
@@ -62,7 +64,7 @@ impl Node {
     }
 
     fn open_error(&self, folder: &str) -> String {
-        let day = Time::from_seconds(START as i64).day();
+        let day = jiff::civil::date(2026, 3, 1);
         DayFile::open(&self.path(folder), day, "n1").err().map(|error| error.to_string()).unwrap_or_default()
     }
 }

@@ -1,4 +1,4 @@
-//! The meter against a server of its own, over TLS.
+//! The Redfish client against a test server, over TLS.
 
 mod server;
 mod shapes;
@@ -6,32 +6,32 @@ mod shapes;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use rustls::SupportedProtocolVersion;
 use rustls::version::{TLS12, TLS13};
 use server::{Server, openssl, reply};
 use shapes::{Tree, metrics, power};
+use sjoule_energy::{Fault, FaultKind, Moment, Value};
 use tempfile::TempDir;
 
-use super::{files, memory};
+use super::{Error, Memory, Service, files, memory};
 use crate::config::{Fingerprint, RedfishSensor, RedfishSettings, Settings};
-use crate::energy::{Fault, FaultKind, Moment, Value};
-use crate::meter::{self, Hardware, Meter};
 use crate::os;
 
 const POWER: &str = "/redfish/v1/Chassis/1/Power";
 const NEW_KEY: &str = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes";
 
-struct Node {
+pub struct Node {
     folder: TempDir,
     bmc: Server,
-    settings: Settings,
+    pub settings: Settings,
 }
 
 impl Node {
     /// Its BMC has a self-signed certificate for a wrong name, and reads 600 W.
-    fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self::with_certificate(
             &TLS13,
             &[&format!("req -x509 {NEW_KEY} -subj /CN=wrong -keyout key -out cert")],
@@ -39,7 +39,7 @@ impl Node {
     }
 
     fn with_certificate(version: &'static SupportedProtocolVersion, commands: &[&str]) -> Self {
-        let folder = tempfile::tempdir().unwrap();
+        let folder = crate::testing::tempdir();
         commands.iter().for_each(|command| openssl(folder.path(), command));
         let bmc = Server::start(folder.path(), version, shapes::server(power(600)));
         let redfish = RedfishSettings {
@@ -67,38 +67,38 @@ impl Node {
         path
     }
 
-    /// As a new process sees it.
-    fn hardware(&self) -> Hardware {
-        Hardware { root: self.folder.path().into(), ..Hardware::new(self.settings.clone()) }
+    /// Opens the service in the process that has `memory`.
+    fn open_with(&self, memory: &Arc<Memory>) -> Result<Service, String> {
+        Service::open(&self.bmc.url, &self.settings, self.folder.path(), memory).map_err(message)
+    }
+
+    /// Opens the service as a new process does.
+    fn open(&self) -> Result<Service, String> {
+        self.open_with(&Arc::default())
     }
 
     fn watts(&self) -> Result<u64, String> {
-        open(&self.hardware()).and_then(|mut meter| watts(&mut *meter))
+        watts(&mut self.open()?)
     }
 
     fn spoil(&self, path: &str, reply: impl Into<String>) {
         self.bmc.state.lock().replies = vec![(path.into(), reply.into())];
     }
 
-    /// Those since the last call.
+    /// The paths that were asked for since the last call.
     fn requests(&self) -> Vec<String> {
         std::mem::take(&mut self.bmc.state.lock().requests)
     }
 }
 
-fn open(hardware: &Hardware) -> Result<Box<dyn Meter>, String> {
-    (meter::source("redfish").unwrap().open)(hardware).map_err(message)
-}
-
-fn watts(meter: &mut dyn Meter) -> Result<u64, String> {
-    let Ok(Value::Watts(power, _)) = meter.read().map_err(message)?.samples[0].value else {
-        panic!("no watts")
-    };
+fn watts(service: &mut Service) -> Result<u64, String> {
+    let Value::Watts(power, _) = service.read().map_err(message)?.value else { panic!("no watts") };
     Ok(power.whole())
 }
 
 /// Every fault is a failure with a remedy, and none shows the login.
-fn message(fault: Fault) -> String {
+fn message(error: Error) -> String {
+    let fault = Fault::from(error);
     let text = fault.to_string();
     assert!(fault.kind == FaultKind::Failing && fault.remedy.is_some(), "{fault:?}");
     assert!(!text.contains("hunter") && !text.contains("bW9uaXRvc"), "{text}");
@@ -111,19 +111,11 @@ fn assert_fails(outcome: Result<u64, String>, cause: &str) {
 }
 
 #[test]
-fn auto_has_redfish_after_sdr_and_only_with_a_url() {
-    assert!(!Settings::default().order().contains(&"redfish"));
-    let (settings, _) =
-        Settings::parse(|key| (key == "EnergyRedfishURL").then(|| "https://127.0.0.1".into()));
-    assert!(settings.order().windows(2).any(|pair| pair == ["sdr", "redfish"]));
-}
-
-#[test]
 fn a_reading_is_one_get_on_a_kept_connection_and_a_restart_needs_no_search() {
     let node = Node::new();
-    let mut meter = open(&node.hardware()).unwrap();
+    let mut meter = node.open().unwrap();
     node.requests();
-    assert_eq!([(); 3].map(|()| watts(&mut *meter).unwrap()), [600; 3]);
+    assert_eq!([(); 3].map(|()| watts(&mut meter).unwrap()), [600; 3]);
     assert_eq!((node.requests(), node.bmc.state.lock().connections), (vec![POWER.into(); 3], 1));
     assert_eq!((node.watts(), node.requests()), (Ok(600), vec![POWER.into()]));
 }
@@ -143,23 +135,23 @@ fn without_a_state_folder_a_process_still_sends_a_wrong_password_once() {
     let mut node = Node::new();
     node.settings.state_dir = node.folder.path().join("login/state");
     node.set_login("monitor:hunter3");
-    let hardware = node.hardware();
-    assert!((0..5).all(|_| open(&hardware).is_err()));
+    let memory = Arc::default();
+    assert!((0..5).all(|_| node.open_with(&memory).is_err()));
     assert_eq!(node.bmc.state.lock().wrong_logins, 1);
 }
 
 #[test]
 fn a_password_that_the_bmc_stops_taking_is_not_repeated_by_an_open_meter() {
     let node = Node::new();
-    let mut meter = open(&node.hardware()).unwrap();
+    let mut meter = node.open().unwrap();
     node.spoil(POWER, reply("401 Unauthorized", ""));
     node.requests();
-    (0..5).for_each(|_| assert_fails(watts(&mut *meter), "refused the login"));
+    (0..5).for_each(|_| assert_fails(watts(&mut meter), "refused the login"));
     assert_eq!(node.requests(), [POWER]);
 }
 
 #[test]
-fn a_resource_that_the_account_may_not_read_is_skipped_and_named_and_holds_no_login_back() {
+fn a_resource_that_the_account_may_not_read_is_skipped_and_named_and_does_not_delay_the_login() {
     let node = Node::new();
     node.bmc.state.lock().tree = Tree::default().with("1", "RackMount", &["1"], &[power(600), metrics(620)]);
     node.spoil(POWER, reply("403 Forbidden", ""));
@@ -170,15 +162,15 @@ fn a_resource_that_the_account_may_not_read_is_skipped_and_named_and_holds_no_lo
     let cause = format!("forbids its account to read {POWER} (HTTP 403)");
     assert_fails(node.watts(), &cause);
     node.bmc.state.lock().replies.clear();
-    let mut meter = open(&node.hardware()).unwrap();
+    let mut meter = node.open().unwrap();
     node.spoil(POWER, reply("403 Forbidden", ""));
-    (0..5).for_each(|_| assert_fails(watts(&mut *meter), &cause));
+    (0..5).for_each(|_| assert_fails(watts(&mut meter), &cause));
     node.bmc.state.lock().replies.clear();
-    assert_eq!(watts(&mut *meter), Ok(600));
+    assert_eq!(watts(&mut meter), Ok(600));
 }
 
 #[test]
-fn no_other_chassis_stands_in_for_one_that_is_forbidden() {
+fn no_other_chassis_is_used_in_place_of_a_forbidden_one() {
     for (other, forbidden) in
         [("HGX_0", "/redfish/v1/Chassis/1"), ("2", "/redfish/v1/Chassis/1"), ("2", POWER)]
     {
@@ -193,13 +185,13 @@ fn no_other_chassis_stands_in_for_one_that_is_forbidden() {
 #[test]
 fn a_bmc_that_forbids_everything_has_refused_the_login() {
     let node = Node::new();
-    let mut meter = open(&node.hardware()).unwrap();
+    let mut meter = node.open().unwrap();
     let paths = [POWER, "/redfish/v1/Chassis"];
     node.bmc.state.lock().replies = paths.map(|path| (path.into(), reply("403 Forbidden", ""))).into();
     node.requests();
     let uptime = || os::now().since(Moment::BOOT);
     let before = uptime();
-    (0..5).for_each(|_| assert_fails(watts(&mut *meter), "refused the login"));
+    (0..5).for_each(|_| assert_fails(watts(&mut meter), "refused the login"));
     assert_eq!(node.requests(), paths);
 
     // The BMC has counted two wrong passwords, so there is no retry after a minute.
@@ -319,16 +311,16 @@ fn a_redirect_or_link_is_followed_only_within_the_bmc() {
     let moved = format!("{POWER}/");
     node.bmc.state.lock().tree.resources.insert(moved.clone(), power(610).1);
     node.spoil(POWER, redirect(&format!("{}{moved}", node.bmc.url)));
-    let mut meter = open(&node.hardware()).unwrap();
-    assert_eq!(watts(&mut *meter), Ok(610));
+    let mut meter = node.open().unwrap();
+    assert_eq!(watts(&mut meter), Ok(610));
     node.requests();
-    assert_eq!((watts(&mut *meter), node.requests()), (Ok(610), vec![moved]));
+    assert_eq!((watts(&mut meter), node.requests()), (Ok(610), vec![moved]));
 }
 
 #[test]
 fn each_bad_reply_names_its_cause_and_the_next_good_one_is_read() {
     let node = Node::new();
-    let mut meter = open(&node.hardware()).unwrap();
+    let mut meter = node.open().unwrap();
     for (reply, cause) in [
         (reply("503 Service Unavailable", "hunter2"), "HTTP 503; it may be starting"),
         (reply("404 Not Found", ""), "HTTP 404"),
@@ -346,9 +338,9 @@ fn each_bad_reply_names_its_cause_and_the_next_good_one_is_read() {
         (String::new(), "closed the connection"),
     ] {
         node.spoil(POWER, reply);
-        assert_fails(watts(&mut *meter), cause);
+        assert_fails(watts(&mut meter), cause);
         node.bmc.state.lock().replies.clear();
-        assert_eq!(watts(&mut *meter), Ok(600), "after {cause}");
+        assert_eq!(watts(&mut meter), Ok(600), "after {cause}");
     }
     assert_eq!(node.requests().iter().filter(|path| *path != POWER).count(), 3, "there was one search");
 }
@@ -376,10 +368,10 @@ fn a_figure_that_has_moved_is_found_again() {
 fn an_unclear_bmc_is_not_searched_at_each_retry_and_a_listed_candidate_can_be_named() {
     let mut node = Node::new();
     node.bmc.state.lock().tree = shapes::server(power(600)).with("2", "RackMount", &["2"], &[metrics(300)]);
-    let hardware = node.hardware();
-    let complaint = open(&hardware).err().unwrap();
+    let memory = Arc::default();
+    let complaint = node.open_with(&memory).err().unwrap();
     node.requests();
-    assert_eq!((open(&hardware).err().as_ref(), node.requests().len()), (Some(&complaint), 0));
+    assert_eq!((node.open_with(&memory).err().as_ref(), node.requests().len()), (Some(&complaint), 0));
     node.settings.redfish.sensor = complaint.split(' ').rev().find_map(RedfishSensor::parse);
     assert_eq!((node.watts(), node.requests().len()), (Ok(300), 1));
 }

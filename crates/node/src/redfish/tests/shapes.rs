@@ -4,13 +4,12 @@ use std::collections::BTreeMap;
 
 use proptest::prelude::*;
 use serde_json::{Value as Json, json};
+use sjoule_energy::Value;
+use sjoule_energy::testing::{joules, seeded, watts};
 
-use crate::energy::Value;
-use crate::redfish::discovery::{Identity, Resources, Search};
+use crate::redfish::discovery::{Identity, Search};
+use crate::redfish::resources::{CHASSIS, Resources};
 use crate::redfish::{Error, figure};
-use crate::testing::{joules, seeded, watts};
-
-const CHASSIS: &str = "/redfish/v1/Chassis";
 
 #[derive(Clone, Default)]
 pub struct Tree {
@@ -252,7 +251,7 @@ fn a_collection_is_read_to_its_last_page() {
 }
 
 #[test]
-fn units_windows_and_readings_that_are_none() {
+fn units_and_windows_are_read_and_impossible_readings_are_refused() {
     let at = |resource: Json, pointer| figure::at(&resource, pointer);
     let energy = at(json!({ "EnergykWh": { "Reading": 1.5 } }), "/EnergykWh/Reading").unwrap();
     assert_eq!(energy.value, Value::counter(joules(5_400_000)));

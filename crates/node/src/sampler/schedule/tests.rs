@@ -1,9 +1,9 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
+use sjoule_energy::testing::{at, joules, seeded, watts};
+use sjoule_energy::{Counter, Fault, Wrap};
 
 use super::*;
-use crate::energy::{Counter, Fault, Wrap};
-use crate::testing::{at, joules, seeded, watts};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const IDLE: Demand = Demand { edge: None, is_busy: false, confirm: false };
@@ -68,7 +68,7 @@ fn edges_share_a_fresh_reading_and_cause_at_most_twenty_a_second() {
 
 fn rapl() -> (Schedule, Health) {
     let source = crate::meter::source("rapl").unwrap();
-    read(Schedule::new(source.link, None, source.is_exact()), &counter(), 0.0)
+    read(Schedule::new(source.link, None, source.is_exact), &counter(), 0.0)
 }
 
 #[test]

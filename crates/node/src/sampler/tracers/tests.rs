@@ -3,9 +3,9 @@ use std::sync::Arc;
 
 use nix::sys::epoll::EpollCreateFlags;
 use nix::sys::socket::{self, Shutdown};
+use sjoule_energy::{Fault, Pause, Response, StepId, StepInfo};
 
 use super::*;
-use crate::energy::{Fault, Pause, Response, StepId, StepInfo};
 
 struct Rig {
     shared: Arc<Shared>,

@@ -2,15 +2,16 @@
 
 use std::time::Duration;
 
+use sjoule_energy::accounts::job::JobAccount;
+use sjoule_energy::accounts::shares::ShareState;
+use sjoule_energy::accounts::{IdlePower, NodeTotals, StepAccount};
+use sjoule_energy::meters::MeterState;
+use sjoule_energy::meters::channel::Channel;
+use sjoule_energy::meters::counter::CounterTracker;
+use sjoule_energy::meters::history::{History, Point};
+use sjoule_energy::*;
+
 use super::{attribution, coverage, decode, devices, encode, step_id, types};
-use crate::energy::accounts::job::JobAccount;
-use crate::energy::accounts::shares::ShareState;
-use crate::energy::accounts::{IdlePower, NodeTotals, StepAccount};
-use crate::energy::meters::MeterState;
-use crate::energy::meters::channel::Channel;
-use crate::energy::meters::counter::CounterTracker;
-use crate::energy::meters::history::{History, Point};
-use crate::energy::*;
 use crate::state::envelope::{BootId, Damage, Decoded};
 
 const GPU_POLICIES: [GpuPolicy; 4] =

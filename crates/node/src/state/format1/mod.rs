@@ -8,11 +8,11 @@ mod ledger;
 mod types;
 
 use borsh::{BorshDeserialize, BorshSerialize};
+use sjoule_energy::*;
 
 pub use self::ledger::{decode_ledger, encode_ledger};
 use super::envelope::{self, BootId, Damage, Decoded};
 use super::protocol::{Reply, Request};
-use crate::energy::*;
 
 pub const LEDGER: &str = "ledger";
 pub const SUMMARY: &str = "summary";
@@ -94,7 +94,6 @@ pub fn encode_reply(reply: &Reply) -> Vec<u8> {
         .unwrap_or_else(|| encode_with(0))
 }
 
-#[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "only the tool reads summaries"))]
 pub fn decode_summary(bytes: &[u8]) -> Result<Decoded<Summary>, Damage> {
     let meter = |old: types::MeterSummary| {
         let status = [Status::Unprobed, Status::Present, Status::Absent, Status::Failing]

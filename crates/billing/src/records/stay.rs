@@ -1,0 +1,74 @@
+//! A job's unbroken time on one node.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use compact_str::CompactString;
+use jiff::Timestamp;
+use sjoule_node::records::{Covers, JobEntry, Line};
+
+use super::JobTotals;
+use crate::pricing::UsagePart;
+use crate::time::TimeRange;
+
+/// A shorter gap on the monotonic clock does not end a stay.
+const LONGEST_GAP_MS: u64 = 2000;
+
+/// A job's entries in one file that follow each other with no gap. It ends at midnight in UTC at the latest.
+#[derive(Debug, Default)]
+pub struct Stay {
+    pub node: CompactString,
+    pub boot: CompactString,
+    /// On the node's wall clock, which may be wrong, or may have been set during the stay.
+    pub span: Range<Timestamp>,
+    /// On the monotonic clock.
+    pub uptime_ms: Range<u64>,
+    /// Whether the job left the node at the end.
+    pub has_ended: bool,
+    pub joules: u64,
+    /// Whether a meter covered only a part of the node.
+    pub is_partial: bool,
+    /// The meter of the last entry.
+    pub meter: Option<CompactString>,
+    /// The energy over time, for pricing.
+    pub parts: Vec<UsagePart>,
+    /// Only a receipt keeps these.
+    pub totals: Option<Box<JobTotals>>,
+}
+
+/// When `entry` started and ended on the monotonic clock.
+pub fn uptime_ms(line: &Line, entry: &JobEntry) -> Range<u64> {
+    let at = |time| line.uptime_ms.saturating_add((line.start..time).length().as_millis() as u64);
+    at(entry.start)..at(entry.end)
+}
+
+impl Stay {
+    /// An empty stay that starts with `entry`. It keeps [`JobTotals`] if it gets their `resolution`.
+    pub fn new(line: &Line, entry: &JobEntry, resolution: Option<Duration>) -> Self {
+        Self {
+            node: line.node.as_str().into(),
+            boot: line.boot.as_str().into(),
+            span: entry.span(),
+            uptime_ms: uptime_ms(line, entry),
+            parts: Vec::with_capacity(1),
+            totals: resolution.map(|resolution| Box::new(JobTotals::new(resolution))),
+            ..Self::default()
+        }
+    }
+
+    /// Whether the job stayed on the node until `uptime_ms` of `boot`.
+    pub fn goes_on_at(&self, boot: &str, uptime_ms: u64) -> bool {
+        !self.has_ended && self.boot == boot && self.uptime_ms.end.abs_diff(uptime_ms) <= LONGEST_GAP_MS
+    }
+
+    /// Adds all of `entry` but its parts.
+    pub fn add(&mut self, line: &Line, entry: &JobEntry) {
+        self.span.end = entry.end;
+        self.uptime_ms.end = uptime_ms(line, entry).end;
+        self.has_ended = entry.ended;
+        self.joules = self.joules.saturating_add(entry.joules);
+        self.is_partial |= line.covers == Some(Covers::Part);
+        self.meter = line.meter.as_deref().map(Into::into);
+        self.totals.iter_mut().for_each(|totals| totals.add(entry));
+    }
+}

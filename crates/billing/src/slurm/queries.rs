@@ -1,0 +1,61 @@
+//! Short questions to sinfo, scontrol and sstat.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use super::command::{self, USUAL_TIMEOUT};
+use super::sacct::{Run, RunStep};
+
+/// sinfo keeps trying for much longer while slurmctld is down.
+const SINFO_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// The name and the short host name of each node that should be on. Empty if sinfo does not answer.
+pub(crate) fn powered_nodes() -> Vec<[String; 2]> {
+    let mut sinfo = Command::new("sinfo");
+    sinfo.args(["--all", "--Node", "--noheader", "--format=%N %n %T"]);
+    let node = |line: &str| {
+        let [name, host, state] = Vec::from_iter(line.split_whitespace())[..] else { return None };
+        // Slurm marks a node that it has powered down with a tilde.
+        let is_on = !state.contains('~') && !state.starts_with("future");
+        is_on.then(|| [name, host.split('.').next().unwrap_or(host)].map(String::from))
+    };
+    command::output(&mut sinfo, SINFO_TIMEOUT).unwrap_or_default().lines().filter_map(node).collect()
+}
+
+/// `EnergyRecordDir`, as slurmctld has it.
+pub fn record_dir() -> Option<PathBuf> {
+    let config = command::output(Command::new("scontrol").args(["show", "config"]), USUAL_TIMEOUT).ok()?;
+    let mut settings = config.lines().filter_map(|line| line.split_once('='));
+    let (_, value) = settings.find(|(key, _)| key.trim() == "EnergyRecordDir")?;
+    Some(PathBuf::from(value.trim())).filter(|path| path.is_absolute())
+}
+
+/// Adds the running steps of `runs`, with what they have used so far. Only their owner and root may ask.
+pub(crate) fn add_running_steps(runs: &mut [&mut Run]) -> anyhow::Result<()> {
+    let numbers = Vec::from_iter(runs.iter().filter_map(|run| run.number).map(|number| number.to_string()));
+    let mut sstat = Command::new("sstat");
+    sstat.arg(format!("--jobs={}", numbers.join(",")));
+    sstat.args([
+        "--allsteps",
+        "--noconvert",
+        "--noheader",
+        "--parsable2",
+        "--format=JobID,ConsumedEnergyRaw",
+    ]);
+    for line in command::output(&mut sstat, USUAL_TIMEOUT)?.lines() {
+        let Some((job, step)) = running_step(line) else { continue };
+        if let Some(run) = runs.iter_mut().find(|run| run.id == job || run.number == job.parse().ok()) {
+            run.steps.retain(|known| known.name != step.name);
+            run.steps.push(step);
+        }
+    }
+    Ok(())
+}
+
+/// Reads a line such as `17.batch|7100`.
+fn running_step(line: &str) -> Option<(&str, RunStep)> {
+    let (id, joules) = line.split_once('|')?;
+    let (job, name) = id.split_once('.')?;
+    Some((job, RunStep { name: name.into(), seconds: 0, joules: joules.trim().parse().ok()? }))
+}

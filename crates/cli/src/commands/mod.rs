@@ -1,0 +1,16 @@
+//! A file or folder for each subcommand.
+
+pub mod compare;
+pub mod doctor;
+pub mod generate;
+pub mod gpus;
+pub mod job;
+pub mod metrics;
+pub mod nodes;
+pub mod power_restore;
+pub mod probe;
+pub mod replay;
+pub mod report;
+pub mod run;
+pub mod top;
+pub mod trace;

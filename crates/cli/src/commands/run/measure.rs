@@ -1,0 +1,221 @@
+//! Measures the node while some work runs.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use serde::{Serialize, Serializer};
+use sjoule_energy::{
+    Component, Coverage, Energy, FRESH, Fraction, Moment, Power, Status, StepFigure, Summary,
+};
+use sjoule_node::config::Settings;
+use sjoule_node::meter::Hardware;
+use sjoule_node::os;
+use sjoule_node::sampler::OVERDUE;
+use sjoule_node::state::StateDir;
+use sjoule_node::state::protocol::Request;
+use sjoule_node::step::{SamplerClient, StepSession};
+
+use crate::ui::output;
+use crate::watch::{self, Watch};
+
+/// For shorter work, subtracting the energy around it would leave an error that is larger than the work.
+const SHORTEST_EXACT_WORK: Duration = Duration::from_millis(250);
+
+/// The names of the fields are those of `sjoule run --json`.
+#[derive(Default, Serialize)]
+pub struct Measurement {
+    pub joules: Option<f64>,
+    pub seconds: f64,
+    /// The meter that gave `joules`.
+    pub source: Option<String>,
+    /// The part of `joules` that bridges a gap in the readings.
+    pub estimated_joules: Option<f64>,
+    /// The name and the joules of each component.
+    #[serde(serialize_with = "as_object")]
+    pub components: Vec<(String, f64)>,
+}
+
+fn as_object<S: Serializer>(pairs: &[(String, f64)], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(pairs.iter().map(|(name, value)| (name, value)))
+}
+
+/// A measurement that has begun.
+///
+/// For root, and with the tool's own sampler, the work is measured exactly as a step is. Other users get whole
+/// joules from slurmd's summaries, whose readings may be up to a second late.
+pub struct Measuring {
+    step: Option<StepSession>,
+    watch: Watch,
+    began: Moment,
+    before: Summary,
+}
+
+/// The energy of the node and of each component while the work ran.
+type Used = (Energy, Vec<Component>);
+
+impl Measuring {
+    /// `folder` is slurmd's state folder.
+    pub fn start(settings: &Settings, folder: Option<StateDir>) -> anyhow::Result<Self> {
+        let watch = Watch::open(settings, folder)?;
+        let mut before = watch.summary()?;
+        watch.ensure_metered(&before)?;
+        let (folder, client) = match &watch {
+            Watch::Published(folder) => {
+                (Some(folder.clone()), folder.open().and_then(|dir| SamplerClient::connect(&dir)).ok())
+            }
+            Watch::Own(sampler) => (None, Some(sampler.connect()?)),
+        };
+        let Some(mut client) = client else {
+            let before = watch.fresh_summary()?;
+            return Ok(Self { step: None, watch, began: os::now(), before });
+        };
+        let request = Request::fresh(None, os::now());
+        client.ask(&request, request.deadline + FRESH)?;
+        let mut step =
+            StepSession::of_command("sjoule run".into(), Hardware::new(settings.clone()), folder, client);
+        let began = step.began();
+        // The sampler answers a start at once, unless it is short of CPU.
+        before.components = step.await_start(began + OVERDUE).statement.components.clone();
+        Ok(Self { step: Some(step), watch, began, before })
+    }
+
+    /// Call this about once a second. Without a step, slurmd reads a meter of watts too seldom.
+    pub fn tick(&self) {
+        if self.step.is_none() && uses_watts(&self.before, self.before.gpus_added) {
+            self.watch.request_reading();
+        }
+    }
+
+    /// Also tells the user which meters failed or were not read.
+    pub fn finish(mut self) -> anyhow::Result<Measurement> {
+        let (work, before) = (self.began..os::now(), &self.before);
+        let seconds = work.end.since(work.start).as_secs_f64();
+        let ((energy, components), after) = match &mut self.step {
+            Some(step) => (used_by_step(step, before, work), self.watch.summary()?),
+            None => {
+                let after = self.watch.fresh_summary()?;
+                (used_between(before, &after, work), after)
+            }
+        };
+        watch::faults(&after).for_each(output::note);
+        if unread_gpus(&after).any(|name| components.iter().all(|part| part.name != *name)) {
+            output::note(
+                "the GPUs were not read, because no job runs on this node; run this in a job, or as root",
+            );
+        }
+        Ok(Measurement {
+            joules: Some(energy.as_f64()),
+            seconds,
+            estimated_joules: Some(
+                (after.estimated - before.estimated).min(energy).max(Energy::ZERO).as_f64(),
+            ),
+            source: after.active.or_else(|| before.active.clone()),
+            components: components.into_iter().map(|part| (part.name, part.energy.as_f64())).collect(),
+        })
+    }
+}
+
+fn used_by_step(step: &mut StepSession, before: &Summary, work: Range<Moment>) -> Used {
+    // A meter may need two ticks to move. Shorter work gets its fraction of the time that was measured.
+    std::thread::sleep((work.start + 2 * FRESH).since(os::now()));
+    let part = Fraction::of_time(work.end.since(work.start), os::now().since(work.start));
+    let StepFigure { energy, statement } = step.charge();
+    (*energy * part, rises(&before.components, statement.components.iter(), |_, rise| rise * part))
+}
+
+fn used_between(before: &Summary, after: &Summary, work: Range<Moment>) -> Used {
+    let during = |rise, power, [first, last]: [Option<Moment>; 2]| {
+        trim(rise, first.unwrap_or(work.start)..last.unwrap_or(work.end), work.clone(), power).rounded()
+    };
+    let read = after.components.iter().filter(|part| part.power.is_some());
+    let components = rises(&before.components, read, |earlier, rise| {
+        during(rise, earlier.power, [before, after].map(|summary| watch::read_at(summary, &earlier.name)))
+    });
+    (during(after.energy - before.energy, before.power, [before, after].map(total_at)), components)
+}
+
+/// The time up to which the node's total is counted. Where the model gives the total, that is the time of the fast
+/// meters' readings. The node's own meter may have been read a second earlier.
+fn total_at(summary: &Summary) -> Option<Moment> {
+    let is_modelled = summary.model.map_or(uses_watts(summary, false), |model| model.gives_total);
+    let fast = summary.components.iter().filter(|part| is_modelled && part.power.is_some());
+    fast.filter_map(|part| watch::read_at(summary, &part.name)).max().or(summary.read_at)
+}
+
+/// Whether the node's meter gives only watts. With `or_any`, any other meter counts too.
+fn uses_watts(summary: &Summary, or_any: bool) -> bool {
+    summary
+        .meters
+        .iter()
+        .any(|meter| meter.watts_only && (or_any || Some(&meter.name) == summary.active.as_ref()))
+}
+
+/// The GPUs on which the total depends, and which are not being read, as on an empty node.
+fn unread_gpus(summary: &Summary) -> impl Iterator<Item = &String> {
+    let is_unread =
+        |name: &str| summary.components.iter().any(|part| part.name == name && part.power.is_none());
+    let are_needed = summary.gpus_added || uses_watts(summary, false);
+    let gpus = summary.meters.iter().filter(|meter| matches!(meter.coverage, Some(Coverage::Gpu(_))));
+    gpus.filter(move |gpu| are_needed && gpu.status == Status::Present && is_unread(&gpu.name))
+        .map(|gpu| &gpu.name)
+}
+
+/// The part of the `rise` between two `readings` that was used during `work`. Before and after the work, the
+/// meter is assumed to have been at its earlier `power`.
+fn trim(rise: Energy, readings: Range<Moment>, work: Range<Moment>, power: Option<Power>) -> Energy {
+    let (span, time) = (readings.end.since(readings.start), work.end.since(work.start));
+    match power {
+        Some(power) if span.is_zero() => power * time,
+        Some(power) if time >= SHORTEST_EXACT_WORK => (rise + power * time - power * span).max(Energy::ZERO),
+        _ => rise.per(span) * time,
+    }
+}
+
+/// The rise in energy of each component that is in both lists. `adjust` gets the earlier component and the rise.
+fn rises<'a>(
+    before: &[Component],
+    after: impl Iterator<Item = &'a Component>,
+    adjust: impl Fn(&Component, Energy) -> Energy,
+) -> Vec<Component> {
+    let since = |now: &Component| {
+        let then = before.iter().find(|then| then.name == now.name)?;
+        Some(Component { energy: adjust(then, (now.energy - then.energy).max(Energy::ZERO)), ..now.clone() })
+    };
+    after.filter_map(since).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use sjoule_energy::testing::{at, joules, watts};
+
+    use super::*;
+    use crate::samples::learned_node;
+
+    #[test]
+    fn a_modelled_total_is_as_recent_as_the_fast_meters() {
+        // The node draws 900 W. Its own meter is read at 0 s and at 2 s, and a GPU at 0 s and at 2.9 s.
+        let summary = |node: f64, gpu: f64| {
+            let mut summary =
+                Summary { read_at: Some(at(node)), energy: joules((900.0 * gpu) as _), ..learned_node() };
+            (summary.meters[1].name, summary.meters[1].read_at) = ("gpu0".into(), Some(at(gpu)));
+            summary
+        };
+        assert_eq!(used_between(&summary(0.0, 0.0), &summary(2.0, 2.9), at(0.0)..at(2.0)).0, joules(1800));
+    }
+
+    #[test]
+    fn the_time_around_the_work_is_taken_off_at_the_earlier_power() {
+        let rise = joules(30 * 100 + 2 * 500 + 100);
+        assert_eq!(trim(rise, at(0.0)..at(33.0), at(30.0)..at(32.0), Some(watts(100))), joules(1000));
+    }
+
+    #[test]
+    fn one_extra_tick_does_not_give_brief_work_an_absurd_power() {
+        assert_eq!(trim(joules(1050), at(0.0)..at(1.0), at(0.0)..at(0.02), Some(watts(1000))), joules(21));
+    }
+
+    #[test]
+    fn work_that_no_reading_followed_gets_the_earlier_power() {
+        assert_eq!(trim(Energy::ZERO, at(0.0)..at(0.0), at(1.0)..at(4.0), Some(watts(100))), joules(300));
+    }
+}

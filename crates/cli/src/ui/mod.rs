@@ -1,0 +1,7 @@
+//! What people see: tables, graphs, quantities and progress.
+
+pub mod graph;
+pub mod learned;
+pub mod output;
+pub mod progress;
+pub mod quantity;
