@@ -85,6 +85,21 @@ fn a_job_is_billed_at_its_end_or_split_over_its_time() {
 }
 
 #[test]
+fn a_job_that_gave_up_a_node_is_split_alike_by_both_periods() {
+    let first = "8|8|u1|a|p|RESIZING|2025-05-31T22:00:00|2025-05-31T22:59:59|3599|2|n[1-2]|\n";
+    let last = "8|8|u1|a|p|COMPLETED|2025-05-31T22:59:59|2025-06-01T01:00:00|7201|1|n1|32400000\n";
+    let node = node_with(&[first, last].concat());
+    record(&node, -2, &[(8, [4000, 4000])]);
+    let [n1, n2] = ["n1", "n2"].map(|name| node.path(&format!("records/2025-05-31/{name}.jsonl")));
+    fs::write(n2, fs::read_to_string(&n1).unwrap().replace("n1", "n2")).unwrap();
+    record(&node, -1, &[(8, [500, 500])]);
+    record(&node, 0, &[(8, [500, 500])]);
+    let may = total(&node, &format!("--prorate {MAY}"))["kwh"].clone();
+    node.write("jobs", format!("{HEADER}{last}"));
+    assert_eq!([&may, &total(&node, &format!("--prorate {JUNE}"))["kwh"]], [4.5, 4.5]);
+}
+
+#[test]
 fn a_period_includes_its_start_and_not_its_end() {
     let node = node_with(OVER_MIDNIGHT);
     let jobs = |flag| {
@@ -110,6 +125,7 @@ fn a_runs_energy_is_its_own_else_its_extern_steps_else_its_records() {
     let expected = json!([["7_1", 14_400_000], ["9", 7_200_001], ["9", 500]]);
     assert_eq!(rows(&node, "--by job", &["job", "joules"]), expected);
     assert_eq!(rows(&node, "jobs --by job", &["job", "joules"]), expected, "the file twice");
+    report(&node, "jobs jobs").ended(0, "3 records that came before");
 }
 
 #[test]

@@ -98,14 +98,6 @@ fn a_torn_line_is_made_up_from_slurms_figure_or_else_the_sum_is_marked() {
 }
 
 #[test]
-fn a_job_whose_node_failed_has_the_energy_that_slurm_lost() {
-    let node = with_records();
-    sacct_has(&node, "17", &row("17", 17, "NODE_FAIL", START, "n[1-2]", "0"));
-    let receipt = job(&node, "17 --json").json();
-    assert_eq!((&receipt["joules"], &receipt["slurm_joules"]), (&json!(JOULES), &json!(null)));
-}
-
-#[test]
 fn a_receipt_and_a_bill_have_one_figure_and_say_where_it_is_from() {
     let node = with_records();
     let step = |name: &str, joules| {
@@ -116,6 +108,7 @@ fn a_receipt_and_a_bill_have_one_figure_and_say_where_it_is_from() {
         (job_17("") + &step("extern", "1979900"), "records", 1_979_900, "slurm"),
         (job_17("1440000"), "records", JOULES, "records"),
         (job_17("4294967294"), "records", JOULES, "records"),
+        (job_17("0").replace("COMPLETED", "NODE_FAIL"), "records", JOULES, "records"),
         (job_17("0") + &step("batch", "1440000"), "records", JOULES, "records"),
         (job_17("0") + &step("batch", "1440000"), "nowhere", 1_440_000, "steps"),
     ] {
@@ -133,7 +126,8 @@ fn a_receipt_and_a_bill_have_one_figure_and_say_where_it_is_from() {
 fn a_job_that_changed_its_size_counts_once() {
     let node = with_records();
     let (resized, end) = (START + 1799, START + 1800);
-    for (last_row, extern_row) in [("1980000", "1980000"), ("1980000", ""), ("", "1980000"), ("", "")] {
+    let (all, n1) = ("1980000", "1440000");
+    for (last_row, extern_row) in [(all, all), (all, ""), ("", all), ("", ""), (n1, n1)] {
         let rows = format!(
             "17|17|train|ann|RESIZING|{START}|{START}|{resized}|1799|n[1-2]|0\n\
              17.extern|17.extern|extern||COMPLETED|{START}|{START}|{end}|1800|n[1-2]|{extern_row}\n\
@@ -191,8 +185,12 @@ fn without_records_it_shows_what_sacct_and_sstat_know() {
     sacct_has(&node, "17", &job_17("1980000"));
     insta::assert_snapshot!("no_records", job(&node, "17"));
     sacct_has(&node, "17", &row("17", 17, "RUNNING", START, "n1", "0"));
-    install_script(&node, "sstat", "echo '17.extern|7200'; echo '17.batch|7100'");
-    assert_eq!(job(&node, "17 --json").json()["joules"], 7200);
+    for (extern_joules, expected) in [(7200, json!([7200, true])), (0, json!([7100, false]))] {
+        let steps = format!("17.extern|{extern_joules}\n17.batch|7100\n17.0|7000\n17.1|7000");
+        install_script(&node, "sstat", &format!("echo '{steps}'"));
+        let receipt = job(&node, "17 --json").json();
+        assert_eq!(json!([receipt["joules"], receipt["complete"]]), expected);
+    }
 }
 
 #[test]

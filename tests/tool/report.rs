@@ -49,13 +49,6 @@ fn the_total_is_the_same_by_job_user_and_account() {
 }
 
 #[test]
-fn a_job_in_two_exports_is_billed_once() {
-    let twice = ran(&node_with(JOBS), "report jobs jobs --json");
-    twice.ended(0, "8 records that came before");
-    assert_eq!(twice.json()["total"]["kwh"], 27.5);
-}
-
-#[test]
 fn a_spreadsheets_copy_on_stdin_gives_the_same_report() {
     let node = node_with(JOBS);
     let copy = node

@@ -43,6 +43,7 @@ struct TrueRun {
     /// Indices into [`WATTS`].
     nodes: Vec<usize>,
     in_slurm: InSlurm,
+    has_records: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -52,7 +53,6 @@ struct TrueJob {
     is_array: bool,
     /// Whether the last run has not ended.
     is_running: bool,
-    has_records: bool,
     /// By how many seconds each node's clock is wrong.
     skews: [i64; 3],
 }
@@ -67,8 +67,8 @@ impl TrueRun {
         self.joules_on(nodes) - 20 * nodes.len() as u64
     }
 
-    fn expected_joules(&self, has_records: bool) -> u64 {
-        match (self.in_slurm, has_records) {
+    fn expected_joules(&self) -> u64 {
+        match (self.in_slurm, self.has_records) {
             (InSlurm::OwnRow | InSlurm::ExternStep, _) => self.slurm_joules(&self.nodes),
             (_, true) => self.joules_on(&self.nodes),
             (InSlurm::BatchStep, false) => self.slurm_joules(&self.nodes[..1]),
@@ -100,7 +100,7 @@ impl TrueJob {
         for (run, number, start, has_ended) in self.schedule() {
             let id = if self.is_array { format!("17_{}", number - 17) } else { "17".into() };
             let (state, end) = if has_ended {
-                ("REQUEUED", (start + run.seconds).to_string())
+                (if self.is_array { "COMPLETED" } else { "REQUEUED" }, (start + run.seconds).to_string())
             } else {
                 ("RUNNING", "Unknown".into())
             };
@@ -133,7 +133,7 @@ impl TrueJob {
 
     /// Each node writes a line at each quarter of an hour, and when the job ends.
     fn write_records(&self, dir: &Path) {
-        for (run, job, start, has_ended) in self.schedule() {
+        for (run, job, start, has_ended) in self.schedule().filter(|(run, ..)| run.has_records) {
             for &node in &run.nodes {
                 // sacct cuts off the fraction of a second.
                 let mut from = (start + self.skews[node]) * 1000 + 400;
@@ -173,7 +173,11 @@ impl TrueJob {
         let dir = tempfile::tempdir().unwrap();
         self.write_records(dir.path());
         let cluster = Cluster {
-            records: self.has_records.then(|| RecordDir::open(dir.path()).unwrap()),
+            records: self
+                .runs
+                .iter()
+                .any(|run| run.has_records)
+                .then(|| RecordDir::open(dir.path()).unwrap()),
             ..Cluster::default()
         };
         let terms = terms(dir.path());
@@ -230,13 +234,22 @@ fn any_job(pauses: std::ops::Range<i64>, most_skew: i64) -> impl Strategy<Value 
         prop_oneof![6..20_i64, 20..4000_i64],
         prop::sample::subsequence(vec![0, 1, 2], 1..=3),
         in_slurm,
+        prop::bool::weighted(0.7),
     )
-        .prop_map(|(pause, seconds, nodes, in_slurm)| TrueRun { pause, seconds, nodes, in_slurm });
+        .prop_map(|(pause, seconds, nodes, in_slurm, has_records)| TrueRun {
+            pause,
+            seconds,
+            nodes,
+            in_slurm,
+            has_records,
+        });
     let skews = prop::array::uniform3(-most_skew..=most_skew);
-    (prop::collection::vec(run, 1..5), any::<[bool; 2]>(), prop::bool::weighted(0.8), skews).prop_map(
-        |(mut runs, [is_array, is_running], has_records, skews)| {
+    (prop::collection::vec(run, 1..5), any::<[bool; 2]>(), skews).prop_map(
+        move |(mut runs, [is_array, is_running], skews)| {
+            // A wrong clock hides the records of a requeued run that is shorter than twice the error.
+            runs.iter_mut().filter(|_| !is_array).for_each(|run| run.seconds += 2 * most_skew);
             runs.last_mut().filter(|_| is_running).into_iter().for_each(|run| run.in_slurm = Nothing);
-            TrueJob { runs, is_array, is_running, has_records, skews }
+            TrueJob { runs, is_array, is_running, skews }
         },
     )
 }
@@ -247,7 +260,7 @@ proptest! {
     /// Runs may follow each other at once if the clocks are right. If they are wrong, they must lie apart.
     #[test]
     fn receipt_and_bill_follow_the_rule(job in prop_oneof![any_job(0..200, 0), any_job(600..900, 280)]) {
-        let expected: u64 = job.runs.iter().map(|run| run.expected_joules(job.has_records)).sum();
+        let expected: u64 = job.runs.iter().map(TrueRun::expected_joules).sum();
         prop_assert_eq!(job.agreed_joules(), expected);
     }
 

@@ -18,7 +18,7 @@ const SLACK_SECONDS: f64 = 30.0;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum FigureSource {
-    /// The run's own row in sacct, or else that of its extern step.
+    /// The run's own row in sacct, or else its extern step in sacct or sstat.
     Slurm,
     /// The nodes' records.
     Records,
@@ -77,7 +77,7 @@ pub(crate) fn run_energy(run: &Run, recorded: &RecordedRun, max_watts: u32) -> R
 /// By how many joules Slurm and sound records can differ. A job leaves a node up to a second after Slurm has
 /// taken its last figure.
 pub(crate) fn usual_difference(run: &Run, recorded: &RecordedRun) -> u64 {
-    recorded.joules() / run.seconds.or(run.held_seconds()).unwrap_or(0).max(1)
+    recorded.joules() / run.elapsed_seconds().or(run.held_seconds()).unwrap_or(0).max(1)
 }
 
 fn checked(joules: u64, run: &Run, max_watts: u32) -> Result<u64, NoEnergy> {
@@ -91,8 +91,8 @@ fn checked(joules: u64, run: &Run, max_watts: u32) -> Result<u64, NoEnergy> {
     }
 }
 
-/// Slurm has only the sum over the nodes. That lacks a node if it is below the records by more than half of
-/// their smallest node.
+/// Slurm gives only the total. Assume that it left out a node if the total is below the records by more than
+/// half of the smallest node's energy.
 fn lacks_a_node(slurm_joules: u64, run: &Run, recorded: &RecordedRun) -> bool {
     let by_node = || recorded.nodes.values().map(|node| node.joules()).filter(|&joules| joules > 0);
     let shortfall = recorded.joules().saturating_sub(slurm_joules);
@@ -104,9 +104,10 @@ fn lacks_a_node(slurm_joules: u64, run: &Run, recorded: &RecordedRun) -> bool {
 /// The least that the run has used, by its steps.
 fn joules_of_steps(run: &Run, max_watts: u32) -> Option<u64> {
     let possible = || run.steps.iter().filter(|step| checked(step.joules, run, max_watts).is_ok());
-    let numbered = || possible().filter(|step| step.name.starts_with(|first: char| first.is_ascii_digit()));
-    // Steps that run on a node at the same time each count its energy, so they must not be added.
-    let seconds = numbered().map(|step| step.seconds).fold(0, u64::saturating_add);
+    // Steps that run on a node at the same time each count its energy. Only their lengths can rule that out.
+    let timed = || possible().filter(|step| step.seconds.is_some());
+    let numbered = || timed().filter(|step| step.name.starts_with(|first: char| first.is_ascii_digit()));
+    let seconds = numbered().filter_map(|step| step.seconds).fold(0, u64::saturating_add);
     let ran_in_turn = run.held_seconds().is_some_and(|held| seconds <= held);
     let sum = numbered().map(|step| step.joules).reduce(u64::saturating_add).filter(|_| ran_in_turn);
     possible().map(|step| step.joules).max().max(sum.and_then(|sum| checked(sum, run, max_watts).ok()))
@@ -153,8 +154,11 @@ mod tests {
     #[test]
     fn a_run_with_zero_joules_has_only_what_its_steps_prove() {
         let with_steps = |steps: &[(&str, u64, u64)]| {
-            let steps =
-                steps.iter().map(|&(name, seconds, joules)| RunStep { name: name.into(), seconds, joules });
+            let steps = steps.iter().map(|&(name, seconds, joules)| RunStep {
+                name: name.into(),
+                seconds: Some(seconds),
+                joules,
+            });
             joules(&Run { steps: steps.collect(), ..run(0, Some(60), Some(1)) })
         };
         assert_eq!(with_steps(&[]), Err(NoEnergy::Missing));

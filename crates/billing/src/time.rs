@@ -97,6 +97,10 @@ fn parse_at(text: &str, now: Timestamp, zone: &TimeZone) -> Option<Timestamp> {
     let local = sacct_form(&lower_case, zone.to_datetime(now).date());
     let written = match local {
         Some((date, time)) => WrittenTime { civil: date.to_datetime(time), offset: None },
+        // Reading `31.05.25` would hide that the `01.05.25` beside it is in January.
+        None if text.split(|letter: char| !letter.is_ascii_digit()).all(|number| number.len() < 4) => {
+            return None;
+        }
         None => TimeReader::default().read(&text.to_uppercase()).ok()?,
     };
     Some(written.instants(zone)[0])
@@ -176,7 +180,6 @@ mod tests {
             ("05/01/25-08:00", "2025-05-01 06:00:00"),
             ("05.01", "2025-04-30 22:00:00"),
             ("05.01.25", "2025-04-30 22:00:00"),
-            ("31.05.25", "2025-05-30 22:00:00"),
             ("01.05.2025 08:00", "2025-05-01 06:00:00"),
             ("May 31, 2025 11:00 pm", "2025-05-31 21:00:00"),
             ("2025/05/31 23:00 UTC", "2025-05-31 23:00:00"),
@@ -184,9 +187,18 @@ mod tests {
         ] {
             assert_eq!(read(text).as_deref(), Some(utc), "{text}");
         }
-        for text in
-            ["", "now5", "now-1fortnight", "now-2000000000weeks", "01/06/2025", "2025-02-30", "2025", "may"]
-        {
+        for text in [
+            "",
+            "now5",
+            "now-1fortnight",
+            "now-2000000000weeks",
+            "01/06/2025",
+            "31.05.25",
+            "31/05/25",
+            "2025-02-30",
+            "2025",
+            "may",
+        ] {
             assert_eq!(read(text), None, "{text}");
         }
     }

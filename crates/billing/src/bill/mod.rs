@@ -25,7 +25,7 @@ pub use self::sum::Sum;
 pub use self::summary::{BillSummary, Details, Examples, Reconciliation};
 pub use self::terms::{BillTerms, Cluster};
 use crate::pricing::{Portion, Portions, PricedEnergy, Pricing, UsagePart};
-use crate::records::{RecordedRun, RunRecords};
+use crate::records::{RecordedRun, RunRecords, SLURM_DELAY};
 use crate::run_energy::{FigureSource, NoEnergy, run_energy};
 use crate::slurm::sacct::Run;
 use crate::time::BillingPeriod;
@@ -124,7 +124,7 @@ impl<'a> Bill<'a> {
         let is_in_period = self.is_in_period(run);
         if !(is_in_period && self.has_wanted_owner(run)) {
             if is_in_period {
-                // Its records are read with those of the billed runs, and would fill the memory.
+                // Discard this run's records. They were loaded with the others, and would stay in memory.
                 self.take_records(run);
             }
             self.note_sharing(run, false, &[]);
@@ -191,7 +191,7 @@ impl<'a> Bill<'a> {
     fn take_records(&mut self, run: &Run) -> Option<RecordedRun> {
         let is_local = run.cluster.is_empty()
             || self.cluster.name.as_ref().is_none_or(|name| name.eq_ignore_ascii_case(&run.cluster));
-        // A run that is billed at its end has nothing to pay until then.
+        // Without --prorate, a running job is not billed yet, so leave its records.
         let is_due = self.terms.prorate || run.is_running != Some(true);
         let records = self.records.as_mut().filter(|_| is_local && is_due);
         records.map_or(Some(RecordedRun::default()), |records| records.take(run))
@@ -211,7 +211,8 @@ impl<'a> Bill<'a> {
     fn price(&mut self, run: &Run, joules: u64, mut parts: Vec<UsagePart>) -> anyhow::Result<Portions> {
         if self.terms.prorate && run.before_resize.is_some() {
             // A later period's bill sees only the job's last row, and both bills must spread it alike.
-            parts.retain(|part| Some(part.span.end) > run.start);
+            // The job leaves its other nodes a moment after that row has begun.
+            parts.retain(|part| Some(part.span.end - SLURM_DELAY) > run.start);
         }
         let Some(span) = (if self.terms.prorate { run.span() } else { run.whole_span() }) else {
             let day = run.end.and_then(|end| self.pricing.calendar.day(end));

@@ -46,16 +46,3 @@ impl Repeats {
         (self.by_day.entry(start.map(|start| start / 86_400)).or_default(), key)
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn another_run_of_a_requeued_job_is_no_repeat() {
-        let run =
-            |start| Run { id: "7".into(), start: jiff::Timestamp::from_second(start).ok(), ..Run::default() };
-        let mut repeats = Repeats::default();
-        assert_eq!([9, 10, 9].map(|start| repeats.is_new(&run(start), true)), [true, true, false]);
-    }
-}

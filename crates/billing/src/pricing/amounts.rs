@@ -33,12 +33,12 @@ pub struct PricedFigures {
 impl PricedEnergy {
     pub fn figures(&self, rates: &Rates) -> PricedFigures {
         let joules = self.joules as f64;
-        let charge = rates.settle(joules, self.charge);
+        let [co2e_kg, cost] = rates.settle(joules, self.charge);
         PricedFigures {
             kwh: Some(joules / JOULES_PER_KWH),
             facility_kwh: rates.pue.map(|_| rates.facility_kwh(joules)),
-            co2e_kg: charge.co2e_kg,
-            cost: charge.cost,
+            co2e_kg,
+            cost,
         }
     }
 }

@@ -171,26 +171,19 @@ impl Rates {
     /// The same as [`Self::charge`], but it is quicker to fail because it makes no message.
     pub fn charge_if_covered(&self, joules: f64, span: &Range<Timestamp>) -> Option<Charge> {
         let kwh = self.facility_kwh(joules);
-        let amount = |rate: &Option<Rate>| {
-            rate.as_ref().map(|rate| rate.mean(span).map(|mean| kwh * mean)).transpose()
-        };
-        Some(Charge {
-            cost: amount(&self.price).ok()?,
-            co2e_kg: amount(&self.carbon_intensity).ok()?.map(|grams| grams / 1000.0),
-        })
+        let amount =
+            |rate: &Option<Rate>| rate.as_ref().map_or(Some(0.0), |rate| Some(kwh * rate.mean(span).ok()?));
+        Some(Charge { cost: amount(&self.price)?, co2e_kg: amount(&self.carbon_intensity)? / 1000.0 })
     }
 
-    /// The charge for `joules`, where `summed` is the sum of the charges of its parts. A flat rate is applied to the whole,
-    /// so that no rounding errors add up.
-    pub fn settle(&self, joules: f64, summed: Charge) -> Charge {
-        let amount = |rate: &Option<Rate>, summed: Option<f64>, unit: f64| match rate.as_ref()? {
+    /// The CO2e and the cost of `joules`, if their rates are set. `summed` is the sum of the charges of its parts.
+    /// A flat rate is applied to the whole, so that no rounding errors add up.
+    pub fn settle(&self, joules: f64, summed: Charge) -> [Option<f64>; 2] {
+        let amount = |rate: &Option<Rate>, summed: f64, unit: f64| match rate.as_ref()? {
             Rate::Flat(rate) => Some(self.facility_kwh(joules) * (rate / unit)),
-            Rate::Varying { .. } => Some(summed.unwrap_or(0.0)),
+            Rate::Varying { .. } => Some(summed),
         };
-        Charge {
-            cost: amount(&self.price, summed.cost, 1.0),
-            co2e_kg: amount(&self.carbon_intensity, summed.co2e_kg, 1000.0),
-        }
+        [amount(&self.carbon_intensity, summed.co2e_kg, 1000.0), amount(&self.price, summed.cost, 1.0)]
     }
 
     /// The name and the value of each rate that is set, in words.
@@ -204,24 +197,23 @@ impl Rates {
     }
 }
 
-/// What some energy emitted and cost. An amount is `None` if its rate is not set.
+/// What some energy emitted and cost. An amount is 0 if its rate is not set.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Charge {
-    pub co2e_kg: Option<f64>,
-    pub cost: Option<f64>,
+    pub co2e_kg: f64,
+    pub cost: f64,
 }
 
 impl Charge {
     pub fn scaled(self, factor: f64) -> Self {
-        Self { co2e_kg: self.co2e_kg.map(|kg| kg * factor), cost: self.cost.map(|cost| cost * factor) }
+        Self { co2e_kg: self.co2e_kg * factor, cost: self.cost * factor }
     }
 }
 
 impl AddAssign for Charge {
     fn add_assign(&mut self, other: Self) {
-        for (sum, amount) in [(&mut self.co2e_kg, other.co2e_kg), (&mut self.cost, other.cost)] {
-            *sum = amount.map(|amount| amount + sum.unwrap_or(0.0)).or(*sum);
-        }
+        self.co2e_kg += other.co2e_kg;
+        self.cost += other.cost;
     }
 }
 

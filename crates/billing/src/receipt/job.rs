@@ -13,8 +13,6 @@ use sjoule_node::records::from_unix_millis;
 use crate::slurm::sacct::{self, Run};
 use crate::time::TimeRange;
 
-/// The states after which a job may run again.
-const INTERRUPTED: [&str; 3] = ["REQUEUED", "NODE_FAIL", "PREEMPTED"];
 /// A job that has ended can be requeued for this long, by the default of `MinJobAge`.
 const REQUEUE_AFTER_END: Duration = Duration::from_secs(300);
 /// No job's number comes round again within this time, unless slurmctld has lost its state.
@@ -133,7 +131,7 @@ impl Job {
 
 fn is_run_again_as(run: &Run, later: &Run) -> bool {
     let pause = pause(run, later);
-    let was_interrupted = INTERRUPTED.contains(&run.state.as_str()) && pause <= SAME_JOB;
+    let was_interrupted = run.was_interrupted() && pause <= SAME_JOB;
     (run.number, &run.user) == (later.number, &later.user)
         && (was_interrupted || (run.name == later.name && pause <= REQUEUE_AFTER_END))
 }

@@ -30,12 +30,6 @@ fn busy_seconds(runs: &[Run]) -> u64 {
     time.length().as_secs()
 }
 
-/// The time in which `run` was not suspended.
-fn elapsed_seconds(run: &Run) -> u64 {
-    let before = run.before_resize.as_ref().and_then(|row| row.seconds);
-    run.seconds.unwrap_or(0).saturating_add(before.unwrap_or(0))
-}
-
 /// The receipt of job `id`. Each of its `runs` has an entry in `records`.
 pub fn receipt(id: &str, runs: &[Run], records: &[RecordedRun], pricing: &Pricing) -> Receipt {
     let resolution = resolution(runs);
@@ -64,7 +58,8 @@ fn heading(id: &str, runs: &[Run]) -> Receipt {
         state: state(runs),
         start: time_of(&runs[0]).start,
         end: runs.iter().filter_map(|run| run.end).max().unwrap_or_default(),
-        seconds: busy_seconds(runs).min(runs.iter().map(elapsed_seconds).fold(0, u64::saturating_add)),
+        seconds: busy_seconds(runs)
+            .min(runs.iter().filter_map(Run::elapsed_seconds).fold(0, u64::saturating_add)),
         parts,
         runs: runs.len(),
         complete: true,
@@ -142,7 +137,8 @@ impl RunSum {
             node.partial |= on_node.is_partial();
             node.missing_seconds += on_node.missing.as_secs_f64().ceil() as u64;
             // The entries also cover the time in which the job was suspended. sacct's seconds are whole.
-            let seconds = totals.time.length().as_secs_f64().min(elapsed_seconds(run) as f64 + 1.0);
+            let seconds =
+                totals.time.length().as_secs_f64().min(run.elapsed_seconds().unwrap_or(0) as f64 + 1.0);
             for entry in &totals.gpus {
                 let gpu = self.gpus.entry((name.into(), entry.uuid.clone())).or_default();
                 gpu.name.clone_from(&entry.name);

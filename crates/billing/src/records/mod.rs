@@ -21,6 +21,6 @@ pub use nodes::RecordedNode;
 pub use problems::Problems;
 pub use recorded_run::LiveJob;
 pub(crate) use recorded_run::RecordedRun;
-pub(crate) use runs::{NodeSums, OneJob, RunRecords};
+pub(crate) use runs::{NodeSums, OneJob, RunRecords, SLURM_DELAY};
 pub(crate) use time_set::TimeSet;
 pub use totals::JobTotals;

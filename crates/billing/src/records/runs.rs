@@ -21,12 +21,12 @@ use crate::time::TimeRange;
 /// sacct's times are whole seconds.
 const ROUNDING: Duration = Duration::from_secs(2);
 /// A job's first step may start this long after the job, and its last may end this long before it.
-pub(super) const SLURM_DELAY: Duration = Duration::from_secs(30);
+pub const SLURM_DELAY: Duration = Duration::from_secs(30);
 /// A node has written its next line this long after a job's last step.
 const NEXT_LINE_DUE: Duration = Duration::from_secs(20 * 60);
 /// A line is filed under the day of its start. That is usually at most a quarter of an hour before a job's.
 const LINE_LEAD: Duration = Duration::from_secs(3600);
-/// Only this much of the end of a longer run or period is searched.
+/// For a longer run or period, only the last ten years are searched.
 const LONGEST_SEARCH: Duration = Duration::from_secs(3650 * 86_400);
 
 /// Reads a day's files when a run first needs them.
@@ -123,7 +123,7 @@ impl<'a> RunRecords<'a> {
         };
         let (with_file, mut absent): (Vec<_>, Vec<_>) = listed.iter().partition(has_file);
         // A node's files have its host's name, which can differ from its name in Slurm.
-        let chosen = matching::choose(&near, &span, &listed, !absent.is_empty());
+        let chosen = matching::choose(&near, &span, &listed, !absent.is_empty(), run.was_interrupted());
 
         let mut nodes: BTreeMap<CompactString, RunOnNode> =
             with_file.iter().map(|name| (name.as_str().into(), RunOnNode::default())).collect();

@@ -61,7 +61,7 @@ impl Stay {
         !self.has_ended && self.boot == boot && self.uptime_ms.end.abs_diff(uptime_ms) <= LONGEST_GAP_MS
     }
 
-    /// Adds all of `entry` but its parts.
+    /// Adds the entry's joules and times. The caller adds its priced parts.
     pub fn add(&mut self, line: &Line, entry: &JobEntry) {
         self.span.end = entry.end;
         self.uptime_ms.end = uptime_ms(line, entry).end;

@@ -232,6 +232,8 @@ fn a_wrong_clock_finds_a_short_run_only_on_its_own_nodes_and_only_if_the_length_
     assert_eq!(joules(minutes(9, 11), &["n1"]), 0, "no clock is that far off");
     assert_eq!(joules(minutes(3, 3), &["n1"]), 0, "it was requeued at once, and the next run has the entry");
     assert_eq!(joules(minutes(0, 2), &["n2"]), 0, "the next run was on another node");
+    let requeued = Run { state: "REQUEUED".into(), ..run(7, minutes(0, 2), &["n1"]) };
+    assert_eq!(runs_in(dir.path(), &[requeued]).0[0].joules(), 0, "the entry may be the next run's");
 }
 
 #[test]

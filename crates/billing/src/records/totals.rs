@@ -13,7 +13,7 @@ use crate::time::TimeRange;
 /// No entry adds more intervals than this to a timeline, whatever its times claim.
 const MOST_INTERVALS: usize = 100_000;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct JobTotals {
     pub joules: u64,
     pub estimated_joules: u64,
@@ -33,16 +33,7 @@ pub struct JobTotals {
 impl JobTotals {
     /// `resolution` is the length of each interval of the timeline.
     pub fn new(resolution: Duration) -> Self {
-        Self {
-            joules: 0,
-            estimated_joules: 0,
-            components: Components::default(),
-            gpus: Vec::new(),
-            peak_watts: 0,
-            time: TimeSet::default(),
-            interval_ms: (resolution.as_millis() as i64).max(1),
-            intervals: Vec::new(),
-        }
+        Self { interval_ms: (resolution.as_millis() as i64).max(1), ..Self::default() }
     }
 
     pub fn add(&mut self, entry: &JobEntry) {
@@ -97,8 +88,6 @@ impl JobTotals {
             if let Some(recorded) = self.gpus.iter().find(|gpu| gpu.uuid == live.uuid) {
                 live.joules = live.joules.saturating_sub(recorded.joules);
                 live.idle_seconds = (live.idle_seconds - recorded.idle_seconds).max(0.0);
-                live.idle_joules =
-                    live.idle_joules.zip(recorded.idle_joules).map(|(all, part)| all.saturating_sub(part));
             }
         }
     }
@@ -108,10 +97,7 @@ impl JobTotals {
         let factor = joules as f64 / self.joules.max(1) as f64;
         let scale = |part: &mut u64| *part = (*part as f64 * factor).round() as u64;
         scale(&mut self.estimated_joules);
-        self.gpus
-            .iter_mut()
-            .flat_map(|gpu| gpu.idle_joules.iter_mut().chain([&mut gpu.joules]))
-            .for_each(scale);
+        self.gpus.iter_mut().for_each(|gpu| scale(&mut gpu.joules));
         let Components { cpu, memory, gpu, other } = &mut self.components;
         scale_together([cpu, memory, gpu, other].into_iter().flatten(), factor);
         self.joules = joules;
@@ -146,10 +132,8 @@ impl JobTotals {
                 Some(known) => {
                     known.joules = known.joules.saturating_add(gpu.joules);
                     known.idle_seconds += gpu.idle_seconds;
-                    known.idle_joules =
-                        known.idle_joules.zip(gpu.idle_joules).map(|(sum, more)| sum.saturating_add(more));
                 }
-                None => self.gpus.push(gpu.clone()),
+                None => self.gpus.push(GpuEntry { idle_joules: None, ..gpu.clone() }),
             }
         }
     }

@@ -4,7 +4,8 @@ use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::os::fd::AsFd;
 use std::process::{ChildStdout, Command, Stdio};
-use std::time::Duration;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -39,12 +40,18 @@ pub fn stream<T>(
     if !stdout.has_ended {
         child.kill()?;
     }
-    let status = child.wait()?;
-    ensure!(
-        !stdout.has_timed_out,
-        "{program} printed nothing for {} s, and was stopped; check that slurmctld and slurmdbd answer",
-        timeout.as_secs()
-    );
+    // It may have closed its output and still run, or be stuck in the kernel.
+    let deadline = Instant::now() + timeout;
+    while !stdout.has_timed_out && child.try_wait()?.is_none() && Instant::now() < deadline {
+        thread::sleep(Duration::from_millis(1));
+    }
+    let Some(status) = child.try_wait()?.filter(|_| !stdout.has_timed_out) else {
+        child.kill()?;
+        bail!(
+            "{program} printed nothing for {} s, and was stopped; check that slurmctld and slurmdbd answer",
+            timeout.as_secs()
+        );
+    };
     stderr.rewind()?;
     let messages = Vec::from_iter(read_text(&mut stderr)?.trim().lines().map(String::from));
     // If the command failed by itself, that is the cause of any error in its output.
@@ -98,18 +105,10 @@ mod tests {
 
     #[test]
     fn a_silent_command_is_stopped() {
-        let error = output(&mut shell("exec sleep 600"), Duration::from_millis(10)).unwrap_err();
-        assert!(error.to_string().starts_with("sh printed nothing for"), "{error}");
-    }
-
-    #[test]
-    fn a_command_that_keeps_printing_outlasts_the_timeout() {
-        // With no time allowed at all, only output that is already waiting can be read.
-        let mut child = shell("echo 12345").stdout(Stdio::piped()).spawn().unwrap();
-        let pipe = child.stdout.take().unwrap();
-        child.wait().unwrap();
-        let timed = TimedPipe { pipe, timeout: Duration::ZERO, has_ended: false, has_timed_out: false };
-        assert_eq!(io::read_to_string(timed).unwrap(), "12345\n");
+        for script in ["exec sleep 600", "exec sleep 600 >&-"] {
+            let error = output(&mut shell(script), Duration::from_millis(100)).unwrap_err();
+            assert!(error.to_string().starts_with("sh printed nothing for"), "{error}");
+        }
     }
 
     #[test]

@@ -45,9 +45,13 @@ pub(crate) fn add_running_steps(runs: &mut [&mut Run]) -> anyhow::Result<()> {
     ]);
     for line in command::output(&mut sstat, USUAL_TIMEOUT)?.lines() {
         let Some((job, step)) = running_step(line) else { continue };
-        if let Some(run) = runs.iter_mut().find(|run| run.id == job || run.number == job.parse().ok()) {
-            run.steps.retain(|known| known.name != step.name);
-            run.steps.push(step);
+        match runs.iter_mut().find(|run| run.id == job || run.number == job.parse().ok()) {
+            Some(run) if step.name == "extern" => run.joules = Some(step.joules),
+            Some(run) => {
+                run.steps.retain(|known| known.name != step.name);
+                run.steps.push(step);
+            }
+            None => {}
         }
     }
     Ok(())
@@ -57,5 +61,5 @@ pub(crate) fn add_running_steps(runs: &mut [&mut Run]) -> anyhow::Result<()> {
 fn running_step(line: &str) -> Option<(&str, RunStep)> {
     let (id, joules) = line.split_once('|')?;
     let (job, name) = id.split_once('.')?;
-    Some((job, RunStep { name: name.into(), seconds: 0, joules: joules.trim().parse().ok()? }))
+    Some((job, RunStep { name: name.into(), seconds: None, joules: joules.trim().parse().ok()? }))
 }

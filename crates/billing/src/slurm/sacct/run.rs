@@ -60,7 +60,7 @@ pub struct Run {
 pub struct RunStep {
     /// What its ID has after the dot: `batch`, or `0`.
     pub name: CompactString,
-    pub seconds: u64,
+    pub seconds: Option<u64>,
     pub joules: u64,
 }
 
@@ -204,6 +204,17 @@ impl Run {
     pub(crate) fn held_seconds(&self) -> Option<u64> {
         let between = self.whole_span().map(|span| span.length().as_secs());
         between.max(self.seconds.map(|seconds| seconds.saturating_add(self.suspended_seconds)))
+    }
+
+    /// The time in which it was not suspended, in all its rows.
+    pub(crate) fn elapsed_seconds(&self) -> Option<u64> {
+        let before = self.before_resize.as_ref().and_then(|row| row.seconds);
+        Some(self.seconds?.saturating_add(before.unwrap_or(0)))
+    }
+
+    /// Whether it ended in a state after which Slurm may run the job again.
+    pub(crate) fn was_interrupted(&self) -> bool {
+        ["REQUEUED", "NODE_FAIL", "PREEMPTED"].contains(&self.state.as_str())
     }
 
     pub(crate) fn most_nodes(&self) -> Option<u64> {

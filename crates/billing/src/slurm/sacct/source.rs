@@ -36,10 +36,10 @@ type Take<'a> = &'a mut dyn FnMut(&Run) -> anyhow::Result<()>;
 /// The runs in a file, or on stdin if `path` is `-`.
 pub fn of_file(path: &Path, needs: &Needs, take: Take) -> anyhow::Result<Vec<String>> {
     if path == Path::new("-") {
-        return named("stdin", io::stdin(), needs, take);
+        return read_on_thread("stdin", io::stdin(), needs, take);
     }
     let name = path.display().to_string();
-    named(&name, File::open(path).with_context(|| format!("cannot open {name}"))?, needs, take)
+    read_on_thread(&name, File::open(path).with_context(|| format!("cannot open {name}"))?, needs, take)
 }
 
 /// The runs that ended in `period`, or with `overlapping` all that ran in it. Some others may come too.
@@ -76,7 +76,7 @@ fn ask(
     let mut sacct = Command::new("sacct");
     sacct.args(["--duplicates", "--noconvert", "--parsable2", &delimiter, &format]).args(options);
     let (notes, messages) =
-        command::stream(&mut sacct, timeout, |output| named("sacct's output", output, needs, take))?;
+        command::stream(&mut sacct, timeout, |output| read_on_thread("sacct's output", output, needs, take))?;
     Ok([messages, notes].concat())
 }
 
@@ -91,7 +91,12 @@ fn for_sacct(time: Timestamp, outwards: i64) -> String {
 }
 
 /// Reads `input` on a second thread, because reading a run takes about as long as billing it.
-fn named(name: &str, input: impl Read + Send, needs: &Needs, take: Take) -> anyhow::Result<Vec<String>> {
+fn read_on_thread(
+    name: &str,
+    input: impl Read + Send,
+    needs: &Needs,
+    take: Take,
+) -> anyhow::Result<Vec<String>> {
     let (sender, batches) = mpsc::sync_channel(WAITING_BATCHES);
     let read = move || {
         let mut batch = Vec::new();

@@ -128,7 +128,7 @@ impl<F: FnMut(Run) -> anyhow::Result<()>> Runs<F> {
             );
             (run.joules, run.is_rounded) = (step.joules, step.is_rounded);
         } else {
-            run.steps.push(RunStep { name: name.into(), seconds: step.seconds.unwrap_or(0), joules });
+            run.steps.push(RunStep { name: name.into(), seconds: step.seconds, joules });
         }
         Ok(())
     }

@@ -9,7 +9,7 @@ use sjoule_node::text::counted;
 /// How many users or accounts are listed for their idle GPUs.
 pub const MOST_IDLE_OWNERS: usize = 10;
 
-/// Of four things, for the kWh, the facility's kWh, the CO2e and the cost, those whose rate is set.
+/// Takes one item each for kWh, facility kWh, CO2e and cost. Drops those whose rate is not set.
 pub fn with_rate<T>(rates: &Rates, things: [T; 4]) -> impl Iterator<Item = T> {
     let is_set = [true, rates.pue.is_some(), rates.carbon_intensity.is_some(), rates.price.is_some()];
     things.into_iter().zip(is_set).filter_map(|(thing, is_set)| is_set.then_some(thing))
