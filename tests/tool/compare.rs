@@ -59,7 +59,9 @@ fn a_meter_that_hangs_is_named_and_the_others_are_still_read() {
         gpu.stick();
         wait_until("a read of the GPU hangs", || gpu.stuck_calls() > 0);
     });
-    assert_eq!(meter(&comparison, "gpu0")["usable"], false, "{comparison}");
+    let gpu = meter(&comparison, "gpu0");
+    let is_named = ["hung", "failing"].iter().any(|flaw| gpu["flaws"][0]["flaw"] == *flaw);
+    assert!(is_named && gpu["usable"] == false, "{comparison}");
     assert_eq!(meter(&comparison, "dcmi")["loaded_watts"], 200);
 }
 

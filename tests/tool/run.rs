@@ -35,7 +35,8 @@ impl Meters {
         let ended = Ran::of(command.args(["--", "/bin/sleep", &seconds.to_string()]));
         let summary: Value = serde_json::from_str(&ended.stderr).unwrap_or_else(|_| panic!("{ended}"));
         let elapsed = summary["seconds"].as_f64().unwrap();
-        let (source, leeway) = if self == Self::Watts { ("dcmi", 0.15) } else { ("xcc", elapsed / 2.0) };
+        let (source, leeway) = if self == Self::Watts { ("dcmi", 0.15) } else { ("xcc", 1.0) };
+        let leeway = f64::min(leeway, elapsed / 2.0);
         assert!(ended.status == Some(0) && elapsed >= seconds && summary["source"] == source, "{ended}");
         for (joules, watts) in [(&summary["joules"], 400.0), (&summary["components"]["gpu0"], 250.0)] {
             let is_near = |joules: f64| (joules / watts - elapsed).abs() <= leeway;

@@ -52,8 +52,8 @@ pub struct Graph<'a> {
     pub watts: Vec<Option<f64>>,
 }
 
-/// Graphs of power below each other, with the same axes, from second `from` to second `to`. The line above them
-/// is called `work`, and marks the columns that are `busy`. The chart is empty if no power is known.
+/// Stacked graphs of power with the same axes, from second `from` to second `to`. The top line has the label
+/// `work`, and marks the columns that are `busy`. The chart is empty if no power is known.
 pub fn chart(work: &str, busy: impl Iterator<Item = bool>, graphs: &[Graph], [from, to]: [f64; 2]) -> String {
     let Some(top) = graphs.iter().flat_map(|graph| &graph.watts).flatten().copied().reduce(f64::max) else {
         return String::new();

@@ -7,7 +7,7 @@ use sjoule_energy::{Counter, Coverage, Fault, Reading, Value};
 
 /// A value is a spike if it is this many times higher than both its neighbours and the meter's usual high values.
 const SPIKE: f64 = 4.0;
-/// If the watts change less often than every this many seconds, that shows the load and not the meter's refresh.
+/// If the watts change more seldom than this, in seconds, the load is changing. It is not the meter's refresh.
 const LONGEST_REFRESH: f64 = 16.0;
 
 /// One attempt to read a meter.
@@ -38,7 +38,7 @@ pub struct Curve {
     pub refresh: Option<f64>,
     pub has_changed: bool,
     pub attempts: usize,
-    /// The time of the last attempt that succeeded.
+    /// The time of the last reply that was not an error as a whole.
     pub last_reading: f64,
     pub failures: usize,
     pub last_fault: Option<Fault>,

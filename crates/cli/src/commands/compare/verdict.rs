@@ -93,7 +93,10 @@ fn remark(meter: &MeterResult, flaw: &Flaw) -> Remark {
             ("lost-replies", format!("failed in {} of {} readings: {fault}.", curve.failures, curve.attempts))
         }
         Flaw::Hung if curve.attempts == 0 => ("hung", "did not answer.".into()),
-        Flaw::Hung => ("hung", "stopped answering during the test.".into()),
+        Flaw::Hung => {
+            let error = curve.last_fault.as_ref().map(|fault| format!(" Its last error: {fault}."));
+            ("hung", format!("stopped giving readings during the test.{}", error.unwrap_or_default()))
+        }
         Flaw::Spikes => (
             "spikes",
             format!("gave {}. The figures leave that out.", counted(curve.spikes, "impossible value")),

@@ -18,7 +18,7 @@ use sjoule_node::step::{SamplerClient, StepSession};
 use crate::ui::output;
 use crate::watch::{self, Watch};
 
-/// For shorter work, subtracting the energy around it would leave an error that is larger than the work.
+/// Shorter work gets the mean power between the two readings. Subtracting the time around it would leave mostly error.
 const SHORTEST_EXACT_WORK: Duration = Duration::from_millis(250);
 
 /// The names of the fields are those of `sjoule run --json`.
@@ -79,9 +79,11 @@ impl Measuring {
         Ok(Self { step: Some(step), watch, began, before })
     }
 
-    /// Call this about once a second. Without a step, slurmd reads a meter of watts too seldom.
+    /// Call this about once a second. Otherwise slurmd reads a meter of watts only every 30 s on an empty node.
     pub fn tick(&self) {
-        if self.step.is_none() && uses_watts(&self.before, self.before.gpus_added) {
+        let Summary { meters, gpus_added, .. } = &self.before;
+        let adds_watts = *gpus_added && meters.iter().any(|meter| meter.watts_only);
+        if self.step.is_none() && (adds_watts || node_meter_gives_watts(&self.before)) {
             self.watch.request_reading();
         }
     }
@@ -118,8 +120,9 @@ impl Measuring {
 fn used_by_step(step: &mut StepSession, before: &Summary, work: Range<Moment>) -> Used {
     // A meter may need two ticks to move. Shorter work gets its fraction of the time that was measured.
     std::thread::sleep((work.start + 2 * FRESH).since(os::now()));
-    let part = Fraction::of_time(work.end.since(work.start), os::now().since(work.start));
+    let asked = os::now();
     let StepFigure { energy, statement } = step.charge();
+    let part = Fraction::of_time(work.end.since(work.start), statement.at.max(asked).since(work.start));
     (*energy * part, rises(&before.components, statement.components.iter(), |_, rise| rise * part))
 }
 
@@ -134,27 +137,23 @@ fn used_between(before: &Summary, after: &Summary, work: Range<Moment>) -> Used 
     (during(after.energy - before.energy, before.power, [before, after].map(total_at)), components)
 }
 
-/// The time up to which the node's total is counted. Where the model gives the total, that is the time of the fast
-/// meters' readings. The node's own meter may have been read a second earlier.
+/// The time up to which the node's total is counted. Where the model gives the total, that is the oldest of the fast
+/// meters' last readings. The node's own meter may have been read a second earlier.
 fn total_at(summary: &Summary) -> Option<Moment> {
-    let is_modelled = summary.model.map_or(uses_watts(summary, false), |model| model.gives_total);
+    let is_modelled = summary.model.is_some_and(|model| model.gives_total);
     let fast = summary.components.iter().filter(|part| is_modelled && part.power.is_some());
-    fast.filter_map(|part| watch::read_at(summary, &part.name)).max().or(summary.read_at)
+    fast.filter_map(|part| watch::read_at(summary, &part.name)).min().or(summary.read_at)
 }
 
-/// Whether the node's meter gives only watts. With `or_any`, any other meter counts too.
-fn uses_watts(summary: &Summary, or_any: bool) -> bool {
-    summary
-        .meters
-        .iter()
-        .any(|meter| meter.watts_only && (or_any || Some(&meter.name) == summary.active.as_ref()))
+fn node_meter_gives_watts(summary: &Summary) -> bool {
+    summary.meters.iter().any(|meter| meter.watts_only && Some(&meter.name) == summary.active.as_ref())
 }
 
 /// The GPUs on which the total depends, and which are not being read, as on an empty node.
 fn unread_gpus(summary: &Summary) -> impl Iterator<Item = &String> {
     let is_unread =
         |name: &str| summary.components.iter().any(|part| part.name == name && part.power.is_none());
-    let are_needed = summary.gpus_added || uses_watts(summary, false);
+    let are_needed = summary.gpus_added || node_meter_gives_watts(summary);
     let gpus = summary.meters.iter().filter(|meter| matches!(meter.coverage, Some(Coverage::Gpu(_))));
     gpus.filter(move |gpu| are_needed && gpu.status == Status::Present && is_unread(&gpu.name))
         .map(|gpu| &gpu.name)
@@ -186,21 +185,30 @@ fn rises<'a>(
 
 #[cfg(test)]
 mod tests {
+    use sjoule_energy::MeterSummary;
     use sjoule_energy::testing::{at, joules, watts};
 
     use super::*;
     use crate::samples::learned_node;
 
     #[test]
-    fn a_modelled_total_is_as_recent_as_the_fast_meters() {
-        // The node draws 900 W. Its own meter is read at 0 s and at 2 s, and a GPU at 0 s and at 2.9 s.
-        let summary = |node: f64, gpu: f64| {
-            let mut summary =
-                Summary { read_at: Some(at(node)), energy: joules((900.0 * gpu) as _), ..learned_node() };
-            (summary.meters[1].name, summary.meters[1].read_at) = ("gpu0".into(), Some(at(gpu)));
-            summary
+    fn the_total_is_as_recent_as_the_oldest_reading_that_it_needs() {
+        // The node draws 900 W. Its own meter is read at 2 s, gpu0 at 2.5 s and gpu1 at 2.9 s.
+        let summary = |model, counted: f64, [node, gpus @ ..]: [f64; 3]| {
+            let energy = joules((900.0 * counted) as _);
+            let mut summary = Summary { read_at: Some(at(node)), energy, model, ..learned_node() };
+            summary.components = summary.components[2..4].into();
+            summary.meters[0].watts_only = true;
+            for (part, time) in summary.components.iter().zip(gpus) {
+                let (name, read_at) = (part.name.clone(), Some(at(time)));
+                summary.meters.push(MeterSummary { name, read_at, ..MeterSummary::default() });
+            }
+            Summary { power: Some(watts(900)), ..summary }
         };
-        assert_eq!(used_between(&summary(0.0, 0.0), &summary(2.0, 2.9), at(0.0)..at(2.0)).0, joules(1800));
+        for (model, counted) in [(learned_node().model, 2.5), (None, 2.0)] {
+            let (before, after) = (summary(model, 0.0, [0.0; 3]), summary(model, counted, [2.0, 2.5, 2.9]));
+            assert_eq!(used_between(&before, &after, at(0.0)..at(2.0)).0, joules(1800));
+        }
     }
 
     #[test]
