@@ -1,6 +1,5 @@
 //! What is timed. Each takes an empty folder for its fixture tree and state.
 
-use std::fs;
 use std::hint::black_box;
 use std::path::{Path, PathBuf};
 use std::thread::sleep;
@@ -18,19 +17,13 @@ use sjoule_node::meter::Hardware;
 use sjoule_node::os;
 use sjoule_node::sampler::Sampler;
 use sjoule_node::state::{StateDir, envelope};
+use sjoule_node::testing::put;
 
 use crate::plugin::{Daemon, Host, Plugin, Table};
 
-fn put(root: &Path, path: &str, content: impl std::fmt::Display) {
-    let path = root.join(path);
-    fs::create_dir_all(path.with_file_name(""))
-        .and_then(|()| fs::write(path, format!("{content}\n")))
-        .expect("a writable folder");
-}
+struct FakeSlurm<'a>(Daemon, &'a Path);
 
-struct Stage<'a>(Daemon, &'a Path);
-
-impl Host for Stage<'_> {
+impl Host for FakeSlurm<'_> {
     fn daemon(&self) -> Daemon {
         self.0
     }
@@ -50,7 +43,7 @@ impl Host for Stage<'_> {
     fn add_row(&self, _: i32, _: &mut [u64], _: i64) {}
 }
 
-impl Table for Stage<'_> {
+impl Table for FakeSlurm<'_> {
     fn get(&self, key: &str) -> Option<String> {
         match key {
             "EnergyXCCFake" => Some("yes".into()),
@@ -65,8 +58,8 @@ impl Table for Stage<'_> {
 /// A get in slurmd, and one in a step of that slurmd, which is fresh every 50 ms and otherwise cached.
 pub fn gets(root: &Path) -> [impl FnMut() + use<>; 2] {
     [Daemon::Slurmd, Daemon::Slurmstepd].map(|daemon| {
-        let (mut plugin, stage) = (Plugin::default(), Stage(daemon, root));
-        plugin.configure(&stage, &stage);
+        let (mut plugin, slurm) = (Plugin::default(), FakeSlurm(daemon, root));
+        plugin.configure(&slurm, &slurm);
         plugin.begin_step();
         while plugin.figures(true).energy == Energy::ZERO {
             sleep(FRESH);
@@ -195,13 +188,12 @@ pub fn restless_days() -> String {
     );
     table += "|--:|--:|--:|--:|--:|---|--:|--:|--:|--:|--:|--:|\n";
     for (seed, (bmc, node)) in (0..).zip(bmcs.into_iter().flat_map(|bmc| [(bmc, "CPUs"), (bmc, "GPUs")])) {
-        let day::Errors { steps, median, most, worst, sum, alarms } =
+        let day::Errors { steps, median, p95, worst, sum, alarms } =
             day::errors(bmc, node == "GPUs", 480.0, seed);
-        let [noise, median, most, worst, sum] =
-            [bmc.noise, median, most, worst, sum].map(|part| 100.0 * part);
+        let [noise, median, p95, worst, sum] = [bmc.noise, median, p95, worst, sum].map(|part| 100.0 * part);
         let Bmc { window, refresh, delay, step, .. } = bmc;
         table += &format!(
-            "| {} s | {refresh} s | {delay} s | {step} W | {noise:.0}% | {node} | {steps} | {median:.1}% | {most:.1}% | {worst:.0}% | {sum:+.2}% | {alarms} |\n",
+            "| {} s | {refresh} s | {delay} s | {step} W | {noise:.0}% | {node} | {steps} | {median:.1}% | {p95:.1}% | {worst:.0}% | {sum:+.2}% | {alarms} |\n",
             window.unwrap_or_default()
         );
     }

@@ -12,6 +12,7 @@ use sjoule_node::redfish::discovery::{Identity, Search};
 use sjoule_node::redfish::{self, Resources, figure};
 use sjoule_node::slurm::identity;
 use sjoule_node::state::protocol::{Reply, Request as StepRequest};
+use sjoule_node::state::trace_messages::{TraceReply, TraceRequest};
 use sjoule_node::state::{envelope, format1};
 
 /// Each value of acct_gather.conf. What is shown must read back.
@@ -62,6 +63,8 @@ pub fn stored_state(bytes: &[u8]) {
     for version in [1, 2] {
         let _ = (Reply::decode(&seal(b'R', version)), StepRequest::decode(&seal(b'Q', version)));
     }
+    let _ =
+        (envelope::decode::<TraceRequest>(&seal(b'T', 2)), envelope::decode::<TraceReply>(&seal(b'W', 2)));
     let _ = envelope::decode::<Summary>(&seal(b'S', 2))
         .or_else(|_| format1::decode_summary(&seal(b'S', 1)))
         .map(|summary| summary.value.coarse());
@@ -71,6 +74,7 @@ pub fn stored_state(bytes: &[u8]) {
     let mut ledger =
         stored.map_or_else(|_| Ledger::new(rules.clone()), |ledger| ledger.value).resume(rules, now);
     envelope::decode::<StepInfo>(&seal(b'C', 2))
+        .or_else(|_| format1::decode_step_info(&seal(b'C', 1)))
         .iter()
         .for_each(|info| _ = ledger.open_account(&info.value, now));
     for meter in ["rapl", "xcc", "gpu0"] {

@@ -14,20 +14,6 @@ mod build;
 mod node;
 pub mod procfs;
 
-use std::time::{Duration, Instant};
-
 pub use build::{CBuild, plugin, repository};
 pub use node::{Bmc, BmcFault, Gpu, Node, NvmlStatus};
-
-/// How long a test waits for something that should come at once. Only a failing test waits it out.
-pub const PATIENCE: Duration = Duration::from_secs(90);
-
-/// Waits until `condition` holds, and panics with `what` if it never does.
-#[track_caller]
-pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !condition() {
-        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
-        std::thread::sleep(Duration::from_millis(25));
-    }
-}
+pub use sjoule_node::testing::{PATIENCE, wait_until};

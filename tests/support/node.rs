@@ -182,11 +182,6 @@ impl Bmc {
         self.0.millijoules_at(monotonic_micros()) as f64 / 1000.0
     }
 
-    /// Moves the XCC counter, as a reset does, or to bring a wrap near.
-    pub fn set_counter(&self, joules: u64) {
-        self.0.restart_counter(self.0.load().0, joules * 1000);
-    }
-
     pub fn set_fault(&self, fault: BmcFault) {
         self.0.set("fault", format!("{fault:?}").to_lowercase());
     }

@@ -121,13 +121,6 @@ fn the_ecs_file_is_private_lists_the_usable_gpus_and_is_replaced_whole() {
     assert_eq!(fs::read_dir(node.path("ecs/gpu")).unwrap().count(), 1);
 }
 
-#[test]
-fn a_folder_that_the_user_named_keeps_its_mode() {
-    let (node, _) = three_gpus();
-    ran(&node, "gpus --write-ecs-info info.json").ended(0, "wrote 3 GPUs");
-    assert_eq!(node.path("").metadata().unwrap().permissions().mode() & 0o777, 0o755);
-}
-
 const MI210: (u16, u16) = (0x1002, 0x740F);
 
 #[test]
@@ -164,6 +157,11 @@ fn amds_and_intels_gpus_are_listed_and_checked_as_nvidias_are() {
     assert_eq!(listing["gpus"][2]["energy_joules"], 2800);
     ran(&node, "gpus --check --expect 3").ended(1, "FAIL  GPU 1  2 uncorrected memory errors");
     ran(&node, "gpus --write-ecs-info info.json").ended(0, "wrote 1 GPU ");
+    assert_eq!(
+        node.path("").metadata().unwrap().permissions().mode() & 0o777,
+        0o755,
+        "the folder is the user's"
+    );
 }
 
 #[test]

@@ -106,7 +106,9 @@ fn a_silent_or_wrong_client_holds_up_no_other() {
     assert!(request(&address, "GET /").starts_with("HTTP/1.1 404"));
     assert!(request(&address, "DELETE /metrics").starts_with("HTTP/1.1 405"));
     assert!(request(&address, "HEAD /metrics").ends_with("\r\n\r\n"));
-    assert!(value(&request(&address, "GET /metrics"), "sjoule_node_energy_joules_total").is_some());
+    wait_until("it has a power", || {
+        value(&request(&address, "GET /metrics"), "sjoule_node_power_watts").is_some()
+    });
 
     silent.set_nonblocking(true).unwrap();
     assert!(silent.peek(&mut [0]).is_err() || began.elapsed().as_secs() >= 5, "it was disconnected early");

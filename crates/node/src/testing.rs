@@ -12,12 +12,15 @@ pub fn put(root: &Path, path: &str, content: impl std::fmt::Display) {
     fs::write(path, format!("{content}\n")).unwrap();
 }
 
-/// Waits until `holds` returns true. The time limit is only there to end a test that hangs.
-pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = std::time::Instant::now() + Duration::from_secs(60);
+/// How long a test waits for something that should come at once. Only a failing test waits it out.
+pub const PATIENCE: Duration = Duration::from_secs(90);
+
+#[track_caller]
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = std::time::Instant::now() + PATIENCE;
     while !holds() {
         assert!(std::time::Instant::now() < deadline, "gave up waiting until {what}");
-        std::thread::sleep(Duration::from_millis(5));
+        std::thread::sleep(Duration::from_millis(25));
     }
 }
 

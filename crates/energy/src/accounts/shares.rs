@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::JobId;
 use super::job::JobAccount;
-use super::split::{Split, Tenancy, Tenant};
+use super::split::{JobActivity, JobInterval, Split};
 use crate::{Fraction, GpuDevice, Moment};
 
 /// What the kernel shows of a job.
@@ -32,21 +32,24 @@ pub struct ShareState {
     pub using: Vec<GpuDevice>,
 }
 
-/// Takes in a survey, and returns each job's tenancy since the last. Without one, each keeps its recent part.
-pub fn survey(jobs: &mut BTreeMap<JobId, JobAccount>, uses: Option<&[JobUse]>) -> BTreeMap<JobId, Tenancy> {
+/// Takes in a survey, and returns what each job had and did since the last. Without one, each keeps its recent part.
+pub fn survey(
+    jobs: &mut BTreeMap<JobId, JobAccount>,
+    uses: Option<&[JobUse]>,
+) -> BTreeMap<JobId, JobInterval> {
     let Some(uses) = uses else { return assume(jobs) };
     let in_use: Vec<_> = uses.iter().flat_map(|usage| &usage.gpus).collect();
     let uses: BTreeMap<_, _> = uses.iter().map(|usage| (usage.job, usage)).collect();
-    let tenancies = jobs.iter_mut().map(|(&id, job)| {
+    let job_intervals = jobs.iter_mut().map(|(&id, job)| {
         let (state, usage) = (&mut job.share, uses.get(&id));
         state.using.retain(|gpu| !in_use.contains(&gpu));
         state.using.extend(usage.iter().flat_map(|usage| &usage.gpus));
         state.cpus = usage.and_then(|usage| usage.cpus).or(state.cpus);
         // A job that the survey missed has only just begun, or has ended.
         let cpu_time = usage.map_or(Some(Duration::ZERO), |usage| usage.cpu_time);
-        (id, Tenancy { tenant: state.tenant(cpu_time), assumed: None })
+        (id, JobInterval { activity: state.activity(cpu_time), assumed: None })
     });
-    tenancies.collect()
+    job_intervals.collect()
 }
 
 /// The part of each job that runs, if all get the same.
@@ -54,39 +57,42 @@ pub fn equal_part(jobs: &BTreeMap<JobId, JobAccount>) -> Fraction {
     Fraction::new(1, jobs.values().filter(|job| job.is_running()).count().max(1) as u64)
 }
 
-/// Each job's tenancy in a time that no survey covers.
-pub fn assume(jobs: &BTreeMap<JobId, JobAccount>) -> BTreeMap<JobId, Tenancy> {
+/// What each job is assumed to have had in a time that no survey covers.
+pub fn assume(jobs: &BTreeMap<JobId, JobAccount>) -> BTreeMap<JobId, JobInterval> {
     let equal = equal_part(jobs);
-    let tenancy =
-        |state: &ShareState| Tenancy { tenant: state.tenant(None), assumed: state.recent.or(Some(equal)) };
-    jobs.iter().map(|(&id, job)| (id, tenancy(&job.share))).collect()
+    let job_interval = |state: &ShareState| JobInterval {
+        activity: state.activity(None),
+        assumed: state.recent.or(Some(equal)),
+    };
+    jobs.iter().map(|(&id, job)| (id, job_interval(&job.share))).collect()
 }
 
 /// How the `running` jobs divide any span of `interval` in which just they run.
 pub fn split<'a>(
     interval: Range<Moment>,
-    running: impl Iterator<Item = (&'a JobAccount, Option<&'a Tenancy>)>,
+    running: impl Iterator<Item = (&'a JobAccount, Option<&'a JobInterval>)>,
 ) -> Split {
     let length = interval.end.since(interval.start);
-    let tenancies = running.map(|(job, tenancy)| {
-        let unsurveyed = || Tenancy { tenant: job.share.tenant(Some(Duration::ZERO)), assumed: None };
-        let mut tenancy = tenancy.cloned().unwrap_or_else(unsurveyed);
+    let job_intervals = running.map(|(job, job_interval)| {
+        let unsurveyed = || JobInterval { activity: job.share.activity(Some(Duration::ZERO)), assumed: None };
+        let mut job_interval = job_interval.cloned().unwrap_or_else(unsurveyed);
         // A job's first surveys can come before Slurm has given its cgroup the CPUs.
-        tenancy.tenant.cpus = tenancy.tenant.cpus.or(job.share.cpus);
+        job_interval.activity.cpus = job_interval.activity.cpus.or(job.share.cpus);
         // A job that ran for only a part of the interval used all its CPU time in that part.
         let ran = job.ended.unwrap_or(interval.end).min(interval.end).since(job.began.max(interval.start));
-        if let Some(time) = tenancy.tenant.cpu_time.as_mut().filter(|_| ran < length && !ran.is_zero()) {
+        if let Some(time) = job_interval.activity.cpu_time.as_mut().filter(|_| ran < length && !ran.is_zero())
+        {
             let seconds = time.as_secs_f64() * length.div_duration_f64(ran);
             *time = Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);
         }
-        tenancy
+        job_interval
     });
-    Split::new(tenancies.collect())
+    Split::new(job_intervals.collect())
 }
 
 impl ShareState {
-    fn tenant(&self, cpu_time: Option<Duration>) -> Tenant {
-        Tenant { cpus: self.cpus, cpu_time, gpus: [&self.confined_to[..], &self.using[..]].concat() }
+    fn activity(&self, cpu_time: Option<Duration>) -> JobActivity {
+        JobActivity { cpus: self.cpus, cpu_time, gpus: [&self.confined_to[..], &self.using[..]].concat() }
     }
 }
 

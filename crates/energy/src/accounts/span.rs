@@ -8,7 +8,7 @@ use super::split::{Pools, Split};
 use crate::model::Model;
 use crate::{Energy, Fraction, GpuDevice, Moment};
 
-/// A part of an interval in which no job starts, ends or pauses. The steps' edges divide it into spans.
+/// A part of an interval in which no job starts, ends or pauses. Each step's start divides it into spans.
 #[derive(Debug)]
 pub struct Segment {
     pub from: Moment,

@@ -17,7 +17,7 @@ pub struct Amounts {
 
 /// What a job had and did in an interval.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Tenant {
+pub struct JobActivity {
     /// Its part of the node's CPUs, where the kernel shows that.
     pub cpus: Option<Fraction>,
     /// `None` if it could not be read.
@@ -27,8 +27,8 @@ pub struct Tenant {
 
 /// A job in one interval of a shared node.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Tenancy {
-    pub tenant: Tenant,
+pub struct JobInterval {
+    pub activity: JobActivity,
     /// Its part of the node, where no survey covers the interval.
     pub assumed: Option<Fraction>,
 }
@@ -47,7 +47,7 @@ pub struct Split {
 struct JobParts {
     of_cpu_time: Fraction,
     of_cpus: Fraction,
-    /// Its part of the whole node. It replaces the others.
+    /// If set, the job pays this part of the whole node, and the other fields are not used.
     assumed: Option<Fraction>,
     gpus: Vec<GpuDevice>,
 }
@@ -64,35 +64,35 @@ pub struct Pools {
 
 impl Split {
     /// The jobs keep their order, and are known by their index from here on.
-    pub fn new(jobs: Vec<Tenancy>) -> Self {
+    pub fn new(jobs: Vec<JobInterval>) -> Self {
         let (one, count) = (Fraction::ONE.billionths(), jobs.len() as u64);
-        let all_known = jobs.iter().all(|job| job.tenant.cpu_time.is_some());
-        let cpu_time = |job: &Tenancy| {
-            job.tenant.cpu_time.filter(|_| all_known).map_or(1, |time| time.as_micros() as u64)
+        let all_known = jobs.iter().all(|job| job.activity.cpu_time.is_some());
+        let cpu_time = |job: &JobInterval| {
+            job.activity.cpu_time.filter(|_| all_known).map_or(1, |time| time.as_micros() as u64)
         };
         let all_cpu_time = jobs.iter().map(cpu_time).fold(0, u64::saturating_add);
 
         // Oversubscribed CPUs are scaled down, and the jobs with no known allocation divide what the others leave.
-        let allocated: u64 = jobs.iter().filter_map(|job| job.tenant.cpus).map(Fraction::billionths).sum();
-        let unknown = jobs.iter().filter(|job| job.tenant.cpus.is_none()).count() as u64;
+        let allocated: u64 = jobs.iter().filter_map(|job| job.activity.cpus).map(Fraction::billionths).sum();
+        let unknown = jobs.iter().filter(|job| job.activity.cpus.is_none()).count() as u64;
         let of_the_rest = Fraction::new(one.saturating_sub(allocated), one * unknown);
 
         let equal = Fraction::new(1, count);
-        let assumed = |job: &Tenancy| job.assumed.unwrap_or(equal).billionths();
+        let assumed = |job: &JobInterval| job.assumed.unwrap_or(equal).billionths();
         let is_assumed = jobs.iter().any(|job| job.assumed.is_some());
         let all_assumed = is_assumed.then(|| jobs.iter().map(assumed).sum::<u64>().max(one));
 
         let mut holders = BTreeMap::new();
         let parts = jobs.into_iter().map(|mut job| {
-            job.tenant.gpus.sort_unstable();
-            job.tenant.gpus.dedup();
-            job.tenant.gpus.iter().for_each(|&gpu| *holders.entry(gpu).or_default() += 1);
+            job.activity.gpus.sort_unstable();
+            job.activity.gpus.dedup();
+            job.activity.gpus.iter().for_each(|&gpu| *holders.entry(gpu).or_default() += 1);
             let scaled = |cpus: Fraction| Fraction::new(cpus.billionths(), allocated.max(one));
             JobParts {
                 of_cpu_time: Fraction::new(cpu_time(&job), all_cpu_time),
-                of_cpus: job.tenant.cpus.map_or(of_the_rest, scaled),
+                of_cpus: job.activity.cpus.map_or(of_the_rest, scaled),
                 assumed: all_assumed.map(|all| Fraction::new(assumed(&job), all)),
-                gpus: job.tenant.gpus,
+                gpus: job.activity.gpus,
             }
         });
         Self { jobs: parts.collect(), holders, has_cpu_time: all_cpu_time > 0 }
@@ -150,47 +150,48 @@ mod tests {
     use super::*;
     use crate::testing::{joules, seeded};
 
-    fn tenant(cpus: Option<(u64, u64)>, cpu_seconds: u64, gpus: &[u8]) -> Tenant {
-        Tenant {
+    fn activity(cpus: Option<(u64, u64)>, cpu_seconds: u64, gpus: &[u8]) -> JobActivity {
+        JobActivity {
             cpus: cpus.map(|(held, all)| Fraction::new(held, all)),
             cpu_time: Some(Duration::from_secs(cpu_seconds)),
             gpus: gpus.iter().copied().map(GpuDevice).collect(),
         }
     }
 
-    fn split(amounts: &Amounts, tenants: &[Tenant]) -> Vec<Energy> {
-        let split =
-            Split::new(tenants.iter().cloned().map(|tenant| Tenancy { tenant, assumed: None }).collect());
+    fn split(amounts: &Amounts, activities: &[JobActivity]) -> Vec<Energy> {
+        let split = Split::new(
+            activities.iter().cloned().map(|activity| JobInterval { activity, assumed: None }).collect(),
+        );
         let pools = split.pools(amounts);
-        (0..tenants.len()).map(|index| split.share(&pools, index)).collect()
+        (0..activities.len()).map(|index| split.share(&pools, index)).collect()
     }
 
-    fn shares(node: u64, idle: u64, gpus: &[u64], tenants: &[Tenant]) -> Vec<u64> {
+    fn shares(node: u64, idle: u64, gpus: &[u64], activities: &[JobActivity]) -> Vec<u64> {
         let gpus = (0..).zip(gpus).map(|(minor, &used)| (Some(GpuDevice(minor)), joules(used))).collect();
         let amounts = Amounts { node: joules(node), idle: joules(idle), gpus };
-        split(&amounts, tenants).into_iter().map(Energy::whole).collect()
+        split(&amounts, activities).into_iter().map(Energy::whole).collect()
     }
 
     #[test]
     fn the_worked_example_of_the_manual_adds_up() {
-        let jobs = [tenant(Some((32, 64)), 300, &[0]), tenant(Some((16, 64)), 100, &[])];
+        let jobs = [activity(Some((32, 64)), 300, &[0]), activity(Some((16, 64)), 100, &[])];
         assert_eq!(shares(10_000, 2000, &[3400, 600], &jobs), [7700, 1650]);
     }
 
     #[test]
     fn seven_slices_of_a_gpu_divide_its_one_figure() {
-        assert_eq!(shares(1750, 0, &[1750], &vec![tenant(None, 1, &[0]); 7]), [250; 7]);
+        assert_eq!(shares(1750, 0, &[1750], &vec![activity(None, 1, &[0]); 7]), [250; 7]);
     }
 
     #[test]
     fn jobs_that_use_no_cpu_time_pay_by_allocation() {
-        let jobs = [tenant(Some((1, 4)), 0, &[]), tenant(Some((2, 4)), 0, &[])];
+        let jobs = [activity(Some((1, 4)), 0, &[]), activity(Some((2, 4)), 0, &[])];
         assert_eq!(shares(1000, 200, &[], &jobs), [250, 500]);
     }
 
     #[test]
     fn jobs_split_equally_where_one_cannot_be_read() {
-        let jobs = [tenant(None, 9, &[]), Tenant { cpu_time: None, ..tenant(None, 0, &[]) }];
+        let jobs = [activity(None, 9, &[]), JobActivity { cpu_time: None, ..activity(None, 0, &[]) }];
         assert_eq!(shares(1000, 200, &[], &jobs), [500, 500]);
     }
 
@@ -200,11 +201,11 @@ mod tests {
         (energy(), energy(), gpus).prop_map(|(node, idle, gpus)| Amounts { node, idle, gpus })
     }
 
-    fn tenants() -> impl Strategy<Value = Tenant> {
+    fn activities() -> impl Strategy<Value = JobActivity> {
         (of(0..=64u64), of(prop_oneof![Just(0), 0..1_000_000_000u64]), vec(0..4u8, 0..3)).prop_map(
-            |(cpus, micros, gpus)| Tenant {
+            |(cpus, micros, gpus)| JobActivity {
                 cpu_time: micros.map(Duration::from_micros),
-                ..tenant(cpus.map(|held| (held, 64)), 0, &gpus)
+                ..activity(cpus.map(|held| (held, 64)), 0, &gpus)
             },
         )
     }
@@ -213,14 +214,14 @@ mod tests {
         #![proptest_config(seeded())]
 
         #[test]
-        fn shares_are_not_negative_and_add_up_to_at_most_the_node(amounts in any_amounts(), jobs in vec(tenants(), 0..9)) {
+        fn shares_are_not_negative_and_add_up_to_at_most_the_node(amounts in any_amounts(), jobs in vec(activities(), 0..9)) {
             let shares = split(&amounts, &jobs);
             prop_assert!(shares.iter().all(|&share| share >= Energy::ZERO));
             prop_assert!(shares.into_iter().sum::<Energy>() <= amounts.node.max(Energy::ZERO));
         }
 
         #[test]
-        fn the_order_of_jobs_does_not_matter(amounts in any_amounts(), mut jobs in vec(tenants(), 1..9), turn in 0..9usize) {
+        fn the_order_of_jobs_does_not_matter(amounts in any_amounts(), mut jobs in vec(activities(), 1..9), turn in 0..9usize) {
             let mut shares = split(&amounts, &jobs);
             let turn = turn % jobs.len();
             jobs.rotate_left(turn);
@@ -231,8 +232,8 @@ mod tests {
         }
 
         #[test]
-        fn an_exclusive_job_gets_everything(amounts in any_amounts(), job in tenants(), confined: bool) {
-            let job = Tenant { cpus: confined.then_some(Fraction::ONE), ..job };
+        fn an_exclusive_job_gets_everything(amounts in any_amounts(), job in activities(), confined: bool) {
+            let job = JobActivity { cpus: confined.then_some(Fraction::ONE), ..job };
             prop_assert_eq!(split(&amounts, &[job])[0], amounts.node.max(Energy::ZERO));
         }
     }

@@ -8,7 +8,7 @@ use super::corrections::Charged;
 use crate::accounts::job::JobAccount;
 use crate::accounts::shares;
 use crate::accounts::span::Span;
-use crate::accounts::split::Tenancy;
+use crate::accounts::split::JobInterval;
 use crate::meters::channel::Channel;
 use crate::model::Model;
 use crate::{Attribution, Energy, Fraction, JobId, JobUse, Moment, POWER_WINDOW, node};
@@ -30,7 +30,7 @@ pub struct Interval {
     pub model: Option<Model>,
     pub busy_gpus: Vec<String>,
     /// Only with shares.
-    pub tenancies: BTreeMap<JobId, Tenancy>,
+    pub job_intervals: BTreeMap<JobId, JobInterval>,
 }
 
 impl Ledger {
@@ -48,12 +48,12 @@ impl Ledger {
     pub fn cut(&mut self, at: Moment, uses: Option<&[JobUse]>) {
         let (from, uses) = (self.last_cut(), uses.filter(|_| !std::mem::take(&mut self.unsurveyed)));
         if self.began.is_some() && at > from {
-            let tenancies = if self.is_shared() {
+            let job_intervals = if self.is_shared() {
                 shares::survey(&mut self.accounts.jobs, uses)
             } else {
                 BTreeMap::new()
             };
-            self.open.push(Interval { tenancies, ..self.plain_interval(at) });
+            self.open.push(Interval { job_intervals, ..self.plain_interval(at) });
             self.learn(at);
             for interval in
                 self.open.iter_mut().filter(|interval| interval.to == at || interval.model.is_none())
@@ -89,13 +89,14 @@ impl Ledger {
     fn plain_interval(&self, to: Moment) -> Interval {
         let busy = self.meters.iter().filter(|meter| meter.is_gpu() && meter.is_busy());
         let busy_gpus = busy.map(|gpu| gpu.name.clone()).collect();
-        Interval { to, model: self.node.model, busy_gpus, tenancies: BTreeMap::new() }
+        Interval { to, model: self.node.model, busy_gpus, job_intervals: BTreeMap::new() }
     }
 
     /// The time from the last cut to `to`, in which the jobs keep their recent parts.
     pub(super) fn unsurveyed_interval(&self, to: Moment) -> Interval {
-        let tenancies = if self.is_shared() { shares::assume(&self.accounts.jobs) } else { BTreeMap::new() };
-        Interval { tenancies, ..self.plain_interval(to) }
+        let job_intervals =
+            if self.is_shared() { shares::assume(&self.accounts.jobs) } else { BTreeMap::new() };
+        Interval { job_intervals, ..self.plain_interval(to) }
     }
 
     /// Updates each job's recent part of a shared node, from the interval that was just cut.

@@ -42,14 +42,14 @@ impl Ledger {
 
     fn segment(&self, from: Moment, to: Moment, interval_start: Moment, interval: &Interval) -> Segment {
         let running: Vec<_> = self.accounts.jobs.iter().filter(|(_, job)| job.runs_at(from)).collect();
-        let tenancies = running.iter().map(|&(id, job)| (job, interval.tenancies.get(id)));
+        let job_intervals = running.iter().map(|&(id, job)| (job, interval.job_intervals.get(id)));
         Segment {
             from,
             to,
             model: interval.model,
             busy_gpus: interval.busy_gpus.clone(),
             jobs: running.iter().map(|&(&id, _)| id).collect(),
-            split: self.is_shared().then(|| shares::split(interval_start..interval.to, tenancies)),
+            split: self.is_shared().then(|| shares::split(interval_start..interval.to, job_intervals)),
         }
     }
 
@@ -84,7 +84,7 @@ impl Ledger {
     }
 
     fn span(&self, segment: &Rc<Segment>, from: Moment, to: Moment) -> Span {
-        let gain = |channel: &Channel| channel.total_at(to) - channel.total_at(from);
+        let increase = |channel: &Channel| channel.total_at(to) - channel.total_at(from);
         let uncalibrated = self.node.energy(&self.meters, from, to, segment.model);
         let energy = uncalibrated.times(self.rules.calibration);
         let mut gpus = Vec::new();
@@ -94,7 +94,7 @@ impl Ledger {
                 key: channel.key.clone(),
                 name: meter.name.clone(),
                 device,
-                energy: gain(channel),
+                energy: increase(channel),
                 is_idle: !segment.busy_gpus.contains(&meter.name),
             }));
         }
@@ -112,8 +112,8 @@ impl Ledger {
                 .node
                 .estimated(&self.meters, from, to, uncalibrated)
                 .times(self.rules.calibration),
-            cpu: self.channels_of(&Part::Cpu).map(gain).reduce(|sum, energy| sum + energy),
-            memory: self.channels_of(&Part::Memory).map(gain).reduce(|sum, energy| sum + energy),
+            cpu: self.channels_of(&Part::Cpu).map(increase).reduce(|sum, energy| sum + energy),
+            memory: self.channels_of(&Part::Memory).map(increase).reduce(|sum, energy| sum + energy),
             gpus,
             pools,
         }

@@ -18,7 +18,7 @@ use super::{
 };
 
 /// Limits the ledger's size if a device reports a new channel with each reading.
-const MOST_CHANNELS: usize = 64;
+pub const MOST_CHANNELS: usize = 64;
 /// If the driver does not report it, a GPU counts as busy above this many times its lowest power. An idle GPU's power
 /// varies less.
 const BUSY_FACTOR: f64 = 1.25;

@@ -13,7 +13,7 @@ pub struct Errors {
     pub steps: usize,
     pub median: f64,
     /// The 95th percentile.
-    pub most: f64,
+    pub p95: f64,
     pub worst: f64,
     /// The error of the sum of all steps, with its sign.
     pub sum: f64,
@@ -67,7 +67,7 @@ pub fn errors(bmc: Bmc, has_gpu: bool, minutes: f64, seed: u64) -> Errors {
     let judged = steps.into_iter().filter(|&(began, _)| began > LEARNING).map(|(_, step)| step);
     let mut sizes: Vec<_> = judged.clone().map(|step| error(step).abs()).collect();
     sizes.sort_by(f64::total_cmp);
-    let [median, most, worst] = [50, 95, 100].map(|percent| sizes[(sizes.len() - 1) * percent / 100]);
+    let [median, p95, worst] = [50, 95, 100].map(|percent| sizes[(sizes.len() - 1) * percent / 100]);
     let sum = error_of_sum(judged);
-    Errors { steps: sizes.len(), median, most, worst, sum, alarms: world.alarms().len() }
+    Errors { steps: sizes.len(), median, p95, worst, sum, alarms: world.alarms().len() }
 }

@@ -150,7 +150,7 @@ fn times_coarse(world: &World) -> usize {
 fn a_counter_that_moves_about_as_often_as_it_is_read_stays_coarse() {
     for (refresh, most) in [(0.97, 0.08), (1.0, 0.06), (1.15, 0.06), (1.8, 0.06)] {
         let errors = day::errors(Bmc { refresh, ..Bmc::COUNTER }, true, 40.0, 1);
-        assert!(errors.most < most && errors.sum.abs() < 0.01, "{refresh} s: {errors:?}");
+        assert!(errors.p95 < most && errors.sum.abs() < 0.01, "{refresh} s: {errors:?}");
 
         let random = &mut Random(1);
         let mut world = day::new_node(Bmc { refresh, ..Bmc::COUNTER }, true, random);

@@ -194,7 +194,7 @@ impl World {
         while self.now < until {
             let (level, before) = (shape.level(self.now - step.began), step.work);
             step.work = work * level;
-            self.node.draw(self.now, step.work - before);
+            self.node.draw(self.now, step.work + before * -1.0);
             self.pass(TICK.min(until - self.now).max(1e-6));
         }
     }

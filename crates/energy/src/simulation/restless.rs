@@ -80,7 +80,7 @@ proptest! {
 fn nineteen_steps_in_twenty_are_within_four_percent_behind_a_usual_bmc() {
     for has_gpu in [false, true] {
         let errors = day::errors(Bmc::LATE_WATTS, has_gpu, 90.0, 1);
-        assert!(errors.steps > 60 && errors.most < 0.04 && errors.worst < 0.12, "{errors:?}");
+        assert!(errors.steps > 60 && errors.p95 < 0.04 && errors.worst < 0.12, "{errors:?}");
     }
 }
 

@@ -1,6 +1,6 @@
 //! The work of a simulated step: its watts, and how they vary over time.
 
-use std::ops::{Add, Mul, Sub};
+use std::ops::{Add, Mul};
 
 /// The watts that a step adds to the idle node.
 #[derive(Clone, Copy, Debug)]
@@ -31,13 +31,6 @@ impl Add for Work {
     type Output = Self;
     fn add(self, other: Self) -> Self {
         Self { cpu: self.cpu + other.cpu, gpu: self.gpu + other.gpu, unseen: self.unseen + other.unseen }
-    }
-}
-
-impl Sub for Work {
-    type Output = Self;
-    fn sub(self, other: Self) -> Self {
-        Self { cpu: self.cpu - other.cpu, gpu: self.gpu - other.gpu, unseen: self.unseen - other.unseen }
     }
 }
 

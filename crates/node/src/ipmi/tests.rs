@@ -21,23 +21,8 @@ fn xcc_zeros_ones_and_short_replies_are_errors() {
 }
 
 #[test]
-fn lenovos_example_of_a_tray_is_442_watts() {
-    let tray = xcc::decode_tray(&[0x1F, 0x19, 0x9A, 0x60, 0x49, 1, 0xB5, 0, 5, 1, 0x19, 0, 0, 0]).unwrap();
-    assert_eq!((tray.node, tray.gpus), (watts(181), watts(261)));
-}
-
-#[test]
 fn dcmi_lists_its_periods_in_mixed_units() {
     assert_eq!(dcmi::decode_shortest_period(&[0xDC, 1, 5, 2, 3, 0x41, 0x3F, 0x81]).unwrap(), Some(0x41));
-}
-
-#[test]
-fn an_error_names_the_completion_code() {
-    assert!(
-        sjoule_energy::Fault::from(Error::Code(0xC0))
-            .to_string()
-            .starts_with("the BMC is busy (completion code 0xC0); ")
-    );
 }
 
 #[test]

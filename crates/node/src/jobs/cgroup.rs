@@ -9,8 +9,8 @@ use sjoule_energy::Fraction;
 use super::read;
 use crate::sysfs::Attribute;
 
-/// A job's CPUs are read in each of this many first surveys, and then once in as many. Slurm sets them after it has made
-/// the cgroup, which can take seconds on a busy node. It changes them only to resize the job.
+/// A job's cpuset is read in its first 64 surveys, and then in every 64th. Slurm sets it after it has made the cgroup,
+/// which can take seconds on a busy node. It changes it only to resize the job.
 const CPUS_EVERY: u32 = 64;
 
 pub struct JobCgroup {
@@ -49,6 +49,11 @@ impl JobCgroup {
             cpus: None,
             surveys: 0,
         }
+    }
+
+    /// Whether the last survey could read its CPU time.
+    pub fn is_readable(&self) -> bool {
+        self.used.is_some()
     }
 
     /// The job's part of the CPUs, and its CPU time since the last survey if both could be read.

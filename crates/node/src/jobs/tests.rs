@@ -52,16 +52,21 @@ fn cgroup_v2_gives_cpu_time_allocation_and_the_owner_of_a_process() {
 }
 
 #[test]
-fn an_allocation_that_slurm_sets_late_is_seen_at_once() {
+fn an_allocation_that_slurm_sets_late_is_seen_at_once_and_so_is_the_next_runs() {
     let root = tempdir().unwrap();
-    let root = root.path();
+    let (root, mut surveyor) = (root.path(), Surveyor::new(root.path().into()));
     put(root, "sys/devices/system/cpu/online", "0-3");
-    put(root, "proc/10/cgroup", "0::/job_1/step_0/slurm");
-    put(root, "sys/fs/cgroup/job_1/cpuset.cpus", "");
-    let mut surveyor = Surveyor::new(root.into());
-    assert!((0..10).all(|_| surveyor.survey(&running(&[]))[0].cpus.is_none()));
-    put(root, "sys/fs/cgroup/job_1/cpuset.cpus", "0-1");
-    assert_eq!(surveyor.survey(&running(&[]))[0].cpus, Some(Fraction::new(1, 2)));
+    for (folder, cpus, count) in [("first", "0-1", 2), ("second", "3", 1)] {
+        let put_own = |file, text| put(root, &format!("sys/fs/cgroup/{folder}/{file}"), text);
+        put(root, "proc/10/cgroup", format!("0::/{folder}/step_0/slurm"));
+        put_own("cpu.stat", "usage_usec 1");
+        put_own("cpuset.cpus", "");
+        assert!((0..10).map(|_| surveyor.survey(&running(&[]))).skip(1).all(|uses| uses[0].cpus.is_none()));
+        put_own("cpuset.cpus", cpus);
+        assert_eq!(surveyor.survey(&running(&[]))[0].cpus, Some(Fraction::new(count, 4)));
+        // The kernel fails a read from a removed cgroup. A removed fixture file could still be read.
+        put_own("cpu.stat", "");
+    }
 }
 
 #[test]

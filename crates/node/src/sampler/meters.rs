@@ -255,9 +255,8 @@ impl Meters {
         unneeded
     }
 
-    /// A node's meter is read while no better one works, or because it measures components. Those behind IPMI are
-    /// probed
-    /// in turn, and not at all once one of them has found no BMC that answers.
+    /// A node's meter is read while no better one works, or if it measures components. IPMI meters are probed one
+    /// at a time, and not at all once one of them finds no BMC that answers.
     fn review_node_meters(&mut self, ledger: &mut Ledger, trace: &TraceQueue, now: Moment) {
         let (mut is_covered, mut ipmi_must_wait) = (false, false);
         for slot in &mut self.slots {

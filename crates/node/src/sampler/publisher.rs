@@ -47,7 +47,7 @@ struct Orders {
     ended_steps: Vec<StepId>,
 }
 
-struct Worker {
+struct PublisherThread {
     shared: Arc<Shared>,
     dir: StateDir,
     recorder: Option<Recorder>,
@@ -79,7 +79,7 @@ impl Publisher {
             let ledger = files.inherit(settings.rules(), os::now())?;
             *shared.ledger.lock() = ledger;
         }
-        let mut worker = Worker {
+        let mut worker = PublisherThread {
             shared: shared.clone(),
             recorder: settings
                 .record_dir
@@ -127,7 +127,7 @@ impl Drop for Publisher {
     }
 }
 
-impl Worker {
+impl PublisherThread {
     fn run(mut self, orders: &Mutex<Orders>, waker: &EventFd) {
         if self.publish() {
             self.files.iter().for_each(|files| files.remove_inherited(!self.format1_steps.is_empty()));

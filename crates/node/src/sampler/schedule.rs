@@ -141,13 +141,14 @@ impl Schedule {
         let abandoned = std::mem::take(&mut self.abandoned);
         (self.asked, self.answered, self.expires, self.latency) = (Some(asked), now, None, took);
         let Some((reading, requests)) = reading else { return !abandoned };
-        let is_blurred = self.read_latency.replace(took).is_some_and(|usual| took > 2 * usual + 2 * OVERDUE);
+        let is_much_slower =
+            self.read_latency.replace(took).is_some_and(|usual| took > 2 * usual + 2 * OVERDUE);
         let wrap_times = reading.samples.iter().filter_map(|sample| match sample.value {
             Ok(Value::Counter(counter)) => Some(counter.wrap?.ceiling?.time_for(counter.wrap?.range)),
             _ => None,
         });
         // Over the network the next reading is seconds away, and the watts are a mean over seconds anyway.
-        self.read_again = abandoned || (is_blurred && self.link != Link::Network);
+        self.read_again = abandoned || (is_much_slower && self.link != Link::Network);
         (self.requests, self.wrap_time) = (requests.max(1), wrap_times.min());
         !self.read_again
     }
@@ -155,14 +156,14 @@ impl Schedule {
     /// When to read the meter next, and how much earlier it may be read if the poller is awake anyway.
     pub fn due(&self, health: &Health, demand: Demand) -> (Moment, Duration) {
         let Some(asked) = self.asked else { return (Moment::BOOT, Duration::ZERO) };
-        let is_owed = demand.edge.is_some_and(|edge| self.owes(edge, asked, health));
+        let is_needed_for_edge = demand.edge.is_some_and(|edge| self.needs_reading_for(edge, asked, health));
         // This is the limit of 20 requests a second.
         let soonest = match self.allowed {
             _ if self.link == Link::Network => asked + NETWORK_PERIOD,
-            Some(allowed) if is_owed && health.fault.is_none() => allowed,
+            Some(allowed) if is_needed_for_edge && health.fault.is_none() => allowed,
             allowed => (asked + FRESH * self.requests).max(allowed.unwrap_or(asked)),
         };
-        let is_urgent = is_owed || (demand.confirm && health.fault.is_none());
+        let is_urgent = is_needed_for_edge || (demand.confirm && health.fault.is_none());
         let (due, period) = match health.retry_after() {
             _ if self.read_again || (is_urgent && self.link != Link::Network) => {
                 return (soonest, Duration::ZERO);
@@ -175,7 +176,7 @@ impl Schedule {
     }
 
     /// Whether a step's start or end at `edge` needs a new reading of this meter.
-    fn owes(&self, edge: Moment, asked: Moment, health: &Health) -> bool {
+    fn needs_reading_for(&self, edge: Moment, asked: Moment, health: &Health) -> bool {
         match (health.status(), health.fault.as_ref().map(|fault| fault.kind)) {
             (_, None) => asked + self.greatest_age(edge) < edge,
             (Status::Present, _) => asked < edge + OVERDUE && !self.is_fresh(health, edge),
@@ -208,8 +209,8 @@ impl Schedule {
 
     /// The age of the oldest reading that still counts as fresh for `edge`.
     fn greatest_age(&self, edge: Moment) -> Duration {
-        let gets_its_own = |allowed| allowed <= edge || self.asked >= Some(edge);
-        if self.allowed.is_some_and(gets_its_own) { EXACT } else { FRESH }
+        let is_read_for_this_edge = |allowed| allowed <= edge || self.asked >= Some(edge);
+        if self.allowed.is_some_and(is_read_for_this_edge) { EXACT } else { FRESH }
     }
 }
 

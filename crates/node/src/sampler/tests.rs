@@ -15,7 +15,7 @@ use crate::ipmi::testing::{xcc_counter, xcc_watts};
 use crate::meter::testing::hardware;
 use crate::state::{dir, envelope, ledger_file, protocol};
 use crate::step::StepSession;
-use crate::testing::{eventually, tempdir};
+use crate::testing::{tempdir, wait_until};
 
 #[derive(Default)]
 struct Xcc {
@@ -36,7 +36,7 @@ impl Rig {
         let (root, xcc) = (tempdir(), Arc::new(Xcc { millijoules: 1_000_000_000.into(), ..Xcc::default() }));
         let bmc = xcc.clone();
         let hardware = hardware(root.path(), 19046, move |request| {
-            eventually("the BMC was let go", || !bmc.stuck.load(Relaxed));
+            wait_until("the BMC was let go", || !bmc.stuck.load(Relaxed));
             match request.data[..] {
                 [4, 2, ..] if bmc.busy.load(Relaxed) => Some((0xC0, vec![])),
                 [4, 2, ..] => Some((0, xcc_counter(bmc.millijoules.fetch_add(1, Relaxed)))),
@@ -50,7 +50,7 @@ impl Rig {
 
     fn start(&self) -> Sampler {
         let sampler = Sampler::start(self.hardware.clone(), Some(self.folder.clone())).unwrap();
-        eventually("the meters were probed", || sampler.has_probed());
+        wait_until("the meters were probed", || sampler.has_probed());
         sampler
     }
 
@@ -71,7 +71,7 @@ impl Rig {
     }
 
     fn wait_for_steps(&self, count: usize) {
-        eventually("the steps were published", || {
+        wait_until("the steps were published", || {
             self.published().is_some_and(|summary| summary.steps.len() == count)
         });
     }
@@ -80,7 +80,7 @@ impl Rig {
 /// Waits for a reading that was asked for after now.
 fn read_anew(sampler: &mut Sampler) {
     let now = os::now();
-    eventually("the meter was read", || {
+    wait_until("the meter was read", || {
         sampler.refresh();
         sampler.read(Ledger::read_at) > Some(now)
     });
@@ -96,12 +96,12 @@ fn eleven_steps_ask_at_once_and_all_are_answered() {
     rig.xcc.millijoules.fetch_add(5_000_000, Relaxed);
     std::thread::scope(|scope| {
         for step in &mut steps {
-            scope.spawn(|| eventually("a step was charged", || step.charge().energy.whole() >= 5000));
+            scope.spawn(|| wait_until("a step was charged", || step.charge().energy.whole() >= 5000));
         }
     });
     drop(steps);
     rig.wait_for_steps(0);
-    eventually("their files were removed", || fs::read_dir(rig.file(dir::STEPS)).unwrap().count() == 0);
+    wait_until("their files were removed", || fs::read_dir(rig.file(dir::STEPS)).unwrap().count() == 0);
 }
 
 #[test]
@@ -116,7 +116,7 @@ fn a_new_sampler_waits_for_the_old_one_and_finds_the_steps_that_still_run() {
     assert!(!new.has_probed());
     drop(old);
     drop(ended);
-    eventually("the new sampler took over", || {
+    wait_until("the new sampler took over", || {
         let summary = new.read(|ledger| ledger.summary(os::now()));
         summary.energy.whole() >= 7000 && summary.jobs.iter().map(|job| job.id).eq([1])
     });
@@ -135,10 +135,10 @@ fn damaged_state_is_replaced_and_the_step_is_found_by_its_file() {
         let (sampler, _step) = (rig.start(), rig.step(1));
         rig.wait_for_steps(1);
         drop(sampler);
-        eventually("the folder was let go", || rig.is_free());
+        wait_until("the folder was let go", || rig.is_free());
         damage(&rig.file(dir::LEDGER));
         let _sampler = rig.start();
-        eventually("the ledger was whole", || {
+        wait_until("the ledger was whole", || {
             ledger_file::current(&rig.folder.open().unwrap())
                 .is_some_and(|ledger| ledger.value.steps().len() == 1)
         });
@@ -150,7 +150,7 @@ fn a_folder_that_is_removed_is_made_anew_and_only_root_sees_the_ledger() {
     let rig = Rig::new(Settings::default());
     let _sampler = rig.start();
     fs::rename(rig.folder.path(), rig.root.path().join("elsewhere")).unwrap();
-    eventually("the summary was back", || rig.published().is_some());
+    wait_until("the summary was back", || rig.published().is_some());
     let mode = |name| fs::metadata(rig.file(name)).unwrap().permissions().mode() & 0o777;
     assert_eq!(
         ["ledger2", "lock", "steps", "steps2.sock", "steps.sock", "summary2", "refresh.sock"].map(mode),
@@ -162,7 +162,7 @@ fn a_folder_that_is_removed_is_made_anew_and_only_root_sees_the_ledger() {
 fn without_a_sampler_a_step_reads_the_counter_itself() {
     let rig = Rig::new(Settings { sources: Some(vec![FAKE]), ..Settings::default() });
     let mut step = rig.step(1);
-    eventually("the step was charged", || step.charge().energy.whole() >= 100);
+    wait_until("the step was charged", || step.charge().energy.whole() >= 100);
     let charge = step.charge().energy;
     assert!(charge <= sjoule_energy::testing::watts(750) * os::now().since(step.began()));
 }
@@ -173,28 +173,31 @@ fn a_stuck_meter_keeps_neither_a_step_nor_the_sampler_from_ending() {
     let sampler = rig.start();
     rig.xcc.stuck.store(true, Relaxed);
     let mut step = rig.step(1);
-    eventually("the read was given up", || {
+    wait_until("the read was given up", || {
         step.charge();
         sampler.read(|ledger| {
             ledger.health("xcc").fault.as_ref().is_some_and(|fault| fault.to_string().contains("stuck"))
         })
     });
     drop(sampler);
-    eventually("the folder was let go", || rig.is_free());
+    wait_until("the folder was let go", || rig.is_free());
     rig.xcc.stuck.store(false, Relaxed);
 }
 
 #[test]
 fn a_meter_whose_probe_outlasts_the_timeout_is_kept_and_used() {
-    let root = tempdir();
-    let slow = hardware(root.path(), 19046, |request| {
-        std::thread::sleep(Duration::from_millis(if request.data[..2] == [4, 8] { 1500 } else { 0 }));
+    let (root, (release, held)) = (tempdir(), std::sync::mpsc::channel::<()>());
+    let held = parking_lot::Mutex::new(held);
+    let slow = hardware(root.path(), 19046, move |request| {
+        let _ = held.lock().recv();
         (request.data[..2] == [4, 2]).then(|| (0, xcc_watts(1, 300)))
     });
     let settings =
         Settings { timeout: Duration::from_secs(1), sources: Some(vec!["xcc"]), ..Settings::default() };
     let sampler = Sampler::start(Hardware { settings, ..slow }, None).unwrap();
-    eventually("it led", || sampler.read(|ledger| ledger.active().is_some()));
+    wait_until("the probe was given up", || sampler.read(|ledger| ledger.health("xcc").fault.is_some()));
+    drop(release);
+    wait_until("it led", || sampler.read(|ledger| ledger.active().is_some()));
 }
 
 #[test]
@@ -207,7 +210,7 @@ fn another_meter_of_the_bmc_is_probed_only_to_stand_in() {
     };
     assert_eq!(state(&sampler), (Some("dcmi".into()), Status::Unprobed));
     rig.xcc.busy.store(false, Relaxed);
-    eventually("xcc led again", || {
+    wait_until("xcc led again", || {
         sampler.refresh();
         state(&sampler).0.as_deref() == Some("xcc")
     });
@@ -221,7 +224,7 @@ fn an_unknown_message_is_answered_with_unsupported_and_the_connection_stays() {
     let answer_to = |message: &[u8]| {
         protocol::send(&socket, message).unwrap();
         let mut answer = None;
-        eventually("an answer came", || (answer = protocol::receive(&socket).unwrap(), answer.is_some()).1);
+        wait_until("an answer came", || (answer = protocol::receive(&socket).unwrap(), answer.is_some()).1);
         answer.unwrap()
     };
     for (kind, version) in [(b'X', 2), (b'Q', 3)] {
@@ -244,7 +247,7 @@ fn a_later_releases_ledger_is_used_and_never_written_over() {
     fs::write(rig.file(dir::LEDGER), &later).unwrap();
     // Without a sampler, a step reads the meter and would leave the result for the others.
     let mut step = rig.step(1);
-    eventually("the step read the meter", || step.charge().energy > sjoule_energy::Energy::ZERO);
+    wait_until("the step read the meter", || step.charge().energy > sjoule_energy::Energy::ZERO);
     assert!(!rig.file(dir::DIRECT_LEDGER).exists());
     assert_eq!(rig.start().read(|ledger| ledger.total(os::now()).whole()), 777_000);
     assert_eq!(fs::read(rig.file("ledger2.later")).unwrap(), later);

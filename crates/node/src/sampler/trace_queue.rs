@@ -105,9 +105,9 @@ impl TraceQueue {
 
 /// What a replay needs to know of the time before `now`.
 pub fn opening(ledger: &Ledger, settings: &Settings, now: Moment) -> Vec<Entry> {
-    let mut items = trace::start(settings);
+    let (mut items, statement_of) = (trace::start(settings), ledger.statements(now));
     for (&id, step) in &ledger.accounts.steps {
-        let Some((name, statement)) = step_name(ledger, id).zip(ledger.statement(id, now)) else { continue };
+        let Some((name, statement)) = step_name(ledger, id).zip(statement_of(id, now)) else { continue };
         items.push(Item::Step(name.clone(), StepEvent::Running(statement.energy)));
         items.extend(step.suspended.then_some(Item::Step(name, StepEvent::Suspend)));
     }

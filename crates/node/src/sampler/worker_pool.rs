@@ -4,9 +4,10 @@
 //! that blocks, another takes over the remaining tasks. Threads are started only when none is free, because each one
 //! makes slurmd's fork for a step slower.
 //!
-//! Waking the poller costs as much. Unless a step waits, the workers wake it only once, when all tasks are done.
+//! Waking the poller also costs more than a read. Unless a step waits, the workers wake it only once, when all tasks are done.
 
 use std::collections::VecDeque;
+use std::mem::take;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,9 +17,9 @@ use sjoule_energy::Moment;
 use super::Shared;
 use crate::os;
 
-/// How long a task may keep others waiting.
+/// How long a task may keep others waiting while a step waits for a reading.
 pub const QUICK: Duration = Duration::from_millis(2);
-/// The same while no step waits. The results of a round that come within this time are collected together.
+/// The limit while no step waits. The results of a round that come within this time are collected together.
 pub const ROUND: Duration = Duration::from_millis(20);
 
 /// Dropping it ends each thread once its task, if it has one, has returned.
@@ -26,8 +27,9 @@ pub struct WorkerPool<T> {
     name: &'static str,
     queue: Arc<Queue<T>>,
     threads: Vec<os::Thread>,
-    /// Threads to wake for the tasks that were just added: one for each slow task, and one for all others.
-    to_wake: (usize, bool),
+    /// The tasks added since the last dispatch. Each slow one wakes a thread, and all quick ones wake one more.
+    new_slow_tasks: usize,
+    has_new_quick_tasks: bool,
     woken_at: Moment,
     /// Whether the last try to start a thread failed.
     lacks_threads: bool,
@@ -63,7 +65,8 @@ impl<T: Send + 'static> WorkerPool<T> {
             name,
             queue,
             threads: Vec::new(),
-            to_wake: (0, false),
+            new_slow_tasks: 0,
+            has_new_quick_tasks: false,
             woken_at: Moment::BOOT,
             lacks_threads: false,
         }
@@ -75,10 +78,10 @@ impl<T: Send + 'static> WorkerPool<T> {
         *unfinished += 1;
         if is_quick {
             tasks.push_back(Box::new(task));
-            self.to_wake.1 = true;
+            self.has_new_quick_tasks = true;
         } else {
             tasks.push_front(Box::new(task));
-            self.to_wake.0 += 1;
+            self.new_slow_tasks += 1;
         }
     }
 
@@ -86,8 +89,7 @@ impl<T: Send + 'static> WorkerPool<T> {
     pub fn dispatch(&mut self, now: Moment, is_urgent: bool) -> Option<Moment> {
         let patience = if is_urgent { QUICK } else { ROUND };
         let mut state = self.queue.state.lock();
-        let (slow, any_quick) = std::mem::take(&mut self.to_wake);
-        let count = match slow + usize::from(any_quick) {
+        let count = match take(&mut self.new_slow_tasks) + usize::from(take(&mut self.has_new_quick_tasks)) {
             0 if now >= self.woken_at + patience => state.tasks.len().min(1),
             count => count,
         };
@@ -117,7 +119,7 @@ impl<T: Send + 'static> WorkerPool<T> {
     }
 
     pub fn collect(&mut self) -> Vec<T> {
-        std::mem::take(&mut self.queue.state.lock().results)
+        take(&mut self.queue.state.lock().results)
     }
 }
 
@@ -156,7 +158,7 @@ mod tests {
 
     use super::*;
     use crate::config::Settings;
-    use crate::testing::eventually;
+    use crate::testing::wait_until;
 
     #[test]
     fn a_quick_task_that_gets_stuck_holds_up_no_other() {
@@ -167,7 +169,7 @@ mod tests {
             workers.add(true, move || number);
         }
         let mut sum = 0;
-        eventually("the others were done", || {
+        wait_until("the others were done", || {
             workers.dispatch(os::now(), false);
             sum += workers.collect().into_iter().sum::<u8>();
             sum == 6

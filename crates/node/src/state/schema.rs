@@ -11,7 +11,7 @@
 
 use sjoule_energy::accounts::job::JobAccount;
 use sjoule_energy::accounts::shares::ShareState;
-use sjoule_energy::accounts::split::{Tenancy, Tenant};
+use sjoule_energy::accounts::split::{JobActivity, JobInterval};
 use sjoule_energy::accounts::{Accounts, IdlePower, NodeTotals, StepAccount};
 use sjoule_energy::estimator::learned::{GpuCoverage, Learned};
 use sjoule_energy::ledger::periods::Recorded;
@@ -109,7 +109,7 @@ structs! {
         ..estimator, ..verdicts, ..events, ..past_shares,
     } [retired 3 => release02::node, 10 => release02::booked, 11, 12]
     Rules { 0: order, 1: gpus, 2: attribution, 3: idle, 4: limit, 5: extrapolate, 6: calibration, 7: fusion }
-    Interval { 0: to, 2: busy_gpus, 3: tenancies, 4: model } [retired 1 => release02::level]
+    Interval { 0: to, 2: busy_gpus, 3: job_intervals, 4: model } [retired 1 => release02::level]
     Recorded { 0: to, 1: totals }
     Period {
         0: from, 1: to, 2: wall_to, 3: meter, 4: status, 5: partial, 6: attribution, 7: calibration,
@@ -160,6 +160,6 @@ structs! {
         8: recorded_to, 9: peak_in_period,
     }
     ShareState { 0: recent, 1: cpus, 2: confined_to, 3: using }
-    Tenancy { 0: tenant, 1: assumed }
-    Tenant { 0: cpus, 1: cpu_time, 2: gpus }
+    JobInterval { 0: activity, 1: assumed }
+    JobActivity { 0: cpus, 1: cpu_time, 2: gpus }
 }

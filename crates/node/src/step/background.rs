@@ -46,13 +46,12 @@ pub struct Background {
     thread: os::Thread,
 }
 
-struct Worker {
+struct StepThread {
     shared: Arc<Mutex<Shared>>,
     hardware: Hardware,
     dir: StateDir,
-    /// The step has a file only if the state folder is in memory, or while no sampler runs. A write to a disk can
-    /// stall, and glibc's `seteuid`, which
-    /// slurmstepd calls, waits for every thread.
+    /// Exists only if the state folder is in memory, or while no sampler runs. A write to a disk can stall this
+    /// thread, and slurmstepd's `seteuid` waits for every thread.
     file: Option<StepFile>,
     may_write: bool,
     direct: Option<Box<DirectReader>>,
@@ -71,7 +70,7 @@ impl Background {
         is_suspended: Option<SuspensionFlag>,
     ) -> io::Result<Self> {
         let (tasks, queue) = mpsc::sync_channel(LONGEST_QUEUE);
-        let mut worker = Worker {
+        let mut worker = StepThread {
             shared,
             hardware,
             dir,
@@ -87,7 +86,7 @@ impl Background {
             loop {
                 match queue.recv_timeout(is_suspended.map_or(CHECK_SAMPLER, |_| period)) {
                     Ok((task, _done)) => worker.run(task),
-                    // If connecting took longer than Slurm's thread could wait, that thread has sent nothing.
+                    // If the connection came after Slurm's thread stopped waiting, the sampler has not heard of this step.
                     Err(RecvTimeoutError::Timeout) => {
                         worker.has_news |=
                             worker.shared.lock().client.as_ref().is_some_and(SamplerClient::is_unused)
@@ -121,7 +120,7 @@ impl Drop for Background {
     }
 }
 
-impl Worker {
+impl StepThread {
     fn run(&mut self, task: Task) {
         match task {
             Task::Connect { at, until } => self.connect_or_read(at, until),
@@ -179,7 +178,7 @@ impl Worker {
             self.has_news = true;
         } else if std::mem::replace(&mut self.is_alone, true) {
             let reader = self.direct.get_or_insert_with(|| Box::new(DirectReader::new(&self.hardware)));
-            reader.keep_up(dir, &info, now);
+            reader.read_periodically(dir, &info, now);
         }
     }
 

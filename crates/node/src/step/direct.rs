@@ -84,7 +84,7 @@ impl DirectReader {
     }
 
     /// Starts the periodic reading if it is due and this step is the one that reads. It does not wait for the result.
-    pub fn keep_up(&mut self, dir: Option<OpenDir>, info: &StepInfo, now: Moment) {
+    pub fn read_periodically(&mut self, dir: Option<OpenDir>, info: &StepInfo, now: Moment) {
         if !self.wait(now, now) {
             return;
         }

@@ -210,7 +210,7 @@ mod tests {
 
     use super::*;
     use crate::state::protocol;
-    use crate::testing::{eventually, tempdir};
+    use crate::testing::{tempdir, wait_until};
 
     #[test]
     fn a_step_that_connects_too_late_for_slurms_thread_still_makes_itself_known() {
@@ -219,7 +219,7 @@ mod tests {
         step.shared.lock().client = Some(client);
         let (hardware, dir) = (Hardware::new(Default::default()), StateDir::new(root.path().join("n1")));
         step.background = Background::start(step.shared.clone(), hardware, dir, None).ok();
-        eventually("the step has sent its name", || {
+        wait_until("the step has sent its name", || {
             let request = protocol::receive(&sampler).unwrap().and_then(|bytes| Request::decode(&bytes));
             request.is_some_and(|(request, _)| request.info.unwrap().name == "1.0")
         });

@@ -1,9 +1,8 @@
 //! A meter's reading, as it is put together from the rows of one round.
 
 use anyhow::ensure;
+use sjoule_energy::meters::MOST_CHANNELS;
 use sjoule_energy::{Ledger, Moment, Power, Reading, Sample, Value};
-
-const MOST_CHANNELS: usize = 64;
 
 pub struct PendingReading {
     pub meter: String,

@@ -114,6 +114,8 @@ impl Sensor {
             *self = Self::new(self.card.clone());
             return self.watts();
         }
+        // The files may be missing only for a reload of the driver, so look for them again at the next read.
+        self.power = POWER_FILES.map(|file| OptionalAttribute::new(self.card.chip_file(file)));
         Err(faults.into_iter().next().unwrap_or_else(|| Fault::absent("amdgpu gives no power for this GPU")))
     }
 

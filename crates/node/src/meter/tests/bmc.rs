@@ -39,9 +39,10 @@ fn xcc_is_read_as_a_counter_as_watts_or_as_a_gpu_tray() {
     assert_eq!(measure(&counter, || ()), clean("xcc", 3000, ""));
     let v2 = on_bmc(LENOVO, |netfn, _, data| (netfn == 0x3A && data[1] == 2).then(|| xcc_watts(100, 35_000)));
     assert_eq!(measure(&v2, || ()), clean("xcc", 3500, ""));
-    let tray = on_bmc(LENOVO, |_, _, data| {
-        Some(if data[1] == 8 { vec![0, 0, 0, 0, 0, 0, 181, 0, 5, 1, 25, 0, 0, 0] } else { xcc_watts(1, 181) })
-    });
+    // Lenovo's own example of a tray.
+    let example = [0x1F, 0x19, 0x9A, 0x60, 0x49, 1, 0xB5, 0, 5, 1, 0x19, 0, 0, 0];
+    let tray =
+        on_bmc(LENOVO, move |_, _, data| Some(if data[1] == 8 { example.into() } else { xcc_watts(1, 181) }));
     assert_eq!(measure(&tray, || ()), clean("xcc", 4420, "gpus=2610"));
 }
 

@@ -7,7 +7,7 @@ use sjoule_energy::{Attribution, Energy, Value};
 
 use super::*;
 use crate::gpu::fixture::{Device, kfd_node, kfd_queue, link, metrics_table};
-use crate::testing::eventually;
+use crate::testing::wait_until;
 
 const MI100: u32 = 0x738C;
 const MI210: u32 = 0x740F;
@@ -77,6 +77,17 @@ fn a_gpu_that_sleeps_is_idle_and_is_not_woken() {
 }
 
 #[test]
+fn a_power_file_that_is_missing_at_the_first_read_is_found_at_the_next() {
+    let (root, hardware) = node();
+    let device = amd(root.path(), 0, MI210, &[("power1_average", "1")]);
+    let mut gpu = amdgpu::find(&hardware).unwrap().remove(0).1;
+    fs::remove_dir_all(device.folder.join("hwmon")).unwrap();
+    assert!(gpu.read().is_err());
+    device.chip(0, "amdgpu", &[("power1_average", "100000000")]);
+    assert_eq!(value(&mut gpu), Ok(Value::watts(watts(100))));
+}
+
+#[test]
 fn the_dies_of_an_mi250_each_get_half_of_its_figure() {
     let (root, hardware) = node();
     let first = amd(root.path(), 0, MI250, &[("power1_average", "500000000")]);
@@ -128,7 +139,7 @@ fn a_meter_stays_with_its_card_when_a_reload_of_the_driver_renumbers_hwmon() {
 
 /// Reads `gpu` until `done`, while the counter of `device` follows 400 W.
 fn run_counter(device: &Device, gpu: &mut Box<dyn Meter>, mut done: impl FnMut(Value, Energy) -> bool) {
-    eventually("the counter is judged", || {
+    wait_until("the counter is judged", || {
         std::thread::sleep(std::time::Duration::from_millis(50));
         let energy = watts(400) * crate::os::now().since(sjoule_energy::Moment::BOOT);
         let table = metrics_table(3, 24, (energy.as_f64() * 65536.0) as u64);

@@ -218,7 +218,7 @@ fn a_figure_far_below_rapls_is_refused() {
         });
         for (name, node) in [("sdr", sdr), ("nm", node_manager(root.path(), [12, 0, 0]))] {
             // On a busy machine, the counter may stand still for one whole check.
-            crate::testing::eventually("the figure is refused", || {
+            crate::testing::wait_until("the figure is refused", || {
                 source(name).unwrap().open(&node).is_err_and(|fault| fault.cause.contains("reads 12 W, but"))
             });
         }

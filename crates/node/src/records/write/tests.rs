@@ -7,7 +7,7 @@ use sjoule_energy::{JobPeriod, Status};
 
 use super::*;
 use crate::records::Line;
-use crate::testing::eventually;
+use crate::testing::wait_until;
 
 /// 2026-03-01 23:30 UTC.
 const START: u64 = 1_772_407_800;
@@ -42,7 +42,7 @@ impl Node {
     fn record(&self, quarters: impl IntoIterator<Item = u64>) {
         let recorder = self.recorder();
         quarters.into_iter().for_each(|number| recorder.append(&quarter(number)).unwrap());
-        eventually("all is written", || recorder.shared.next_batch().is_none());
+        wait_until("all is written", || recorder.shared.next_batch().is_none());
     }
 
     fn spool(&self, quarters: impl IntoIterator<Item = u64>) {
@@ -105,9 +105,9 @@ fn lines_wait_for_the_folder_across_a_restart_and_it_is_never_made() {
     node.recorder().append(&quarter(0)).unwrap();
     let recorder = node.recorder();
     recorder.append(&quarter(1)).unwrap();
-    eventually("it fails", || recorder.shared.is_failing.load(Ordering::SeqCst));
+    wait_until("it fails", || recorder.shared.is_failing.load(Ordering::SeqCst));
     fs::create_dir(node.path("common")).unwrap();
-    eventually("it works", || !recorder.shared.is_failing.load(Ordering::SeqCst));
+    wait_until("it works", || !recorder.shared.is_failing.load(Ordering::SeqCst));
     assert_eq!(node.recorded_quarters(), [0, 1]);
 }
 
@@ -167,7 +167,7 @@ fn lines_are_recorded_without_a_state_folder() {
     let recorder = node.recorder();
     fs::remove_dir_all(node.path("n1")).unwrap();
     let _ = recorder.append(&quarter(0));
-    eventually("it is written", || node.text(DAYS[0]).ends_with('\n'));
+    wait_until("it is written", || node.text(DAYS[0]).ends_with('\n'));
 }
 
 #[test]
@@ -197,7 +197,7 @@ fn a_thread_that_is_stuck_does_not_hold_up_the_exit_and_writes_nothing_later() {
     drop(recorder);
     node.record([1]);
     drop(stuck);
-    eventually("the thread has ended", || Arc::strong_count(&shared) == 1);
+    wait_until("the thread has ended", || Arc::strong_count(&shared) == 1);
     assert_eq!(node.recorded_quarters(), [0, 1]);
 }
 

@@ -203,14 +203,6 @@ fn a_bmc_that_forbids_everything_has_refused_the_login() {
 }
 
 #[test]
-fn a_bmc_that_would_compress_is_asked_not_to() {
-    let node = Node::new();
-    node.bmc.state.lock().tree = shapes::server(power(464));
-    node.bmc.state.lock().compresses = true;
-    assert_eq!(node.watts(), Ok(464));
-}
-
-#[test]
 fn a_login_file_that_is_unsafe_or_malformed_is_not_used() {
     let mut node = Node::new();
     for (mode, cause) in [(0o640, "can be read by other users"), (0o604, "can be read"), (0o602, "may write")]

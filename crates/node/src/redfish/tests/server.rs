@@ -18,10 +18,6 @@ use crate::config::Fingerprint;
 /// `monitor:hunter2`.
 const LOGIN: &str = "Basic bW9uaXRvcjpodW50ZXIy";
 
-/// `{}`.
-const GZIPPED: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\nContent-Length: 22\r\n\r\n\
-    \x1f\x8b\x08\0\0\0\0\0\0\x03\xab\xae\x05\0\x43\xbf\xa6\xa3\x02\0\0\0";
-
 pub fn openssl(folder: &Path, arguments: &str) {
     let output = Command::new("openssl").args(arguments.split(' ')).current_dir(folder).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
@@ -33,8 +29,6 @@ pub struct State {
     /// What a request for a path gets instead, as it is. An empty reply closes the connection, and one
     /// that ends in `…` never gets any further.
     pub replies: Vec<(String, String)>,
-    /// Whether it compresses its replies unless it is told not to.
-    pub compresses: bool,
     pub connections: usize,
     pub requests: Vec<String>,
     pub wrong_logins: usize,
@@ -83,10 +77,8 @@ fn serve(stream: StreamOwned<ServerConnection, TcpStream>, state: &Mutex<State>)
         let path = head.first()?.strip_prefix("GET ")?.strip_suffix(" HTTP/1.1")?;
         let reply =
             state.lock().answer(path, head.iter().find_map(|line| line.strip_prefix("authorization: ")));
-        if state.lock().compresses && !head.iter().any(|line| line == "accept-encoding: identity") {
-            stream.get_mut().write_all(GZIPPED).ok()?;
-            continue;
-        }
+        // Some BMCs compress their replies unless they are told not to.
+        head.iter().find(|line| *line == "accept-encoding: identity")?;
         stream.get_mut().write_all(reply.trim_end_matches('…').as_bytes()).ok()?;
         if reply.is_empty() || reply.starts_with("HTTP/1.0") {
             return None;
