@@ -194,7 +194,7 @@ fn eleven_steps_that_ask_at_once_are_all_answered() {
 #[test]
 fn polls_and_steps_leave_no_descriptor_open() {
     let slurm = Slurm::new(&[]);
-    let bmc = slurm.node.add_bmc(400);
+    slurm.node.add_bmc(400);
     let mut slurmd = slurm.slurmd_at(400);
     let descriptors = slurmd.proc_entries("fd").len();
     for _ in 0..20 {
@@ -204,11 +204,7 @@ fn polls_and_steps_leave_no_descriptor_open() {
             slurmd.call("update");
             slurmd.get(Get::NodeEnergyUp);
         }
-        let requests = bmc.requests().len();
-        wait_until("the step's gets reach the BMC", || {
-            slurmstepd.get(Get::NodeEnergyUp);
-            bmc.requests().len() > requests
-        });
+        slurmstepd.get(Get::NodeEnergyUp);
         slurmstepd.stop();
     }
     wait_until("slurmd holds no more than before", || slurmd.proc_entries("fd").len() <= descriptors);

@@ -206,9 +206,6 @@ static void run(char *line)
         printf("%d", plugin.update_node_energy());
     } else if (IS("profile_energy")) {
         profiled = SJ_PROFILE_ENERGY;
-    } else if (IS("suspend") || IS("resume")) {
-        /* As in slurmstepd, the plugin is not called. */
-        suspended = IS("suspend");
     } else if (IS("fork")) {
         run_in_child(line);
     } else if (IS("fork_and_stay")) {

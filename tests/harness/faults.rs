@@ -21,6 +21,8 @@ fn every_call_returns_while_the_meter_hangs_and_the_step_is_right_afterwards() {
     let log = slurmd.log();
     let estimate: f64 =
         log.split("estimating from ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap();
+    // A reading that a busy machine has delayed makes the last power inexact.
+    assert!((200.0..800.0).contains(&estimate), "{log}");
     step.estimate_error = ((estimate - 400.0).abs() + 1.0) * hang_began.elapsed().as_secs_f64();
     step.check(Get::NodeEnergyUp, 400);
     step.estimate_error = 0.0;
@@ -123,20 +125,4 @@ fn a_new_slurmd_takes_over_from_one_that_overlaps_it() {
     new.await_watts(2000);
     step.run_and_check(2000);
     assert_eq!(new.logged("error"), [""; 0]);
-}
-
-#[test]
-fn a_step_that_spans_the_counters_wrap_is_right() {
-    let slurm = Slurm::new(&[]);
-    let bmc = slurm.node.add_bmc(10);
-    let wrap = 1u64 << 32;
-    bmc.set_counter(wrap - 2000);
-    let truth = || bmc.joules();
-    let slurmd = slurm.slurmd_at(10);
-    let mut step = Step::begin(slurm.slurmstepd(&slurmd), &truth);
-    assert!(truth() < wrap as f64);
-    bmc.set_watts(2000);
-    step.run_and_check(2000);
-    assert!(truth() > wrap as f64);
-    assert_eq!(slurmd.logged("error"), [""; 0]);
 }

@@ -18,7 +18,6 @@ const uint32_t slurm_version = SLURM_VERSION;
 const char slurm_release[] = "\0" SLURM_RELEASE;
 const bool is_known_series = IS_KNOWN_SERIES;
 uint32_t profiled;
-_Atomic bool suspended;
 _Atomic int live_blocks;
 
 long slurm_api_version(void)
@@ -28,7 +27,7 @@ long slurm_api_version(void)
 
 bool acct_gather_suspend_test(void)
 {
-    return suspended;
+    return false;
 }
 
 /* The log is stderr, one write for each line. */
@@ -56,7 +55,6 @@ static void write_line(const char *level, const char *text)
 LOGGER(error)
 #if IS_KNOWN_SERIES
 LOGGER(info)
-LOGGER(verbose)
 LOGGER(debug)
 LOGGER(debug2)
 

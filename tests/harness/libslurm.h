@@ -37,7 +37,6 @@ struct list {
 extern const uint32_t slurm_version;
 extern const bool is_known_series;
 extern uint32_t profiled;
-extern _Atomic bool suspended;
 /* Blocks from Slurm's allocator that have not been freed. */
 extern _Atomic int live_blocks;
 

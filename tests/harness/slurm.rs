@@ -388,7 +388,7 @@ impl Daemon {
             self.child.try_wait().unwrap().is_some_and(|status| status.success()),
             "it hangs, or has failed"
         );
-        let levels = ["error", "info", "verbose", "debug", "debug2", "table", "row"];
+        let levels = ["error", "info", "debug", "debug2", "table", "row"];
         for line in self.log().lines() {
             let level = line.split_once(": ").map_or("", |(level, _)| level);
             assert!(levels.contains(&level) && !line.contains("panic"), "in the log: {line}");

@@ -47,15 +47,17 @@ impl<'a> Step<'a> {
     /// Checks the charge, on a node of at most `watts`. Slurm bills a step's last get, so a single get must be right.
     ///
     /// A reading can be off from its timestamp by as long as the plugin's threads have waited for a CPU. If they have
-    /// waited so long that the plugin had to estimate, only a later get must be right.
+    /// waited so long that the plugin had to estimate, a later get must be right, within the first get's tolerance.
     #[track_caller]
     pub fn check(&mut self, what: Get, watts: u64) {
+        let mut first_wait = None;
         wait_until("the step's charge is right", || {
             let (least, asked) = ((self.truth)() - self.start.1, Instant::now());
             let joules = self.slurmstepd.energy(what).joules as f64;
             let (took, most) = (asked.elapsed(), (self.truth)() - self.start.0);
             let waited = self.slurmstepd.cpu_waits().since(&self.waits_at_start);
-            let error = watts as f64 * (OWN_ERROR + waited).as_secs_f64() + self.estimate_error;
+            let error = watts as f64 * (OWN_ERROR + *first_wait.get_or_insert(waited)).as_secs_f64()
+                + self.estimate_error;
             let is_right = (least - error..=most + error).contains(&joules);
             eprintln!("{joules} J for {least:.0} to {most:.0} ± {error:.0} J; the get took {took:.0?}");
             assert!(is_right || took.max(waited) >= LONGEST_WAIT, "the step's charge is wrong");

@@ -43,10 +43,18 @@ def _in_sacct(slurm: Cluster, job: str, runs: int = 1) -> int:
     return sum(wait_for(f"the energy of job {job} in sacct", each_run))
 
 
-def _assert_agrees(receipt: dict[str, Any], in_sacct: int) -> None:
-    """A job leaves a node a moment after Slurm has taken its extern step's last figure."""
+def _assert_agrees(slurm: Cluster, receipt: dict[str, Any]) -> int:
+    """Requires that the receipt and the job's records agree with sacct, and returns the records' joules."""
+    in_sacct = _in_sacct(slurm, receipt["job"], receipt["runs"])
+    jobs = slurm.run(f"sacct -nXP --format=JobIDRaw --jobs={receipt['job']}").split()
+    lines = map(json.loads, slurm.run(f"cat {_FOLDER}/*/*.jsonl").splitlines())
+    recorded: int = sum(entry["joules"] for line in lines for entry in line["jobs"] if str(entry["job"]) in jobs)
+    # A job leaves a node a moment after Slurm has taken its extern step's last figure.
     moment = 0.5 * receipt["peak_watts"] * receipt["runs"]
-    assert receipt["complete"] and abs(receipt["joules"] - in_sacct) <= moment, f"sacct has {in_sacct} J: {receipt}"
+    assert receipt["complete"] and max(abs(joules - in_sacct) for joules in (receipt["joules"], recorded)) <= moment, (
+        f"sacct has {in_sacct} J, and the records {recorded} J: {receipt}"
+    )
+    return recorded
 
 
 def test_records_of_four_slurmds_add_up_to_the_jobs_figure() -> None:
@@ -59,7 +67,7 @@ def test_records_of_four_slurmds_add_up_to_the_jobs_figure() -> None:
         step = job.run(4)
         slurm.run(f"scancel {job.id}")
         receipt = _receipt(slurm, job.id, "CANCELLED")
-        _assert_agrees(receipt, _in_sacct(slurm, job.id))
+        in_records = _assert_agrees(slurm, receipt)
         for node, recorded in zip(nodes, receipt["nodes"], strict=True):
             bounds = span_bounds(node, (began, time.monotonic()), node.marks[step.label])
             assert recorded["name"] == node.name and bounds.admit(recorded["joules"]), f"{recorded} for {bounds}"
@@ -67,7 +75,7 @@ def test_records_of_four_slurmds_add_up_to_the_jobs_figure() -> None:
         overview = json.loads(slurm.run("sjoule nodes --json"))
         assert [(node["name"], node["status"]) for node in overview["nodes"]] == [(node.name, "ok") for node in nodes]
         allocated = overview["total"]["joules"] - overview["total"]["unallocated_joules"]
-        _assert_agrees(receipt, allocated)
+        assert abs(allocated - in_records) <= 4 * len(nodes), f"{overview} for {in_records} J"
 
 
 def test_records_of_an_array_and_of_a_heterogeneous_job_add_up() -> None:
@@ -75,7 +83,7 @@ def test_records_of_an_array_and_of_a_heterogeneous_job_add_up() -> None:
         script = "load task 300 sleep 2; sjoule job --json >/tmp/task$SLURM_ARRAY_TASK_ID"
         array = slurm.run(f"sbatch --parsable --exclusive --array=0-1 --output=/dev/null --wrap='{script}'")
         whole = _receipt(slurm, array, "COMPLETED", runs=2)
-        _assert_agrees(whole, _in_sacct(slurm, array, runs=2))
+        _assert_agrees(slurm, whole)
         tasks = [_receipt(slurm, f"{array}_{task}", "COMPLETED") for task in range(2)]
         assert sum(task["joules"] for task in tasks) == whole["joules"]
         for number, task in enumerate(tasks):
@@ -85,7 +93,7 @@ def test_records_of_an_array_and_of_a_heterogeneous_job_add_up() -> None:
         slurm.run("salloc --job-name=both --exclusive -N1 : --exclusive -N1 srun sleep 2 : sleep 2")
         both = wait_for("its ID", lambda: slurm.run("sacct -nXP --name=both --format=JobID").partition("+")[0])
         receipt = _receipt(slurm, both, "COMPLETED", runs=2)
-        _assert_agrees(receipt, _in_sacct(slurm, both, runs=2))
+        _assert_agrees(slurm, receipt)
         assert [len(found["nodes"]) for found in (receipt, _receipt(slurm, f"{both}+1", "COMPLETED"))] == [2, 1]
 
 
@@ -100,7 +108,7 @@ def test_records_of_a_requeued_job_hold_both_runs() -> None:
         time.sleep(3)  # Slurm starts no extern step for a run that begins in the second in which the last ended
         slurm.run(f"scontrol update JobId={job} StartTime=now")
         receipt = _receipt(slurm, job, "COMPLETED", runs=2)
-        _assert_agrees(receipt, _in_sacct(slurm, job, runs=2))
+        _assert_agrees(slurm, receipt)
         assert receipt["joules"] >= 0.95 * sum(node.power.between(*node.marks[run]) for run in ("run0", "run1"))
         live = json.loads(slurm.run("cat /tmp/live"))
         assert node.power.between(*node.marks["run1"]) < live["joules"] <= receipt["joules"] + 2, (
@@ -123,7 +131,7 @@ def test_records_of_a_suspended_job_leave_out_the_pause() -> None:
         slurm.run(f"scancel {job.id}")
         charges(slurm, job.id, "extern")
         receipt = _receipt(slurm, job.id, "CANCELLED")
-        _assert_agrees(receipt, _in_sacct(slurm, job.id))
+        _assert_agrees(slurm, receipt)
         assert receipt["joules"] <= node.power.between(began, time.monotonic()) - pause
         assert any(point["watts"] == 0 for point in receipt["timeline"]), receipt
 
