@@ -1,6 +1,8 @@
 CARGO ?= cargo
 SHELL_SCRIPTS = $(shell grep -rlIE '^.!.*(/| )(ba)?sh$$' .ci scripts packaging tests fuzz --exclude-dir=target --exclude-dir=corpus --exclude='*.py' --exclude='*.rs')
-TARGET = $(abspath $(or $(CARGO_TARGET_DIR),target))
+TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
+# This overrides any other setting of cargo's, so that the built files are where the rules look for them.
+export CARGO_TARGET_DIR := $(TARGET)
 DEBUG_BUILD = $(TARGET)/debug
 PLUGIN = libacct_gather_energy_sjoule.so
 PYTHON_SOURCES = $(addprefix tests/system/,cluster package vm) packaging
