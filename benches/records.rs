@@ -3,17 +3,16 @@
 //! The targets are 2 s for a job of a day, and 6 s and 100 MiB for `nodes` over 30 days. The records take
 //! 90 MB a day in the temporary folder. `SJOULE_BENCH_DAYS=300` measures a longer period.
 
-use std::error::Error;
+mod support;
+
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
-use std::process::Command;
-use std::time::Instant;
 
 use jiff::Timestamp;
-use nix::sys::resource::{UsageWho, getrusage};
-use nix::sys::time::TimeValLike;
+
+use self::support::Outcome;
 
 const NODES: i64 = 1000;
 const DAY: i64 = 86_400;
@@ -23,11 +22,8 @@ const START: i64 = 1_735_689_600;
 const WATTS: i64 = 2000;
 const RUNS: usize = 3;
 
-type Outcome<T> = Result<T, Box<dyn Error>>;
-
-fn main() -> Outcome<()> {
-    // `cargo test --all-targets` runs this too, on a debug build, where the figures would mean nothing.
-    if !std::env::args().any(|argument| argument == "--bench") {
+fn main() -> Outcome {
+    if !support::is_benchmarking() {
         return Ok(());
     }
     let days: i64 = std::env::var("SJOULE_BENCH_DAYS").map_or(Ok(30), |days| days.parse())?;
@@ -54,35 +50,13 @@ fn date(day: i64) -> Outcome<String> {
 }
 
 /// Runs the tool, and requires the energy of `days` at `pointer` in its output.
-fn measure(title: &str, folder: &Path, arguments: &[&str], pointer: &str, days: i64) -> Outcome<()> {
-    let cpu_seconds = || {
-        let usage = getrusage(UsageWho::RUSAGE_CHILDREN)?;
-        nix::Result::Ok((usage.user_time() + usage.system_time()).num_microseconds() as f64 / 1e6)
-    };
-    let (mut seconds, cpu_before) = (Vec::new(), cpu_seconds()?);
-    for _ in 0..RUNS {
-        let began = Instant::now();
-        let mut command = Command::new(env!("CARGO_BIN_EXE_sjoule"));
-        command
-            .args(arguments)
-            .arg("--json")
-            .arg("--records")
-            .arg(folder)
-            .env("PATH", folder)
-            .env("TZ", "UTC");
-        let output = command.output()?;
-        seconds.push(began.elapsed().as_secs_f64());
-        assert_eq!(String::from_utf8_lossy(&output.stderr), "");
-        let result: serde_json::Value = serde_json::from_slice(&output.stdout)?;
-        assert_eq!(result.pointer(pointer), Some(&(NODES * days * DAY * WATTS).into()));
-    }
-    seconds.sort_by(f64::total_cmp);
-    let cpu = (cpu_seconds()? - cpu_before) / RUNS as f64;
-    let mebibytes = getrusage(UsageWho::RUSAGE_CHILDREN)?.max_rss() as f64 / 1024.0;
-    println!(
-        "{title:<16} {:.2} s, {cpu:.2} s of CPU time; the most memory so far is {mebibytes:.1} MiB",
-        seconds[RUNS / 2]
-    );
+fn measure(title: &str, folder: &Path, arguments: &[&str], pointer: &str, days: i64) -> Outcome {
+    let mut command = support::sjoule();
+    command.args(arguments).args(["--json", "--records"]).arg(folder).env("PATH", folder).env("TZ", "UTC");
+    let output = support::measure(title, &mut command, RUNS)?;
+    assert_eq!(String::from_utf8_lossy(&output.stderr), "");
+    let result: serde_json::Value = serde_json::from_slice(&output.stdout)?;
+    assert_eq!(result.pointer(pointer), Some(&(NODES * days * DAY * WATTS).into()));
     Ok(())
 }
 

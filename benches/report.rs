@@ -1,17 +1,17 @@
 //! The time and the peak memory of `sjoule report`. The targets for a million jobs, prorated over a year of
 //! quarter-hour prices and intensities, are 2 s and 100 MiB, on two cores. Ten million may take ten times as long.
 
-use std::error::Error;
+mod support;
+
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
-use std::process::{Command, Stdio};
-use std::time::Instant;
+use std::process::Stdio;
 
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
-use nix::sys::resource::{UsageWho, getrusage};
-use nix::sys::time::TimeValLike;
+
+use self::support::Outcome;
 
 const MILLION: u64 = 1_000_000;
 const ZONE: &str = "CET-1CEST,M3.5.0,M10.5.0/3";
@@ -21,11 +21,8 @@ const DAY: u64 = 86_400;
 const PRORATED: &str =
     "--prorate -S 2025-01-01 -E 2026-01-01 --pue 1.3 --price prices.csv --carbon-intensity carbon.csv";
 
-type Outcome = Result<(), Box<dyn Error>>;
-
 fn main() -> Outcome {
-    // `cargo test --all-targets` runs this too, on a debug build, where the figures would mean nothing.
-    if !std::env::args().any(|argument| argument == "--bench") {
+    if !support::is_benchmarking() {
         return Ok(());
     }
     let folder = tempfile::tempdir()?;
@@ -44,33 +41,10 @@ fn main() -> Outcome {
 }
 
 fn measure(folder: &Path, name: &str, options: &str, runs: usize) -> Outcome {
-    let (mut seconds, cpu_before) = (Vec::new(), cpu_seconds_of_runs()?);
-    for _ in 0..runs {
-        let began = Instant::now();
-        let ran = Command::new(env!("CARGO_BIN_EXE_sjoule"))
-            .args(["report", "sacct.txt"])
-            .args(options.split(' '))
-            .current_dir(folder)
-            .env("TZ", ZONE)
-            .stdout(Stdio::null())
-            .output()?;
-        assert!(ran.status.success(), "sjoule report {options}: {}", String::from_utf8_lossy(&ran.stderr));
-        seconds.push(began.elapsed().as_secs_f64());
-    }
-    seconds.sort_by(f64::total_cmp);
-    let cpu = (cpu_seconds_of_runs()? - cpu_before) / runs as f64;
-    let mebibytes = getrusage(UsageWho::RUSAGE_CHILDREN)?.max_rss() as f64 / 1024.0;
+    let mut command = support::sjoule();
+    command.args(["report", "sacct.txt"]).args(options.split(' ')).current_dir(folder).env("TZ", ZONE);
     let by = options.rsplit_once("--by ").map_or("", |(_, by)| by);
-    println!(
-        "{name:<10} --by {by:<13} {:5.2} s, {cpu:5.2} s of CPU time; peak memory so far {mebibytes:.0} MiB",
-        seconds[runs / 2]
-    );
-    Ok(())
-}
-
-fn cpu_seconds_of_runs() -> nix::Result<f64> {
-    let usage = getrusage(UsageWho::RUSAGE_CHILDREN)?;
-    Ok((usage.user_time() + usage.system_time()).num_microseconds() as f64 / 1e6)
+    support::measure(&format!("{name}, --by {by}"), command.stdout(Stdio::null()), runs).map(drop)
 }
 
 fn instant(second: u64) -> Timestamp {

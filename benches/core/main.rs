@@ -61,6 +61,7 @@ fn shares(criterion: &mut Criterion) {
         let mut round = work::shares(root.path(), jobs);
         group.bench_function(BenchmarkId::new("jobs", jobs), |bencher| bencher.iter(&mut round));
     }
+    group.bench_function("256 jobs end within a second", |bencher| bencher.iter(|| work::ends(256)));
 }
 
 criterion_group! {

@@ -146,6 +146,24 @@ pub fn shares(root: &Path, count: u32) -> impl FnMut() + use<> {
     }
 }
 
+/// The ledger's work for `count` jobs of a shared node that all end within a second, as after a `scancel`.
+pub fn ends(count: u32) {
+    let mut ledger = Ledger::new(Settings { attribution: Attribution::Share, ..Settings::default() }.rules());
+    let at = |micros| Moment::BOOT + Duration::from_micros(micros);
+    let steps =
+        (0..count).map(|job| StepInfo::new(StepId { pid: job, began: at(0) }, "1.0".into(), Some(job)));
+    steps.clone().for_each(|step| _ = ledger.open_account(&step, at(0)));
+    for (second, now) in (0..5).map(|second| (second, at(second * 1_000_000))) {
+        let reading = Reading::whole_node(Value::counter(Energy::from_whole(500 * (second + 1))));
+        ledger.record("xcc", &reading, now, now);
+        ledger.cut(now, Some(&[]));
+    }
+    for (step, now) in steps.zip((4_000_000..).step_by(1_000_000 / count as usize).map(at)) {
+        black_box(ledger.statement(step.id, now));
+        ledger.close_account(step.id, now);
+    }
+}
+
 /// All that the estimator does for one reading, with a full history, on a BMC whose watts change each time.
 pub fn estimator() -> impl FnMut() {
     let mut estimator = Estimator::new(

@@ -1,0 +1,41 @@
+//! Times the built `sjoule` command.
+
+use std::error::Error;
+use std::process::{Command, Output};
+use std::time::Instant;
+
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::time::TimeValLike;
+
+pub type Outcome<T = ()> = Result<T, Box<dyn Error>>;
+
+/// `cargo test --all-targets` runs a benchmark too, on a debug build, where the figures would mean nothing.
+pub fn is_benchmarking() -> bool {
+    std::env::args().any(|argument| argument == "--bench")
+}
+
+pub fn sjoule() -> Command {
+    Command::new(env!("CARGO_BIN_EXE_sjoule"))
+}
+
+/// Prints the median time of `runs` runs, and returns the output of the last.
+pub fn measure(title: &str, command: &mut Command, runs: usize) -> Outcome<Output> {
+    let cpu_seconds = || {
+        let usage = getrusage(UsageWho::RUSAGE_CHILDREN)?;
+        nix::Result::Ok((usage.user_time() + usage.system_time()).num_microseconds() as f64 / 1e6)
+    };
+    let (mut seconds, mut last, cpu_before) = (Vec::new(), None, cpu_seconds()?);
+    for _ in 0..runs {
+        let began = Instant::now();
+        let output = last.insert(command.output()?);
+        seconds.push(began.elapsed().as_secs_f64());
+        assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    }
+    seconds.sort_by(f64::total_cmp);
+    let (median, cpu) = (seconds[runs / 2], (cpu_seconds()? - cpu_before) / runs as f64);
+    let mebibytes = getrusage(UsageWho::RUSAGE_CHILDREN)?.max_rss() as f64 / 1024.0;
+    println!(
+        "{title:<30} {median:5.2} s, {cpu:5.2} s of CPU time; the most memory so far is {mebibytes:.0} MiB"
+    );
+    Ok(last.ok_or("there was no run")?)
+}
