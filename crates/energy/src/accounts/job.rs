@@ -89,9 +89,7 @@ impl JobAccount {
         self.peak_in_period = self.peak_in_period.max(Some(power));
     }
 
-    /// Charges it for `span`, in which it is the job at `index`.
-    pub fn book(&mut self, span: &Span, index: usize) {
-        let JobCharge { energy, gpus, of_cpu } = span.job_charge(index);
+    pub fn book(&mut self, span: &Span, JobCharge { energy, gpus, of_cpu }: JobCharge) {
         let usage = &mut self.usage;
         usage.energy += energy;
         usage.estimated += span.estimated * energy.of(span.energy);

@@ -105,13 +105,13 @@ impl Accounts {
         self.node.energy += span.energy;
         self.node.estimated += span.estimated;
         self.node.unallocated += span.unallocated();
-        let mut is_empty = span.segment.jobs.is_empty();
+        let mut is_empty = span.segment.split.is_empty();
         for step in self.steps.values_mut().filter(|step| step.since <= span.from) {
             step.energy += span.charge(step.job);
             is_empty = false;
         }
-        for (index, id) in span.segment.jobs.iter().enumerate() {
-            self.jobs.entry(*id).and_modify(|job| job.book(span, index));
+        for running in span.running() {
+            self.jobs.entry(running.job).and_modify(|job| job.book(span, span.job_charge(running)));
         }
         if is_empty && span.estimated == Energy::ZERO {
             self.idle.learn(span.energy - span.gpus.iter().map(|gpu| gpu.energy).sum(), span.duration());

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::JobId;
 use super::job::JobAccount;
-use super::split::{JobActivity, JobInterval, Split};
+use super::split::{JobActivity, JobInterval};
 use crate::{Fraction, GpuDevice, Moment};
 
 /// What the kernel shows of a job.
@@ -67,27 +67,22 @@ pub fn assume(jobs: &BTreeMap<JobId, JobAccount>) -> BTreeMap<JobId, JobInterval
     jobs.iter().map(|(&id, job)| (id, job_interval(&job.share))).collect()
 }
 
-/// How the `running` jobs divide any span of `interval` in which just they run.
-pub fn split<'a>(
-    interval: Range<Moment>,
-    running: impl Iterator<Item = (&'a JobAccount, Option<&'a JobInterval>)>,
-) -> Split {
+/// What `job` is split by in any span of `interval`. `surveyed` is what was noted of it at that interval's cut.
+pub fn to_split_by(job: &JobAccount, interval: Range<Moment>, surveyed: Option<&JobInterval>) -> JobInterval {
+    let unsurveyed = || JobInterval { activity: job.share.activity(Some(Duration::ZERO)), assumed: None };
+    let JobInterval { mut activity, assumed } = surveyed.cloned().unwrap_or_else(unsurveyed);
+    activity.gpus.sort_unstable();
+    activity.gpus.dedup();
+    // A job's first surveys can come before Slurm has given its cgroup the CPUs.
+    activity.cpus = activity.cpus.or(job.share.cpus);
+    // A job that ran for only a part of the interval used all its CPU time in that part.
     let length = interval.end.since(interval.start);
-    let job_intervals = running.map(|(job, job_interval)| {
-        let unsurveyed = || JobInterval { activity: job.share.activity(Some(Duration::ZERO)), assumed: None };
-        let mut job_interval = job_interval.cloned().unwrap_or_else(unsurveyed);
-        // A job's first surveys can come before Slurm has given its cgroup the CPUs.
-        job_interval.activity.cpus = job_interval.activity.cpus.or(job.share.cpus);
-        // A job that ran for only a part of the interval used all its CPU time in that part.
-        let ran = job.ended.unwrap_or(interval.end).min(interval.end).since(job.began.max(interval.start));
-        if let Some(time) = job_interval.activity.cpu_time.as_mut().filter(|_| ran < length && !ran.is_zero())
-        {
-            let seconds = time.as_secs_f64() * length.div_duration_f64(ran);
-            *time = Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);
-        }
-        job_interval
-    });
-    Split::new(job_intervals.collect())
+    let ran = job.ended.unwrap_or(interval.end).min(interval.end).since(job.began.max(interval.start));
+    if let Some(time) = activity.cpu_time.as_mut().filter(|_| ran < length) {
+        let seconds = time.as_secs_f64() * length.div_duration_f64(ran);
+        *time = Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);
+    }
+    JobInterval { activity, assumed }
 }
 
 impl ShareState {

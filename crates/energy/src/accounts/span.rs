@@ -1,10 +1,11 @@
 //! A time in which the same jobs ran, and what the node used in it.
 
+use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
 use super::JobId;
-use super::split::{Pools, Split};
+use super::split::{JobInterval, Pools, Split};
 use crate::model::Model;
 use crate::{Energy, Fraction, GpuDevice, Moment};
 
@@ -15,10 +16,18 @@ pub struct Segment {
     pub to: Moment,
     pub model: Option<Model>,
     pub busy_gpus: Vec<String>,
-    /// The jobs that ran, in the order of their numbers.
-    pub jobs: Vec<JobId>,
-    /// Only with shares. Otherwise each job is charged the whole node.
-    pub split: Option<Split>,
+    /// Those of its whole interval, in the order of the jobs' numbers.
+    pub job_times: Rc<[JobTime]>,
+    /// Of the jobs that ran in this segment.
+    pub split: Split,
+}
+
+/// A time within one interval in which a job ran without a pause.
+#[derive(Debug)]
+pub struct JobTime {
+    pub job: JobId,
+    pub time: Range<Moment>,
+    pub split_by: JobInterval,
 }
 
 #[derive(Debug)]
@@ -31,7 +40,7 @@ pub struct Span {
     pub cpu: Option<Energy>,
     pub memory: Option<Energy>,
     pub gpus: Vec<GpuSpan>,
-    /// Only with shares.
+    /// Only with shares. Otherwise each job is charged the whole node.
     pub pools: Option<Pools>,
 }
 
@@ -58,34 +67,36 @@ impl Span {
         self.to.since(self.from)
     }
 
-    fn shares(&self) -> Option<(&Split, &Pools)> {
-        self.segment.split.as_ref().zip(self.pools.as_ref())
+    pub fn running(&self) -> impl Iterator<Item = &JobTime> {
+        self.segment.job_times.iter().filter(|job| job.time.contains(&self.from))
     }
 
-    fn energy_of(&self, index: usize) -> Energy {
-        self.shares().map_or(self.energy, |(split, pools)| split.share(pools, index))
+    fn energy_of(&self, job: &JobTime) -> Energy {
+        self.pools.as_ref().map_or(self.energy, |pools| self.segment.split.share(pools, &job.split_by))
     }
 
     /// Each job that ran, with what it is charged.
     pub fn jobs(&self) -> impl Iterator<Item = (JobId, Energy)> {
-        self.segment.jobs.iter().enumerate().map(|(index, &id)| (id, self.energy_of(index)))
+        self.running().map(|job| (job.job, self.energy_of(job)))
     }
 
     /// What a step of `job` is charged. A command outside Slurm has no job, and is charged the whole node.
     pub fn charge(&self, job: Option<JobId>) -> Energy {
-        job.map_or(self.energy, |job| {
-            self.segment.jobs.binary_search(&job).map_or(Energy::ZERO, |index| self.energy_of(index))
-        })
+        let (Some(id), times) = (job, &self.segment.job_times) else { return self.energy };
+        let found = times.get(times.partition_point(|job| (job.job, job.time.end) <= (id, self.from)));
+        found
+            .filter(|job| job.job == id && job.time.start <= self.from)
+            .map_or(Energy::ZERO, |job| self.energy_of(job))
     }
 
-    /// The charge of the job at `index`, by component.
-    pub fn job_charge(&self, index: usize) -> JobCharge {
-        let energy = self.energy_of(index);
-        let Some((split, pools)) = self.shares() else {
+    /// The charge of a job that ran, by component.
+    pub fn job_charge(&self, job: &JobTime) -> JobCharge {
+        let energy = self.energy_of(job);
+        let Some(pools) = &self.pools else {
             let gpus = self.gpus.iter().map(|gpu| gpu.energy).enumerate().collect();
             return JobCharge { energy, gpus, of_cpu: Fraction::ONE };
         };
-        let gpus: Vec<_> = split.gpu_shares(pools, index).collect();
+        let gpus: Vec<_> = pools.gpu_shares(&job.split_by.activity.gpus).collect();
         // CPU and memory energy are split in the same proportion as all energy other than that of the held GPUs.
         let own_gpus = gpus.iter().map(|&(_, energy)| energy).sum();
         let held_gpus = pools.held_gpus().map(|place| self.gpus[place].energy).sum();
@@ -95,7 +106,7 @@ impl Span {
     pub fn unallocated(&self) -> Energy {
         match self.pools {
             Some(_) => self.energy - self.jobs().map(|(_, energy)| energy).sum(),
-            None if self.segment.jobs.is_empty() => self.energy,
+            None if self.segment.split.is_empty() => self.energy,
             None => Energy::ZERO,
         }
     }

@@ -33,23 +33,23 @@ pub struct JobInterval {
     pub assumed: Option<Fraction>,
 }
 
-/// Each job's part of each kind of energy. It holds for any span in which these jobs run, so one job's share of a
-/// span can be found without looking at the others.
+/// Sums over the jobs that run together. With them, one job's share is found without looking at the others.
 #[derive(Clone, Debug, Default)]
 pub struct Split {
-    jobs: Vec<JobParts>,
+    jobs: i64,
+    cpu_micros: Sum,
+    /// In billionths, as is `assumed`.
+    cpus: Sum,
+    assumed: Sum,
     /// How many jobs hold each GPU.
-    holders: BTreeMap<GpuDevice, u64>,
-    has_cpu_time: bool,
+    holders: BTreeMap<GpuDevice, i64>,
 }
 
-#[derive(Clone, Debug)]
-struct JobParts {
-    of_cpu_time: Fraction,
-    of_cpus: Fraction,
-    /// If set, the job pays this part of the whole node, and the other fields are not used.
-    assumed: Option<Fraction>,
-    gpus: Vec<GpuDevice>,
+/// The sum of a figure over the jobs that have it, and the number of those that do not.
+#[derive(Clone, Copy, Debug, Default)]
+struct Sum {
+    known: i128,
+    unknown: i64,
 }
 
 /// A span's energy, sorted by how it is divided.
@@ -62,40 +62,29 @@ pub struct Pools {
     held: Vec<(usize, GpuDevice, Energy)>,
 }
 
+impl Sum {
+    fn add(&mut self, figure: Option<u64>, sign: i64) {
+        self.known += i128::from(figure.unwrap_or(0)) * i128::from(sign);
+        self.unknown += i64::from(figure.is_none()) * sign;
+    }
+
+    fn known(self) -> u64 {
+        self.known.try_into().unwrap_or(u64::MAX)
+    }
+}
+
 impl Split {
-    /// The jobs keep their order, and are known by their index from here on.
-    pub fn new(jobs: Vec<JobInterval>) -> Self {
-        let (one, count) = (Fraction::ONE.billionths(), jobs.len() as u64);
-        let all_known = jobs.iter().all(|job| job.activity.cpu_time.is_some());
-        let cpu_time = |job: &JobInterval| {
-            job.activity.cpu_time.filter(|_| all_known).map_or(1, |time| time.as_micros() as u64)
-        };
-        let all_cpu_time = jobs.iter().map(cpu_time).fold(0, u64::saturating_add);
+    /// Adds a job if `sign` is 1, and removes it again if it is -1. The job must list no GPU twice.
+    pub fn count(&mut self, JobInterval { activity, assumed }: &JobInterval, sign: i64) {
+        self.jobs += sign;
+        self.cpu_micros.add(activity.cpu_time.map(|time| time.as_micros() as u64), sign);
+        self.cpus.add(activity.cpus.map(Fraction::billionths), sign);
+        self.assumed.add(assumed.map(Fraction::billionths), sign);
+        activity.gpus.iter().for_each(|&gpu| *self.holders.entry(gpu).or_default() += sign);
+    }
 
-        // Oversubscribed CPUs are scaled down, and the jobs with no known allocation divide what the others leave.
-        let allocated: u64 = jobs.iter().filter_map(|job| job.activity.cpus).map(Fraction::billionths).sum();
-        let unknown = jobs.iter().filter(|job| job.activity.cpus.is_none()).count() as u64;
-        let of_the_rest = Fraction::new(one.saturating_sub(allocated), one * unknown);
-
-        let equal = Fraction::new(1, count);
-        let assumed = |job: &JobInterval| job.assumed.unwrap_or(equal).billionths();
-        let is_assumed = jobs.iter().any(|job| job.assumed.is_some());
-        let all_assumed = is_assumed.then(|| jobs.iter().map(assumed).sum::<u64>().max(one));
-
-        let mut holders = BTreeMap::new();
-        let parts = jobs.into_iter().map(|mut job| {
-            job.activity.gpus.sort_unstable();
-            job.activity.gpus.dedup();
-            job.activity.gpus.iter().for_each(|&gpu| *holders.entry(gpu).or_default() += 1);
-            let scaled = |cpus: Fraction| Fraction::new(cpus.billionths(), allocated.max(one));
-            JobParts {
-                of_cpu_time: Fraction::new(cpu_time(&job), all_cpu_time),
-                of_cpus: job.activity.cpus.map_or(of_the_rest, scaled),
-                assumed: all_assumed.map(|all| Fraction::new(assumed(&job), all)),
-                gpus: job.activity.gpus,
-            }
-        });
-        Self { jobs: parts.collect(), holders, has_cpu_time: all_cpu_time > 0 }
+    pub fn is_empty(&self) -> bool {
+        self.jobs == 0
     }
 
     pub fn pools(&self, amounts: &Amounts) -> Pools {
@@ -108,33 +97,45 @@ impl Split {
             let energy = energy.max(Energy::ZERO) * fit;
             without_gpus -= energy;
             match device.and_then(|device| self.holders.get_key_value(&device)) {
-                Some((&device, &holders)) => held.push((place, device, energy * Fraction::new(1, holders))),
-                None => unheld += energy,
+                Some((&device, &holders @ 1..)) => {
+                    held.push((place, device, energy * Fraction::new(1, holders as u64)))
+                }
+                _ => unheld += energy,
             }
         }
         let active = without_gpus - amounts.idle.max(Energy::ZERO).min(without_gpus);
-        let by_cpu_time = if self.has_cpu_time { active } else { Energy::ZERO };
+        let has_cpu_time = self.cpu_micros.known > 0 || self.cpu_micros.unknown > 0;
+        let by_cpu_time = if has_cpu_time { active } else { Energy::ZERO };
         Pools { node, by_cpu_time, by_cpus: without_gpus - by_cpu_time + unheld, held }
     }
 
-    /// The share of the job at `index`. No share is negative, and together they are at most the node's energy.
-    pub fn share(&self, pools: &Pools, index: usize) -> Energy {
-        let job = &self.jobs[index];
-        if let Some(part) = job.assumed {
-            return pools.node * part;
+    /// The share of a job that was counted. No share is negative, and together they are at most the node's energy.
+    pub fn share(&self, pools: &Pools, JobInterval { activity, assumed }: &JobInterval) -> Energy {
+        let (one, equal) = (Fraction::ONE.billionths(), || Fraction::new(1, self.jobs as u64));
+        if self.assumed.unknown < self.jobs {
+            let all = self.assumed.known() + self.assumed.unknown as u64 * equal().billionths();
+            return pools.node * Fraction::new(assumed.unwrap_or_else(equal).billionths(), all.max(one));
         }
-        let gpus: Energy = self.gpu_shares(pools, index).map(|(_, energy)| energy).sum();
-        gpus + pools.by_cpu_time * job.of_cpu_time + pools.by_cpus * job.of_cpus
-    }
-
-    /// What that job pays for each GPU that it holds, by the GPU's place in the list.
-    pub fn gpu_shares(&self, pools: &Pools, index: usize) -> impl Iterator<Item = (usize, Energy)> {
-        let own = pools.held.iter().filter(move |(_, device, _)| self.jobs[index].gpus.contains(device));
-        own.map(|&(place, _, energy)| (place, energy))
+        let cpu_time = activity.cpu_time.filter(|_| self.cpu_micros.unknown == 0);
+        let of_cpu_time = cpu_time
+            .map_or_else(equal, |time| Fraction::new(time.as_micros() as u64, self.cpu_micros.known()));
+        // Oversubscribed CPUs are scaled down, and the jobs with no known allocation divide what the others leave.
+        let of_cpus = match activity.cpus {
+            Some(cpus) => Fraction::new(cpus.billionths(), self.cpus.known().max(one)),
+            None => Fraction::new(one.saturating_sub(self.cpus.known()), one * self.cpus.unknown as u64),
+        };
+        let gpus: Energy = pools.gpu_shares(&activity.gpus).map(|(_, energy)| energy).sum();
+        gpus + pools.by_cpu_time * of_cpu_time + pools.by_cpus * of_cpus
     }
 }
 
 impl Pools {
+    /// What a job pays for each of the `gpus` that it holds, by the GPU's place in the list.
+    pub fn gpu_shares(&self, gpus: &[GpuDevice]) -> impl Iterator<Item = (usize, Energy)> {
+        let own = self.held.iter().filter(|(_, device, _)| gpus.contains(device));
+        own.map(|&(place, _, energy)| (place, energy))
+    }
+
     /// The places of the GPUs that some job holds.
     pub fn held_gpus(&self) -> impl Iterator<Item = usize> {
         self.held.iter().map(|&(place, ..)| place)
@@ -146,6 +147,7 @@ mod tests {
     use proptest::collection::vec;
     use proptest::option::of;
     use proptest::prelude::*;
+    use proptest::sample::subsequence;
 
     use super::*;
     use crate::testing::{joules, seeded};
@@ -159,11 +161,15 @@ mod tests {
     }
 
     fn split(amounts: &Amounts, activities: &[JobActivity]) -> Vec<Energy> {
-        let split = Split::new(
-            activities.iter().cloned().map(|activity| JobInterval { activity, assumed: None }).collect(),
-        );
+        let job = |activity: &JobActivity| JobInterval { activity: activity.clone(), assumed: None };
+        let (jobs, mut split) = (Vec::from_iter(activities.iter().map(job)), Split::default());
+        // A job that has come and gone must leave no trace.
+        let gone = job(&JobActivity { cpu_time: None, ..activity(None, 0, &[0, 1]) });
+        split.count(&gone, 1);
+        jobs.iter().for_each(|job| split.count(job, 1));
+        split.count(&gone, -1);
         let pools = split.pools(amounts);
-        (0..activities.len()).map(|index| split.share(&pools, index)).collect()
+        jobs.iter().map(|job| split.share(&pools, job)).collect()
     }
 
     fn shares(node: u64, idle: u64, gpus: &[u64], activities: &[JobActivity]) -> Vec<u64> {
@@ -202,12 +208,11 @@ mod tests {
     }
 
     fn activities() -> impl Strategy<Value = JobActivity> {
-        (of(0..=64u64), of(prop_oneof![Just(0), 0..1_000_000_000u64]), vec(0..4u8, 0..3)).prop_map(
-            |(cpus, micros, gpus)| JobActivity {
+        (of(0..=64u64), of(prop_oneof![Just(0), 0..1_000_000_000u64]), subsequence(vec![0, 1, 2, 3], 0..3))
+            .prop_map(|(cpus, micros, gpus)| JobActivity {
                 cpu_time: micros.map(Duration::from_micros),
                 ..activity(cpus.map(|held| (held, 64)), 0, &gpus)
-            },
-        )
+            })
     }
 
     proptest! {

@@ -5,8 +5,8 @@ use std::rc::Rc;
 use super::Ledger;
 use super::settling::Interval;
 use crate::accounts::shares;
-use crate::accounts::span::{GpuSpan, Segment, Span};
-use crate::accounts::split::Amounts;
+use crate::accounts::span::{GpuSpan, JobTime, Segment, Span};
+use crate::accounts::split::{Amounts, Split};
 use crate::meters::MeterState;
 use crate::meters::channel::Channel;
 use crate::{Coverage, Moment, Part, Status};
@@ -27,30 +27,47 @@ impl Ledger {
         edges
     }
 
-    /// The open time from `since` to `until`, divided at each cut and at each job's edges.
+    /// The open time from `since` to `until`, divided at each cut and at each job's edges. The sums over the jobs are
+    /// carried from one segment to the next, because hundreds of jobs can end within a second.
     pub(super) fn segments(&self, since: Moment, until: Moment) -> Vec<Rc<Segment>> {
         let edges = self.open_edges(self.accounts.jobs.values().flat_map(|job| job.edges()));
         let tail = (self.began.is_some() && until > self.last_cut()).then(|| self.unsurveyed_interval(until));
-        let (mut segments, mut start) = (Vec::new(), self.settled);
+        let (mut segments, mut end) = (Vec::new(), self.settled);
         for interval in self.open.iter().chain(&tail) {
-            let parts = divided(start.max(since), interval.to.min(until), &edges);
-            segments.extend(parts.map(|(from, to)| Rc::new(self.segment(from, to, start, interval))));
-            start = interval.to;
+            let start = std::mem::replace(&mut end, interval.to);
+            if start.max(since) >= end.min(until) {
+                continue;
+            }
+            let job_times = self.job_times(start, interval);
+            let changes =
+                job_times.iter().flat_map(|job| [(job.time.start, 1, job), (job.time.end, -1, job)]);
+            let mut changes = Vec::from_iter(changes.filter(|&(at, ..)| at < end));
+            changes.sort_by_key(|&(at, ..)| at);
+            let (mut changes, mut split) = (changes.into_iter().peekable(), Split::default());
+            for (from, to) in divided(start.max(since), end.min(until), &edges) {
+                while let Some((_, sign, job)) = changes.next_if(|&(at, ..)| at <= from) {
+                    split.count(&job.split_by, sign);
+                }
+                let (model, busy_gpus) = (interval.model, interval.busy_gpus.clone());
+                let (job_times, split) = (job_times.clone(), split.clone());
+                segments.push(Rc::new(Segment { from, to, model, busy_gpus, job_times, split }));
+            }
         }
         segments
     }
 
-    fn segment(&self, from: Moment, to: Moment, interval_start: Moment, interval: &Interval) -> Segment {
-        let running: Vec<_> = self.accounts.jobs.iter().filter(|(_, job)| job.runs_at(from)).collect();
-        let job_intervals = running.iter().map(|&(id, job)| (job, interval.job_intervals.get(id)));
-        Segment {
-            from,
-            to,
-            model: interval.model,
-            busy_gpus: interval.busy_gpus.clone(),
-            jobs: running.iter().map(|&(&id, _)| id).collect(),
-            split: self.is_shared().then(|| shares::split(interval_start..interval.to, job_intervals)),
+    /// When each job ran in `interval`, which begins at `start`.
+    fn job_times(&self, start: Moment, interval: &Interval) -> Rc<[JobTime]> {
+        let mut times = Vec::with_capacity(self.accounts.jobs.len());
+        for (&id, job) in &self.accounts.jobs {
+            let edges = self.open_edges(job.edges());
+            let running = divided(start, interval.to, &edges).filter(|&(from, _)| job.runs_at(from));
+            times.extend(running.map(|(from, to)| {
+                let split_by = shares::to_split_by(job, start..interval.to, interval.job_intervals.get(&id));
+                JobTime { job: id, time: from..to, split_by }
+            }));
         }
+        times.into()
     }
 
     /// One span for each of `segments`, as far as it lies in `from..to`.
@@ -98,10 +115,10 @@ impl Ledger {
                 is_idle: !segment.busy_gpus.contains(&meter.name),
             }));
         }
-        let pools = segment.split.as_ref().map(|split| {
+        let pools = self.is_shared().then(|| {
             let idle = self.rules.idle.or(self.accounts.idle.power).unwrap_or_default() * to.since(from);
             let gpus = gpus.iter().map(|gpu| (gpu.device, gpu.energy)).collect();
-            split.pools(&Amounts { node: energy, idle, gpus })
+            segment.split.pools(&Amounts { node: energy, idle, gpus })
         });
         Span {
             segment: segment.clone(),
