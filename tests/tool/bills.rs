@@ -54,6 +54,7 @@ fn record(node: &Node, hour: i64, jobs: &[(u32, [i64; 2])]) {
     });
     let line = json!({
         "format": 1, "node": "n1", "start": start, "end": end, "meter": "xcc", "covers": "node", "status": "ok",
+        "uptime_ms": (hour + 24) * 3_600_000,
         "attribution": "node", "joules": 4 * KWH, "estimated_joules": 0, "jobs": entries.collect::<Value>(),
         "unallocated_joules": (4 * KWH - jobs.iter().map(|(_, watts)| joules(watts)).sum::<i64>()).max(0),
     });
@@ -86,17 +87,23 @@ fn a_job_is_billed_at_its_end_or_split_over_its_time() {
 
 #[test]
 fn a_job_that_gave_up_a_node_is_split_alike_by_both_periods() {
-    let first = "8|8|u1|a|p|RESIZING|2025-05-31T22:00:00|2025-05-31T22:59:59|3599|2|n[1-2]|\n";
-    let last = "8|8|u1|a|p|COMPLETED|2025-05-31T22:59:59|2025-06-01T01:00:00|7201|1|n1|32400000\n";
+    let first = "8|8|u1|a|p|RESIZING|2025-05-31T22:00:00Z|2025-05-31T22:59:59Z|3599|2|n[1-2]|\n";
+    let last = "8|8|u1|a|p|COMPLETED|2025-05-31T22:59:59Z|2025-06-01T01:00:00Z|7201|1|n1|32400000\n";
     let node = node_with(&[first, last].concat());
     record(&node, -2, &[(8, [4000, 4000])]);
     let [n1, n2] = ["n1", "n2"].map(|name| node.path(&format!("records/2025-05-31/{name}.jsonl")));
     fs::write(n2, fs::read_to_string(&n1).unwrap().replace("n1", "n2")).unwrap();
     record(&node, -1, &[(8, [500, 500])]);
     record(&node, 0, &[(8, [500, 500])]);
-    let may = total(&node, &format!("--prorate {MAY}"))["kwh"].clone();
-    node.write("jobs", format!("{HEADER}{last}"));
-    assert_eq!([&may, &total(&node, &format!("--prorate {JUNE}"))["kwh"]], [4.5, 4.5]);
+    node.write("june", format!("{HEADER}{last}"));
+    // In the second zone, a day ends between the job's start and its change of size.
+    for (zone, expected) in [("UTC0", [8.1, 0.9]), ("EAST-1:30", [7.5, 1.5])] {
+        let kwh = |(file, end)| {
+            let arguments = format!("report {file} --json --prorate --by day {end} 2025-06-01T00:00Z");
+            Ran::of(sjoule(&node, &arguments).env("TZ", zone)).json()["total"]["kwh"].as_f64().unwrap()
+        };
+        assert_eq!([("jobs", "-E"), ("june", "-S")].map(kwh), expected);
+    }
 }
 
 #[test]

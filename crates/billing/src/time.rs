@@ -82,7 +82,7 @@ pub fn parse(text: &str) -> Result<Timestamp, &'static str> {
         .ok_or("give a time such as 2025-05-01, 2025-05-01T08:00, 08:00, today or now-7days")
 }
 
-/// Reads the value of `--before`. It differs from [`parse`] only in that `05.01.25` is in January, as in a file.
+/// Reads the value of `--before`. Unlike [`parse`], it reads a date with a two-digit year day first, as in a file.
 pub fn parse_day_first(text: &str) -> Result<Timestamp, &'static str> {
     let written = TimeReader::default().read(text);
     written.map(|time| time.instants(&TimeZone::system())[0]).or_else(|_| parse(text))
@@ -97,7 +97,7 @@ fn parse_at(text: &str, now: Timestamp, zone: &TimeZone) -> Option<Timestamp> {
     let local = sacct_form(&lower_case, zone.to_datetime(now).date());
     let written = match local {
         Some((date, time)) => WrittenTime { civil: date.to_datetime(time), offset: None },
-        // Reading `31.05.25` would hide that the `01.05.25` beside it is in January.
+        // Refuse `31.05.25`. A user who writes it also means 1 May by `01.05.25`, which is read as 5 January.
         None if text.split(|letter: char| !letter.is_ascii_digit()).all(|number| number.len() < 4) => {
             return None;
         }

@@ -25,7 +25,7 @@ pub use self::sum::Sum;
 pub use self::summary::{BillSummary, Details, Examples, Reconciliation};
 pub use self::terms::{BillTerms, Cluster};
 use crate::pricing::{Portion, Portions, PricedEnergy, Pricing, UsagePart};
-use crate::records::{RecordedRun, RunRecords, SLURM_DELAY};
+use crate::records::{CLOCK_SKEW, RecordedRun, RunRecords};
 use crate::run_energy::{FigureSource, NoEnergy, run_energy};
 use crate::slurm::sacct::Run;
 use crate::time::BillingPeriod;
@@ -133,11 +133,16 @@ impl<'a> Bill<'a> {
         if !self.repeats.is_new(run, run.joules > Some(0) || !run.steps.is_empty()) {
             return Ok(());
         }
-        let recorded = self.take_records(run).unwrap_or_else(|| {
+        let mut recorded = self.take_records(run).unwrap_or_else(|| {
             self.summary.unmatched.add(&run.id);
             RecordedRun::default()
         });
         let energy = run_energy(run, &recorded, self.terms.max_watts);
+        if self.terms.prorate {
+            // A later period's bill sees only the last row of a resized job, and both bills must spread it alike.
+            // So only the records of that row's nodes and time are used, here and in `price`.
+            run.released_nodes().iter().for_each(|name| _ = recorded.nodes.remove(name.as_str()));
+        }
         let parts = if energy.is_ok() { recorded.parts() } else { Vec::new() };
         match energy.map(|energy| energy.source) {
             Ok(FigureSource::Slurm) => {}
@@ -209,10 +214,8 @@ impl<'a> Bill<'a> {
 
     /// Prices the run, and adds it to the figures of the reconciliation.
     fn price(&mut self, run: &Run, joules: u64, mut parts: Vec<UsagePart>) -> anyhow::Result<Portions> {
-        if self.terms.prorate && run.before_resize.is_some() {
-            // A later period's bill sees only the job's last row, and both bills must spread it alike.
-            // The job leaves its other nodes a moment after that row has begun.
-            parts.retain(|part| Some(part.span.end - SLURM_DELAY) > run.start);
+        if self.terms.prorate {
+            parts.retain(|part| Some(part.span.end + CLOCK_SKEW) > run.start);
         }
         let Some(span) = (if self.terms.prorate { run.span() } else { run.whole_span() }) else {
             let day = run.end.and_then(|end| self.pricing.calendar.day(end));

@@ -60,7 +60,7 @@ pub fn is_near(stay: &Stay, run: &Range<Timestamp>) -> bool {
 /// Which of a job's `stays` belong to `run`, as a flag for each. They are sorted by node, boot and uptime.
 ///
 /// `nodes` are the run's nodes, if they are known. With `has_aliases`, some of them may have another name here.
-/// Beside a run that `was_interrupted`, a stay may be the next run's, so it is not taken for a wrong clock.
+/// If the run `was_interrupted`, only overlapping stays count, because a nearby one may belong to the next run.
 pub fn choose(
     stays: &[Stay],
     run: &Range<Timestamp>,

@@ -17,10 +17,11 @@ mod totals;
 
 pub use dir::RecordDir;
 pub use file::NodeReader;
+pub(crate) use matching::CLOCK_SKEW;
 pub use nodes::RecordedNode;
 pub use problems::Problems;
 pub use recorded_run::LiveJob;
 pub(crate) use recorded_run::RecordedRun;
-pub(crate) use runs::{NodeSums, OneJob, RunRecords, SLURM_DELAY};
+pub(crate) use runs::{NodeSums, OneJob, RunRecords};
 pub(crate) use time_set::TimeSet;
 pub use totals::JobTotals;

@@ -21,7 +21,7 @@ use crate::time::TimeRange;
 /// sacct's times are whole seconds.
 const ROUNDING: Duration = Duration::from_secs(2);
 /// A job's first step may start this long after the job, and its last may end this long before it.
-pub const SLURM_DELAY: Duration = Duration::from_secs(30);
+pub(super) const SLURM_DELAY: Duration = Duration::from_secs(30);
 /// A node has written its next line this long after a job's last step.
 const NEXT_LINE_DUE: Duration = Duration::from_secs(20 * 60);
 /// A line is filed under the day of its start. That is usually at most a quarter of an hour before a job's.
@@ -131,12 +131,17 @@ impl<'a> RunRecords<'a> {
             if is_chosen { &mut nodes.entry(stay.node.clone()).or_default().stays } else { &mut left }
                 .push(stay);
         }
-        self.put_back(number, left);
         for (name, on_node) in &mut nodes {
             on_node.stays.sort_by_key(|stay| stay.span.start);
             on_node.missing = self.nodes[name].missing(&span, on_node.stays.last());
+            // A nearby stay that was not chosen may still be this run's, on a node whose clock is wrong.
+            let is_doubtful = |stay: &Stay| stay.node == name && matching::is_near(stay, &span);
+            if run.was_interrupted() && on_node.stays.is_empty() && left.iter().any(is_doubtful) {
+                on_node.missing = span.length();
+            }
             on_node.meter = on_node.stays.last().map_or(&self.nodes[name].meter, |stay| &stay.meter).clone();
         }
+        self.put_back(number, left);
         if nodes.len() >= listed.len() {
             // Each absent node was found under another name.
             absent.clear();

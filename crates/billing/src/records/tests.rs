@@ -226,14 +226,15 @@ fn a_number_that_came_round_again_is_another_job() {
 
 #[test]
 fn a_wrong_clock_finds_a_short_run_only_on_its_own_nodes_and_only_if_the_length_fits() {
-    let dir = folder(text(&line(3, 5, Some((7, true)))));
+    let dir = folder(text(&line(0, 3, None)) + &text(&line(3, 5, Some((7, true)))));
     let joules = |span, nodes: &[&str]| runs_in(dir.path(), &[run(7, span, nodes)]).0[0].joules();
     assert_eq!([joules(minutes(0, 2), &["n1"]), joules(minutes(7, 9), &["n1"])], [12_000; 2]);
     assert_eq!(joules(minutes(9, 11), &["n1"]), 0, "no clock is that far off");
     assert_eq!(joules(minutes(3, 3), &["n1"]), 0, "it was requeued at once, and the next run has the entry");
     assert_eq!(joules(minutes(0, 2), &["n2"]), 0, "the next run was on another node");
     let requeued = Run { state: "REQUEUED".into(), ..run(7, minutes(0, 2), &["n1"]) };
-    assert_eq!(runs_in(dir.path(), &[requeued]).0[0].joules(), 0, "the entry may be the next run's");
+    let n1 = &runs_in(dir.path(), &[requeued]).0[0].nodes["n1"];
+    assert_eq!((n1.joules(), n1.missing), (0, 2 * MINUTE), "the entry may be the next run's");
 }
 
 #[test]

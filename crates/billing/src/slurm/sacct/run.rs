@@ -1,5 +1,6 @@
 //! What the cells of one line mean.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use compact_str::CompactString;
@@ -224,6 +225,13 @@ impl Run {
     /// Empty if they are unknown.
     pub(crate) fn node_names(&self) -> Vec<String> {
         hostlist::expand(&self.first_row().node_list).unwrap_or_default()
+    }
+
+    /// The nodes that the job gave up when it changed its size.
+    pub(crate) fn released_nodes(&self) -> Vec<String> {
+        let kept = self.before_resize.as_ref().and_then(|_| hostlist::expand(&self.node_list));
+        let Some(kept) = kept.map(BTreeSet::from_iter) else { return Vec::new() };
+        self.node_names().into_iter().filter(|name| !kept.contains(name)).collect()
     }
 
     /// A job can only shrink, so this row has all its nodes.
