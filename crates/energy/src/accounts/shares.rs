@@ -67,7 +67,7 @@ pub fn assume(jobs: &BTreeMap<JobId, JobAccount>) -> BTreeMap<JobId, JobInterval
     jobs.iter().map(|(&id, job)| (id, job_interval(&job.share))).collect()
 }
 
-/// What `job` is split by in any span of `interval`. `surveyed` is what was noted of it at that interval's cut.
+/// The job's CPUs, CPU time and GPUs for splitting `interval`. `surveyed` is its entry in that interval's survey.
 pub fn to_split_by(job: &JobAccount, interval: Range<Moment>, surveyed: Option<&JobInterval>) -> JobInterval {
     let unsurveyed = || JobInterval { activity: job.share.activity(Some(Duration::ZERO)), assumed: None };
     let JobInterval { mut activity, assumed } = surveyed.cloned().unwrap_or_else(unsurveyed);

@@ -16,7 +16,7 @@ pub struct Segment {
     pub to: Moment,
     pub model: Option<Model>,
     pub busy_gpus: Vec<String>,
-    /// Those of its whole interval, in the order of the jobs' numbers.
+    /// When each job ran in the whole interval, sorted by job and then by time.
     pub job_times: Rc<[JobTime]>,
     /// Of the jobs that ran in this segment.
     pub split: Split,
@@ -83,6 +83,7 @@ impl Span {
     /// What a step of `job` is charged. A command outside Slurm has no job, and is charged the whole node.
     pub fn charge(&self, job: Option<JobId>) -> Energy {
         let (Some(id), times) = (job, &self.segment.job_times) else { return self.energy };
+        // The job's first time that ends after this span begins.
         let found = times.get(times.partition_point(|job| (job.job, job.time.end) <= (id, self.from)));
         found
             .filter(|job| job.job == id && job.time.start <= self.from)

@@ -16,6 +16,8 @@ const CPUS_EVERY: u32 = 64;
 pub struct JobCgroup {
     /// Below the root of each hierarchy.
     pub path: String,
+    /// Whether its CPU time could be read, and no longer can.
+    pub is_gone: bool,
     is_v2: bool,
     usage_file: Attribute,
     cpus_file: PathBuf,
@@ -42,6 +44,7 @@ impl JobCgroup {
         };
         Self {
             path,
+            is_gone: false,
             is_v2,
             usage_file: Attribute::new(usage_file),
             cpus_file,
@@ -49,11 +52,6 @@ impl JobCgroup {
             cpus: None,
             surveys: 0,
         }
-    }
-
-    /// Whether the last survey could read its CPU time.
-    pub fn is_readable(&self) -> bool {
-        self.used.is_some()
     }
 
     /// The job's part of the CPUs, and its CPU time since the last survey if both could be read.
@@ -80,6 +78,7 @@ impl JobCgroup {
             false => text.trim().parse().ok().map(Duration::from_nanos),
         });
         let before = std::mem::replace(&mut self.used, used);
+        self.is_gone = before.is_some() && used.is_none();
         (self.cpus, used.zip(before).map(|(used, before)| used.saturating_sub(before)))
     }
 }

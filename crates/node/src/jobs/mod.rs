@@ -50,7 +50,7 @@ impl Surveyor {
     /// What each job has used since the last survey.
     pub fn survey(&mut self, running: &RunningJobs) -> Vec<JobUse> {
         // A job that was requeued to this node has a new cgroup, and the old one is gone.
-        self.cgroups.retain(|job, cgroup| running.steps.contains_key(job) && cgroup.is_readable());
+        self.cgroups.retain(|job, cgroup| running.steps.contains_key(job) && !cgroup.is_gone);
         let mut uses = Vec::with_capacity(running.steps.len());
         let mut by_tree = Vec::new();
         for (&job, steps) in &running.steps {
