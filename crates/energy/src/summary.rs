@@ -18,6 +18,8 @@ pub struct Summary {
     pub gpus_added: bool,
     /// The node's total. It never falls.
     pub energy: Energy,
+    /// Up to when `energy` is counted. `None` from release 0.2 and before.
+    pub counted_to: Option<Moment>,
     /// The part of `energy` that was estimated during gaps. It falls when a counter replaces an estimate.
     pub estimated: Energy,
     pub power: Option<Power>,

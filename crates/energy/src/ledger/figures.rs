@@ -140,6 +140,7 @@ impl Ledger {
             read_at: self.read_at(),
             gpus_added: basis.gpus_added,
             energy: self.total(now),
+            counted_to: Some(self.shown_until(now)),
             estimated: accounts.node.estimated,
             power,
             mean_power: self.mean_power(now),

@@ -441,6 +441,29 @@ fn the_steps_of_one_job_count_as_one_job_and_shares_survive_a_restart() {
 }
 
 #[test]
+fn a_summary_says_up_to_when_its_total_is_counted_also_if_the_meter_fails() {
+    let mut node = TestNode::warm(default_rules());
+    let counted = |summary: Summary| (summary.counted_to, summary.energy);
+    assert_eq!(counted(node.ledger.summary(at(10.5))), (Some(at(10.0)), joules(1000)));
+    node.fail("xcc", 11.0);
+    assert_eq!(counted(node.ledger.summary(at(20.0))), (Some(at(20.0)), joules(2000)));
+}
+
+#[test]
+fn a_job_pays_in_full_for_a_gpu_that_it_is_confined_to_and_uses() {
+    let mut node = TestNode::with(shared(Some(100)));
+    let steps = [node.begin(1, 0.0), node.begin(2, 0.0)];
+    let confined = StepInfo { gpus: vec![GpuDevice(0)], ..StepInfo::new(steps[0], "1.0".into(), Some(1)) };
+    node.ledger.open_account(&confined, at(0.0));
+    for tens in 0..2 {
+        node.survey(&[(1, 0, &[0]), (2, 0, &[])]);
+        node.gpu(0, "A", 10.0 * tens as f64, 3000 * tens);
+        node.xcc(10.0 * tens as f64, 4000 * tens);
+    }
+    assert_eq!(steps.map(|step| node.charge(step, 10.0)), [500 + 3000, 500]);
+}
+
+#[test]
 fn a_gpu_is_held_until_another_job_uses_it() {
     let mut node = TestNode::with(shared(Some(100)));
     let steps = [node.begin(1, 0.0), node.begin(2, 0.0)];

@@ -58,7 +58,7 @@ structs! {
     Summary {
         0: at, 1: active, 2: read_at, 3: gpus_added, 4: energy, 5: estimated, 6: power, 7: mean_power,
         8: components, 9: meters, 10: attribution, 11: steps, 12: jobs, 13: unattributed, 14: idle_power,
-        15: began, 16: partial, 17: follows_gpus, 19: model,
+        15: began, 16: partial, 17: follows_gpus, 19: model, 20: counted_to,
     } [retired 18]
     ModelSummary { 0: gives_total, 1: fit, 2: response, 3: rapl_reads_high }
     MeterSummary { 0: name, 1: status, 2: fault, 3: coverage, 4: watts_only, 5: read_at }

@@ -226,7 +226,7 @@ fn format_2_opens_whole_and_its_step_goes_on() {
             .iter()
             .map(|job| (job.id, job.energy, job.usage.cpu, job.usage.timeline.len()))
             .collect();
-        (jobs, Summary { jobs: Vec::new(), model: None, ..summary })
+        (jobs, Summary { jobs: Vec::new(), model: None, counted_to: None, ..summary })
     };
     assert_eq!(figures(ledger.summary(at(70.0)).coarse()), figures(summary.value.clone()));
     assert_eq!(

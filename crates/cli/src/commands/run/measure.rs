@@ -134,15 +134,8 @@ fn used_between(before: &Summary, after: &Summary, work: Range<Moment>) -> Used 
     let components = rises(&before.components, read, |earlier, rise| {
         during(rise, earlier.power, [before, after].map(|summary| watch::read_at(summary, &earlier.name)))
     });
-    (during(after.energy - before.energy, before.power, [before, after].map(total_at)), components)
-}
-
-/// The time up to which the node's total is counted. Where the model gives the total, that is the oldest of the fast
-/// meters' last readings. The node's own meter may have been read a second earlier.
-fn total_at(summary: &Summary) -> Option<Moment> {
-    let is_modelled = summary.model.is_some_and(|model| model.gives_total);
-    let fast = summary.components.iter().filter(|part| is_modelled && part.power.is_some());
-    fast.filter_map(|part| watch::read_at(summary, &part.name)).min().or(summary.read_at)
+    let counted_to = [before, after].map(|summary| summary.counted_to.or(summary.read_at));
+    (during(after.energy - before.energy, before.power, counted_to), components)
 }
 
 fn node_meter_gives_watts(summary: &Summary) -> bool {
@@ -185,30 +178,19 @@ fn rises<'a>(
 
 #[cfg(test)]
 mod tests {
-    use sjoule_energy::MeterSummary;
     use sjoule_energy::testing::{at, joules, watts};
 
     use super::*;
     use crate::samples::learned_node;
 
     #[test]
-    fn the_total_is_as_recent_as_the_oldest_reading_that_it_needs() {
-        // The node draws 900 W. Its own meter is read at 2 s, gpu0 at 2.5 s and gpu1 at 2.9 s.
-        let summary = |model, counted: f64, [node, gpus @ ..]: [f64; 3]| {
-            let energy = joules((900.0 * counted) as _);
-            let mut summary = Summary { read_at: Some(at(node)), energy, model, ..learned_node() };
-            summary.components = summary.components[2..4].into();
-            summary.meters[0].watts_only = true;
-            for (part, time) in summary.components.iter().zip(gpus) {
-                let (name, read_at) = (part.name.clone(), Some(at(time)));
-                summary.meters.push(MeterSummary { name, read_at, ..MeterSummary::default() });
-            }
-            Summary { power: Some(watts(900)), ..summary }
+    fn the_total_can_be_more_recent_than_the_nodes_meter() {
+        // The node draws 900 W. Its own meter is read at 2 s, and the fast meters carry the total on to 2.9 s.
+        let summary = |read, counted: f64| {
+            let (read_at, counted_to) = (Some(at(read)), Some(at(counted)));
+            Summary { read_at, counted_to, energy: joules((900.0 * counted) as _), ..learned_node() }
         };
-        for (model, counted) in [(learned_node().model, 2.5), (None, 2.0)] {
-            let (before, after) = (summary(model, 0.0, [0.0; 3]), summary(model, counted, [2.0, 2.5, 2.9]));
-            assert_eq!(used_between(&before, &after, at(0.0)..at(2.0)).0, joules(1800));
-        }
+        assert_eq!(used_between(&summary(0.0, 0.0), &summary(2.0, 2.9), at(0.0)..at(2.0)).0, joules(1800));
     }
 
     #[test]
