@@ -24,7 +24,8 @@ pub fn connect(control: &UnixStream, subject: Subject) -> io::Result<UnixStream>
     let (ours, theirs) = UnixStream::pair()?;
     ours.set_nonblocking(true)?;
     send(&ours, &subject)?;
-    let rights = [ControlMessage::ScmRights(&[theirs.as_raw_fd()])];
+    let descriptors = [theirs.as_raw_fd()];
+    let rights = [ControlMessage::ScmRights(&descriptors)];
     // If this fails, the other end is closed, and the first call reports why the child has gone.
     let _ = sendmsg::<()>(control.as_raw_fd(), &[IoSlice::new(&[0])], &rights, SEND_FLAGS, None);
     Ok(ours)
