@@ -106,7 +106,10 @@ def _start_with_two_gpus(slurm: VmCluster, constrain_devices: str) -> None:
     # Devices that can be opened and that nothing else needs: those of /dev/full and /dev/random.
     slurm.guest.run("cd /dev; mknod nvidia0 c 1 7; mknod nvidia1 c 1 8; cp -a null nvidiactl")
     slurm.start()
+    # An empty node's GPUs are read only for a moment, and a slow guest then gets their watts wrong for minutes.
+    step = _job(slurm, 1).start(watts=0)
     slurm.await_watts(IDLE_WATTS + 800)
+    slurm.run(f"scancel {step.finish().job.id}")
 
 
 def _check_gpu_shares(slurm: VmCluster, jobs: list[tuple[str, int]]) -> None:
