@@ -14,7 +14,6 @@ use jiff::Timestamp;
 
 use self::support::Outcome;
 
-const NODES: i64 = 1000;
 const DAY: i64 = 86_400;
 const QUARTER: i64 = 900;
 /// 2025-01-01 00:00 UTC.
@@ -23,40 +22,44 @@ const WATTS: i64 = 2000;
 const RUNS: usize = 3;
 
 fn main() -> Outcome {
-    if !support::is_benchmarking() {
-        return Ok(());
-    }
+    let nodes = support::size(1000, 2);
     let days: i64 = std::env::var("SJOULE_BENCH_DAYS").map_or(Ok(30), |days| days.parse())?;
     let folder = tempfile::tempdir()?;
     for day in 0..days {
         let files = folder.path().join(date(day)?);
         fs::create_dir(&files)?;
-        (0..NODES).try_for_each(|node| write_day(&files, node, day))?;
+        (0..nodes).try_for_each(|node| write_day(&files, node, day))?;
     }
     let bytes = folder.path().join(date(0)?).join("n000.jsonl").metadata()?.len();
     println!("a node with four GPUs and a job writes {:.0} kB a day", bytes as f64 / 1000.0);
-    write_sacct(folder.path())?;
+    write_sacct(folder.path(), nodes)?;
 
-    println!("{NODES} nodes, the median of {RUNS} runs");
+    println!("{nodes} nodes, the median of {RUNS} runs");
     for period in [days / 10, days] {
         let arguments = ["nodes", "--since", &date(0)?, "--until", &date(period)?];
-        measure(&format!("nodes, {period} days"), folder.path(), &arguments, "/total/joules", period)?;
+        measure(
+            &format!("nodes, {period} days"),
+            folder.path(),
+            &arguments,
+            "/total/joules",
+            nodes * period,
+        )?;
     }
-    measure("job, 1 day", folder.path(), &["job", "1"], "/joules", 1)
+    measure("job, 1 day", folder.path(), &["job", "1"], "/joules", nodes)
 }
 
 fn date(day: i64) -> Outcome<String> {
     Ok(Timestamp::from_second(START + day * DAY)?.strftime("%F").to_string())
 }
 
-/// Runs the tool, and requires the energy of `days` at `pointer` in its output.
-fn measure(title: &str, folder: &Path, arguments: &[&str], pointer: &str, days: i64) -> Outcome {
+/// Runs the tool, and requires the energy of `node_days` at `pointer` in its output.
+fn measure(title: &str, folder: &Path, arguments: &[&str], pointer: &str, node_days: i64) -> Outcome {
     let mut command = support::sjoule();
     command.args(arguments).args(["--json", "--records"]).arg(folder).env("PATH", folder).env("TZ", "UTC");
     let output = support::measure(title, &mut command, RUNS)?;
     assert_eq!(String::from_utf8_lossy(&output.stderr), "");
     let result: serde_json::Value = serde_json::from_slice(&output.stdout)?;
-    assert_eq!(result.pointer(pointer), Some(&(NODES * days * DAY * WATTS).into()));
+    assert_eq!(result.pointer(pointer), Some(&(node_days * DAY * WATTS).into()));
     Ok(())
 }
 
@@ -97,9 +100,10 @@ fn write_day(folder: &Path, node: i64, day: i64) -> io::Result<()> {
 }
 
 /// A sacct that knows the first day's job.
-fn write_sacct(folder: &Path) -> io::Result<()> {
+fn write_sacct(folder: &Path, nodes: i64) -> io::Result<()> {
     let header = "JobID JobIDRaw JobName User State Submit Start End ElapsedRaw NodeList ConsumedEnergyRaw";
-    let row = format!("1 1 train ann COMPLETED {START} {START} {} {DAY} n[000-999] 0", START + DAY);
+    let (end, last_node, joules) = (START + DAY, nodes - 1, nodes * DAY * WATTS);
+    let row = format!("1 1 train ann COMPLETED {START} {START} {end} {DAY} n[000-{last_node:03}] {joules}");
     let script = format!(
         "#!/bin/sh\nfor word; do case $word in --delimiter=*) mark=${{word#*=}};; esac; done\n\
          for line in '{header}' '{row}'; do set -f; printf \"%s$mark\" $line; echo; done\n"

@@ -13,7 +13,6 @@ use jiff::tz::TimeZone;
 
 use self::support::Outcome;
 
-const MILLION: u64 = 1_000_000;
 const ZONE: &str = "CET-1CEST,M3.5.0,M10.5.0/3";
 /// 2025-01-01 00:00 in that zone.
 const NEW_YEAR: u64 = 1_735_686_000;
@@ -22,21 +21,19 @@ const PRORATED: &str =
     "--prorate -S 2025-01-01 -E 2026-01-01 --pue 1.3 --price prices.csv --carbon-intensity carbon.csv";
 
 fn main() -> Outcome {
-    if !support::is_benchmarking() {
-        return Ok(());
-    }
+    let jobs = support::size(1_000_000, 1000);
     let folder = tempfile::tempdir()?;
     let (folder, zone) = (folder.path(), TimeZone::posix(ZONE)?);
     write_rates(folder, &zone)?;
 
-    write_jobs(folder, MILLION, &zone)?;
-    println!("sjoule report on a million jobs, the median of 3 runs");
+    write_jobs(folder, jobs, &zone)?;
+    println!("sjoule report on {jobs} jobs, the median of 3 runs");
     measure(folder, "flat rates", "--price 0.28 --carbon-intensity 230 --by user", 3)?;
     for by in ["user", "account,month", "day", "job --csv", "job --json"] {
         measure(folder, "prorated", &format!("{PRORATED} --by {by}"), 3)?;
     }
-    write_jobs(folder, 10 * MILLION, &zone)?;
-    println!("sjoule report on ten million jobs, one run");
+    write_jobs(folder, 10 * jobs, &zone)?;
+    println!("sjoule report on {} jobs, one run", 10 * jobs);
     measure(folder, "prorated", &format!("{PRORATED} --by user"), 1)
 }
 

@@ -9,9 +9,9 @@ use nix::sys::time::TimeValLike;
 
 pub type Outcome<T = ()> = Result<T, Box<dyn Error>>;
 
-/// `cargo test --all-targets` runs a benchmark too, on a debug build, where the figures would mean nothing.
-pub fn is_benchmarking() -> bool {
-    std::env::args().any(|argument| argument == "--bench")
+/// `cargo test` runs a benchmark too, at a small size, to show that it still works.
+pub fn size<T>(in_benchmark: T, in_test: T) -> T {
+    if std::env::args().any(|argument| argument == "--bench") { in_benchmark } else { in_test }
 }
 
 pub fn sjoule() -> Command {
@@ -24,6 +24,7 @@ pub fn measure(title: &str, command: &mut Command, runs: usize) -> Outcome<Outpu
         let usage = getrusage(UsageWho::RUSAGE_CHILDREN)?;
         nix::Result::Ok((usage.user_time() + usage.system_time()).num_microseconds() as f64 / 1e6)
     };
+    let runs = size(runs, 1);
     let (mut seconds, mut last, cpu_before) = (Vec::new(), None, cpu_seconds()?);
     for _ in 0..runs {
         let began = Instant::now();
