@@ -148,6 +148,10 @@ impl Slurm {
             command.args(["--quiet", "--error-exitcode=99", "--leak-check=full", "--num-callers=40"]);
             command
                 .args(["--show-leak-kinds=definite,indirect", "--errors-for-leak-kinds=definite,indirect"]);
+            // Optimised code may compare the value of a `None` and then discard the result, which valgrind reports.
+            if !cfg!(debug_assertions) || std::env::var_os("SJOULE_TEST_BUILD").is_some() {
+                command.arg("--undef-value-errors=no");
+            }
             command.arg(format!("--suppressions={}", suppressions.display())).arg(&program);
         } else if role == Role::Slurmstepd {
             command.arg0(format!("slurmstepd: [{number}.0]"));
