@@ -1,7 +1,7 @@
 //! The time and the peak memory of `sjoule job` and `sjoule nodes` on the records of 1000 nodes.
 //!
 //! The targets are 2 s for a job of a day, and 6 s and 100 MiB for `nodes` over 30 days. The records take
-//! 90 MB a day in the temporary folder. `SJOULE_BENCH_DAYS=300` measures a longer period.
+//! 100 MB a day in the temporary folder. `SJOULE_BENCH_DAYS=300` measures a longer period.
 
 mod support;
 
@@ -34,7 +34,7 @@ fn main() -> Outcome {
     println!("a node with four GPUs and a job writes {:.0} kB a day", bytes as f64 / 1000.0);
     write_sacct(folder.path(), nodes)?;
 
-    println!("{nodes} nodes, the median of {RUNS} runs");
+    println!("the records of {nodes} nodes");
     for period in [days / 10, days] {
         let arguments = ["nodes", "--since", &date(0)?, "--until", &date(period)?];
         measure(
@@ -54,7 +54,7 @@ fn date(day: i64) -> Outcome<String> {
 
 /// Runs the tool, and requires the energy of `node_days` at `pointer` in its output.
 fn measure(title: &str, folder: &Path, arguments: &[&str], pointer: &str, node_days: i64) -> Outcome {
-    let mut command = support::sjoule();
+    let mut command = support::sjoule(folder)?;
     command.args(arguments).args(["--json", "--records"]).arg(folder).env("PATH", folder).env("TZ", "UTC");
     let output = support::measure(title, &mut command, RUNS)?;
     assert_eq!(String::from_utf8_lossy(&output.stderr), "");

@@ -27,18 +27,18 @@ fn main() -> Outcome {
     write_rates(folder, &zone)?;
 
     write_jobs(folder, jobs, &zone)?;
-    println!("sjoule report on {jobs} jobs, the median of 3 runs");
+    println!("sjoule report on {jobs} jobs");
     measure(folder, "flat rates", "--price 0.28 --carbon-intensity 230 --by user", 3)?;
     for by in ["user", "account,month", "day", "job --csv", "job --json"] {
         measure(folder, "prorated", &format!("{PRORATED} --by {by}"), 3)?;
     }
     write_jobs(folder, 10 * jobs, &zone)?;
-    println!("sjoule report on {} jobs, one run", 10 * jobs);
+    println!("sjoule report on {} jobs", 10 * jobs);
     measure(folder, "prorated", &format!("{PRORATED} --by user"), 1)
 }
 
 fn measure(folder: &Path, name: &str, options: &str, runs: usize) -> Outcome {
-    let mut command = support::sjoule();
+    let mut command = support::sjoule(folder)?;
     command.args(["report", "sacct.txt"]).args(options.split(' ')).current_dir(folder).env("TZ", ZONE);
     let by = options.rsplit_once("--by ").map_or("", |(_, by)| by);
     support::measure(&format!("{name}, --by {by}"), command.stdout(Stdio::null()), runs).map(drop)

@@ -1,6 +1,8 @@
 //! Times the built `sjoule` command.
 
 use std::error::Error;
+use std::fs;
+use std::path::Path;
 use std::process::{Command, Output};
 use std::time::Instant;
 
@@ -14,8 +16,12 @@ pub fn size<T>(in_benchmark: T, in_test: T) -> T {
     if std::env::args().any(|argument| argument == "--bench") { in_benchmark } else { in_test }
 }
 
-pub fn sjoule() -> Command {
-    Command::new(env!("CARGO_BIN_EXE_sjoule"))
+/// The tool, with an empty configuration in `folder` instead of this machine's Slurm's.
+pub fn sjoule(folder: &Path) -> Outcome<Command> {
+    ["slurm.conf", "acct_gather.conf"].iter().try_for_each(|name| fs::write(folder.join(name), ""))?;
+    let mut command = Command::new(env!("CARGO_BIN_EXE_sjoule"));
+    command.env("SLURM_CONF", folder.join("slurm.conf")).env_remove("SJOULE_RECORDS");
+    Ok(command)
 }
 
 /// Prints the median time of `runs` runs, and returns the output of the last.
@@ -36,7 +42,7 @@ pub fn measure(title: &str, command: &mut Command, runs: usize) -> Outcome<Outpu
     let (median, cpu) = (seconds[runs / 2], (cpu_seconds()? - cpu_before) / runs as f64);
     let mebibytes = getrusage(UsageWho::RUSAGE_CHILDREN)?.max_rss() as f64 / 1024.0;
     println!(
-        "{title:<30} {median:5.2} s, {cpu:5.2} s of CPU time; the most memory so far is {mebibytes:.0} MiB"
+        "{title:<30} median of {runs}: {median:5.2} s, {cpu:5.2} s of CPU time; the most memory so far is {mebibytes:.0} MiB"
     );
     Ok(last.ok_or("there was no run")?)
 }

@@ -137,12 +137,10 @@ class Step:
 
         The figure may be off by the `unseen` part of the power, which no quick meter shows.
         """
-        span, nodes = (self.launched, self.returned), nodes or tuple(self.job.nodes)
-        low, high = Bounds.total(span_bounds(node, span, node.marks[self.label], resolution) for node in nodes)
-        # A step that begins before any reading is estimated at its later power until then. A busy machine delays that.
-        for node in nodes:
-            launch = self.launched, node.marks[self.label][0]
-            high += node.power.peak(*span) * (launch[1] - launch[0]) - node.power.between(*launch)
+        span = self.launched, self.returned
+        low, high = Bounds.total(
+            span_bounds(node, span, node.marks[self.label], resolution) for node in nodes or self.job.nodes
+        )
         return Bounds(low * (1 - unseen), high * (1 + unseen))
 
     def check(self, *nodes: Node, resolution: float = TICK, unseen: float = 0.0) -> None:

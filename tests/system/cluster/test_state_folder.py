@@ -3,7 +3,7 @@
 import time
 
 from .bmc import Kind
-from .jobs import Job
+from .jobs import Bounds, Job
 from .node import Node
 from .slurm import Cluster, cluster, wait_for
 
@@ -74,7 +74,14 @@ def _steps_are_right_with_one_error(prepare: str, cause: str) -> None:
         slurm.start_slurmd(node)
         job = Job(slurm)
         for _ in range(3):
-            job.run(0.5).check()
+            step = job.run(0.5)
+            # No sampler serves these steps. Until its first reading, each is estimated at its later power.
+            launch = step.launched, node.marks[step.label][0]
+            excess = node.power.peak(step.launched, step.returned) * (launch[1] - launch[0]) - node.power.between(
+                *launch
+            )
+            (low, high), charged = step.bounds(), step.charge()
+            assert Bounds(low, high + excess).admit(charged), f"{charged} J is outside {low} to {high} + {excess}"
         errors = wait_for("the error", lambda: slurm.errors(node))
         assert len(errors) == 1, errors
         assert "/run/sjoule" in errors[0], errors

@@ -2,8 +2,8 @@
 
 use std::ops::RangeInclusive;
 
-/// The most text that one list may produce on the way to its names. That is enough for 300,000 usual ones.
-const MOST_BYTES: usize = 8 << 20;
+/// The most memory that one list may ask for on the way to its names. That is enough for 300,000 usual ones.
+const MOST_BYTES: usize = 16 << 20;
 
 /// The names in `list`, or `None` if it is malformed or too long.
 pub fn expand(list: &str) -> Option<Vec<String>> {
@@ -49,7 +49,7 @@ impl Numbers {
 
     fn most_bytes_after(&self, name: &str) -> Option<usize> {
         let digits = self.range.end().checked_ilog10().unwrap_or(0) as usize + 1;
-        self.range.size_hint().1?.checked_mul(name.len() + digits.max(self.width))
+        self.range.size_hint().1?.checked_mul(size_of::<String>() + name.len() + digits.max(self.width))
     }
 
     fn after(&self, name: &str) -> impl Iterator<Item = String> {
@@ -76,14 +76,15 @@ mod tests {
 
     #[test]
     fn the_limit_counts_long_names_and_many_brackets_too() {
-        let (text, brackets) = ("n".repeat(1000), "[1]".repeat(1000));
+        let (text, brackets) = ("n".repeat(1000), "[1]".repeat(100));
         let lists = [
             format!("{text}[1-99999]"),
             format!("[1-99999]{text}"),
             format!("[1-9999]{brackets}"),
             "n[1-99999],".repeat(100),
+            "[0-999],".repeat(1000),
         ];
-        assert_eq!(lists.map(|list| expand(&list).is_some()), [false; 4]);
+        assert_eq!(lists.map(|list| expand(&list).is_some()), [false; 5]);
         assert_eq!(expand("rack[001-400]-compute[001-400]").unwrap().len(), 160_000);
     }
 }
