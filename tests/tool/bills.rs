@@ -86,23 +86,39 @@ fn a_job_is_billed_at_its_end_or_split_over_its_time() {
 }
 
 #[test]
-fn a_job_that_gave_up_a_node_is_split_alike_by_both_periods() {
-    let first = "8|8|u1|a|p|RESIZING|2025-05-31T22:00:00Z|2025-05-31T22:59:59Z|3599|2|n[1-2]|\n";
-    let last = "8|8|u1|a|p|COMPLETED|2025-05-31T22:59:59Z|2025-06-01T01:00:00Z|7201|1|n1|32400000\n";
-    let node = node_with(&[first, last].concat());
+fn the_bills_of_two_periods_add_up_to_a_resized_jobs_energy() {
+    let node = Node::new();
     record(&node, -2, &[(8, [4000, 4000])]);
     let [n1, n2] = ["n1", "n2"].map(|name| node.path(&format!("records/2025-05-31/{name}.jsonl")));
     fs::write(n2, fs::read_to_string(&n1).unwrap().replace("n1", "n2")).unwrap();
     record(&node, -1, &[(8, [500, 500])]);
     record(&node, 0, &[(8, [500, 500])]);
-    node.write("june", format!("{HEADER}{last}"));
-    // In the second zone, a day ends between the job's start and its change of size.
-    for (zone, expected) in [("UTC0", [8.1, 0.9]), ("EAST-1:30", [7.5, 1.5])] {
-        let kwh = |(file, end)| {
-            let arguments = format!("report {file} --json --prorate --by day {end} 2025-06-01T00:00Z");
-            Ran::of(sjoule(&node, &arguments).env("TZ", zone)).json()["total"]["kwh"].as_f64().unwrap()
-        };
-        assert_eq!([("jobs", "-E"), ("june", "-S")].map(kwh), expected);
+    // Slurm has all 9 kWh, lacks the node that was given up, has nothing, or has it in the first row's extern step.
+    for (kwh, extern_kwh, expected) in
+        [(9, 0, [8.1, 0.9]), (5, 0, [8.5, 0.5]), (0, 0, [8.5, 0.5]), (0, 9, [8.5, 0.5])]
+    {
+        let joules = kwh * KWH;
+        let step = format!("8.extern|8.extern||a||COMPLETED||||||{}\n", extern_kwh * KWH);
+        // The records may have other names for the nodes. In the second zone, a day ends before the change of size.
+        for (n, zone, by) in [("n", "UTC0", "day"), ("x", "EAST-1:30", "day"), ("n", "EAST-1:30", "user")] {
+            let first =
+                format!("8|8|u1|a|p|RESIZING|2025-05-31T22:00:00Z|2025-05-31T22:59:59Z|3599|2|{n}[1-2]|\n");
+            let last = format!(
+                "8|8|u1|a|p|COMPLETED|2025-05-31T22:59:59Z|2025-06-01T01:00:00Z|7201|1|{n}1|{joules}\n"
+            );
+            node.write("may", format!("{HEADER}{first}{step}{last}"));
+            node.write("june", format!("{HEADER}{last}"));
+            let bills = ["may -E", "june -S"].map(|start| {
+                let arguments = format!("report {start} 2025-06-01T00:00Z --json --prorate --by {by}");
+                Ran::of(sjoule(&node, &arguments).env("TZ", zone)).json()
+            });
+            assert_eq!(
+                bills.each_ref().map(|bill| &bill["total"]["kwh"]),
+                expected.map(Value::from).each_ref(),
+                "{last} {zone} {by}"
+            );
+            assert_eq!(bills[0]["reconciliation"]["other_jobs_joules"], 0);
+        }
     }
 }
 

@@ -25,7 +25,7 @@ pub use self::sum::Sum;
 pub use self::summary::{BillSummary, Details, Examples, Reconciliation};
 pub use self::terms::{BillTerms, Cluster};
 use crate::pricing::{Portion, Portions, PricedEnergy, Pricing, UsagePart};
-use crate::records::{CLOCK_SKEW, RecordedRun, RunRecords};
+use crate::records::{RecordedRun, RunRecords};
 use crate::run_energy::{FigureSource, NoEnergy, run_energy};
 use crate::slurm::sacct::Run;
 use crate::time::BillingPeriod;
@@ -133,16 +133,12 @@ impl<'a> Bill<'a> {
         if !self.repeats.is_new(run, run.joules > Some(0) || !run.steps.is_empty()) {
             return Ok(());
         }
-        let mut recorded = self.take_records(run).unwrap_or_else(|| {
+        let last_row = self.last_row_alone(run);
+        let recorded = self.take_records(run).unwrap_or_else(|| {
             self.summary.unmatched.add(&run.id);
             RecordedRun::default()
         });
         let energy = run_energy(run, &recorded, self.terms.max_watts);
-        if self.terms.prorate {
-            // A later period's bill sees only the last row of a resized job, and both bills must spread it alike.
-            // So only the records of that row's nodes and time are used, here and in `price`.
-            run.released_nodes().iter().for_each(|name| _ = recorded.nodes.remove(name.as_str()));
-        }
         let parts = if energy.is_ok() { recorded.parts() } else { Vec::new() };
         match energy.map(|energy| energy.source) {
             Ok(FigureSource::Slurm) => {}
@@ -161,7 +157,8 @@ impl<'a> Bill<'a> {
             self.note_sharing(run, true, &parts);
         }
         let joules = energy.map_or(0, |energy| energy.joules);
-        let portions = self.price(run, joules, parts).with_context(|| format!("job {}", run.id))?;
+        let portions =
+            self.price(run, joules, &parts, last_row).with_context(|| format!("job {}", run.id))?;
         self.add_to_rows(run, energy.err(), &portions, take_row)?;
         self.add_to_summary(run, energy.err(), &portions);
         Ok(())
@@ -192,14 +189,31 @@ impl<'a> Bill<'a> {
             })
     }
 
-    /// `None` if the input lacks what is needed to find them.
-    fn take_records(&mut self, run: &Run) -> Option<RecordedRun> {
+    fn records_for(&mut self, run: &Run) -> Option<&mut RunRecords<'a>> {
         let is_local = run.cluster.is_empty()
             || self.cluster.name.as_ref().is_none_or(|name| name.eq_ignore_ascii_case(&run.cluster));
         // Without --prorate, a running job is not billed yet, so leave its records.
         let is_due = self.terms.prorate || run.is_running != Some(true);
-        let records = self.records.as_mut().filter(|_| is_local && is_due);
-        records.map_or(Some(RecordedRun::default()), |records| records.take(run))
+        self.records.as_mut().filter(|_| is_local && is_due)
+    }
+
+    /// `None` if the input lacks what is needed to find them.
+    fn take_records(&mut self, run: &Run) -> Option<RecordedRun> {
+        self.records_for(run).map_or(Some(RecordedRun::default()), |records| records.take(run))
+    }
+
+    /// A later period's bill has only the last row of a resized job. This gives the joules and parts that it prorates.
+    fn last_row_alone(&mut self, run: &Run) -> Option<(u64, Vec<UsagePart>)> {
+        let [_, row] = run.resized_rows.as_deref().filter(|_| self.terms.prorate)?;
+        let max_watts = self.terms.max_watts;
+        let figures = |recorded: &RecordedRun| {
+            run_energy(row, recorded, max_watts)
+                .map_or((0, Vec::new()), |energy| (energy.joules, recorded.parts()))
+        };
+        Some(match self.records_for(row) {
+            Some(records) => records.peek(row, figures),
+            None => figures(&RecordedRun::default()),
+        })
     }
 
     /// The records show how a run was charged. For a run that has none, the present setting is assumed.
@@ -213,10 +227,13 @@ impl<'a> Bill<'a> {
     }
 
     /// Prices the run, and adds it to the figures of the reconciliation.
-    fn price(&mut self, run: &Run, joules: u64, mut parts: Vec<UsagePart>) -> anyhow::Result<Portions> {
-        if self.terms.prorate {
-            parts.retain(|part| Some(part.span.end + CLOCK_SKEW) > run.start);
-        }
+    fn price(
+        &mut self,
+        run: &Run,
+        joules: u64,
+        parts: &[UsagePart],
+        last_row: Option<(u64, Vec<UsagePart>)>,
+    ) -> anyhow::Result<Portions> {
         let Some(span) = (if self.terms.prorate { run.span() } else { run.whole_span() }) else {
             let day = run.end.and_then(|end| self.pricing.calendar.day(end));
             return Ok(Portions::from_elem(
@@ -224,7 +241,16 @@ impl<'a> Bill<'a> {
                 1,
             ));
         };
-        let priced = self.pricing.price(joules, &span, &parts)?;
+        let priced = match last_row {
+            None => self.pricing.price(joules, &span, parts)?,
+            // Spread it as a later bill will. What that bill cannot find is billed at the change of size.
+            Some((found, found_parts)) => {
+                let found = found.min(joules);
+                let mut priced = self.pricing.price(joules - found, &(span.start..span.start), &[])?;
+                priced.portions.extend(self.pricing.price(found, &span, &found_parts)?.portions);
+                priced
+            }
+        };
         self.outside_joules = self.outside_joules.saturating_add(priced.outside_joules);
         let inside = parts.iter().filter(|part| self.terms.period.contains(part.span.start));
         self.claimed_joules += inside.map(|part| part.usage.joules).sum::<f64>();

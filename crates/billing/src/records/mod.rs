@@ -17,7 +17,6 @@ mod totals;
 
 pub use dir::RecordDir;
 pub use file::NodeReader;
-pub(crate) use matching::CLOCK_SKEW;
 pub use nodes::RecordedNode;
 pub use problems::Problems;
 pub use recorded_run::LiveJob;

@@ -106,7 +106,7 @@ impl<'a> RunRecords<'a> {
             stays.into_iter().partition(|stay| matching::is_near(stay, &span));
         if near.is_empty() && self.only.is_none() {
             // A bill need not know which nodes lack the run, and listing them is slow.
-            self.put_back(number, left);
+            self.add_stays(number, left);
             return Some(RecordedRun::default());
         }
         near.sort_by(|one, other| {
@@ -141,7 +141,7 @@ impl<'a> RunRecords<'a> {
             }
             on_node.meter = on_node.stays.last().map_or(&self.nodes[name].meter, |stay| &stay.meter).clone();
         }
-        self.put_back(number, left);
+        self.add_stays(number, left);
         if nodes.len() >= listed.len() {
             // Each absent node was found under another name.
             absent.clear();
@@ -149,8 +149,20 @@ impl<'a> RunRecords<'a> {
         Some(RecordedRun { nodes, absent: absent.into_iter().cloned().collect() })
     }
 
-    fn put_back(&mut self, number: u32, stays: Vec<Stay>) {
-        self.stays.extend((!stays.is_empty()).then_some((number, stays)));
+    /// Shows the records of `run` to `read`, and keeps them.
+    pub fn peek<T>(&mut self, run: &Run, read: impl FnOnce(&RecordedRun) -> T) -> T {
+        let recorded = self.take(run).unwrap_or_default();
+        let result = read(&recorded);
+        if let Some(number) = run.number {
+            self.add_stays(number, recorded.nodes.into_values().flat_map(|node| node.stays).collect());
+        }
+        result
+    }
+
+    fn add_stays(&mut self, number: u32, mut stays: Vec<Stay>) {
+        if !stays.is_empty() {
+            self.stays.entry(number).and_modify(|known| known.append(&mut stays)).or_insert(stays);
+        }
     }
 
     /// What the nodes used in `span`, and the time that this is for. At an open end of the billing period, that
@@ -191,17 +203,16 @@ impl<'a> RunRecords<'a> {
             files.extend(scan(Nodes::Except(&job.nodes)).0);
         }
         self.problems.merge(problems);
-        let sums = self.days.entry(day).or_default();
+        let mut sums = NodeSums::default();
         for (name, file) in files {
-            *sums += file.sums;
+            sums += file.sums;
             let node = self.nodes.entry(name.into()).or_default();
             node.days.insert(day);
             node.metered.merge(&file.lines.metered);
             node.meter = file.lines.meter;
-            for (job, mut stays) in file.stays {
-                self.stays.entry(job).and_modify(|known| known.append(&mut stays)).or_insert(stays);
-            }
+            file.stays.into_iter().for_each(|(job, stays)| self.add_stays(job, stays));
         }
+        self.days.insert(day, sums);
     }
 }
 

@@ -1,6 +1,5 @@
 //! What the cells of one line mean.
 
-use std::collections::BTreeSet;
 use std::ops::Range;
 
 use compact_str::CompactString;
@@ -49,8 +48,8 @@ pub struct Run {
     pub joules: Option<u64>,
     /// Its other steps that have energy. They are kept only if its own row has none.
     pub steps: Vec<RunStep>,
-    /// If the job changed its size, the row that it had before. `joules` includes that time.
-    pub before_resize: Option<Box<Run>>,
+    /// If the job changed its size, its first and its last row as sacct has them. `joules` is for all its time.
+    pub resized_rows: Option<Box<[Run; 2]>>,
     /// Whether `joules` has lost digits.
     pub is_rounded: bool,
     /// Whether the energy is written like `7200000.0`.
@@ -209,7 +208,7 @@ impl Run {
 
     /// The time in which it was not suspended, in all its rows.
     pub(crate) fn elapsed_seconds(&self) -> Option<u64> {
-        let before = self.before_resize.as_ref().and_then(|row| row.seconds);
+        let before = self.resized_rows.as_deref().and_then(|[first, _]| first.seconds);
         Some(self.seconds?.saturating_add(before.unwrap_or(0)))
     }
 
@@ -227,16 +226,9 @@ impl Run {
         hostlist::expand(&self.first_row().node_list).unwrap_or_default()
     }
 
-    /// The nodes that the job gave up when it changed its size.
-    pub(crate) fn released_nodes(&self) -> Vec<String> {
-        let kept = self.before_resize.as_ref().and_then(|_| hostlist::expand(&self.node_list));
-        let Some(kept) = kept.map(BTreeSet::from_iter) else { return Vec::new() };
-        self.node_names().into_iter().filter(|name| !kept.contains(name)).collect()
-    }
-
     /// A job can only shrink, so this row has all its nodes.
     pub(crate) fn first_row(&self) -> &Self {
-        self.before_resize.as_deref().unwrap_or(self)
+        self.resized_rows.as_deref().map_or(self, |[first, _]| first)
     }
 
     /// Whether both charge the same energy to the same people.

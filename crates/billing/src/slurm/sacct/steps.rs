@@ -152,9 +152,10 @@ impl<F: FnMut(Run) -> anyhow::Result<()>> Runs<F> {
                 run = first;
             }
             Some(mut first) => {
+                let last = run.clone();
                 run.joules = run.joules.filter(|&joules| joules > 0).or(first.joules);
                 run.steps.append(&mut first.steps);
-                run.before_resize = Some(first.into());
+                run.resized_rows = Some([first, last].into());
             }
             None => {}
         }
