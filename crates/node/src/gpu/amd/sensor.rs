@@ -110,12 +110,12 @@ impl Sensor {
         if is_zero {
             return Ok(Some(Power::ZERO));
         }
-        if self.card.find_chip_again() {
-            *self = Self::new(self.card.clone());
+        // The files may be missing only for a reload of the driver, so look for all of them again.
+        let has_moved = self.card.find_chip_again();
+        *self = Self { doubt: self.doubt, ..Self::new(self.card.clone()) };
+        if has_moved {
             return self.watts();
         }
-        // The files may be missing only for a reload of the driver, so look for them again at the next read.
-        self.power = POWER_FILES.map(|file| OptionalAttribute::new(self.card.chip_file(file)));
         Err(faults.into_iter().next().unwrap_or_else(|| Fault::absent("amdgpu gives no power for this GPU")))
     }
 

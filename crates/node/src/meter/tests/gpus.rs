@@ -77,14 +77,17 @@ fn a_gpu_that_sleeps_is_idle_and_is_not_woken() {
 }
 
 #[test]
-fn a_power_file_that_is_missing_at_the_first_read_is_found_at_the_next() {
-    let (root, hardware) = node();
-    let device = amd(root.path(), 0, MI210, &[("power1_average", "1")]);
-    let mut gpu = amdgpu::find(&hardware).unwrap().remove(0).1;
-    fs::remove_dir_all(device.folder.join("hwmon")).unwrap();
-    assert!(gpu.read().is_err());
-    device.chip(0, "amdgpu", &[("power1_average", "100000000")]);
-    assert_eq!(value(&mut gpu), Ok(Value::watts(watts(100))));
+fn a_file_that_is_missing_at_the_first_read_is_found_at_the_next() {
+    let counter = Value::counter(Energy::from_micro(100_000_000));
+    for (file, expected) in [("power1_average", Value::watts(watts(100))), ("energy1_input", counter)] {
+        let (root, hardware) = node();
+        let device = amd(root.path(), 0, MI210, &[(file, "1")]);
+        let mut gpu = amdgpu::find(&hardware).unwrap().remove(0).1;
+        fs::remove_dir_all(device.folder.join("hwmon")).unwrap();
+        assert!(gpu.read().is_err());
+        device.chip(0, "amdgpu", &[(file, "100000000")]);
+        assert_eq!(value(&mut gpu), Ok(expected));
+    }
 }
 
 #[test]
