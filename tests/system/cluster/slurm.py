@@ -108,6 +108,9 @@ class Cluster:
 
         write = self.sandbox.write
         write("/etc/slurm/slurm.conf", "\n".join(lines))
+        if self.plugin is Plugin.STOCK_XCC:
+            # Without this key, Slurm's xcc plugin decides by an uninitialised variable whether to fake its readings.
+            acct_gather += "\nEnergyXCCFake=no"
         write("/etc/slurm/acct_gather.conf", acct_gather + "\n")
         # The sandbox has no cgroups. Before "disabled" existed, v1 was the choice that minded least.
         write("/etc/slurm/cgroup.conf", f"CgroupPlugin={'disabled' if self.release >= '24.05' else 'cgroup/v1'}\n")
