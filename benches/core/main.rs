@@ -59,6 +59,8 @@ fn shares(criterion: &mut Criterion) {
     for jobs in [256, 1024, 2560] {
         let root = scratch();
         let mut round = work::shares(root.path(), jobs);
+        // A job's first 64 rounds also read its cpuset. With many jobs, criterion's warm-up has fewer rounds.
+        (0..64).for_each(|_| round());
         group.bench_function(BenchmarkId::new("jobs", jobs), |bencher| bencher.iter(&mut round));
     }
     group.bench_function("256 jobs end within a second", |bencher| bencher.iter(|| work::ends(256)));
