@@ -1,6 +1,8 @@
 """The records that slurmds write into one folder, and the receipts that `sjoule job` makes of them."""
 
+import itertools
 import json
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +21,10 @@ def _recording(*nodes: Node) -> Iterator[Cluster]:
     with cluster(*nodes, acct_gather=f"EnergyRecordDir={_FOLDER}", PrologFlags="Contain") as slurm:
         slurm.run(f"mkdir -p {_FOLDER}")
         yield slurm
+
+
+def _lines(slurm: Cluster) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in slurm.run(f"cat {_FOLDER}/*/*.jsonl 2>/dev/null || true").splitlines()]
 
 
 def _receipt(slurm: Cluster, job: str, state: str, runs: int = 1) -> dict[str, Any]:
@@ -47,7 +53,7 @@ def _assert_agrees(slurm: Cluster, receipt: dict[str, Any]) -> int:
     """Requires that the receipt and the job's records agree with sacct, and returns the records' joules."""
     in_sacct = _in_sacct(slurm, receipt["job"], receipt["runs"])
     jobs = slurm.run(f"sacct -nXP --format=JobIDRaw --jobs={receipt['job']}").split()
-    lines = map(json.loads, slurm.run(f"cat {_FOLDER}/*/*.jsonl").splitlines())
+    lines = _lines(slurm)
     recorded: int = sum(entry["joules"] for line in lines for entry in line["jobs"] if str(entry["job"]) in jobs)
     # A job leaves a node a moment after Slurm has taken its extern step's last figure.
     moment = 0.5 * receipt["peak_watts"] * receipt["runs"]
@@ -114,6 +120,45 @@ def test_records_of_a_requeued_job_hold_both_runs() -> None:
         assert node.power.between(*node.marks["run1"]) < live["joules"] <= receipt["joules"] + 2, (
             f"{live} for {receipt}"
         )
+
+
+def test_jobs_that_end_beside_another_share_lines_and_survive_a_crash_of_slurmd() -> None:
+    with _recording(node := Node()) as slurm:
+        running = Job(slurm, options="--ntasks=1 --mem=100")
+        ending: list[Job] = []
+
+        def ends_in_records() -> list[str]:
+            return [str(entry["job"]) for line in _lines(slurm) for entry in line["jobs"] if entry["ended"]]
+
+        def stored_jobs() -> set[str]:
+            return set(re.findall(r'slurm_job="(\d+)"', slurm.run("sjoule metrics", node.name)))
+
+        def crash_after_two_ends() -> bool:
+            """Whether an end waited at the crash. On a busy machine, its line may come first."""
+            jobs = [Job(slurm, options="--ntasks=1 --mem=100") for _ in range(2)]
+            ending.extend(jobs)
+            for job in jobs:
+                job.run(0.2)
+            for job in jobs:
+                slurm.run(f"scancel {job.id}")
+            for job in jobs:
+                _in_sacct(slurm, job.id)
+            wait_for("the ledger to have the ends", lambda: stored_jobs() == {running.id})
+            slurm.stop_slurmd(node, "KILL")
+            has_waited = len(ends_in_records()) < len(ending)
+            slurm.start_slurmd(node)
+            for job in jobs:
+                _assert_agrees(slurm, _receipt(slurm, job.id, "CANCELLED"))
+            return has_waited
+
+        wait_for("a crash while an end waits", crash_after_two_ends, seconds=300)
+
+        lines, ended = _lines(slurm), ends_in_records()
+        assert sorted(ended) == sorted(job.id for job in ending), lines
+        assert all(one["end"] == next["start"] for one, next in itertools.pairwise(lines)), lines
+        is_at_a_quarter = [abs((line["end"] + 450) % 900 - 450) < 1 for line in lines]
+        lengths = [line["end"] - line["start"] for line in lines]
+        assert all(length > 9.99 or is_cut for length, is_cut in zip(lengths, is_at_a_quarter, strict=True)), lines
 
 
 def test_records_of_a_suspended_job_leave_out_the_pause() -> None:

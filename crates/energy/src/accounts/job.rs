@@ -36,10 +36,19 @@ pub struct JobAccount {
     /// With shares, its energy as it stood at its end.
     pub told: Option<Energy>,
     pub share: ShareState,
-    /// The part of `usage` that is in the records already, and up to when.
+    /// The part of `usage` that entries have already, and up to when.
     pub recorded: JobUsage,
     pub recorded_to: Moment,
     pub peak_in_period: Option<Power>,
+    /// What the job had used if an entry of it still waited when this account was opened. It is only shown.
+    pub earlier: Option<JobTotal>,
+}
+
+/// All that a job has used on this node since `began`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct JobTotal {
+    pub began: Moment,
+    pub usage: JobUsage,
 }
 
 impl JobAccount {
@@ -61,6 +70,11 @@ impl JobAccount {
     pub fn edges(&self) -> impl Iterator<Item = Moment> {
         let pauses = self.pauses.iter().flat_map(|pause| [Some(pause.from), pause.to]);
         pauses.chain([Some(self.began), self.ended]).flatten()
+    }
+
+    /// Its end, if no entry has that yet.
+    pub fn unrecorded_end(&self) -> Option<Moment> {
+        self.ended.filter(|&ended| ended > self.recorded_to)
     }
 
     /// Notes that a step of it is charged from `moment` on.
@@ -127,14 +141,23 @@ impl JobAccount {
         timeline.drain(..timeline.len().saturating_sub(LONGEST_TIMELINE));
     }
 
-    /// The job's entry for the period that closes at `now`: the part of `usage` that is not in the records yet.
-    pub fn take_period(&mut self, id: JobId, usage: JobUsage, now: Moment) -> Option<JobPeriod> {
-        let to = self.ended.unwrap_or(now).min(now);
-        let from = std::mem::replace(&mut self.recorded_to, to).min(to);
+    /// The job's live figure. It includes every entry that the records lack, and begins at the start of a run, so a
+    /// reader gets the rest by taking off the recorded entries since then.
+    pub fn into_total(self) -> JobTotal {
+        match self.earlier {
+            Some(JobTotal { began, usage }) => JobTotal { began, usage: self.usage.plus(usage) },
+            None => JobTotal { began: self.began, usage: self.usage },
+        }
+    }
+
+    /// The entry that ends at `now`, or at the job's end: the part of `usage` that no entry has yet.
+    pub fn take_entry(&mut self, id: JobId, usage: JobUsage, now: Moment) -> Option<JobPeriod> {
+        let to = Some(self.ended.unwrap_or(now).min(now)).filter(|&to| to > self.recorded_to)?;
+        let from = std::mem::replace(&mut self.recorded_to, to);
         let mut usage = usage.rounded().take_new(&mut self.recorded);
         let ended = self.ended.is_some_and(|ended| ended <= now);
         // However short a whole job is, its peak is not below its mean.
-        let has_mean = to.since(from) >= EXACT_MEAN || (ended && from <= self.began && to > from);
+        let has_mean = to.since(from) >= EXACT_MEAN || (ended && from <= self.running_since);
         let mean = has_mean.then(|| usage.energy.per(to.since(from)));
         let peak = peak(mean, self.peak_in_period.take(), &usage.timeline);
         let peak = peak.unwrap_or(usage.energy.per(to.since(from) + FRESH)).rounded();
@@ -142,13 +165,7 @@ impl JobAccount {
         usage.timeline.iter_mut().for_each(|span| span.power = span.power.min(peak));
         usage.peak = Some(peak);
         self.usage.timeline.clear();
-        (to > from || usage.energy > Energy::ZERO).then(|| JobPeriod {
-            id,
-            from,
-            to,
-            ended,
-            usage: usage.fitted(),
-        })
+        Some(JobPeriod { id, from, to, ended, usage: usage.fitted() })
     }
 }
 

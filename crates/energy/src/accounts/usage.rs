@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{Attribution, Energy, JobId, Moment, Power, Status};
+use crate::{Attribution, Energy, Fraction, JobId, Moment, Power, Status};
 
 /// A job's energy on this node.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -61,7 +61,7 @@ pub struct Period {
     pub jobs: Vec<JobPeriod>,
 }
 
-/// A job's part of a period.
+/// A job's entry in a period. A job that ends and starts again in one period has several.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct JobPeriod {
     pub id: JobId,
@@ -72,7 +72,61 @@ pub struct JobPeriod {
     pub usage: JobUsage,
 }
 
+impl JobPeriod {
+    /// Removes the part before `at`, which must lie within it, and returns that. Its timeline divides its energy.
+    pub fn take_before(&mut self, at: Moment) -> Self {
+        let timeline = std::mem::take(&mut self.usage.timeline);
+        let within = |from: Moment, to: Moment| {
+            let spans = timeline.iter().map(|span| PowerSpan {
+                from: span.from.max(from),
+                to: span.to.min(to),
+                ..*span
+            });
+            Vec::from_iter(spans.filter(|span| span.from < span.to))
+        };
+        let energy = |spans: &[PowerSpan]| {
+            spans.iter().map(|span| span.power * span.to.since(span.from)).sum::<Energy>()
+        };
+        let (before, after) = (within(self.from, at), within(at, self.to));
+        let [time, length] = [at, self.to].map(|to| to.since(self.from));
+        let part = match energy(&before) + energy(&after) {
+            Energy::ZERO => Fraction::of_time(time, length),
+            whole => energy(&before).of(whole),
+        };
+        let mut first = self.usage.clone();
+        first.energies().for_each(|energy| *energy = *energy * part);
+        for gpu in &mut first.gpus {
+            (gpu.idle, gpu.idle_energy) =
+                (gpu.idle.mul_f64(time.div_duration_f64(length)), gpu.idle_energy * part);
+        }
+        let first = first.rounded().fitted();
+        self.usage = JobUsage { timeline: after, ..self.usage.clone().take_new(&mut first.clone()).fitted() };
+        let from = std::mem::replace(&mut self.from, at);
+        Self { id: self.id, from, to: at, ended: false, usage: JobUsage { timeline: before, ..first } }
+    }
+}
+
 impl JobUsage {
+    /// With the figures of `earlier` added, but not its timeline.
+    pub fn plus(mut self, earlier: Self) -> Self {
+        self.energy += earlier.energy;
+        self.estimated += earlier.estimated;
+        for (own, earlier) in [(&mut self.cpu, earlier.cpu), (&mut self.memory, earlier.memory)] {
+            *own = own.iter().copied().chain(earlier).reduce(|sum, more| sum + more);
+        }
+        for gpu in earlier.gpus {
+            match self.gpus.iter_mut().find(|own| own.key == gpu.key) {
+                Some(own) => {
+                    own.energy += gpu.energy;
+                    own.idle = own.idle.saturating_add(gpu.idle);
+                    own.idle_energy += gpu.idle_energy;
+                }
+                None => self.gpus.push(gpu),
+            }
+        }
+        Self { peak: self.peak.max(earlier.peak), ..self }
+    }
+
     /// In whole joules and watts.
     pub fn rounded(mut self) -> Self {
         self.energies().for_each(|energy| *energy = energy.rounded());

@@ -2,6 +2,7 @@
 
 use super::Ledger;
 use crate::accounts::Accounts;
+use crate::accounts::job::JobTotal;
 use crate::meters::MeterState;
 use crate::meters::channel::Channel;
 use crate::{
@@ -130,8 +131,9 @@ impl Ledger {
             power: power_of(step.job),
         });
         let jobs = accounts.jobs.into_iter().filter(|(_, job)| job.ended.is_none()).map(|(id, job)| {
-            let usage = job.usage.fitted();
-            JobSummary { id, energy: usage.energy, power: power_of(Some(id)), began: job.began, usage }
+            let JobTotal { began, usage } = job.into_total();
+            let usage = usage.fitted();
+            JobSummary { id, energy: usage.energy, power: power_of(Some(id)), began, usage }
         });
         let (basis, learned) = (&self.node.basis, &self.node.learned);
         Summary {

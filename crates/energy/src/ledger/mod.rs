@@ -11,7 +11,7 @@ mod steps;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use self::periods::Recorded;
+use self::periods::{Recorded, WaitingEntry};
 use self::settling::Interval;
 use super::accounts::Accounts;
 use super::estimator::Estimator;
@@ -49,6 +49,8 @@ pub struct Ledger {
     pub shown_unallocated: Energy,
     /// Set while records are kept.
     pub recorded: Option<Recorded>,
+    /// The last entries of ended jobs, in order, until their period closes.
+    pub waiting: Vec<WaitingEntry>,
     /// The periods that wait to be recorded.
     pub periods: Vec<Period>,
     /// Not stored. They begin anew from what the node has learned.

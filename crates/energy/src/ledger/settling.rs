@@ -133,6 +133,7 @@ impl Ledger {
 
     /// Settles the oldest `count` intervals.
     fn settle(&mut self, count: usize) {
+        self.take_ends();
         let Some(until) = self.open[..count].last().map(|interval| interval.to) else { return };
         self.extend_load_history(until);
         let (from, mut charged) = (self.settled, Charged::default());
@@ -164,7 +165,7 @@ impl Ledger {
     }
 
     fn drop_what_is_settled(&mut self) {
-        let (settled, is_recorded) = (self.settled, self.recorded.is_some());
+        let settled = self.settled;
         self.edges.retain(|&edge| edge >= settled);
         let keep = self.node.times_to_keep(&self.meters, settled);
         self.meters
@@ -174,11 +175,7 @@ impl Ledger {
         let mut done = Vec::new();
         for (&id, job) in &mut self.accounts.jobs {
             job.pauses.retain(|pause| pause.to.is_none_or(|to| to > settled));
-            done.extend(
-                job.ended
-                    .filter(|&ended| ended <= settled && (!is_recorded || ended <= job.recorded_to))
-                    .map(|_| id),
-            );
+            done.extend(job.ended.filter(|&ended| ended <= settled).map(|_| id));
         }
         done.into_iter().for_each(|id| self.accounts.remove_job(id));
     }

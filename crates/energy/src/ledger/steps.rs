@@ -45,7 +45,15 @@ impl Ledger {
         energy += self.power(self.settled).unwrap_or_default() * unknown * self.likely_parts()(info.job);
         since = since.max(self.settled);
         if let Some(id) = info.job {
-            self.accounts.jobs.entry(id).or_insert_with(|| JobAccount::new(since)).add_step(since);
+            self.end_entry_before(id, since);
+            let earlier = || {
+                self.waiting
+                    .iter()
+                    .rfind(|waiting| waiting.entry.id == id)
+                    .map(|waiting| waiting.total.clone())
+            };
+            let new = || JobAccount { earlier: earlier(), ..JobAccount::new(since) };
+            self.accounts.jobs.entry(id).or_insert_with(new).add_step(since);
         }
         self.edges.push(since);
         let step =

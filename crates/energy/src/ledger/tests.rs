@@ -590,7 +590,7 @@ fn a_period_has_each_jobs_components_and_idle_gpus_and_the_next_begins_where_it_
         node.gpu(1, "B", time, 60 * second + 500 * worked);
         node.xcc(time, 270 * second + 500 * worked);
         step.iter().filter(|_| second == 20).for_each(|&step| node.ledger.close_account(step, at(time)));
-        if second == 15 || node.ledger.has_unrecorded_end(at(time)) || second == 30 {
+        if second == 15 || node.ledger.period_due() == Some(at(time)) || second == 30 {
             node.ledger.close_period(at(time), Duration::ZERO);
         }
     }

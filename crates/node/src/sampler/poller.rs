@@ -91,7 +91,7 @@ impl Poller {
         }
         let now = os::now();
         self.connections.resume_if_due(&self.epoll, now)?;
-        self.begin_period_end(now);
+        self.advance_records(now);
         let next_read = self.meters.dispatch(&self.shared, now);
         // Most answers need no cut, and do not wait for it.
         self.answer(now);
@@ -113,7 +113,7 @@ impl Poller {
         self.log(now);
         self.tracers.send(&self.shared, &self.settings, &self.epoll);
         // Another job may have ended while the period was closing.
-        let next_period = closing.map(|_| now).or(self.periods.as_ref().and_then(PeriodTimer::next_quarter));
+        let next_period = closing.map(|_| now).or(self.periods.as_ref().and_then(PeriodTimer::next_deadline));
         let publish_at = self.changed.map(|changed| changed + ROUND);
         Ok([next_read, next_cut, next_period, publish_at, self.connections.next_deadline()]
             .into_iter()
@@ -121,12 +121,15 @@ impl Poller {
             .min())
     }
 
-    fn begin_period_end(&mut self, now: Moment) {
+    /// Makes the entries of ended jobs, and asks for the readings that an end or a period still needs.
+    fn advance_records(&mut self, now: Moment) {
         let Some(timer) = &mut self.periods else { return };
-        let has_job_ended = self.shared.ledger.lock().has_unrecorded_end(now);
-        if let Some(at) = timer.begin(has_job_ended, now, os::wall_clock()) {
-            self.want_reading(at);
-        }
+        let mut ledger = self.shared.ledger.lock();
+        ledger.take_ends();
+        let (end, due) = (ledger.unread_end().filter(|&end| end <= now), ledger.period_due());
+        drop(ledger);
+        let closing = timer.begin(due, now, os::wall_clock());
+        end.into_iter().chain(closing).for_each(|at| self.want_reading(at));
     }
 
     fn handle(&mut self, token: u64, now: Moment) -> io::Result<()> {

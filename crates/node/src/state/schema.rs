@@ -9,12 +9,12 @@
     reason = "a variant's value is `()` or `(value)` in one macro"
 )]
 
-use sjoule_energy::accounts::job::JobAccount;
+use sjoule_energy::accounts::job::{JobAccount, JobTotal};
 use sjoule_energy::accounts::shares::ShareState;
 use sjoule_energy::accounts::split::{JobActivity, JobInterval};
 use sjoule_energy::accounts::{Accounts, IdlePower, NodeTotals, StepAccount};
 use sjoule_energy::estimator::learned::{GpuCoverage, Learned};
-use sjoule_energy::ledger::periods::Recorded;
+use sjoule_energy::ledger::periods::{Recorded, WaitingEntry};
 use sjoule_energy::ledger::settling::Interval;
 use sjoule_energy::meters::MeterState;
 use sjoule_energy::meters::channel::{Booked, Channel};
@@ -106,11 +106,12 @@ structs! {
     Ledger {
         0: rules, 1: next_rules, 2: meters, 4: began, 5: accounts, 6: settled, 7: open, 8: edges, 9: unsurveyed,
         13: withheld, 14: shown, 15: shown_unallocated, 16: recorded, 17: periods, 18: node,
-        ..estimator, ..verdicts, ..events, ..past_shares,
+        19: waiting, ..estimator, ..verdicts, ..events, ..past_shares,
     } [retired 3 => release02::node, 10 => release02::booked, 11, 12]
     Rules { 0: order, 1: gpus, 2: attribution, 3: idle, 4: limit, 5: extrapolate, 6: calibration, 7: fusion }
     Interval { 0: to, 2: busy_gpus, 3: job_intervals, 4: model } [retired 1 => release02::level]
     Recorded { 0: to, 1: totals }
+    WaitingEntry { 0: entry, 1: total }
     Period {
         0: from, 1: to, 2: wall_to, 3: meter, 4: status, 5: partial, 6: attribution, 7: calibration,
         8: energy, 9: estimated, 10: unallocated, 11: jobs,
@@ -157,8 +158,9 @@ structs! {
     StepAccount { 0: name, 1: job, 2: since, 3: energy, 4: asked, 5: suspended }
     JobAccount {
         0: began, 1: ended, 2: pauses, 3: running_since, 4: usage, 5: told, 6: share, 7: recorded,
-        8: recorded_to, 9: peak_in_period,
+        8: recorded_to, 9: peak_in_period, 10: earlier,
     }
+    JobTotal { 0: began, 1: usage }
     ShareState { 0: recent, 1: cpus, 2: confined_to, 3: using }
     JobInterval { 0: activity, 1: assumed }
     JobActivity { 0: cpus, 1: cpu_time, 2: gpus }

@@ -195,6 +195,19 @@ fn every_struct_at_every_level_can_gain_a_field() {
 }
 
 #[test]
+fn the_ends_that_wait_for_their_period_are_read_back() {
+    let (mut ledger, _) = full_ledger();
+    let step = |pid, second| StepInfo::new(StepId { pid, began: at(second) }, "1.1".into(), Some(1));
+    ledger.close_account(step(1, 10.0).id, at(70.0));
+    ledger.open_account(&step(3, 71.0), at(71.0));
+    ledger.close_account(step(3, 71.0).id, at(72.0));
+    ledger.cut(at(73.0), None);
+    assert_eq!((ledger.waiting.len(), ledger.period_due()), (2, Some(at(70.0))));
+    ledger.accounts.jobs.get_mut(&1).unwrap().earlier = Some(ledger.waiting[0].total.clone());
+    check_reads_back(&as_stored(&ledger));
+}
+
+#[test]
 fn every_enum_can_gain_a_variant_and_a_missing_field_is_the_default() {
     fn later_variant<T: codec::Codec + Default + PartialEq>() -> bool {
         let mut out = Writer::new(Vec::new());
