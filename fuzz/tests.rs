@@ -48,5 +48,5 @@ macro_rules! tests {
 
 tests! {
     bmc_replies kernel_files rate_files records redfish_replies sacct_output settings slurm_conf stored_state
-    times_and_hosts traces
+    tables times_and_hosts traces
 }

@@ -4,20 +4,21 @@ use std::path::Path;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use sjoule_billing::embodied::Embodied;
 use sjoule_billing::rates::{self, Kind};
 use sjoule_billing::records::{JobTotals, NodeReader, RecordedNode};
 use sjoule_billing::slurm::{hostlist, sacct};
-use sjoule_billing::time;
+use sjoule_billing::{budget, time};
 use sjoule_cli::replay;
 use sjoule_node::config::syntax::{Conf, Dialect};
-use sjoule_node::records::{LATEST, Line};
+use sjoule_node::records::LATEST;
 use sjoule_node::text::Unusable;
 
 /// Reads `input` as sacct's output.
 pub fn sacct_output(input: &[u8]) {
     let mut jobs = 0;
     let _ = sacct::read(input, &sacct::Needs::default(), |job| {
-        assert!(job.id.starts_with(|first: char| first.is_ascii_digit()));
+        assert!(job.has_id() || job.id.starts_with("line "));
         assert!(job.span().is_none_or(|span| span.start <= span.end));
         jobs += 1;
         Ok(())
@@ -48,11 +49,21 @@ pub fn rate_files(input: &[u8]) {
     }
 }
 
+/// Reads `input` as a file of budgets, and as one of embodied emissions.
+pub fn tables(input: &[u8]) {
+    for budget in budget::read(input, &jiff::tz::TimeZone::UTC).unwrap_or_default() {
+        assert!(!budget.account.is_empty() && budget.kwh >= 0.0 && budget.period().contains(budget.since));
+    }
+    let _ = Embodied::read(input);
+}
+
 /// Reads `input` as the end of a period, and as a list of hosts.
 pub fn times_and_hosts(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     let _ = time::parse(&text);
-    assert!(hostlist::expand(&text).into_iter().flatten().all(|name| !name.is_empty()));
+    let names = hostlist::expand(&text);
+    assert_eq!(names.as_ref().map(Vec::len).map_err(|why| *why), hostlist::count(&text));
+    assert!(names.into_iter().flatten().all(|name| !name.is_empty()));
 }
 
 /// Reads `input` as a file of the node `n1`, and sums it as the commands do.
@@ -60,14 +71,15 @@ pub fn records(input: &[u8]) {
     let always = Timestamp::UNIX_EPOCH..LATEST;
     let (mut node, mut run) = (RecordedNode::default(), JobTotals::new(Duration::from_secs(86_400 * 365)));
     let (mut reader, mut lines) = (NodeReader::new("n1"), 0);
-    reader.read("n1.jsonl", input, |line: Line| {
-        let (written, mut joules) = (serde_json::to_vec(&line).unwrap_or_default(), None);
-        NodeReader::new("n1").read("n1.jsonl", &written[..], |again: Line| joules = Some(again.joules));
-        assert_eq!(joules, Some(line.joules));
+    reader.read("n1.jsonl", input, |line| {
+        let (written, mut read) = (serde_json::to_vec(line).unwrap_or_default(), None);
+        NodeReader::new("n1")
+            .read("n1.jsonl", &written[..], |again| read = Some((again.span(), again.joules)));
+        assert_eq!(read, Some((line.span(), line.joules)));
+        node.add(line, &always);
         line.jobs.iter().for_each(|entry| run.add(entry));
         lines += 1;
     });
-    NodeReader::new("n1").read("n1.jsonl", input, |line| node.add(line, &always));
     assert!(lines <= input.split(|&byte| byte == b'\n').count());
     let _ = (node.missing(always), run.timeline().count(), reader.problems.messages());
 }

@@ -17,7 +17,7 @@ static const char *const HARDWARE[] = {
     "/sys/class/powercap", "/sys/cray", "/sys/devices/virtual/powercap", "/sys/module",
     "/sys/bus/acpi/devices", "/sys/firmware/dmi", "/etc/sjoule.conf",
     "/dev/dri", "/sys/bus/pci", "/sys/class/drm", "/sys/class/kfd", "/sys/kernel/debug",
-    "/sys/fs/cgroup/cgroup.procs",
+    "/sys/fs/cgroup/cgroup.procs", "/var/lib/sjoule",
 };
 
 static bool starts_with(const char *text, const char *start)
@@ -109,6 +109,16 @@ int execvp(const char *program, char *const arguments[])
     snprintf(own, sizeof own, "%s/programs%s", node_root(), program);
     execv(own, arguments);
     return execvpe(program, arguments, environ);
+}
+
+int mkdir(const char *path, mode_t mode)
+{
+    return REAL(mkdir)(MOVED(path), mode);
+}
+
+int rename(const char *from, const char *to)
+{
+    return REAL(rename)(MOVED(from), MOVED(to));
 }
 
 DIR *opendir(const char *path)

@@ -123,6 +123,64 @@ fn the_bills_of_two_periods_add_up_to_a_resized_jobs_energy() {
 }
 
 #[test]
+fn a_resized_job_is_billed_once_wherever_its_rows_are() {
+    let first = "8|8|u1|a|p|RESIZING|2025-05-31T00:00:00|2025-05-31T23:59:50|86390|2|n[1-2]|0\n";
+    let last = format!("8|8|u1|a|p|COMPLETED|2025-05-31T23:59:50|2025-06-01T00:00:50|60|1|n1|{}\n", 24 * KWH);
+    let (node, step) = (node_with(first), format!("8.extern|8.extern||a||COMPLETED||||||{}\n", 24 * KWH));
+    node.write("last", format!("{HEADER}{last}"));
+    node.write("both", format!("{HEADER}{first}{step}{last}"));
+    for files in ["both", "jobs last", "jobs both", "both both", "both last", "both jobs"] {
+        let bill = report(&node, &format!("{files} --json")).json();
+        assert_eq!((&bill["total"]["kwh"], &bill["complete"]), (&json!(24.0), &json!(true)), "{files}");
+    }
+    report(&node, "jobs").ended(0, "1 job changed in size, and had not ended in the input (8)");
+}
+
+/// The job has four nodes for an hour, two for two hours, and then one for the two hours around midnight.
+#[test]
+fn sacct_is_asked_for_the_rows_of_a_resized_job_that_are_not_in_the_period() {
+    let row = |state, hours: [i64; 2], nodes: u32, kwh| {
+        let [start, end] = hours.map(|hour| MIDNIGHT + 3600 * hour);
+        format!(
+            "8|u1|{state}|{start}|{start}|{end}|{}|{nodes}|{nodes}|n[1-{nodes}]|{}\n",
+            end - start,
+            kwh * KWH
+        )
+    };
+    let header = "JobID|User|State|Submit|Start|End|ElapsedRaw|NNodes|AllocCPUS|NodeList|ConsumedEnergyRaw\n";
+    let rows = [
+        row("COMPLETED", [-90, -80], 1, 1),
+        row("RESIZING", [-4, -3], 4, 0),
+        row("RESIZING", [-3, -1], 2, 0),
+        row("COMPLETED", [-1, 1], 1, 100),
+    ];
+    let node = Node::new();
+    node.write("all", header.to_owned() + &rows.concat());
+    node.write("made.csv", "n[1-4],1,8766,1\n");
+    install_script(&node, "sacct", "case $* in *--jobs=8*) cat all;; *) cat listed;; esac");
+    for (period, listed, expected) in [
+        (JUNE.to_owned(), 3..4, [100.0, 10.0]),
+        (format!("--prorate {JUNE}"), 3..4, [20.0, 1.0]),
+        ("--prorate -S 2025-05-31T21:30 -E 2025-06-01".into(), 2..4, [50.0, 4.0]),
+        ("--prorate -S 2025-05-31 -E 2025-05-31T21:30".into(), 1..3, [30.0, 5.0]),
+    ] {
+        node.write("listed", header.to_owned() + &rows[listed].concat());
+        let total = report(&node, &format!("{period} --json --embodied made.csv")).json()["total"].take();
+        assert_eq!([&total["kwh"], &total["embodied_co2e_kg"]], expected, "{period}");
+    }
+}
+
+#[test]
+fn a_saved_file_does_not_prorate_a_resized_job_that_still_runs() {
+    let node = node_with_records(
+        "8|8|u1|a|p|RESIZING|2025-05-31T23:00:00|2025-05-31T23:30:00|1800|2|n[1-2]|\n\
+         8|8|u1|a|p|RUNNING|2025-05-31T23:30:00|Unknown|3600|1|n1|\n",
+    );
+    assert_eq!(total(&node, &format!("--prorate {MAY}"))["kwh"], json!(null));
+    report(&node, &format!("jobs --prorate {MAY}")).ended(0, "1 job had not ended (8)");
+}
+
+#[test]
 fn a_period_includes_its_start_and_not_its_end() {
     let node = node_with(OVER_MIDNIGHT);
     let jobs = |flag| {
@@ -193,6 +251,12 @@ fn the_sites_rates_are_the_defaults() {
     assert_eq!(figures(""), [4.0, 6.0, 0.6, 3.0]);
     assert_eq!(figures("--price -0.25 --pue 1"), [4.0, 4.0, 0.4, -1.0]);
     report(&node, "jobs --price 0,28").ended(2, "give a number with a decimal point");
+    node.write("/etc/sjoule.conf", "CarbonIntensity=0.38 Price=28 Currency=JPY\n");
+    let warning = "the carbon intensity is 0.38 g CO2e per kWh, which is unusual; if it is in kg and not in grams, convert it";
+    assert_eq!(report(&node, "jobs --json").json()["warnings"], json!([warning]));
+    node.write("prices.csv", "HourUTC,SpotPriceEUR\n2025-05-31T23:00Z,200\n2025-06-01T00:00Z,190\n");
+    report(&node, "jobs --price prices.csv --currency EUR")
+        .ended(0, "is typically 200 EUR per kWh, which is unusual; if it is for a MWh");
     node.write("/etc/sjoule.conf", "PUE=15%\n");
     report(&node, "jobs").ended(1, "PUE=15% in /etc/sjoule.conf: give a number from 1 to 10");
 }
@@ -223,6 +287,9 @@ fn jobs_that_each_paid_for_a_whole_node_get_a_warning() {
     report(&node, "jobs").ended(0, "at least 2 jobs ran on a shared node (1, 2)");
     configure(&node, "EnergyAttribution=share");
     assert_eq!(report(&node, "jobs --json").json()["warnings"], json!([]));
+    // A login node has no acct_gather.conf.
+    install_script(&node, "scontrol", "echo 'EnergyAttribution       = share'");
+    assert_eq!(report(&node, "jobs --json --config none/slurm.conf").json()["warnings"], json!([]));
     record(&node, 0, &[(1, [4000, 4000]), (2, [4000, 4000])]);
     report(&node, "jobs --csv").ended(0, "warning: 2 jobs paid for all of a shared node (1, 2)");
 }

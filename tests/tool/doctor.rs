@@ -121,6 +121,8 @@ fn each_mistake_in_slurm_conf_is_found_alone() {
         ("NodeFreq=30", "NodeFreq=0", "warning node-freq"),
         ("/slurmdbd", "/none", "warning accounting-storage"),
         (" OverSubscribe=EXCLUSIVE", "", "warning shared-nodes"),
+        ("ClusterName=test", "AccountingStorageEnforce=limits,NoSteps", "error accounting-enforce"),
+        ("ClusterName=test", "AccountingStorageEnforce=nojobs", "error accounting-enforce"),
         ("site:stock", "stock", "error plugin"),
         ("PrologFlags=Alloc,Contain", "Include missing.conf", "error file"),
         ("ClusterName", "\u{feff}ClusterName", "error syntax"),
@@ -168,8 +170,9 @@ fn the_configless_cache_is_found() {
 #[test]
 fn the_files_of_sites_that_used_the_stock_plugins_pass() {
     let (Slurm { node, .. }, _slurmd) = &sound_node();
-    node.write("etc/slurm.conf", format!("{SOUND}AcctGatherProfileType=acct_gather_profile/hdf5"));
+    node.write("etc/slurm.conf", format!("{SOUND}AcctGatherProfileType=acct_gather_profile/hdf5\nAcctGatherInterconnectType=acct_gather_interconnect/ofed"));
     for lines in [
+        "InterconnectOFEDPort=1",
         "EnergyIPMIFrequency=300\nEnergyIPMIPowerSensors=Node=16,19;Socket0=16\nEnergyIPMIUsername=USER\nEnergyIPMIPassword=PASS",
         "EnergyIPMIFrequency=5s EnergyIPMICalcAdjustment=yes ProfileHDF5Dir=/var/profile",
         "energyipmifrequency=1\nenergyipmitimeout=10\nEnergyIPMIDriverType=OPENIPMI",
@@ -277,6 +280,24 @@ fn a_limit_on_energy_in_the_database_gets_a_warning() {
     assert_eq!(findings_of(&ran(node, "doctor --json --local")), [""; 0]);
     install_script(node, "sacctmgr", "exit 1");
     assert_finds(node, &[]).ended(0, "were not checked");
+}
+
+#[test]
+fn what_would_spoil_a_bill_or_a_budget_gets_a_warning() {
+    let (Slurm { node, .. }, _slurmd) = &sound_node();
+    let prices = node.write("prices.csv", "time,price\n2025-05-31T22:00Z,0.3\n2025-05-31T23:00Z,0.3\n");
+    node.write("/etc/sjoule.conf", format!("Price={} CarbonIntensity=0.38", prices.display()));
+    assert_finds(node, &["warning rate-unit", "warning rate-file"])
+        .ended(0, "prices.csv has no price after 2025-0");
+
+    let budgets = node.write("budgets.csv", "physics,5,2025-01-01,\n");
+    node.write("/etc/sjoule.conf", format!("Budgets={}", budgets.display()));
+    assert_finds(node, &["warning budget-enforce"]);
+    node.write("etc/slurm.conf", format!("{SOUND}AccountingStorageEnforce=associations,safe"));
+    assert_finds(node, &[]);
+    install_script(node, "sacctmgr", "case $* in *Name,GrpJobs) printf 'normal|\\nlong|40\\n'; esac");
+    node.write("budgets.csv", "physics,much,2025-01-01,\n");
+    assert_finds(node, &["warning bad-value", "warning budget-qos"]).ended(0, "the jobs of the QOS long");
 }
 
 #[test]

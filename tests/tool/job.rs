@@ -176,7 +176,11 @@ fn prices_that_vary_are_applied_by_the_timeline() {
     let cost = job(&node, "17 --json --price prices.csv").json()["cost"].as_f64().unwrap();
     assert!((cost - 3.3).abs() < 1e-9, "{cost}");
     node.write("prices.csv", "time,price\n2026-03-01T22:00Z,1\n2026-03-01T23:00Z,1\n");
-    job(&node, "17 --price prices.csv").ended(1, "has no price from 2026-03-02 00:00 UTC");
+    let without_price = job(&node, "17 --price prices.csv --carbon-intensity 200 --json");
+    without_price.ended(1, "job 17 has no cost: prices.csv has no price from 2026-03-02 00:00 UTC");
+    assert_eq!(without_price.json()["cost"], json!(null));
+    assert!((without_price.json()["co2e_kg"].as_f64().unwrap() - 0.11).abs() < 1e-9);
+    job(&node, "17 --carbon-intensity 0.38").ended(0, "if it is in kg");
 }
 
 #[test]

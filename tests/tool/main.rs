@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod bills;
+mod budget;
 mod compare;
 mod conventions;
 mod doctor;
@@ -13,11 +14,13 @@ mod job;
 mod metrics;
 mod monitoring;
 mod nodes;
+mod office;
 mod power_restore;
 mod probe;
 mod replay;
 mod report;
 mod run;
+mod savings;
 #[allow(dead_code, reason = "the harness uses what these tests do not")]
 #[path = "../harness/slurm.rs"]
 mod slurm;
@@ -33,9 +36,10 @@ use std::io::{BufRead, BufReader, Read};
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command};
+use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use nix::pty::{Winsize, openpty};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use support::Node;
@@ -76,6 +80,27 @@ fn prepared(mut command: Command, node: &Node, arguments: &str) -> Command {
 /// Runs `sjoule` with the words of `arguments` to its end.
 fn ran(node: &Node, arguments: &str) -> Ran {
     Ran::of(&mut sjoule(node, arguments))
+}
+
+/// What `sjoule` prints on a terminal of 80 columns. No line may be longer.
+#[track_caller]
+fn on_terminal(node: &Node, arguments: &str) -> String {
+    let pty = openpty(&Winsize { ws_row: 24, ws_col: 80, ws_xpixel: 0, ws_ypixel: 0 }, None).unwrap();
+    // In a session of its own, so that it cannot reach the terminal of whoever runs the tests.
+    let mut command = prepared(node.command("/usr/bin/setsid"), node, "--ctty");
+    command.arg(SJOULE).args(arguments.split_whitespace()).env("NO_COLOR", "1").env("TZ", "UTC0");
+    command.stdin(pty.slave.try_clone().unwrap()).stdout(pty.slave).stderr(Stdio::null());
+    let mut child = command.spawn().unwrap();
+    drop(command);
+    let mut shown = Vec::new();
+    // A terminal ends with an error when its other side is closed.
+    let _ = File::from(pty.master).read_to_end(&mut shown);
+    let shown = String::from_utf8(shown).unwrap().replace("\r\n", "\n");
+    assert!(
+        child.wait().unwrap().success() && shown.lines().all(|line| line.chars().count() <= 80),
+        "{shown}"
+    );
+    shown
 }
 
 /// Writes acct_gather.conf: `lines`, and the state folder that a stand-in slurmd on this node uses.

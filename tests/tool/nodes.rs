@@ -3,8 +3,9 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::job::with_records;
+use crate::office::{DAY, MAY_1, Site};
 use crate::support::Node;
-use crate::{Ran, install_script, sjoule};
+use crate::{Ran, install_script, on_terminal, sjoule};
 
 /// All that the fixture covers.
 const FIXTURE: &str = "--since 2026-03-01T23:30 --until 2026-03-02T00:15";
@@ -63,4 +64,46 @@ fn what_cannot_be_shown_gets_a_reason() {
     nodes(&with_records(), "--until 2020-01-01").ended(1, "has no records of that period");
     nodes(&with_records(), "--since 2026-03-02 --until 2026-03-01").ended(1, "is empty");
     nodes(&with_records(), "n[1").ended(2, "give nodes such as");
+    nodes(&with_records(), "n[1-999999]").ended(2, "a list may have at most 200000 nodes");
+    nodes(&with_records(), &"n[1-99999] ".repeat(50)).ended(1, "a list may have at most 200000 nodes");
+    nodes(&with_records(), "--limit 400kWh").ended(2, "give a power such as 400kW");
+}
+
+#[test]
+fn the_time_above_a_limit_comes_with_the_jobs_that_drew_the_most() {
+    let site = Site::usual();
+    let power =
+        |arguments: &str| nodes(&site.node, &format!("{DAY} --json {arguments}")).json()["power"].take();
+    let all = power("--limit 3kW");
+    assert_eq!(
+        [&all["peak_watts"], &all["peak_at"], &all["seconds_over_limit"]],
+        [6500.0, (MAY_1 + 12 * 3600) as f64, 3.0 * 3600.0]
+    );
+    let jobs = json!([{"job": 1, "joules": 21_600_000, "watts": 3000.0}, {"job": 2, "joules": 7_200_000, "watts": 1000.0}]);
+    assert_eq!((&all["over_limit"][0]["jobs"], &all["over_limit"][1]["jobs"][0]["job"]), (&jobs, &json!(4)));
+    let joules =
+        all["timeline"].as_array().unwrap().iter().map(|point| point["watts"].as_f64().unwrap() * 900.0);
+    assert_eq!(joules.sum::<f64>(), 37.0 * 3.6e6);
+
+    let of_n2 = power("n2 --limit 1500");
+    assert_eq!(
+        (&of_n2["seconds_over_limit"], &of_n2["over_limit"][0]["jobs"][0]["job"]),
+        (&json!(3600.0), &json!(2))
+    );
+    assert_eq!(
+        (&power("--limit 6.5kW")["seconds_over_limit"], &power("")["seconds_over_limit"]),
+        (&json!(0.0), &json!(null))
+    );
+}
+
+#[test]
+fn a_terminal_gets_one_line_for_many_healthy_nodes_and_csv_has_each() {
+    let site = Site::usual();
+    (3..=30)
+        .for_each(|number| site.record(&format!("n{number}"), 0..if number == 3 { 20 } else { 24 }, "node"));
+    insta::assert_snapshot!("terminal", on_terminal(&site.node, &format!("nodes {DAY} --limit 17kW")));
+    assert!(on_terminal(&site.node, &format!("nodes {DAY} --all")).contains("\nn30 "));
+    let csv = nodes(&site.node, &format!("{DAY} --csv")).stdout;
+    let row = "\"n3\",\"xcc\",silent,36000000,10,0,36000000,500,14400,1746129600,1746057600,1746144000";
+    assert_eq!((csv.lines().nth(1), csv.lines().count()), (Some(row), 31));
 }

@@ -37,6 +37,7 @@ fn the_total_is_the_same_by_job_user_and_account() {
         "jobs": 4, "joules": 99_000_000, "kwh": 27.5, "co2e_kg": 5.5, "cost": 8.25,
         "missing_jobs": 2, "impossible_jobs": 2,
         "facility_kwh": null, "estimated_joules": null, "idle_gpu_joules": null,
+        "partial_joules": null, "overhead_kwh": null, "embodied_co2e_kg": null,
     });
     for by in ["job", "user", "account"] {
         let report =
@@ -95,7 +96,7 @@ fn sacct_is_asked_for_the_jobs_that_ended_in_the_period() {
     assert_eq!(ran(&node, &format!("report {period}")), ran(&node, &format!("report jobs {period}")));
     let asked = fs::read_to_string(node.path("asked")).unwrap();
     assert!(
-        asked.contains("--state=") && asked.contains("--starttime=2025-05-01 --endtime=2025-06-01"),
+        asked.contains("--local --state=") && asked.contains("--starttime=2025-05-01 --endtime=2025-06-01"),
         "{asked}"
     );
 }
@@ -108,4 +109,28 @@ fn a_sacct_that_fails_midway_gives_no_total() {
     let failed = ran(&node, "report");
     failed.ended(1, "sacct failed (exit status: 1): sacct: error: connection lost");
     assert_eq!(failed.stdout, "");
+}
+
+#[test]
+fn rows_without_ids_are_summed_with_a_warning() {
+    let rows = "User|JobName|ElapsedRaw|NNodes|ConsumedEnergyRaw\n\
+        u1|a|3600|1|3600000\n|batch|3600|1|3500000\nu1|a|3600|1|3600000\nu2|b|3600|1|\n|extern|3600|1|7200000\nTotal||||7\n";
+    let report = ran(&node_with(rows), "report jobs --json");
+    assert_eq!([&report.json()["total"]["jobs"], &report.json()["total"]["joules"]], [3, 14_400_000]);
+    report.ended(0, "3 jobs had no JobID (line 2, line 4, line 5); repeated runs cannot be told apart");
+    let steps = node_with("JobName|ConsumedEnergyRaw\na|5\nbatch|5\n");
+    ran(&steps, "report jobs --by name").ended(1, "line 3: this looks like a step");
+}
+
+#[test]
+fn an_endless_list_of_nodes_is_refused_and_a_malformed_one_is_told() {
+    let with = |nodes: &str| {
+        node_with(&format!(
+            "JobID|User|NodeList|ConsumedEnergyRaw\n{}",
+            format!("1|u|{nodes}|5\n").repeat(50)
+        ))
+    };
+    ran(&with("n[1-999999]"), "report jobs")
+        .ended(1, "line 2: the nodes are \"n[1-999999]\"; a list may have at most 200000");
+    ran(&with("n[1-4,+"), "report jobs").ended(0, "some lists of nodes are malformed or cut short");
 }

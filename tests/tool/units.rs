@@ -21,7 +21,7 @@ fn systemd_finds_nothing_wrong_with_the_units() {
             fs::write(units.last().unwrap(), text).unwrap();
         }
     }
-    assert_eq!(units.len(), 4);
+    assert_eq!(units.len(), 6);
     let verified = Ran::of(Command::new("systemd-analyze").args(["verify", "--man=no"]).args(units));
     // An unknown key is only a warning to systemd, which also warns of this machine's own units.
     assert!(verified.status == Some(0) && !verified.stderr.contains("sjoule-"), "{verified}");

@@ -9,14 +9,13 @@ use jiff::tz::TimeZone;
 use proptest::prelude::*;
 use sjoule_node::records::{Components, JobEntry, Line, day_of, from_unix_millis};
 
-use crate::bill::{Bill, BillTerms, By, Cluster};
+use crate::bill::{Bill, BillTerms, BilledRun, Cluster};
+use crate::pricing::PricedEnergy;
 use crate::rates::{Given, Kind, Rate, Rates};
 use crate::receipt::{Job, Sources};
 use crate::records::RecordDir;
 use crate::records::tests::{line, text};
-use crate::run_energy::DEFAULT_MAX_WATTS;
 use crate::slurm::sacct::{self, Run};
-use crate::time::BillingPeriod;
 
 /// 2026-03-01 23:00 UTC, so that many runs go over midnight.
 const START: i64 = 1_772_406_000;
@@ -181,15 +180,19 @@ impl TrueJob {
             ..Cluster::default()
         };
         let terms = terms(dir.path());
-        let mut bill = Bill::new(&terms, &cluster);
-        self.sacct_runs().iter().for_each(|run| bill.add(run, &mut |_| Ok(())).unwrap());
-        let total = bill.finish(Some(self.now()), &mut |_| Ok(())).unwrap().total.amounts;
+        let (mut bill, mut total) = (Bill::new(&terms, &cluster), PricedEnergy::default());
+        let mut add = |billed: &BilledRun| {
+            total += billed.whole.amounts;
+            Ok(())
+        };
+        self.sacct_runs().iter().for_each(|run| bill.add(run, &mut add).unwrap());
+        bill.finish(Some(self.now()), &mut add).unwrap();
 
         let job = Job::among("17", self.sacct_runs(), None, None, self.now()).unwrap();
         let receipt =
             Sources::new(cluster.records.as_ref(), &terms.rates, Vec::new).receipt_of("17", job, |_| Ok(()));
         assert_eq!(receipt.joules, total.joules);
-        let costs = [receipt.cost, total.figures(&terms.rates).cost].map(Option::unwrap);
+        let costs = [receipt.cost, total.figures(&terms.rates, None).cost].map(Option::unwrap);
         assert!((costs[0] - costs[1]).abs() < 1e-5, "{costs:?}");
         let by_node: u64 = receipt.nodes.iter().filter_map(|node| node.joules).sum();
         let by_component: u64 = receipt.components.named().iter().filter_map(|(_, joules)| *joules).sum();
@@ -204,16 +207,11 @@ fn terms(dir: &Path) -> BillTerms {
     fs::write(dir.join("prices.csv"), format!("time,price\n{prices}")).unwrap();
     let price = Rate::load(&Given::File(dir.join("prices.csv").display().to_string()), Kind::Price).unwrap();
     BillTerms {
-        by: vec![By::Day],
-        users: Vec::new(),
-        accounts: Vec::new(),
-        tree: None,
-        period: BillingPeriod::default(),
         zone: TimeZone::UTC,
         prorate: true,
+        has_days: true,
         rates: Rates { price: Some(price), ..Rates::default() },
-        max_watts: DEFAULT_MAX_WATTS,
-        has_details: false,
+        ..BillTerms::default()
     }
 }
 

@@ -10,7 +10,7 @@ use serde::Serialize;
 use sjoule_node::records::{Covers, MeterStatus, unix_seconds};
 
 use crate::rates::JOULES_PER_KWH;
-use crate::records::RecordedNode;
+use crate::records::{PowerPoint, RecordDir, RecordedNode, RecordedNodes};
 use crate::slurm::queries;
 use crate::time::TimeRange;
 
@@ -18,6 +18,8 @@ use crate::time::TimeRange;
 pub const SILENT_AFTER: Duration = Duration::from_secs(20 * 60);
 /// A node that estimated or missed more than this part of the period needs attention.
 const NOTABLE: f64 = 0.01;
+/// How many jobs are named for each time above the limit.
+const NAMED_JOBS: usize = 5;
 
 #[derive(Serialize)]
 pub struct Overview {
@@ -28,6 +30,42 @@ pub struct Overview {
     /// Those that need attention come first.
     pub nodes: Vec<NodeOverview>,
     pub total: Total,
+    pub power: Power,
+}
+
+/// The summed power of the nodes, as a mean for each quarter of an hour.
+#[derive(Serialize)]
+pub struct Power {
+    pub peak_watts: Option<f64>,
+    #[serde(serialize_with = "unix_seconds::serialize_option")]
+    pub peak_at: Option<Timestamp>,
+    pub limit_watts: Option<f64>,
+    /// `None` without a limit.
+    pub seconds_over_limit: Option<f64>,
+    /// In the order of time.
+    pub over_limit: Vec<OverLimit>,
+    pub timeline: Vec<PowerPoint>,
+}
+
+/// An unbroken time above the limit.
+#[derive(Serialize)]
+pub struct OverLimit {
+    #[serde(with = "unix_seconds")]
+    pub start: Timestamp,
+    #[serde(with = "unix_seconds")]
+    pub end: Timestamp,
+    pub peak_watts: f64,
+    /// Those that used the most in that time, the largest first.
+    pub jobs: Vec<JobPower>,
+}
+
+#[derive(Serialize)]
+pub struct JobPower {
+    /// sacct's `JobIDRaw`.
+    pub job: u32,
+    pub joules: u64,
+    /// The mean over all of the time above the limit.
+    pub watts: f64,
 }
 
 /// The worst comes first.
@@ -83,7 +121,7 @@ impl NodeOverview {
         let missing = totals.missing(period.within(&(Timestamp::UNIX_EPOCH..now - SILENT_AFTER)));
         Self {
             name,
-            meter: newest.and_then(|line| line.meter.clone()),
+            meter: newest.and_then(|line| line.meter.as_deref().map(String::from)),
             status,
             joules: joules(totals.joules),
             estimated_joules: joules(totals.estimated_joules),
@@ -96,19 +134,38 @@ impl NodeOverview {
         }
     }
 
+    /// Healthy `nodes` as one, called `name`. It has a meter if they all have the same.
+    pub fn summed(name: String, nodes: &[&Self]) -> Self {
+        let sum = |figure: fn(&Self) -> Option<u64>| {
+            nodes.iter().filter_map(|node| figure(node)).reduce(u64::saturating_add)
+        };
+        Self {
+            name,
+            meter: nodes
+                .iter()
+                .map(|node| &node.meter)
+                .reduce(|one, next| if one == next { one } else { &None })
+                .cloned()
+                .flatten(),
+            status: NodeStatus::Ok,
+            joules: sum(|node| node.joules),
+            estimated_joules: sum(|node| node.estimated_joules),
+            unallocated_joules: sum(|node| node.unallocated_joules),
+            mean_watts: sum(|node| node.mean_watts),
+            missing_seconds: sum(|node| Some(node.missing_seconds)).unwrap_or(0),
+            last_seen: None,
+            is_notable: false,
+        }
+    }
+
     pub fn needs_attention(&self) -> bool {
         self.status != NodeStatus::Ok || self.is_notable
     }
 }
 
 impl Overview {
-    /// `has_problems` is whether some of the records could not be read.
-    pub fn new(
-        totals: BTreeMap<String, RecordedNode>,
-        period: &Range<Timestamp>,
-        now: Timestamp,
-        has_problems: bool,
-    ) -> Self {
+    pub fn new(recorded: RecordedNodes, period: &Range<Timestamp>, now: Timestamp) -> Self {
+        let RecordedNodes { nodes: totals, power: timeline, problems } = recorded;
         let mut nodes = Vec::from_iter(
             totals.into_iter().map(|(name, totals)| NodeOverview::new(name, &totals, period, now)),
         );
@@ -124,16 +181,54 @@ impl Overview {
             estimated_joules: sum(|node| node.estimated_joules),
             unallocated_joules: sum(|node| node.unallocated_joules),
             missing_seconds,
-            complete: !has_problems && missing_seconds == 0 && nodes.iter().all(is_whole),
+            complete: !problems.spoil_sums() && missing_seconds == 0 && nodes.iter().all(is_whole),
         };
-        Self { since: period.start, until: period.end, nodes, total }
+        let peak = timeline.iter().reduce(|peak, point| if point.watts > peak.watts { point } else { peak });
+        let (peak_watts, peak_at) = peak.map(|peak| (peak.watts, peak.time)).unzip();
+        let power = Power {
+            peak_watts,
+            peak_at,
+            limit_watts: None,
+            seconds_over_limit: None,
+            over_limit: Vec::new(),
+            timeline,
+        };
+        Self { since: period.start, until: period.end, nodes, total, power }
     }
 }
 
-/// Keeps only the nodes called `names`, and adds those of them that have no records.
-pub fn keep_only(totals: &mut BTreeMap<String, RecordedNode>, names: BTreeSet<&String>) {
-    totals.retain(|name, _| names.contains(name));
-    names.into_iter().for_each(|name| _ = totals.entry(name.clone()).or_default());
+impl Power {
+    /// Finds the times above `watts`. For their jobs, it reads those days again: see [`RecordDir::largest_jobs`].
+    pub fn set_limit(
+        &mut self,
+        watts: f64,
+        dir: &RecordDir,
+        only: &BTreeSet<String>,
+        progress: &(dyn Fn(usize, usize) + Sync),
+    ) {
+        for point in self.timeline.iter().filter(|point| point.watts > watts) {
+            let Range { start, end } = point.span();
+            match self.over_limit.last_mut().filter(|last| last.end == start) {
+                Some(last) => (last.end, last.peak_watts) = (end, last.peak_watts.max(point.watts)),
+                None => {
+                    self.over_limit.push(OverLimit { start, end, peak_watts: point.watts, jobs: Vec::new() })
+                }
+            }
+        }
+        let spans = Vec::from_iter(self.over_limit.iter().map(|over| over.start..over.end));
+        for (over, jobs) in
+            self.over_limit.iter_mut().zip(dir.largest_jobs(&spans, only, NAMED_JOBS, progress))
+        {
+            let seconds = (over.start..over.end).length().as_secs_f64();
+            over.jobs.extend(jobs.into_iter().map(|(job, joules)| JobPower {
+                job,
+                joules,
+                watts: (joules as f64 / seconds).round(),
+            }));
+        }
+        self.limit_watts = Some(watts);
+        self.seconds_over_limit = Some(spans.iter().map(TimeRange::length).sum::<Duration>().as_secs_f64());
+    }
 }
 
 /// A node on which the folder is not mounted has no file, and only Slurm knows that it exists.

@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::ensure;
-use jiff::civil::{Date, Time};
+use jiff::civil::{Date, DateTime, Time};
 use jiff::tz::TimeZone;
-use jiff::{SignedDuration, Timestamp};
+use jiff::{SignedDuration, Span, Timestamp};
 use sjoule_node::records::LATEST;
 
 use crate::input::written::{TimeReader, WrittenTime, shown, time_of_day};
@@ -25,11 +25,19 @@ pub trait TimeRange {
 
     /// The fraction that lies in `other`. For a range of no length, that is 0 or 1.
     fn fraction_within(&self, other: &Self) -> f64;
+
+    /// `count` parts of equal length.
+    fn columns(&self, count: usize) -> impl Iterator<Item = Self>;
 }
 
 impl TimeRange for Range<Timestamp> {
+    #[inline]
     fn length(&self) -> Duration {
-        self.end.duration_since(self.start).max(SignedDuration::ZERO).unsigned_abs()
+        if self.is_empty() {
+            Duration::ZERO
+        } else {
+            self.end.as_duration().saturating_sub(self.start.as_duration()).unsigned_abs()
+        }
     }
 
     fn within(&self, other: &Self) -> Self {
@@ -41,7 +49,15 @@ impl TimeRange for Range<Timestamp> {
         if self.is_empty() {
             return f64::from(other.contains(&self.start));
         }
+        if other.start <= self.start && self.end <= other.end {
+            return 1.0;
+        }
         self.within(other).length().div_duration_f64(self.length())
+    }
+
+    fn columns(&self, count: usize) -> impl Iterator<Item = Self> {
+        let edge = move |index: usize| self.start + self.length().mul_f64(index as f64 / count as f64);
+        (0..count).map(move |index| edge(index)..edge(index + 1))
     }
 }
 
@@ -61,8 +77,23 @@ impl BillingPeriod {
         Ok(Self { since, until })
     }
 
-    pub(crate) fn contains(self, time: Timestamp) -> bool {
+    pub fn contains(self, time: Timestamp) -> bool {
         self.since.is_none_or(|since| since <= time) && self.until.is_none_or(|until| time < until)
+    }
+
+    /// The period of the same length that ends where this one starts. Months and days are those of the calendar.
+    pub fn previous(self, zone: &TimeZone) -> Option<Self> {
+        let (since, until) = self.since.zip(self.until)?;
+        let [first, last] = [since, until].map(|time| zone.to_datetime(time));
+        let month = |time: DateTime| i64::from(time.year()) * 12 + i64::from(time.month());
+        let earlier = |span: Span| zone.to_timestamp(first.checked_sub(span).ok()?).ok();
+        let start = match (first.time() == last.time(), first.day() == last.day()) {
+            (true, true) => earlier(Span::new().try_months(month(last) - month(first)).ok()?),
+            (true, false) => earlier(Span::new().try_days(last.duration_since(first).as_hours() / 24).ok()?),
+            (false, _) => since.checked_sub(until.duration_since(since)).ok(),
+        };
+        Some(Self { since: start.map(|start| start.max(Timestamp::UNIX_EPOCH)), until: Some(since) })
+            .filter(|previous| previous.since.is_some_and(|start| start < since))
     }
 
     /// Whether any of `span` is in the period. A span of no length is an instant.
@@ -158,6 +189,22 @@ mod tests {
         let zone = TimeZone::posix("CET-1CEST,M3.5.0,M10.5.0/3").unwrap();
         parse_at(text, "2025-06-10T12:00:00Z".parse().unwrap(), &zone)
             .map(|time| time.strftime("%F %T").to_string())
+    }
+
+    #[test]
+    fn the_previous_period_has_as_many_months_or_days_or_seconds() {
+        let zone = TimeZone::posix("CET-1CEST,M3.5.0,M10.5.0/3").unwrap();
+        let at = |text| parse_at(text, Timestamp::UNIX_EPOCH, &zone);
+        for (since, until, earlier) in [
+            ("2025-03-01", "2025-04-01", "2025-02-01"),
+            ("2025-01-01", "2025-04-01", "2024-10-01"),
+            ("2025-03-31", "2025-04-07", "2025-03-24"),
+            ("2025-05-01T00:00", "2025-05-01T04:00", "2025-04-30T20:00"),
+        ] {
+            let previous = BillingPeriod { since: at(since), until: at(until) }.previous(&zone);
+            assert_eq!(previous, Some(BillingPeriod { since: at(earlier), until: at(since) }), "{since}");
+        }
+        assert_eq!(BillingPeriod { since: at("2025-03-01"), until: None }.previous(&zone), None);
     }
 
     #[test]

@@ -6,6 +6,7 @@ mod findings;
 mod hardware;
 mod options;
 mod process;
+mod runs;
 #[cfg(test)]
 mod samples;
 mod setup;
@@ -18,7 +19,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 pub use self::commands::replay;
 use self::commands::{
-    compare, doctor, generate, gpus, job, metrics, nodes, power_restore, probe, report, run, top, trace,
+    budget, compare, doctor, generate, gpus, job, metrics, nodes, power_restore, probe, report, run, savings,
+    top, trace,
 };
 use self::ui::output;
 
@@ -40,6 +42,8 @@ Examples:
   sjoule run -- ./solver      what does this command use?
   sjoule job 17               what did this job use?
   sjoule report --by account  who used the cluster's energy?
+  sjoule budget               will this project's allowance last?
+  sjoule savings              what should we change first?
 
 The exit status is 0 for success, 1 for a failed request or check, and 2 for wrong usage.";
 
@@ -63,6 +67,8 @@ enum Command {
     Nodes(nodes::Arguments),
     Metrics(metrics::Arguments),
     Report(report::Arguments),
+    Budget(budget::Arguments),
+    Savings(savings::Arguments),
     Trace(trace::Arguments),
     Replay(replay::Arguments),
     Gpus(gpus::Arguments),
@@ -83,6 +89,8 @@ pub fn main() -> ! {
         Command::Nodes(arguments) => nodes::run(&arguments),
         Command::Metrics(arguments) => metrics::run(&arguments),
         Command::Report(arguments) => report::run(&arguments),
+        Command::Budget(arguments) => budget::run(&arguments),
+        Command::Savings(arguments) => savings::run(&arguments),
         Command::Trace(arguments) => trace::run(&arguments),
         Command::Replay(arguments) => replay::run(&arguments),
         Command::Gpus(arguments) => gpus::run(&arguments),

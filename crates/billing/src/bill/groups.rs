@@ -3,6 +3,7 @@
 use std::cmp::{Ordering, Reverse};
 use std::collections::HashMap;
 
+use compact_str::CompactString;
 use foldhash::fast::RandomState;
 use jiff::civil::Date;
 
@@ -16,23 +17,28 @@ pub enum By {
     User,
     Account,
     Partition,
+    State,
+    Qos,
+    Name,
     Day,
     Month,
 }
 
-/// A column that says what a row stands for.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Label {
-    By(By),
-    JobName,
-}
-
 impl By {
-    pub const ALL: [Self; 6] =
-        [Self::Job, Self::User, Self::Account, Self::Partition, Self::Day, Self::Month];
+    pub const ALL: [Self; 9] = [
+        Self::Job,
+        Self::User,
+        Self::Account,
+        Self::Partition,
+        Self::State,
+        Self::Qos,
+        Self::Name,
+        Self::Day,
+        Self::Month,
+    ];
 
     pub fn name(self) -> &'static str {
-        ["job", "user", "account", "partition", "day", "month"][self as usize]
+        ["job", "user", "account", "partition", "state", "qos", "name", "day", "month"][self as usize]
     }
 
     pub(super) fn column(self) -> Option<Column> {
@@ -40,8 +46,28 @@ impl By {
             Self::User => Some(Column::User),
             Self::Account => Some(Column::Account),
             Self::Partition => Some(Column::Partition),
+            Self::State => Some(Column::State),
+            Self::Qos => Some(Column::Qos),
+            Self::Name => Some(Column::JobName),
             Self::Job | Self::Day | Self::Month => None,
         }
+    }
+
+    /// The columns that say what a row of `by` stands for. A job brings its name, its user and its account.
+    pub fn labels(by: &[Self]) -> Vec<Self> {
+        let mut labels = Vec::new();
+        for by in by {
+            for label in if *by == Self::Job {
+                &[Self::Job, Self::Name, Self::User, Self::Account]
+            } else {
+                std::slice::from_ref(by)
+            } {
+                if !labels.contains(label) {
+                    labels.push(*label);
+                }
+            }
+        }
+        labels
     }
 
     /// Whether rows of `by` can be shown as a tree of accounts.
@@ -49,17 +75,20 @@ impl By {
         by.contains(&Self::Account) && !by.contains(&Self::Job)
     }
 
-    pub(super) fn is_time(self) -> bool {
+    pub fn is_time(self) -> bool {
         matches!(self, Self::Day | Self::Month)
     }
 
     /// Empty for a time.
-    pub(super) fn text(self, job: &Run) -> &str {
+    pub fn text(self, job: &Run) -> &str {
         match self {
             Self::Job => &job.id,
             Self::User => &job.user,
             Self::Account => &job.account,
             Self::Partition => &job.partition,
+            Self::State => &job.state,
+            Self::Qos => &job.qos,
+            Self::Name => &job.name,
             Self::Day | Self::Month => "",
         }
     }
@@ -72,43 +101,10 @@ impl By {
     }
 }
 
-impl Label {
-    /// The columns of CSV and JSON for rows of `by`. A job brings its name, its user and its account.
-    pub fn all(by: &[By]) -> Vec<Self> {
-        let of_job = [Self::By(By::Job), Self::JobName, Self::By(By::User), Self::By(By::Account)];
-        let mut labels = Vec::new();
-        for &by in by {
-            for label in if by == By::Job { of_job.to_vec() } else { vec![Self::By(by)] } {
-                if !labels.contains(&label) {
-                    labels.push(label);
-                }
-            }
-        }
-        labels
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::By(by) => by.name(),
-            Self::JobName => "name",
-        }
-    }
-
-    /// `dates` are the row's day and month.
-    pub(super) fn text<'a>(self, job: &'a Run, dates: &'a [String; 2]) -> &'a str {
-        match self {
-            Self::JobName => &job.name,
-            Self::By(By::Day) => &dates[0],
-            Self::By(By::Month) => &dates[1],
-            Self::By(by) => by.text(job),
-        }
-    }
-}
-
-/// A row's user, account and partition, as numbers of names, and its day or the first of its month.
+/// A row's [`NAMED`] labels, as numbers of names, and its day or the first of its month.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Key {
-    names: [u32; 3],
+    names: [u32; NAMED.len()],
     date: Option<Date>,
 }
 
@@ -118,7 +114,7 @@ impl Key {
     }
 }
 
-const NAMED: [By; 3] = [By::User, By::Account, By::Partition];
+const NAMED: [By; 6] = [By::User, By::Account, By::Partition, By::State, By::Qos, By::Name];
 const ACCOUNT: usize = 1;
 
 /// A row of the report.
@@ -134,8 +130,8 @@ pub type TakeRow<'a> = &'a mut dyn FnMut(&BillRow) -> anyhow::Result<()>;
 
 pub struct Groups {
     by: Vec<By>,
-    numbers: HashMap<String, u32, RandomState>,
-    names: Vec<String>,
+    numbers: HashMap<CompactString, u32, RandomState>,
+    names: Vec<CompactString>,
     /// The place of each row in `rows`. A hash table has many empty places, so it does not hold the large sums itself.
     places: HashMap<Key, u32, RandomState>,
     rows: Vec<(Key, Sum)>,
@@ -162,8 +158,8 @@ impl Groups {
 
     fn number(&mut self, name: &str) -> u32 {
         self.numbers.get(name).copied().unwrap_or_else(|| {
-            self.numbers.insert(name.to_owned(), self.names.len() as u32);
-            self.names.push(name.to_owned());
+            self.numbers.insert(name.into(), self.names.len() as u32);
+            self.names.push(name.into());
             self.names.len() as u32 - 1
         })
     }
@@ -189,14 +185,13 @@ impl Groups {
             }
         }
         let Self { by, names, mut rows, .. } = self;
-        let paths: Vec<_> =
-            names.iter().map(|name| tree.map(|tree| tree.path(name)).unwrap_or_default()).collect();
+        let paths = Vec::from_iter(tree.iter().flat_map(|tree| names.iter().map(|name| tree.path(name))));
         let number =
             |key: &Key, by| NAMED.iter().position(|&named| named == by).map(|at| key.names[at] as usize);
         let by_labels = |one: &Key, other: &Key| {
             let compare = |&by: &By| match number(one, by).zip(number(other, by)) {
                 Some((one, other)) if by == By::Account => {
-                    (&paths[one], &names[one]).cmp(&(&paths[other], &names[other]))
+                    (paths.get(one), &names[one]).cmp(&(paths.get(other), &names[other]))
                 }
                 Some((one, other)) => names[one].cmp(&names[other]),
                 None => one.date.cmp(&other.date),
@@ -211,7 +206,7 @@ impl Groups {
         for (key, sum) in &rows {
             let dates = [By::Day, By::Month].map(|by| by.date(key.date));
             let label = |&by: &By| {
-                number(key, by).map_or(&*dates[usize::from(by == By::Month)], |number| &names[number])
+                number(key, by).map_or(&*dates[usize::from(by == By::Month)], |number| names[number].as_str())
             };
             let path = tree.and_then(|_| paths[key.names[ACCOUNT] as usize].split_last());
             take(&BillRow {

@@ -1,174 +1,207 @@
-//! A bill: the energy, carbon and cost of the runs in a period, summed into rows.
+//! A bill: the energy, carbon and cost of each run in a period. Reports, budgets and savings each sum them in their way.
 //!
 //! It keeps almost nothing of each run, so its memory hardly grows with their number.
 
 mod groups;
+mod input;
 mod largest;
 mod repeats;
 mod sharing;
+mod spool;
 mod sum;
 mod summary;
+mod tally;
 mod terms;
+mod totals;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::ops::Range;
 
-use anyhow::Context;
+use anyhow::{bail, ensure};
 use jiff::Timestamp;
 
-use self::groups::Groups;
-pub use self::groups::{BillRow, By, Label, TakeRow};
+pub use self::groups::{BillRow, By, TakeRow};
+pub use self::input::read_runs;
 pub use self::largest::{Kept, Largest};
 use self::repeats::Repeats;
 use self::sharing::Sharing;
+pub use self::spool::Spool;
 pub use self::sum::Sum;
-pub use self::summary::{BillSummary, Details, Examples, Reconciliation};
+pub use self::summary::{BillSummary, Hidden, Reconciliation};
+pub use self::tally::{Details, Tallied, Tally};
 pub use self::terms::{BillTerms, Cluster};
-use crate::pricing::{Portion, Portions, PricedEnergy, Pricing, UsagePart};
+use self::totals::Remarks;
+pub use self::totals::{BilledRun, Examples, Remark, Totals};
+use crate::pricing::{Portion, Portions, PricedEnergy, PricedRun, Pricing, UsagePart, UsageParts};
 use crate::records::{RecordedRun, RunRecords};
-use crate::run_energy::{FigureSource, NoEnergy, run_energy};
-use crate::slurm::sacct::Run;
-use crate::time::BillingPeriod;
+use crate::run_energy::{FigureSource, NoEnergy, RunEnergy, run_energy};
+use crate::slurm::hostlist::MOST_NAMES;
+use crate::slurm::sacct::{Resizes, Run};
+use crate::time::{BillingPeriod, TimeRange};
 
-/// How many jobs a statement lists.
-const LARGEST_JOBS: usize = 15;
+/// Gets each run that is billed.
+pub type TakeRun<'a> = &'a mut dyn FnMut(&BilledRun) -> anyhow::Result<()>;
 
 pub struct Bill<'a> {
     terms: &'a BillTerms,
     cluster: &'a Cluster,
     pricing: Pricing<'a>,
+    /// Whether it is an error if rates or records are lacking. Otherwise those figures are unknown.
+    is_strict: bool,
     records: Option<RunRecords<'a>>,
-    labels: Vec<Label>,
-    groups: Groups,
+    resizes: Resizes,
     repeats: Repeats,
     sharing: Sharing,
     /// They are billed last, because a later file may have the finished run.
     running: Vec<Run>,
     /// For each account that has come so far, whether it is billed.
     billed_accounts: HashMap<String, bool>,
-    /// From the first start to the last end of the billed runs.
+    /// From the first start to the last end of the priced runs.
     extent: Option<Range<Timestamp>>,
+    billed_joules: u64,
     /// The billed joules that were used outside the period.
     outside_joules: u64,
     /// What the records hold of the billed runs in the period.
     claimed_joules: f64,
-    idle_gpus: HashMap<String, PricedEnergy>,
+    /// What all users and accounts are billed. It is complete only if the terms have an overhead.
+    all_joules: f64,
     summary: BillSummary,
 }
 
 impl<'a> Bill<'a> {
     pub fn new(terms: &'a BillTerms, cluster: &'a Cluster) -> Self {
-        let details = || Details { days: BTreeMap::new(), largest_jobs: Largest::new(LARGEST_JOBS, false) };
+        Self { is_strict: true, ..Self::to_compare(terms, cluster, terms.period) }
+    }
+
+    /// The same bill for another `period`.
+    pub fn to_compare(terms: &'a BillTerms, cluster: &'a Cluster, period: BillingPeriod) -> Self {
         Self {
             terms,
             cluster,
-            pricing: terms.pricing(),
-            records: cluster.records.as_ref().map(|dir| RunRecords::new(dir, terms.pricing(), None)),
-            labels: Label::all(&terms.by),
-            groups: Groups::new(&terms.by),
+            pricing: terms.pricing(period),
+            is_strict: false,
+            records: cluster.records.as_ref().map(|dir| RunRecords::new(dir, terms.pricing(period), None)),
+            resizes: Resizes::default(),
             repeats: Repeats::default(),
             sharing: Sharing::default(),
             running: Vec::new(),
             billed_accounts: HashMap::new(),
             extent: None,
+            billed_joules: 0,
             outside_joules: 0,
             claimed_joules: 0.0,
-            idle_gpus: HashMap::new(),
-            summary: BillSummary { details: terms.has_details.then(details), ..BillSummary::default() },
+            all_joules: 0.0,
+            summary: BillSummary::default(),
         }
     }
 
-    /// Bills `run` if the terms include it. In a bill by job, its rows go to `take_row` at once.
-    pub fn add(&mut self, run: &Run, take_row: TakeRow) -> anyhow::Result<()> {
+    /// Bills one of sacct's rows, if the terms include it.
+    pub fn add(&mut self, row: &Run, take: TakeRun) -> anyhow::Result<()> {
+        let Some(run) = self.resizes.join(row) else { return Ok(()) };
         if run.never_started && run.joules <= Some(0) {
             return Ok(());
         }
         if run.is_running == Some(true) {
             // Its finished steps do not show what it has used in the period.
-            self.running.push(Run { steps: Vec::new(), ..run.clone() });
+            self.running.push(Run { steps: Vec::new(), ..run.into_owned() });
             return Ok(());
         }
-        self.bill(run, take_row)
+        self.summary.first_end = self.summary.first_end.into_iter().chain(run.end).min();
+        self.bill(&run, take)
     }
 
-    /// Gives the remaining rows to `take_row`. `now` is set if the runs came straight from sacct.
-    pub fn finish(mut self, now: Option<Timestamp>, take_row: TakeRow) -> anyhow::Result<BillSummary> {
+    /// Bills the runs that have not ended. `now` is set if the runs came straight from sacct.
+    pub fn finish(mut self, now: Option<Timestamp>, take: TakeRun) -> anyhow::Result<BillSummary> {
         for mut run in std::mem::take(&mut self.running) {
             run.end = now.or(run.end).max(run.start);
-            if !self.repeats.has_seen(&run) {
-                self.bill(&run, take_row)?;
+            if self.repeats.has_seen(&run) {
+                continue;
+            }
+            self.bill(&run, take)?;
+            if self.terms.has_overhead && !self.terms.prorate {
+                // It is billed later, and must not count as a job that the input lacks.
+                self.records.as_mut().map(|records| records.take(&run));
             }
         }
-        let reconciliation = self.reconciliation();
-        let mut idle_gpus = Vec::from_iter(self.idle_gpus);
-        idle_gpus.sort_by(|one, other| (other.1.joules, &one.0).cmp(&(one.1.joules, &other.0)));
-        let has_jobs = |name: &&String| {
-            self.terms.tree.is_some()
-                || self.billed_accounts.keys().any(|seen| seen.eq_ignore_ascii_case(name))
-        };
-        let mut summary = BillSummary {
-            reconciliation,
-            idle_gpus,
-            repeats: self.repeats.count,
-            idle_accounts: self.terms.accounts.iter().filter(|name| !has_jobs(name)).cloned().collect(),
-            record_problems: self.records.map(|records| records.problems.messages()).unwrap_or_default(),
-            ..self.summary
-        };
-        summary.details.iter_mut().for_each(|details| details.largest_jobs.trim());
-        drop(self.repeats);
-        self.groups.finish(self.terms.tree.as_ref(), take_row)?;
-        Ok(summary)
+        for rows in std::mem::take(&mut self.resizes).unfinished() {
+            // The last row may have come in an earlier file.
+            if !self.repeats.has_seen(&Run { start: rows.end, ..rows.clone() }) {
+                self.bill(&Run { joules: None, steps: Vec::new(), is_running: Some(true), ..rows }, take)?;
+            }
+        }
+        self.summarise()
     }
 
-    fn bill(&mut self, run: &Run, take_row: TakeRow) -> anyhow::Result<()> {
+    fn bill(&mut self, run: &Run, take: TakeRun) -> anyhow::Result<()> {
         let is_in_period = self.is_in_period(run);
-        if !(is_in_period && self.has_wanted_owner(run)) {
+        let is_wanted = is_in_period && self.has_wanted_owner(run);
+        if !is_wanted {
+            self.note_sharing(run, false);
+        }
+        // The overhead is spread over all jobs, so it needs the figures of the others too.
+        if !(is_wanted || is_in_period && self.terms.has_overhead) {
             if is_in_period {
                 // Discard this run's records. They were loaded with the others, and would stay in memory.
-                self.take_records(run);
+                self.records_for(run).map(|records| records.take(run));
             }
-            self.note_sharing(run, false, &[]);
             return Ok(());
         }
         if !self.repeats.is_new(run, run.joules > Some(0) || !run.steps.is_empty()) {
+            self.summary.repeats += u64::from(is_wanted);
             return Ok(());
         }
         let last_row = self.last_row_alone(run);
-        let recorded = self.take_records(run).unwrap_or_else(|| {
-            self.summary.unmatched.add(&run.id);
-            RecordedRun::default()
-        });
+        let recorded =
+            self.records_for(run).map_or(Some(RecordedRun::default()), |records| records.take(run));
+        let is_unmatched = recorded.is_none();
+        ensure!(
+            !(is_unmatched && self.terms.has_overhead && self.is_strict),
+            "--overhead needs each job's records, and job {} cannot be found there; add JobIDRaw to sacct's --format",
+            run.id
+        );
+        let recorded = recorded.unwrap_or_default();
         let energy = run_energy(run, &recorded, self.terms.max_watts);
-        let parts = if energy.is_ok() { recorded.parts() } else { Vec::new() };
-        match energy.map(|energy| energy.source) {
-            Ok(FigureSource::Slurm) => {}
-            Ok(FigureSource::Records) => {
-                self.repeats.note_energy(run);
-                self.summary.from_records.add(&run.id);
-            }
-            Ok(FigureSource::Steps) => self.summary.from_steps.add(&run.id),
-            Err(NoEnergy::Impossible) => self.summary.impossible.add(&run.id),
-            Err(NoEnergy::Missing) if self.terms.prorate && run.is_running == Some(true) => {
-                self.summary.unfinished.add(&run.id);
-            }
-            Err(NoEnergy::Missing) => {}
+        if energy.is_ok_and(|energy| energy.source == FigureSource::Records) {
+            self.repeats.note_energy(run);
         }
+        let parts = if energy.is_ok() { recorded.parts() } else { UsageParts::new() };
+        let mut priced = self.price(run, energy.map_or(0, |energy| energy.joules), &parts, last_row);
+        let joules =
+            priced.portions.iter().map(|portion| portion.amounts.joules).fold(0, u64::saturating_add);
+        self.all_joules += joules as f64;
+        if !is_wanted {
+            return Ok(());
+        }
+        if let Some(gap) = priced.gap_in_rates.filter(|_| self.is_strict) {
+            bail!("job {}: {gap}", run.id);
+        }
+        self.billed_joules = self.billed_joules.saturating_add(joules);
+        self.outside_joules = self.outside_joules.saturating_add(priced.outside_joules);
+        let inside = parts.iter().filter(|part| self.pricing.calendar.period.contains(part.span.start));
+        self.claimed_joules += inside.map(|part| part.usage.joules).sum::<f64>();
         if energy.is_ok() {
-            self.note_sharing(run, true, &parts);
+            // The records show how a run was charged. For a run that has none, the present setting is assumed.
+            self.note_sharing(run, parts.is_empty());
         }
-        let joules = energy.map_or(0, |energy| energy.joules);
-        let portions =
-            self.price(run, joules, &parts, last_row).with_context(|| format!("job {}", run.id))?;
-        self.add_to_rows(run, energy.err(), &portions, take_row)?;
-        self.add_to_summary(run, energy.err(), &portions);
-        Ok(())
+
+        let mut remarks = self.remarks(run, energy, &parts);
+        remarks.extend((is_unmatched && run.has_id()).then_some(Remark::Unmatched));
+        remarks.extend((!self.add_embodied(run, &mut priced.portions)).then_some(Remark::NoEmbodied));
+        let (lacks, portions) = (energy.err(), &priced.portions);
+        take(&BilledRun { run, whole: Sum::of_portions(lacks, portions), lacks, portions, remarks })
+    }
+
+    /// The time over which `run` is spread. With saved files, a later period's bill may have only the last row of a
+    /// resized job, so all bills prorate it within that row.
+    fn billed_span(&self, run: &Run) -> Option<Range<Timestamp>> {
+        if self.terms.prorate && !self.cluster.has_all_rows { run.span() } else { run.whole_span() }
     }
 
     fn is_in_period(&self, run: &Run) -> bool {
-        let period = self.terms.period;
+        let period = self.pricing.calendar.period;
         match (self.terms.prorate, run.is_running) {
             _ if period == BillingPeriod::default() => true,
-            (true, _) => run.span().is_some_and(|span| period.overlaps(&span)),
+            (true, _) => self.billed_span(run).is_some_and(|span| period.overlaps(&span)),
             (false, Some(true)) => false,
             (false, _) => run.end.is_some_and(|end| period.contains(end)),
         }
@@ -192,130 +225,97 @@ impl<'a> Bill<'a> {
     fn records_for(&mut self, run: &Run) -> Option<&mut RunRecords<'a>> {
         let is_local = run.cluster.is_empty()
             || self.cluster.name.as_ref().is_none_or(|name| name.eq_ignore_ascii_case(&run.cluster));
-        // Without --prorate, a running job is not billed yet, so leave its records.
-        let is_due = self.terms.prorate || run.is_running != Some(true);
+        // A running job is billed only if it is prorated, and if later bills will split it in the same way.
+        let can_be_split =
+            self.terms.prorate && !run.is_resizing() && self.billed_span(run) == run.whole_span();
+        let is_due = run.is_running != Some(true) || can_be_split;
         self.records.as_mut().filter(|_| is_local && is_due)
     }
 
-    /// `None` if the input lacks what is needed to find them.
-    fn take_records(&mut self, run: &Run) -> Option<RecordedRun> {
-        self.records_for(run).map_or(Some(RecordedRun::default()), |records| records.take(run))
+    /// The joules and parts that a bill prorates if it has only the last row of this resized job.
+    fn last_row_alone(&mut self, run: &Run) -> Option<(u64, UsageParts)> {
+        let row = run.resized_rows.last().filter(|_| self.billed_span(run) != run.whole_span())?;
+        let recorded = self.records_for(row).map(|records| records.peek(row)).unwrap_or_default();
+        let energy = run_energy(row, &recorded, self.terms.max_watts);
+        Some(energy.map(|energy| (energy.joules, recorded.parts())).unwrap_or_default())
     }
 
-    /// A later period's bill has only the last row of a resized job. This gives the joules and parts that it prorates.
-    fn last_row_alone(&mut self, run: &Run) -> Option<(u64, Vec<UsagePart>)> {
-        let [_, row] = run.resized_rows.as_deref().filter(|_| self.terms.prorate)?;
-        let max_watts = self.terms.max_watts;
-        let figures = |recorded: &RecordedRun| {
-            run_energy(row, recorded, max_watts)
-                .map_or((0, Vec::new()), |energy| (energy.joules, recorded.parts()))
-        };
-        Some(match self.records_for(row) {
-            Some(records) => records.peek(row, figures),
-            None => figures(&RecordedRun::default()),
-        })
-    }
-
-    /// The records show how a run was charged. For a run that has none, the present setting is assumed.
-    fn note_sharing(&mut self, run: &Run, is_billed: bool, parts: &[UsagePart]) {
-        if parts.iter().any(|part| part.usage.is_overcharged) {
-            self.summary.overcharged.add(&run.id);
-        }
-        if !self.cluster.has_shares {
-            self.sharing.add(run, is_billed && parts.is_empty(), |id| self.summary.sharing.add(id));
+    fn note_sharing(&mut self, run: &Run, is_suspect: bool) {
+        if !self.cluster.has_shares && !run.is_resizing() {
+            self.sharing.add(run, is_suspect, |id| self.summary.sharing.add(id));
         }
     }
 
-    /// Prices the run, and adds it to the figures of the reconciliation.
     fn price(
         &mut self,
         run: &Run,
         joules: u64,
         parts: &[UsagePart],
-        last_row: Option<(u64, Vec<UsagePart>)>,
-    ) -> anyhow::Result<Portions> {
-        let Some(span) = (if self.terms.prorate { run.span() } else { run.whole_span() }) else {
-            let day = run.end.and_then(|end| self.pricing.calendar.day(end));
-            return Ok(Portions::from_elem(
-                Portion { day, amounts: PricedEnergy { joules, ..PricedEnergy::default() } },
-                1,
-            ));
+        last_row: Option<(u64, UsageParts)>,
+    ) -> PricedRun {
+        let Some(span) = self.billed_span(run) else {
+            let (day, amounts) = (
+                run.end.and_then(|end| self.pricing.calendar.day(end)),
+                PricedEnergy { joules, ..PricedEnergy::default() },
+            );
+            return PricedRun {
+                portions: Portions::from_elem(Portion { day, amounts, ..Portion::default() }, 1),
+                ..PricedRun::default()
+            };
         };
-        let priced = match last_row {
-            None => self.pricing.price(joules, &span, parts)?,
-            // Spread it as a later bill will. What that bill cannot find is billed at the change of size.
-            Some((found, found_parts)) => {
-                let found = found.min(joules);
-                let mut priced = self.pricing.price(joules - found, &(span.start..span.start), &[])?;
-                priced.portions.extend(self.pricing.price(found, &span, &found_parts)?.portions);
-                priced
-            }
-        };
-        self.outside_joules = self.outside_joules.saturating_add(priced.outside_joules);
-        let inside = parts.iter().filter(|part| self.terms.period.contains(part.span.start));
-        self.claimed_joules += inside.map(|part| part.usage.joules).sum::<f64>();
         let extent = self.extent.get_or_insert(span.clone());
         *extent = extent.start.min(span.start)..extent.end.max(span.end);
-        Ok(priced.portions)
+        let Some((found, found_parts)) = last_row else { return self.pricing.price(joules, &span, parts) };
+        // Spread it as a later bill will. What that bill cannot find is billed at the change of size.
+        let found = found.min(joules);
+        let mut priced = self.pricing.price(joules - found, &(span.start..span.start), &[]);
+        let spread = self.pricing.price(found, &span, &found_parts);
+        priced.portions.extend(spread.portions);
+        PricedRun { gap_in_rates: priced.gap_in_rates.or(spread.gap_in_rates), ..priced }
     }
 
-    /// The run counts once in each row in which it has a portion.
-    fn add_to_rows(
-        &mut self,
-        run: &Run,
-        lacks: Option<NoEnergy>,
-        portions: &[Portion],
-        take_row: TakeRow,
-    ) -> anyhow::Result<()> {
-        let by = &self.terms.by;
-        let date = |portion: &Portion| match (by.contains(&By::Day), by.contains(&By::Month)) {
-            (false, true) => portion.day.map(|day| day.first_of_month()),
-            (by_day, _) => portion.day.filter(|_| by_day),
-        };
-        let key = (!by.contains(&By::Job)).then(|| self.groups.key(run));
-        for portions in portions.chunk_by(|one, next| date(one) == date(next)) {
-            let (date, sum) = (
-                date(&portions[0]),
-                Sum::of_run(lacks, portions.iter().map(|portion| portion.amounts).sum()),
-            );
-            match key {
-                Some(key) => self.groups.add(key.on(date), sum),
-                None => {
-                    let dates = [By::Day, By::Month].map(|of| of.date(date));
-                    let labels: Vec<_> = self.labels.iter().map(|label| label.text(run, &dates)).collect();
-                    take_row(&BillRow { labels: &labels, above: &[], sum: &sum })?;
+    /// Returns false if they are asked for, and some of them are unknown.
+    fn add_embodied(&mut self, run: &Run, portions: &mut Portions) -> bool {
+        let Some(embodied) = self.terms.embodied.as_ref().filter(|_| !run.is_resizing()) else { return true };
+        let (billed, mut is_whole) = (self.billed_span(run).filter(|_| self.terms.prorate), true);
+        for row in run.earlier_rows().iter().chain([run]) {
+            let kg = embodied.of_row(row, |node| {
+                let unknown = &mut self.summary.nodes_without_row;
+                is_whole = false;
+                if !unknown.contains(node) && unknown.len() < MOST_NAMES {
+                    unknown.insert(node.to_owned());
+                }
+            });
+            match (kg, row.span().zip(billed.as_ref())) {
+                (None, _) => is_whole = false,
+                (Some(kg), Some((span, billed))) => {
+                    self.pricing.add_embodied(kg, span.within(billed), portions)
+                }
+                (Some(kg), None) => {
+                    portions.iter_mut().take(1).for_each(|only| *only.embodied_kg.get_or_insert(0.0) += kg)
                 }
             }
         }
-        Ok(())
+        is_whole
     }
 
-    fn add_to_summary(&mut self, run: &Run, lacks: Option<NoEnergy>, portions: &[Portion]) {
-        let whole = Sum::of_run(lacks, portions.iter().map(|portion| portion.amounts).sum());
-        self.summary.total += whole;
-        let idle_gpu_joules = whole.amounts.breakdown.map_or(0.0, |breakdown| breakdown.idle_gpu_joules);
-        if idle_gpu_joules >= 1.0 {
-            // At rates that vary, idle energy is priced at the run's mean.
-            let charge = whole.amounts.charge.scaled(idle_gpu_joules / whole.amounts.joules.max(1) as f64);
-            let amounts = PricedEnergy { joules: idle_gpu_joules.round() as u64, charge, breakdown: None };
-            *self.idle_gpus.entry(self.terms.gpu_owner().text(run).to_owned()).or_default() += amounts;
-        }
-        if let Some(details) = self.summary.details.as_mut().filter(|_| whole.jobs > 0) {
-            for (day, amounts) in portions.iter().filter_map(|portion| Some((portion.day?, portion.amounts)))
-            {
-                *details.days.entry(day).or_default() += amounts;
-            }
-            let labels: [&str; 4] = [&run.id, &run.name, &run.user, &run.account];
-            details.largest_jobs.offer(&BillRow { labels: &labels, above: &[], sum: &whole });
-        }
-    }
-
-    fn reconciliation(&mut self) -> Option<Reconciliation> {
-        let (period, extent) = (self.terms.period, self.extent.as_ref());
-        let since = period.since.or(extent.map(|extent| extent.start))?;
-        let until = period.until.or(extent.map(|extent| extent.end))?;
-        let (nodes, span) = self.records.as_mut()?.node_sums(&(since..until.max(since)))?;
-        let billed = self.summary.total.amounts.joules;
-        Some(Reconciliation::new(span, &nodes, billed, self.outside_joules, self.claimed_joules))
+    fn remarks(&self, run: &Run, energy: Result<RunEnergy, NoEnergy>, parts: &[UsagePart]) -> Remarks {
+        let (source, is_running) = (energy.ok().map(|energy| energy.source), run.is_running == Some(true));
+        let is_incomplete =
+            energy.is_ok_and(|energy| !energy.is_complete) && source != Some(FigureSource::Steps);
+        let all = [
+            (Remark::Impossible, energy == Err(NoEnergy::Impossible)),
+            (Remark::FromRecords, source == Some(FigureSource::Records)),
+            (Remark::FromSteps, source == Some(FigureSource::Steps)),
+            (Remark::Incomplete, is_incomplete && !is_running),
+            (
+                Remark::Unfinished,
+                energy == Err(NoEnergy::Missing) && self.terms.prorate && is_running && !run.is_resizing(),
+            ),
+            (Remark::Resizing, run.is_resizing()),
+            (Remark::WithoutId, !run.has_id()),
+            (Remark::Overcharged, parts.iter().any(|part| part.usage.breakdown.excess_joules > 0.0)),
+        ];
+        all.into_iter().filter_map(|(remark, applies)| applies.then_some(remark)).collect()
     }
 }

@@ -13,16 +13,16 @@ pub struct Repeats {
     hasher: RandomState,
     /// By the day of the start. sacct lists runs nearly in order, so the sets in use fit the CPU's cache.
     by_day: HashMap<Option<i64>, HashSet<u64, RandomState>, RandomState>,
-    pub count: u64,
 }
 
 impl Repeats {
     /// A run that came with no energy counts as new if it comes again with energy.
     pub fn is_new(&mut self, run: &Run, has_energy: bool) -> bool {
+        if !run.has_id() {
+            return true;
+        }
         let (seen, key) = self.find(run);
-        let is_new = if has_energy { seen.insert(key) } else { !seen.contains(&key) && seen.insert(!key) };
-        self.count += u64::from(!is_new);
-        is_new
+        if has_energy { seen.insert(key) } else { !seen.contains(&key) && seen.insert(!key) }
     }
 
     /// Notes that `run` has been billed, although it came with no energy.
@@ -34,7 +34,7 @@ impl Repeats {
     /// Whether `run` came before, with or without energy.
     pub fn has_seen(&mut self, run: &Run) -> bool {
         let (seen, key) = self.find(run);
-        seen.contains(&key) || seen.contains(&!key)
+        run.has_id() && (seen.contains(&key) || seen.contains(&!key))
     }
 
     /// The set for `run`, and its hash. A run without energy is stored with the bits of its hash inverted.

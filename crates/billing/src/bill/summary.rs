@@ -1,67 +1,130 @@
-//! What a bill has besides its rows.
+//! What a bill knows of its input and its period as a whole.
 
-use std::collections::BTreeMap;
-use std::fmt::Display;
+use std::collections::BTreeSet;
 use std::ops::Range;
 
+use anyhow::{Context, bail};
 use jiff::Timestamp;
-use jiff::civil::Date;
 use serde::Serialize;
 
-use super::{Largest, Sum};
-use crate::pricing::PricedEnergy;
-use crate::records::NodeSums;
+use super::{Bill, Examples};
+use crate::pricing::Overhead;
+use crate::records::{NodeSums, Problems, RecordedPeriod};
+use crate::slurm::config::Visible;
+
+/// If more than this part of the jobs' energy is not in sacct's list, jobs have been hidden.
+const NOTABLE_UNLISTED: f64 = 0.01;
 
 #[derive(Default)]
 pub struct BillSummary {
-    pub total: Sum,
+    /// `None` if the cluster keeps no records.
+    pub records: Option<RecordedPeriod>,
+    pub record_problems: Problems,
+    /// Whether the folder of records, or some of what is in it, could not be read.
+    pub has_unread_records: bool,
     pub reconciliation: Option<Reconciliation>,
-    /// By user or account, the largest first.
-    pub idle_gpus: Vec<(String, PricedEnergy)>,
-    /// Set if [`BillTerms::has_details`](super::BillTerms::has_details) is.
-    pub details: Option<Details>,
+    /// Set if the terms ask for it.
+    pub overhead: Option<Overhead>,
     /// How many runs came more than once.
     pub repeats: u64,
-    pub impossible: Examples,
-    /// Their figure is from the records.
-    pub from_records: Examples,
-    /// Their figure is from their steps.
-    pub from_steps: Examples,
-    /// They still run, and have no records.
-    pub unfinished: Examples,
-    /// The input lacks the columns that are needed to find their records.
-    pub unmatched: Examples,
-    /// The records show that they were each charged all of a shared node.
-    pub overcharged: Examples,
-    /// sacct shows that they shared a node.
+    /// The jobs that shared a node, as sacct alone shows.
     pub sharing: Examples,
+    pub hidden: Option<Hidden>,
     /// The accounts that were asked for and have no job of their own.
     pub idle_accounts: Vec<String>,
-    pub record_problems: Vec<String>,
+    /// The nodes of billed runs that the file of embodied emissions lacks.
+    pub nodes_without_row: BTreeSet<String>,
+    /// The earliest end of any run in the input.
+    pub first_end: Option<Timestamp>,
 }
 
-/// What only a statement shows.
-pub struct Details {
-    pub days: BTreeMap<Date, PricedEnergy>,
-    /// Their labels are those of a bill by job.
-    pub largest_jobs: Largest,
+impl BillSummary {
+    /// Whether jobs or records are there, and could not be read.
+    pub fn lacks_input(&self) -> bool {
+        self.hidden.is_some() || self.has_unread_records
+    }
+
+    /// Whether a node has no records for some time.
+    pub fn has_gaps(&self) -> bool {
+        self.records.as_ref().is_some_and(|records| !records.gaps.is_empty())
+    }
 }
 
-/// A number of jobs, and the ids of the first few.
-#[derive(Default)]
-pub struct Examples {
-    pub count: u64,
-    pub ids: Vec<String>,
+/// How it is known that sacct hid jobs from this user.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Hidden {
+    /// `PrivateData` has `jobs`.
+    BySetting,
+    /// The records have jobs that sacct did not list.
+    ByRecords,
 }
 
-impl Examples {
-    const MOST: usize = 5;
-
-    pub(super) fn add(&mut self, id: impl Display) {
-        self.count += 1;
-        if self.ids.len() < Self::MOST {
-            self.ids.push(id.to_string());
+impl Bill<'_> {
+    pub(super) fn summarise(mut self) -> anyhow::Result<BillSummary> {
+        let (period, extent) = (self.pricing.calendar.period, self.extent.as_ref());
+        let span = period
+            .since
+            .or(extent.map(|extent| extent.start))
+            .zip(period.until.or(extent.map(|extent| extent.end)));
+        let recorded = self.records.as_mut().zip(span).map(|(records, (since, until))| {
+            records.period(&(since..until.max(since)), self.terms.has_overhead)
+        });
+        let measured = recorded.as_ref().filter(|recorded| recorded.sums.joules > 0.0);
+        let overhead = match self.terms.has_overhead.then(|| self.overhead(measured)).transpose() {
+            Err(error) if self.is_strict => return Err(error),
+            overhead => overhead.ok().flatten(),
+        };
+        let has_unlisted =
+            measured.is_some_and(|of| of.unlisted_joules > NOTABLE_UNLISTED * of.sums.job_joules);
+        let has_jobs = |name: &&String| {
+            self.terms.tree.is_some()
+                || self.billed_accounts.keys().any(|seen| seen.eq_ignore_ascii_case(name))
+        };
+        if measured.is_some_and(|of| of.sums.shared_joules == of.sums.joules) {
+            self.summary.sharing = Examples::default();
         }
+        let record_problems =
+            self.records.map(|records| records.problems.without_missing_days()).unwrap_or_default();
+        Ok(BillSummary {
+            has_unread_records: self.cluster.has_unread_records || record_problems.spoil_sums(),
+            reconciliation: measured.map(|of| {
+                Reconciliation::new(
+                    of.span.clone(),
+                    &of.sums,
+                    self.billed_joules,
+                    self.outside_joules,
+                    self.claimed_joules,
+                )
+            }),
+            overhead,
+            hidden: match self.cluster.visible {
+                Visible::Own => Some(Hidden::BySetting),
+                Visible::ProbablyAll if has_unlisted => Some(Hidden::ByRecords),
+                Visible::ProbablyAll | Visible::All => None,
+            },
+            idle_accounts: self.terms.accounts.iter().filter(|name| !has_jobs(name)).cloned().collect(),
+            record_problems,
+            records: recorded,
+            ..self.summary
+        })
+    }
+
+    /// Jobs that the input lacks bear their part too, so that a job's overhead does not depend on who asks.
+    fn overhead(&self, measured: Option<&RecordedPeriod>) -> anyhow::Result<Overhead> {
+        let RecordedPeriod { sums, span, unlisted_joules, .. } = measured
+            .context("--overhead needs the nodes' records, and they have no energy in this period")?;
+        if let Some(gap) =
+            self.terms.rates.gaps(span).filter(|_| self.is_strict && !sums.unallocated_charge.is_known())
+        {
+            bail!("the overhead: {gap}");
+        }
+        let all = self.all_joules + unlisted_joules;
+        let per_joule = if all > 0.0 { 1.0 / all } else { 0.0 };
+        Ok(Overhead {
+            joules: sums.unallocated_joules * per_joule,
+            charge: sums.unallocated_charge.scaled(per_joule),
+            unbilled_joules: sums.unallocated_joules * (1.0 - self.all_joules * per_joule),
+        })
     }
 }
 
@@ -83,13 +146,7 @@ pub struct Reconciliation {
 impl Reconciliation {
     /// `billed` is the bill's total, and `outside` is the part of it that was used before the period. `claimed` is
     /// what the records have for the billed jobs in the period.
-    pub(super) fn new(
-        span: Range<Timestamp>,
-        nodes: &NodeSums,
-        billed: u64,
-        outside: u64,
-        claimed: f64,
-    ) -> Self {
+    fn new(span: Range<Timestamp>, nodes: &NodeSums, billed: u64, outside: u64, claimed: f64) -> Self {
         let whole = |joules: f64| joules.round().min(1e18) as i64;
         let parts = [
             billed as f64,

@@ -28,6 +28,34 @@ pub fn decimal_mark(cell: &str) -> Option<char> {
     }
 }
 
+/// Learns a file's decimal mark from its numbers.
+#[derive(Default)]
+pub struct Marks {
+    has_point: bool,
+    has_comma: bool,
+    /// Whether any number has a comma, for whatever purpose.
+    has_any_comma: bool,
+}
+
+impl Marks {
+    pub fn learn(&mut self, cell: &str) {
+        let mark = decimal_mark(cell);
+        self.has_point |= mark == Some('.');
+        self.has_comma |= mark == Some(',');
+        self.has_any_comma |= cell.contains(',');
+    }
+
+    /// `None` if the numbers disagree. If they do not show it, it is a point only if that `is_likely`.
+    pub fn decimal_mark(&self, is_likely: bool) -> Option<char> {
+        match (self.has_point, self.has_comma) {
+            (true, false) => Some('.'),
+            (false, true) => Some(','),
+            (false, false) if is_likely && !self.has_any_comma => Some('.'),
+            _ => None,
+        }
+    }
+}
+
 /// `mark` is the file's decimal mark. It is used only if `cell` can be read in two ways, such as `1.080`.
 pub fn read(cell: &str, mark: Option<char>) -> Result<f64, BadNumber> {
     plain(cell, mark)?.parse().map_err(|_| BadNumber::Unreadable)

@@ -1,4 +1,4 @@
-//! Where a bill cuts time: at the ends of its period, and at local midnights.
+//! Where a bill cuts time: at the ends of its period, at local midnights, and where it is asked to.
 
 use std::ops::Range;
 
@@ -13,6 +13,8 @@ pub struct Calendar {
     pub zone: TimeZone,
     /// Whether the bill needs to know each day's energy.
     pub has_days: bool,
+    /// Further cuts, in order.
+    pub cuts: Vec<Timestamp>,
 }
 
 impl Calendar {
@@ -25,7 +27,13 @@ impl Calendar {
     pub fn next_cut(&self, time: Timestamp) -> Option<Timestamp> {
         let midnight =
             self.day(time).and_then(|day| self.zone.to_timestamp(day.tomorrow().ok()?.into()).ok());
-        [midnight, self.period.since, self.period.until].into_iter().flatten().filter(|&cut| cut > time).min()
+        let cuts = [midnight, self.period.since, self.period.until, self.further_cut(time)];
+        cuts.into_iter().flatten().filter(|&cut| cut > time).min()
+    }
+
+    /// The first of the further cuts after `time`.
+    pub fn further_cut(&self, time: Timestamp) -> Option<Timestamp> {
+        self.cuts.get(self.cuts.partition_point(|&cut| cut <= time)).copied()
     }
 
     /// `span` in parts that no cut divides, each with its fraction of the whole. An instant is one part.
@@ -40,9 +48,9 @@ impl Calendar {
         })
     }
 
-    /// The fraction of `span` that lies in the period.
-    pub fn fraction_in_period(&self, span: &Range<Timestamp>) -> f64 {
-        let BillingPeriod { since, until } = self.period;
-        span.fraction_within(&(since.unwrap_or(Timestamp::MIN)..until.unwrap_or(Timestamp::MAX)))
+    /// The part of `span` that lies in the period, and its fraction of the whole.
+    pub fn in_period(&self, span: &Range<Timestamp>) -> (Range<Timestamp>, f64) {
+        let period = self.period.since.unwrap_or(Timestamp::MIN)..self.period.until.unwrap_or(Timestamp::MAX);
+        (span.within(&period), span.fraction_within(&period))
     }
 }

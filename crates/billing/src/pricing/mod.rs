@@ -11,10 +11,9 @@ use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
 use smallvec::{SmallVec, smallvec};
 
-pub use self::amounts::{Breakdown, PricedEnergy, PricedFigures};
+pub use self::amounts::{Breakdown, Overhead, PricedEnergy, PricedFigures};
 pub(crate) use self::calendar::Calendar;
-use self::parts::Usage;
-pub(crate) use self::parts::{UsagePart, power};
+pub(crate) use self::parts::{Usage, UsagePart, UsageParts, power};
 use crate::rates::{Charge, Rates};
 use crate::time::{BillingPeriod, TimeRange};
 
@@ -35,16 +34,21 @@ pub(crate) struct PricedRun {
     pub portions: Portions,
     /// The part of the billed joules that was used outside the period.
     pub outside_joules: u64,
+    /// The first billed time for which a file of rates has no value, in words.
+    pub gap_in_rates: Option<String>,
 }
 
 /// Most runs have one or two, so they need no allocation.
 pub(crate) type Portions = SmallVec<[Portion; 2]>;
 
-/// What a run is billed for one day, or for the whole period if days do not matter.
-#[derive(Clone, Copy, Debug)]
+/// What a run is billed between two cuts of the calendar. Unless it is prorated, it has one portion.
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Portion {
+    pub start: Timestamp,
+    /// Set if days matter.
     pub day: Option<Date>,
     pub amounts: PricedEnergy,
+    pub embodied_kg: Option<f64>,
 }
 
 /// Energy that is still to be rounded and priced.
@@ -58,18 +62,18 @@ struct Piece {
 impl<'a> Pricing<'a> {
     /// For a receipt, which is priced like a bill that has no period.
     pub fn of_whole_runs(rates: &'a Rates) -> Self {
-        let calendar = Calendar { period: BillingPeriod::default(), zone: TimeZone::UTC, has_days: false };
+        let calendar = Calendar {
+            period: BillingPeriod::default(),
+            zone: TimeZone::UTC,
+            has_days: false,
+            cuts: Vec::new(),
+        };
         Self { calendar, rates, prorate: false }
     }
 
     /// Prices `joules` that were used during `run`: as its `recorded` parts show, and evenly where there are
-    /// none. It fails if a file of rates does not cover that time.
-    pub fn price(
-        &self,
-        joules: u64,
-        run: &Range<Timestamp>,
-        recorded: &[UsagePart],
-    ) -> anyhow::Result<PricedRun> {
+    /// none.
+    pub fn price(&self, joules: u64, run: &Range<Timestamp>, recorded: &[UsagePart]) -> PricedRun {
         let mut priced = PricedRun::default();
         let mut pieces = self.pieces(joules as f64, run, recorded);
         pieces.sort_by_key(|piece| piece.span.start);
@@ -86,14 +90,34 @@ impl<'a> Pricing<'a> {
                 }
                 priced.outside_joules += whole;
             }
-            let amounts = self.amounts(piece, whole)?;
-            let day = last_day.unwrap_or_else(|| self.calendar.day(piece.span.start));
-            match priced.portions.last_mut().filter(|last| last.day == day) {
+            let (start, amounts) = (piece.span.start, self.amounts(piece, whole));
+            if !amounts.charge.is_known() && priced.gap_in_rates.is_none() {
+                priced.gap_in_rates = self.rates.gaps(&piece.span);
+            }
+            let day = last_day.unwrap_or_else(|| self.calendar.day(start));
+            let cut = |time| self.calendar.further_cut(time).filter(|_| self.prorate);
+            match priced.portions.last_mut().filter(|last| last.day == day && cut(last.start) == cut(start)) {
                 Some(last) => last.amounts += amounts,
-                None => priced.portions.push(Portion { day, amounts }),
+                None => priced.portions.push(Portion { start, day, amounts, embodied_kg: None }),
             }
         }
-        Ok(priced)
+        priced
+    }
+
+    /// Adds `kg` of embodied emissions, which were borne evenly over `span`, to the `portions` of their prorated run.
+    pub fn add_embodied(&self, kg: f64, span: Range<Timestamp>, portions: &mut Portions) {
+        let mut add = |start, day, kg| {
+            let place = portions.partition_point(|portion| portion.day < day);
+            if portions.get(place).is_none_or(|portion| portion.day != day) {
+                portions.insert(place, Portion { start, day, ..Portion::default() });
+            }
+            *portions[place].embodied_kg.get_or_insert(0.0) += kg;
+        };
+        for (part, fraction) in
+            self.calendar.parts(span).filter(|(part, _)| self.calendar.period.contains(part.start))
+        {
+            add(part.start, self.calendar.day(part.start), kg * fraction);
+        }
     }
 
     fn pieces(&self, joules: f64, run: &Range<Timestamp>, recorded: &[UsagePart]) -> SmallVec<[Piece; 2]> {
@@ -126,7 +150,7 @@ impl<'a> Pricing<'a> {
                 let joules = of_gap * fraction;
                 Piece {
                     span,
-                    usage: Usage { joules, unpriced_joules: joules, ..Usage::default() },
+                    usage: Usage { joules, unpriced_joules: [joules; 2], ..Usage::default() },
                     is_recorded: false,
                 }
             }));
@@ -134,22 +158,18 @@ impl<'a> Pricing<'a> {
         pieces
     }
 
-    fn amounts(
-        &self,
-        Piece { span, usage, is_recorded }: &Piece,
-        whole: u64,
-    ) -> anyhow::Result<PricedEnergy> {
+    fn amounts(&self, Piece { span, usage, is_recorded }: &Piece, whole: u64) -> PricedEnergy {
         let mut charge = Charge::default();
         if self.rates.vary() && usage.joules > 0.0 {
             charge = usage.charge;
-            if usage.unpriced_joules > 0.0 {
-                charge += self.rates.charge(usage.unpriced_joules, span)?;
+            if usage.unpriced_joules != [0.0; 2] {
+                let per_joule = self.rates.charge(1.0, span);
+                let [for_carbon, for_price] = usage.unpriced_joules.map(|joules| per_joule.scaled(joules));
+                charge += Charge { co2e_kg: for_carbon.co2e_kg, cost: for_price.cost };
             }
             charge = charge.scaled(whole as f64 / usage.joules);
         }
-        let breakdown =
-            Breakdown { estimated_joules: usage.estimated_joules, idle_gpu_joules: usage.idle_gpu_joules };
-        Ok(PricedEnergy { joules: whole, charge, breakdown: is_recorded.then_some(breakdown) })
+        PricedEnergy { joules: whole, charge, breakdown: is_recorded.then_some(usage.breakdown) }
     }
 }
 
@@ -184,15 +204,9 @@ mod tests {
         recorded: &[UsagePart],
     ) -> Vec<u64> {
         let zone = TimeZone::posix("CET-1CEST,M3.5.0,M10.5.0/3").unwrap();
-        let calendar = Calendar { period, zone, has_days: true };
+        let calendar = Calendar { period, zone, has_days: true, cuts: Vec::new() };
         let pricing = Pricing { calendar, rates: &Rates::default(), prorate: true };
-        pricing
-            .price(joules, run, recorded)
-            .unwrap()
-            .portions
-            .iter()
-            .map(|portion| portion.amounts.joules)
-            .collect()
+        pricing.price(joules, run, recorded).portions.iter().map(|portion| portion.amounts.joules).collect()
     }
 
     #[test]

@@ -5,6 +5,7 @@ use jiff::tz::TimeZone;
 
 use super::Kind;
 use super::sheet::{Sheet, is_time};
+use super::units::{factor, words};
 use crate::input::numbers;
 use crate::input::written::{TimeReader, time_of_day};
 
@@ -24,6 +25,7 @@ const WORDS_FOR_END: [&str; 6] = ["end", "to", "until", "bis", "ende", "fin"];
 pub enum Publisher {
     EntsoE,
     Neso,
+    Octopus,
     Rte,
     Smard,
     Other,
@@ -94,10 +96,13 @@ impl Columns {
 impl Publisher {
     fn of(titles: &[String], time_title: &str) -> Self {
         let any = |part: &str| titles.iter().any(|title| title.contains(part));
+        let has = |whole: &str| titles.iter().any(|title| title == whole);
         if time_title.starts_with("mtu") {
             Self::EntsoE
-        } else if time_title == "datetime" && titles.iter().any(|title| title == "carbon_intensity") {
+        } else if time_title == "datetime" && (has("carbon_intensity") || has("actual") && has("index")) {
             Self::Neso
+        } else if any("agile import") {
+            Self::Octopus
         } else if any("taux de co2") {
             Self::Rte
         } else if time_title == "datum von" || any("auflösungen") || any("resolutions") {
@@ -124,7 +129,7 @@ fn zone(publisher: Publisher, title: &str) -> anyhow::Result<Option<TimeZone>> {
     let rules = named.map(|(_, rules)| *rules).or(match publisher {
         Publisher::Neso => Some("UTC0"),
         Publisher::Rte | Publisher::Smard => Some(CENTRAL_EUROPE),
-        Publisher::EntsoE | Publisher::Other => None,
+        Publisher::EntsoE | Publisher::Octopus | Publisher::Other => None,
     });
     Ok(rules.map(TimeZone::posix).transpose()?)
 }
@@ -182,7 +187,10 @@ fn likely_columns(sheet: &Sheet, titles: &[String], all: &[usize], kind: Kind) -
             title.replace([' ', '-', '_'], "").contains("lifecycle") || words(title).any(|word| word == "lca")
         }
     };
-    first_matches(&fitting, &[&is_usual, &|_| true])
+    // Beside a forecast, or beside the price for what is fed into the grid.
+    let billed = if kind == Kind::Price { &["actual", "import"][..] } else { &["actual"] };
+    let is_billed = |column: usize| words(&titles[column]).any(|word| billed.contains(&word));
+    first_matches(&first_matches(&fitting, &[&is_billed, &|_| true]), &[&is_usual, &|_| true])
 }
 
 /// The `columns` that pass the first of `tests` that any of them passes.
@@ -201,27 +209,7 @@ fn kind_of(title: &str) -> Option<Kind> {
     }
 }
 
-fn factor(kind: Kind, title: &str) -> f64 {
-    let per_kwh = if title.contains("mwh") { 1e-3 } else { 1.0 };
-    if kind == Kind::Price {
-        return per_kwh;
-    }
-    let title = title.replace("co2", " ");
-    let grams = words(&title).find_map(|word| match word {
-        "g" => Some(1.0),
-        "kg" => Some(1e3),
-        "t" | "tonnes" => Some(1e6),
-        "lb" | "lbs" => Some(453.592_37),
-        _ => None,
-    });
-    grams.map_or(1.0, |grams| grams * per_kwh)
-}
-
 /// A title in lower case, without its subscript.
 fn plain(title: &str) -> String {
     title.trim().to_lowercase().replace('₂', "2")
-}
-
-fn words(title: &str) -> impl Iterator<Item = &str> {
-    title.split(|c: char| !c.is_alphabetic())
 }

@@ -1,19 +1,20 @@
 //! Turns the rows of a rate file into intervals of time.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use jiff::civil::{DateTime, Time};
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp, ToSpan};
-use sjoule_node::text::{counted, shortened};
+use sjoule_node::text::shortened;
 
 use super::Kind;
 use super::columns::{Columns, Publisher};
 use super::series::Interval;
-use super::sheet::{Row, Sheet, is_time, start_and_end};
+use super::sheet::{Sheet, is_time, start_and_end};
 use crate::input::numbers;
+use crate::input::rows::Row;
 use crate::input::written::{TimeReader, WrittenTime, shown};
 
 /// What a rate file holds.
@@ -67,19 +68,14 @@ fn parse_rows(sheet: &Sheet, columns: &Columns, kind: Kind) -> anyhow::Result<Ve
         (start.starts_with(|c: char| c.is_ascii_digit()) || is_time(start)) && ["", "1"].contains(&number)
     };
     // A first pass learns how the file writes dates and numbers.
-    let mut times = TimeReader { day_first: (columns.publisher == Publisher::EntsoE).then_some(true) };
-    let mut marks = HashSet::new();
+    let has_day_first = matches!(columns.publisher, Publisher::EntsoE | Publisher::Octopus);
+    let mut times = TimeReader { day_first: has_day_first.then_some(true) };
+    let mut marks = numbers::Marks::default();
     for row in sheet.rows().filter(is_data) {
         let _ = times.read(start_and_end(row.cell(columns.start)).0);
-        marks.extend(numbers::decimal_mark(row.cell(columns.value)));
+        marks.learn(row.cell(columns.value));
     }
-    let mark = match Vec::from_iter(marks)[..] {
-        [mark] => Some(mark),
-        [] if sheet.delimiter == b',' && !sheet.rows().any(|row| row.cell(columns.value).contains(',')) => {
-            Some('.')
-        }
-        _ => None,
-    };
+    let mark = marks.decimal_mark(sheet.delimiter == b',');
     let read = |row: Row| {
         parse_row(&row, sheet, columns, kind, &mut times, mark).with_context(|| format!("line {}", row.line))
     };
@@ -94,15 +90,11 @@ fn parse_row(
     times: &mut TimeReader,
     mark: Option<char>,
 ) -> anyhow::Result<ParsedRow> {
-    let width = |row: &Row| row.filled().last().map_or(0, |(column, _)| column + 1);
-    ensure!(
-        width(row) <= sheet.header.cells.len(),
-        "{} where the header has {}; a number with a decimal comma needs quotation marks",
-        counted(width(row), "field"),
-        sheet.header.cells.len()
-    );
+    row.check_width(sheet.header.cells.len())?;
     let mut time = |text: &str| {
-        times.read(text).map_err(|why| anyhow!("the time is \"{}\"; {why}", shortened(text, 40)))
+        // The exchanges call the hour that comes twice 2A and 2B. The order of the rows tells the same.
+        let plain = text.replace("2A:", "2:").replace("2B:", "2:");
+        times.read(&plain).map_err(|why| anyhow!("the time is \"{}\"; {why}", shortened(text, 40)))
     };
     let (start, end) = start_and_end(row.cell(columns.start));
     let start = match columns.clock {
@@ -137,7 +129,7 @@ fn in_order(
             // The known publishers keep rows for the hour that clocks skip. In any other file, such a row
             // means that the zone is wrong.
             ensure!(
-                publisher != Publisher::Other || row.value.is_none(),
+                !matches!(publisher, Publisher::Octopus | Publisher::Other) || row.value.is_none(),
                 "line {}: the clocks skipped {}, so the file is not in this time zone; give its times a zone, \
                  or put (UTC) in their title",
                 row.line,
@@ -179,10 +171,15 @@ fn intervals(rows: &[TimedRow], zone: &TimeZone) -> anyhow::Result<Vec<Interval>
         let next = rows.get(index + 1);
         let end = match (row.end, length) {
             (Some(end), _) => {
+                let is_at_clock_change = *is_repeated || clocks_change_soon(*start, zone);
                 let end = end.instants(zone).into_iter().find(|end| end.as_second() > start.as_second());
-                let end =
-                    end.with_context(|| format!("line {}: the row does not end after its start", row.line))?;
-                if let Some(next) = next.filter(|next| next.start < end && !is_repeated) {
+                // Publishers often get the end wrong there. SMARD's is a day early each spring.
+                let usual =
+                    length.filter(|_| is_at_clock_change).map(|length| length.after(*start, row.start, zone));
+                let end = end
+                    .or(usual)
+                    .with_context(|| format!("line {}: the row does not end after its start", row.line))?;
+                if let Some(next) = next.filter(|next| next.start < end && !is_at_clock_change) {
                     bail!("lines {} and {} overlap; keep rows of one resolution", row.line, next.row.line);
                 }
                 end
@@ -196,6 +193,11 @@ fn intervals(rows: &[TimedRow], zone: &TimeZone) -> anyhow::Result<Vec<Interval>
         intervals.push(Interval { span: *start..next.map_or(end, |next| end.min(next.start)), value });
     }
     Ok(intervals)
+}
+
+/// Whether the clocks change within an hour of `start`.
+fn clocks_change_soon(start: Timestamp, zone: &TimeZone) -> bool {
+    zone.to_offset(start) != zone.to_offset(start + SignedDuration::from_hours(1))
 }
 
 /// How long a row lasts. Days and months are the calendar's, so their length varies.

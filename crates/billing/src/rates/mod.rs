@@ -4,6 +4,7 @@ mod columns;
 pub mod file;
 mod series;
 mod sheet;
+mod units;
 
 use std::fmt;
 use std::fs::File;
@@ -11,10 +12,10 @@ use std::io::Read;
 use std::ops::{AddAssign, Range};
 use std::path::Path;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, ensure};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 pub use self::series::Series;
 use crate::input::numbers;
@@ -31,6 +32,14 @@ pub enum Kind {
 }
 
 impl Kind {
+    fn unit(self, currency: Option<&str>) -> String {
+        match (self, currency) {
+            (Self::Price, None) => "per kWh".into(),
+            (Self::Price, Some(currency)) => format!("{currency} per kWh"),
+            (Self::CarbonIntensity, _) => "g CO2e per kWh".into(),
+        }
+    }
+
     fn check(self, value: f64) -> Result<f64, String> {
         let least = if self == Self::Price { -1e9 } else { 0.0 };
         if (least..=1e9).contains(&value) {
@@ -132,6 +141,30 @@ impl Rate {
         Some(format!("{file} has no {kind} from {from} to {to}; its values run from {first} to {last}"))
     }
 
+    /// A warning, if the rate seems to be in another unit.
+    fn doubt(&self, kind: Kind, currency: Option<&str>) -> Option<String> {
+        let (value, title) = match self {
+            Self::Flat(value) => (*value, ""),
+            Self::Varying { series, column, .. } => (series.typical(), column.as_str()),
+        };
+        let likely = units::likely_unit(kind, value, &format!("{} {title}", currency.unwrap_or_default()))?;
+        let (value, unit) = ((value * 1e6).round() / 1e6, kind.unit(currency));
+        let (what, remedy) = match self {
+            Self::Flat(_) => (format!("the {kind} is {value} {unit}"), "convert it"),
+            Self::Varying { file, .. } => {
+                let file = Path::new(file).file_name().unwrap_or_default().to_string_lossy();
+                let remedy = match kind {
+                    Kind::Price => "name its unit in the column's title, as in EUR/MWh or p/kWh",
+                    Kind::CarbonIntensity => "name its unit in the column's title, as in kg/kWh or kg/MWh",
+                };
+                (format!("the {kind} in {file} is typically {value} {unit}"), remedy)
+            }
+        };
+        let or_currency =
+            if kind == Kind::Price && currency.is_none() { ", or name the currency" } else { "" };
+        Some(format!("{what}, which is unusual; if it is {likely}, {remedy}{or_currency}"))
+    }
+
     fn described(&self, unit: &str) -> String {
         match self {
             Self::Flat(value) => format!("{value} {unit}"),
@@ -146,6 +179,8 @@ pub struct Rates {
     pub price: Option<Rate>,
     pub carbon_intensity: Option<Rate>,
     pub pue: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub currency: Option<String>,
 }
 
 impl Rates {
@@ -159,46 +194,72 @@ impl Rates {
         joules / JOULES_PER_KWH * self.pue.unwrap_or(1.0)
     }
 
-    /// The charge for `joules` that were used evenly over `span`. Time that a file does not cover is an error.
-    pub fn charge(&self, joules: f64, span: &Range<Timestamp>) -> anyhow::Result<Charge> {
-        self.charge_if_covered(joules, span).ok_or_else(|| {
-            let rates = [(&self.price, Kind::Price), (&self.carbon_intensity, Kind::CarbonIntensity)];
-            let gaps = rates.into_iter().filter_map(|(rate, kind)| rate.as_ref()?.uncovered(kind, span));
-            anyhow!(gaps.collect::<Vec<_>>().join("; "))
-        })
+    /// Each rate that is set.
+    fn each(&self) -> impl Iterator<Item = (Kind, &Rate)> {
+        let rates = [(Kind::Price, &self.price), (Kind::CarbonIntensity, &self.carbon_intensity)];
+        rates.into_iter().filter_map(|(kind, rate)| Some((kind, rate.as_ref()?)))
     }
 
-    /// The same as [`Self::charge`], but it is quicker to fail because it makes no message.
-    pub fn charge_if_covered(&self, joules: f64, span: &Range<Timestamp>) -> Option<Charge> {
+    /// The charge for `joules` that were used evenly over `span`. An amount is unknown if its file lacks some of
+    /// that time.
+    pub fn charge(&self, joules: f64, span: &Range<Timestamp>) -> Charge {
         let kwh = self.facility_kwh(joules);
-        let amount =
-            |rate: &Option<Rate>| rate.as_ref().map_or(Some(0.0), |rate| Some(kwh * rate.mean(span).ok()?));
-        Some(Charge { cost: amount(&self.price)?, co2e_kg: amount(&self.carbon_intensity)? / 1000.0 })
+        let amount = |rate: &Option<Rate>| match rate {
+            Some(rate @ Rate::Varying { .. }) if joules > 0.0 => kwh * rate.mean(span).unwrap_or(f64::NAN),
+            _ => 0.0,
+        };
+        Charge { cost: amount(&self.price), co2e_kg: amount(&self.carbon_intensity) / 1000.0 }
     }
 
-    /// The CO2e and the cost of `joules`, if their rates are set. `summed` is the sum of the charges of its parts.
+    /// Whether each rate has one value for all of `span`.
+    pub fn are_steady(&self, span: &Range<Timestamp>) -> bool {
+        self.each().all(|(_, rate)| !matches!(rate, Rate::Varying { series, .. } if !series.is_steady(span)))
+    }
+
+    /// Says which time in `span` the files lack. `None` if they have all of it.
+    pub fn gaps(&self, span: &Range<Timestamp>) -> Option<String> {
+        let gaps = self.each().filter_map(|(kind, rate)| rate.uncovered(kind, span));
+        gaps.reduce(|one, other| format!("{one}; {other}"))
+    }
+
+    /// The CO2e and the cost of `joules`, if they are known. `summed` is the sum of the charges of its parts.
     /// A flat rate is applied to the whole, so that no rounding errors add up.
     pub fn settle(&self, joules: f64, summed: Charge) -> [Option<f64>; 2] {
         let amount = |rate: &Option<Rate>, summed: f64, unit: f64| match rate.as_ref()? {
             Rate::Flat(rate) => Some(self.facility_kwh(joules) * (rate / unit)),
-            Rate::Varying { .. } => Some(summed),
+            Rate::Varying { .. } => Some(summed).filter(|summed| !summed.is_nan()),
         };
         [amount(&self.carbon_intensity, summed.co2e_kg, 1000.0), amount(&self.price, summed.cost, 1.0)]
     }
 
+    /// Says of each file whose values end before `time` when they do.
+    pub fn ended_before(&self, time: Timestamp) -> Vec<String> {
+        let ended = self.each().filter_map(|(kind, rate)| {
+            let Rate::Varying { file, series, .. } = rate else { return None };
+            let end = Some(series.extent().end).filter(|&end| end < time)?;
+            Some(format!("{file} has no {kind} after {}", shown(end, &TimeZone::system())))
+        });
+        ended.collect()
+    }
+
+    /// A warning for each rate that seems to be in another unit.
+    pub fn doubts(&self) -> Vec<String> {
+        self.each().filter_map(|(kind, rate)| rate.doubt(kind, self.currency.as_deref())).collect()
+    }
+
     /// The name and the value of each rate that is set, in words.
     pub fn described(&self) -> Vec<(&'static str, String)> {
-        let rates = [
-            ("Price", self.price.as_ref().map(|rate| rate.described("per kWh"))),
-            ("Carbon intensity", self.carbon_intensity.as_ref().map(|rate| rate.described("g CO2e per kWh"))),
-            ("PUE", self.pue.map(|pue| pue.to_string())),
-        ];
-        rates.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
+        let rates = self.each().map(|(kind, rate)| {
+            let name = if kind == Kind::Price { "Price" } else { "Carbon intensity" };
+            (name, rate.described(&kind.unit(self.currency.as_deref())))
+        });
+        rates.chain(self.pue.map(|pue| ("PUE", pue.to_string()))).collect()
     }
 }
 
-/// What some energy emitted and cost. An amount is 0 if its rate is not set.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+/// What some energy emitted and cost, at the rates that vary over time. An amount is 0 if its rate does not. It is
+/// NaN if it is unknown, so that every sum that includes it is unknown too.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Charge {
     pub co2e_kg: f64,
     pub cost: f64,
@@ -206,7 +267,15 @@ pub struct Charge {
 
 impl Charge {
     pub fn scaled(self, factor: f64) -> Self {
-        Self { co2e_kg: self.co2e_kg * factor, cost: self.cost * factor }
+        if factor == 0.0 {
+            Self::default()
+        } else {
+            Self { co2e_kg: self.co2e_kg * factor, cost: self.cost * factor }
+        }
+    }
+
+    pub fn is_known(self) -> bool {
+        !(self.co2e_kg + self.cost).is_nan()
     }
 }
 

@@ -74,6 +74,12 @@ impl Series {
         Ok(area / (end - start) as f64)
     }
 
+    /// Whether `span` lies within one interval.
+    pub fn is_steady(&self, span: &Range<Timestamp>) -> bool {
+        let first = self.started_by(span.start.as_second()).checked_sub(1);
+        first.is_some_and(|first| span.end.as_second() <= self.entries[first].end)
+    }
+
     /// How many intervals start at `time` or before. Most files have even steps, which need no binary search.
     fn started_by(&self, time: i64) -> usize {
         if let [first, second, ..] = self.starts[..] {
@@ -83,6 +89,14 @@ impl Series {
             }
         }
         self.starts.partition_point(|&start| start <= time)
+    }
+
+    /// The median size of the values that are not 0, or 0 if all are.
+    pub fn typical(&self) -> f64 {
+        let mut sizes =
+            Vec::from_iter(self.entries.iter().map(|entry| entry.value.abs()).filter(|&size| size > 0.0));
+        sizes.sort_by(f64::total_cmp);
+        sizes.get(sizes.len() / 2).copied().unwrap_or(0.0)
     }
 
     /// From the start of the first interval to the end of the last.

@@ -1,12 +1,11 @@
 //! Finds the table in a rate file: its delimiter and its header.
 
 use anyhow::anyhow;
-use csv::StringRecord;
 use sjoule_node::text::shortened;
 
-use crate::input::lines::Lines;
+use crate::input::rows::{Row, rows, text_of, unquoted};
 use crate::input::written::{BadTime, TimeReader};
-use crate::input::{DELIMITERS, MOST_ROWS_ABOVE, decode, numbers, trimmed};
+use crate::input::{DELIMITERS, MOST_ROWS_ABOVE, numbers};
 
 pub struct Sheet {
     text: String,
@@ -15,35 +14,10 @@ pub struct Sheet {
     pub first_row: Row,
 }
 
-#[derive(Clone)]
-pub struct Row {
-    /// From 1.
-    pub line: u64,
-    pub cells: StringRecord,
-}
-
-impl Row {
-    /// Empty if the row is too short.
-    pub fn cell(&self, column: usize) -> &str {
-        self.cells.get(column).map_or("", trimmed)
-    }
-
-    pub fn filled(&self) -> impl Iterator<Item = (usize, &str)> {
-        (0..self.cells.len()).map(|column| (column, self.cell(column))).filter(|(_, cell)| !cell.is_empty())
-    }
-}
-
 impl Sheet {
     pub fn read(bytes: &[u8]) -> anyhow::Result<Self> {
-        let (mut lines, _) = Lines::of(bytes, "a file of rates")?;
-        let mut all = Vec::new();
-        lines.replace(&mut all)?;
-        while lines.extend(&mut all)? {}
-        let text = decode(&all).replace('\r', "\n");
-        let sheet = Self::find(text).or_else(|text| {
-            // A spreadsheet that expects semicolons keeps each line of a comma file as one quoted cell.
-            Self::find(rows(&text, b';').map(|row| format!("{}\n", row.cell(0))).collect())
-        });
+        let sheet =
+            Self::find(text_of(bytes, "a file of rates")?).or_else(|text| Self::find(unquoted(&text)));
         sheet.map_err(|text| why_no_table(&text))
     }
 
@@ -68,19 +42,6 @@ impl Sheet {
     pub fn rows(&self) -> impl Iterator<Item = Row> {
         rows(&self.text, self.delimiter).skip_while(|row| row.line < self.first_row.line)
     }
-}
-
-/// The rows that are not empty. `text` ends with a line break.
-fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = Row> {
-    let mut builder = csv::ReaderBuilder::new();
-    let mut reader =
-        builder.delimiter(delimiter).has_headers(false).flexible(true).from_reader(text.as_bytes());
-    let all = std::iter::from_fn(move || {
-        let mut cells = StringRecord::new();
-        // Rows of any length, from text in memory, cannot fail to be read.
-        reader.read_record(&mut cells).ok()?.then(|| Row { line: reader.position().line() - 1, cells })
-    });
-    all.filter(|row| row.filled().next().is_some())
 }
 
 /// The start and the end of a cell such as `27.10.2024 02:00 - 27.10.2024 03:00`.

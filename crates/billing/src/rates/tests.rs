@@ -155,6 +155,86 @@ fn an_intensity_is_turned_into_grams_for_a_kwh() {
 }
 
 #[test]
+fn a_price_in_hundredths_or_for_a_mwh_is_turned_into_one_for_a_kwh() {
+    for (title, value) in [
+        ("Import price (p/kWh)", "20"),
+        ("price_p_per_kwh", "20"),
+        ("Preis in ct/kWh", "20"),
+        ("prix (c€/kWh)", "20"),
+        ("Pris öre/kWh", "20"),
+        ("price ¢", "20"),
+        ("price (p)", "20"),
+        ("price [cents per MWh]", "20000"),
+        ("$/MWh", "200"),
+        ("Region C price", "0.2"),
+        ("recent price", "0.2"),
+        ("Price CT ($/kWh)", "0.2"),
+        ("Prezzo ore piene (EUR/kWh)", "0.2"),
+    ] {
+        let read = prices(format!("time,{title}\n2025-06-01T00:00Z,{value}\n2025-06-01T01:00Z,0\n"));
+        assert_eq!(read[0], "06-01 00:00+60=0.2", "{title}");
+    }
+}
+
+#[test]
+fn the_actual_value_and_the_price_of_imports_are_chosen() {
+    let imports =
+        "time,Intensity (Life cycle),Intensity of import\n2025-06-01T00:00Z,300,40\n2025-06-01T01:00Z,0,0\n";
+    assert_eq!(intensities(imports)[0], "06-01 00:00+60=300");
+    let octopus = "Period from,Period to,Agile Import price (p/kWh),Agile Export price (p/kWh)\n\
+        01/06/2025 00:00,01/06/2025 00:30,20,9\n";
+    assert_eq!(prices(octopus), ["06-01 04:00+30=0.2"]);
+    for titles in [
+        "datetime,forecast,actual,index",
+        "Datetime (UTC),Forecast Carbon Intensity (gCO2/kWh),Actual Carbon Intensity (gCO2/kWh),Index",
+    ] {
+        let file = format!("{titles}\n2025-06-01T00:00:00,90,98,low\n2025-06-01T00:30:00,91,95,low\n");
+        assert_eq!(intensities(file), ["06-01 00:00+30=98", "06-01 00:30+30=95"], "{titles}");
+    }
+}
+
+#[test]
+fn what_markets_write_when_the_clocks_change_is_read() {
+    let read = |rows: &str| prices(format!("Datum von;Datum bis;Preis\n{rows}"));
+    for end in ["30.03.2024 02:00", "31.03.2024 02:00", "31.03.2024 03:00", "31.03.2024 04:00"] {
+        let spring = format!(
+            "31.03.2024 00:00;31.03.2024 01:00;1\n31.03.2024 01:00;{end};2\n31.03.2024 03:00;31.03.2024 04:00;3\n"
+        );
+        assert_eq!(read(&spring), ["03-30 23:00+60=1", "03-31 00:00+60=2", "03-31 01:00+60=3"], "{end}");
+    }
+    let autumn = "27.10.2024 01:00;27.10.2024 2A:00;1\n27.10.2024 2A:00;27.10.2024 2B:00;2\n\
+        27.10.2024 2B:00;27.10.2024 03:00;3\n";
+    assert_eq!(read(autumn), ["10-26 23:00+60=1", "10-27 00:00+60=2", "10-27 01:00+60=3"]);
+}
+
+#[test]
+fn an_unusual_rate_gets_a_warning_that_names_its_likely_unit() {
+    let doubts = |price: f64, intensity: f64, currency: Option<&str>| {
+        let [price, carbon_intensity] = [price, intensity].map(|rate| Some(Rate::Flat(rate)));
+        Rates { price, carbon_intensity, pue: None, currency: currency.map(String::from) }.doubts().join("\n")
+    };
+    for (price, intensity, currency) in [
+        (0.28, 380.0, None),
+        (0.0, 0.0, None),
+        (-0.02, 9.0, None),
+        (28.0, 450.0, Some("JPY")),
+        (2.5, 20.0, Some("kr")),
+    ] {
+        assert_eq!(doubts(price, intensity, currency), "");
+    }
+    for (price, intensity, currency, unit) in [
+        (28.0, 380.0, Some("EUR"), "in cents or pence"),
+        (280.0, 380.0, None, "for a MWh"),
+        (1500.0, 380.0, Some("DKK"), "for a MWh"),
+        (0.000_28, 380.0, None, "for a Wh"),
+        (0.28, 0.38, None, "in kg"),
+        (0.28, 380_000.0, None, "for a MWh"),
+    ] {
+        assert!(doubts(price, intensity, currency).contains(unit), "{price}, {intensity}");
+    }
+}
+
+#[test]
 fn what_cannot_be_read_for_sure_is_refused_with_its_line_and_cause() {
     for (file, cause) in [
         (&*PLAIN.replace("1.5", "1,5"), "line 4: 3 fields where the header has 2"),

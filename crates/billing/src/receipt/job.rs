@@ -1,5 +1,6 @@
 //! Finds the runs of the job that a receipt is for.
 
+use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::collections::HashSet;
 use std::env;
@@ -10,7 +11,7 @@ use anyhow::{anyhow, bail};
 use jiff::Timestamp;
 use sjoule_node::records::from_unix_millis;
 
-use crate::slurm::sacct::{self, Run};
+use crate::slurm::sacct::{self, Resizes, Run};
 use crate::time::TimeRange;
 
 /// A job that has ended can be requeued for this long, by the default of `MinJobAge`.
@@ -83,9 +84,9 @@ impl Job {
         own: Option<Run>,
         now: Timestamp,
     ) -> anyhow::Result<Self> {
-        let mut known = Vec::new();
+        let (mut known, mut resizes) = (Vec::new(), Resizes::default());
         let asked = sacct::of_job(id, &mut |run| {
-            known.push(run.clone());
+            known.extend(resizes.join(run).map(Cow::into_owned));
             Ok(())
         });
         if own.is_none() {

@@ -5,8 +5,6 @@ mod sources;
 mod sum;
 
 use std::collections::BTreeSet;
-use std::ops::Range;
-use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::Serialize;
@@ -16,8 +14,8 @@ use sjoule_node::records::{Components, unix_seconds};
 pub(crate) use self::job::Job;
 pub use self::job::own_id;
 pub use self::sources::Sources;
+use crate::records::{PowerPoint, mean_watts};
 use crate::run_energy::FigureSource;
-use crate::time::TimeRange;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Receipt {
@@ -52,7 +50,7 @@ pub struct Receipt {
     pub components: Components,
     pub nodes: Vec<NodeUse>,
     pub gpus: Vec<GpuUse>,
-    pub timeline: Vec<TimelinePoint>,
+    pub timeline: Vec<PowerPoint>,
     /// The caller puts the `caveats` into words here.
     pub notes: Vec<String>,
     #[serde(skip)]
@@ -73,8 +71,8 @@ pub struct Caveats {
     pub excess_joules: u64,
     /// How many runs are left out because Slurm's figure is impossible.
     pub impossible_runs: usize,
-    /// Why there is no cost or CO2e: a file of rates does not cover the job.
-    pub pricing_error: Option<anyhow::Error>,
+    /// Why there is no cost, or no CO2e: its file of rates does not cover the job.
+    pub gap_in_rates: Option<String>,
     pub sstat_error: Option<anyhow::Error>,
     pub record_problems: Vec<String>,
 }
@@ -103,14 +101,6 @@ pub struct GpuUse {
     pub seconds: f64,
 }
 
-#[derive(Debug, Serialize)]
-pub struct TimelinePoint {
-    #[serde(with = "unix_seconds")]
-    pub time: Timestamp,
-    pub seconds: f64,
-    pub watts: f64,
-}
-
 impl GpuUse {
     pub fn idle_part(&self) -> f64 {
         if self.seconds > 0.0 { (self.idle_seconds / self.seconds).min(1.0) } else { 0.0 }
@@ -133,17 +123,6 @@ impl Receipt {
 
     /// The mean watts in each of `count` equal parts of the job's time. `None` where they are unknown.
     pub fn columns(&self, count: usize) -> Vec<Option<f64>> {
-        let edge =
-            |index: usize| self.start + (self.start..self.end).length().mul_f64(index as f64 / count as f64);
-        let mean = |column: Range<Timestamp>| {
-            let (mut joules, mut seconds) = (0.0, 0.0);
-            for point in &self.timeline {
-                let span = point.time..point.time + Duration::from_secs_f64(point.seconds);
-                let shared = span.within(&column).length().as_secs_f64();
-                (joules, seconds) = (joules + point.watts * shared, seconds + shared);
-            }
-            (seconds > 0.0).then(|| joules / seconds)
-        };
-        (0..count).map(|index| mean(edge(index)..edge(index + 1))).collect()
+        mean_watts(&self.timeline, &(self.start..self.end), count)
     }
 }

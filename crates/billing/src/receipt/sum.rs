@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::job::time_of;
-use super::{GpuUse, NodeUse, Receipt, TimelinePoint};
+use super::{GpuUse, NodeUse, Receipt};
 use crate::pricing::{PricedEnergy, Pricing};
 use crate::rates::JOULES_PER_KWH;
-use crate::records::{JobTotals, RecordedRun, TimeSet};
+use crate::records::{JobTotals, PowerPoint, RecordedRun, TimeSet};
 use crate::run_energy::{DEFAULT_MAX_WATTS, NoEnergy, run_energy, usual_difference};
 use crate::slurm::sacct::Run;
 use crate::time::TimeRange;
@@ -106,10 +106,9 @@ impl RunSum {
         receipt.complete &= energy.is_complete;
         receipt.slurm_joules =
             receipt.slurm_joules.into_iter().chain(energy.slurm_joules).reduce(u64::saturating_add);
-        match pricing.price(energy.joules, &time_of(run), &recorded.parts()) {
-            Ok(priced) => self.amounts += priced.portions.iter().map(|portion| portion.amounts).sum(),
-            Err(error) => _ = receipt.caveats.pricing_error.get_or_insert(error),
-        }
+        let priced = pricing.price(energy.joules, &time_of(run), &recorded.parts());
+        self.amounts += priced.portions.iter().map(|portion| portion.amounts).sum();
+        receipt.caveats.gap_in_rates = receipt.caveats.gap_in_rates.take().or(priced.gap_in_rates);
 
         // The nodes and components are scaled to the run's figure, unless the records lack a part of it.
         let in_records = recorded.joules();
@@ -155,7 +154,7 @@ impl RunSum {
 
     fn finish(self, pricing: &Pricing) -> Receipt {
         let Self { receipt, totals, amounts, nodes, gpus, .. } = self;
-        let timeline = Vec::from_iter(totals.timeline().map(|(span, watts)| TimelinePoint {
+        let timeline = Vec::from_iter(totals.timeline().map(|(span, watts)| PowerPoint {
             time: span.start,
             seconds: span.length().as_secs_f64(),
             watts: watts.round(),
@@ -165,14 +164,13 @@ impl RunSum {
         let mut gpus =
             Vec::from_iter(gpus.into_iter().map(|((node, uuid), gpu)| GpuUse { node, uuid, ..gpu }));
         gpus.sort_by_cached_key(|gpu| (gpu.node.clone(), gpu.name.len(), gpu.name.clone()));
-        let figures = PricedEnergy { joules: receipt.joules, ..amounts }.figures(pricing.rates);
-        let is_priced = receipt.caveats.pricing_error.is_none();
+        let figures = PricedEnergy { joules: receipt.joules, ..amounts }.figures(pricing.rates, None);
         Receipt {
             estimated_joules: (totals.joules > 0).then_some(totals.estimated_joules),
             kwh: receipt.joules as f64 / JOULES_PER_KWH,
             facility_kwh: figures.facility_kwh,
-            co2e_kg: figures.co2e_kg.filter(|_| is_priced),
-            cost: figures.cost.filter(|_| is_priced),
+            co2e_kg: figures.co2e_kg,
+            cost: figures.cost,
             peak_watts: (totals.joules > 0).then_some(peak),
             components: totals.components,
             nodes: nodes.into_iter().map(|(name, node)| NodeUse { name, ..node }).collect(),

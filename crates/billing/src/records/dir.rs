@@ -16,7 +16,7 @@ use jiff::tz::Offset;
 use nix::fcntl::OFlag;
 use sjoule_node::records::{LATEST, Line, day_of};
 
-use super::file::{Jobs, NodeReader};
+use super::file::NodeReader;
 use super::problems::{Kind, Problems};
 
 pub(super) const ONE_DAY: Duration = Duration::from_secs(86_400);
@@ -27,7 +27,7 @@ const REMEMBERED: Duration = Duration::from_secs(7 * 86_400);
 /// A day's folder is made when its first line is written, at a quarter past midnight.
 const FIRST_LINE_DUE: Duration = Duration::from_secs(20 * 60);
 /// The first line of a day starts when the last one of the day before was closed, just after midnight.
-const LATE_CLOSE: Duration = Duration::from_secs(60);
+pub(super) const LATE_CLOSE: Duration = Duration::from_secs(60);
 
 pub struct RecordDir {
     path: PathBuf,
@@ -40,6 +40,8 @@ pub(super) enum Nodes<'a> {
     /// Each node that has a file in the period, or in the week before it. If a node's lines leave out the
     /// start of the period, its last earlier file is read too: a line is filed under the day of its start.
     All,
+    /// The same, but only these.
+    Among(&'a BTreeSet<String>),
     /// Only these nodes, and only the days of the period.
     Named(&'a [String]),
     /// The other nodes that have a file in the period.
@@ -62,15 +64,19 @@ impl RecordDir {
         &self.path
     }
 
+    pub(super) fn first_day(&self) -> Option<Date> {
+        self.days.first().copied()
+    }
+
     /// Folds each node's lines into a `T`, for the files that hold `span`. Those files also have lines
     /// outside `span`. A node that has no line is left out. `progress` gets the nodes done, and their number.
-    pub(super) fn scan<J: Jobs, T: Send>(
+    pub(super) fn scan<T: Send>(
         &self,
         span: &Range<Timestamp>,
         nodes: Nodes,
         progress: &(dyn Fn(usize, usize) + Sync),
         first: impl Fn() -> T + Sync,
-        fold: impl Fn(&mut T, Line<J>) + Sync,
+        fold: impl Fn(&mut T, &Line) + Sync,
     ) -> (BTreeMap<String, T>, Problems) {
         let mut problems = Problems::default();
         let days = self.days_of(span, &mut problems);
@@ -104,16 +110,16 @@ impl RecordDir {
         (folded.collect(), problems)
     }
 
-    fn read_node<J: Jobs>(
+    fn read_node(
         &self,
         node: &str,
         span: &Range<Timestamp>,
         days: &[Date],
         earlier: Option<Date>,
-        mut take: impl FnMut(Line<J>),
+        mut take: impl FnMut(&Line),
     ) -> Problems {
         let mut reader = NodeReader::new(node);
-        let mut read = |day: Date, take: &mut dyn FnMut(Line<J>)| {
+        let mut read = |day: Date, take: &mut dyn FnMut(&Line)| {
             let path = self.path.join(format!("{day}/{node}.jsonl"));
             match open_plain_file(&path) {
                 Ok(file) => reader.read(path.display(), BufReader::with_capacity(1 << 16, file), take),
@@ -142,7 +148,7 @@ impl RecordDir {
         let last = day_of(span.end - Duration::from_millis(1)).max(first);
         let days: Vec<_> = self.days.range(first..=last).copied().collect();
         // The days before the first record are not missing: the site had not begun to keep any.
-        let Some(&first_ever) = self.days.first() else { return days };
+        let Some(first_ever) = self.first_day() else { return days };
         let mut expected = first.max(first_ever);
         let end = last.min(day_of(Timestamp::now() - FIRST_LINE_DUE)) + ONE_DAY;
         for day in days.iter().copied().filter(|&day| day < end).chain([end]) {
@@ -158,7 +164,7 @@ impl RecordDir {
         days
     }
 
-    /// The nodes to read. For [`Nodes::All`], each comes with the last day before `span` on which it has a file.
+    /// The nodes to read. For [`Nodes::All`] and [`Nodes::Among`], each comes with the last day before `span` on which it has a file.
     fn list(
         &self,
         span: &Range<Timestamp>,
@@ -185,12 +191,15 @@ impl RecordDir {
                 listed.extend(days.iter().flat_map(in_day).map(|node| (node, None)));
                 names.iter().for_each(|name| _ = listed.remove(name));
             }
-            Nodes::All => {
+            Nodes::All | Nodes::Among(_) => {
                 listed.extend(days.iter().flat_map(&mut in_day).map(|node| (node, None)));
                 for day in self.days.range(day_of(span.start - REMEMBERED)..day_of(span.start)) {
                     listed.extend(in_day(day).into_iter().map(|node| (node, Some(*day))));
                 }
             }
+        }
+        if let Nodes::Among(names) = nodes {
+            listed.retain(|name, _| names.contains(name));
         }
         listed
     }

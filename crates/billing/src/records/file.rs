@@ -1,5 +1,6 @@
 //! Reads one node's files line by line, and checks each line by itself and against those before it.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
 use std::fmt::Display;
 use std::io::{BufRead, Read};
@@ -12,10 +13,10 @@ use foldhash::fast::RandomState;
 use jiff::Timestamp;
 use memchr::memmem::Finder;
 use serde::Deserialize;
-use serde::de::{DeserializeOwned, IgnoredAny};
 use sjoule_node::records::{FORMAT, JobEntry, Line};
 
 use super::problems::{Kind, Problems};
+use super::quick::QuickReader;
 use crate::time::TimeRange;
 
 /// Far more than a line with a job on each of a thousand CPUs.
@@ -29,53 +30,6 @@ const LONGEST_CORRECTION: Duration = Duration::from_secs(86_400);
 const CLOCK_TOLERANCE_MS: u64 = 5000;
 /// Finds the start of a line. A torn line has no newline, so the next line follows it directly.
 static LINE_START: LazyLock<Finder> = LazyLock::new(|| Finder::new(br#"{"format":"#));
-static JOBS_START: LazyLock<Finder> = LazyLock::new(|| Finder::new(br#","jobs":["#));
-
-/// What a line's `jobs` are read as: a list, or nothing.
-pub trait Jobs: DeserializeOwned {
-    fn entries(&self) -> &[JobEntry];
-
-    /// Reads a line of JSON.
-    fn line(text: &str) -> serde_json::Result<Line<Self>> {
-        serde_json::from_str(text)
-    }
-}
-
-impl Jobs for Vec<JobEntry> {
-    fn entries(&self) -> &[JobEntry] {
-        self
-    }
-}
-
-impl Jobs for IgnoredAny {
-    fn entries(&self) -> &[JobEntry] {
-        &[]
-    }
-
-    /// Most of a line is its jobs, and cutting them off is much quicker than skipping them as JSON.
-    fn line(text: &str) -> serde_json::Result<Line<Self>> {
-        let cut = JOBS_START.find(text.as_bytes()).map(|at| text.split_at(at));
-        let short = cut
-            .filter(|(_, rest)| ends_one_line(rest.as_bytes()))
-            .map(|(node, _)| [node, r#","jobs":0}"#].concat());
-        short
-            .and_then(|short| serde_json::from_str(&short).ok())
-            .map_or_else(|| serde_json::from_str(text), Ok)
-    }
-}
-
-/// Whether `rest`, which starts at a line's jobs, closes that line and holds no part of another.
-fn ends_one_line(rest: &[u8]) -> bool {
-    let depth = rest.iter().fold(1_u8, |depth, &byte| {
-        let (opens, closes) = ((byte == b'{') | (byte == b'['), (byte == b'}') | (byte == b']'));
-        depth.wrapping_add(opens.into()).wrapping_sub(closes.into())
-    });
-    // After a crash, a file can have zeros in place of the lost bytes.
-    depth == 0
-        && rest.ends_with(b"]}")
-        && memchr::memchr(0, rest).is_none()
-        && LINE_START.find(rest).is_none()
-}
 
 pub struct NodeReader<'a> {
     node: &'a str,
@@ -97,14 +51,9 @@ impl<'a> NodeReader<'a> {
     }
 
     /// Passes on each good line of the file called `name`, once.
-    pub fn read<J: Jobs>(
-        &mut self,
-        name: impl Display,
-        mut input: impl BufRead,
-        mut take: impl FnMut(Line<J>),
-    ) {
+    pub fn read(&mut self, name: impl Display, mut input: impl BufRead, mut take: impl FnMut(&Line)) {
         self.previous = None;
-        let mut bytes = Vec::new();
+        let (mut bytes, mut quick) = (Vec::new(), QuickReader::default());
         for number in 1.. {
             bytes.clear();
             let read = input.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut bytes).and_then(|length| {
@@ -126,11 +75,14 @@ impl<'a> NodeReader<'a> {
             }
             let mut report =
                 |kind, what| self.problems.add(kind, || format!("{name}, line {number}: {what}"));
-            let line = parse(text).or_else(|(kind, what)| {
-                report(kind, what);
-                let behind = LINE_START.find_iter(text).last();
-                parse(&text[behind.filter(|&at| at > 0).ok_or(())?..]).map_err(drop)
-            });
+            let line = match quick.read(text).filter(|line| is_good(line)) {
+                Some(line) => Ok(Cow::Borrowed(line)),
+                None => parse(text).map(Cow::Owned).or_else(|(kind, what)| {
+                    report(kind, what);
+                    let behind = LINE_START.find_iter(text).last();
+                    parse(&text[behind.filter(|&at| at > 0).ok_or(())?..]).map(Cow::Owned).map_err(drop)
+                }),
+            };
             let Ok(line) = line else { continue };
             let problem = self.compare(&line);
             let is_skipped = matches!(problem, Some((Kind::OtherNode | Kind::Duplicate, _)));
@@ -138,13 +90,13 @@ impl<'a> NodeReader<'a> {
                 self.problems.add(kind, || format!("{name}, line {number}: {what}"));
             }
             if !is_skipped {
-                take(line);
+                take(&line);
             }
         }
     }
 
     /// Checks `line` against the lines before it.
-    fn compare<J>(&mut self, line: &Line<J>) -> Option<(Kind, String)> {
+    fn compare(&mut self, line: &Line) -> Option<(Kind, String)> {
         if line.node != self.node {
             return Some((Kind::OtherNode, format!("it is a record of {}; skipped", line.node)));
         }
@@ -176,7 +128,7 @@ impl<'a> NodeReader<'a> {
     }
 }
 
-fn parse<J: Jobs>(text: &[u8]) -> Result<Line<J>, (Kind, String)> {
+fn parse(text: &[u8]) -> Result<Line, (Kind, String)> {
     #[derive(Deserialize)]
     struct Version {
         format: u32,
@@ -184,8 +136,8 @@ fn parse<J: Jobs>(text: &[u8]) -> Result<Line<J>, (Kind, String)> {
 
     let damaged = |why: &str| (Kind::Damaged, format!("it is {why}; skipped"));
     let text = std::str::from_utf8(text).map_err(|_| damaged("not text"))?;
-    match J::line(text) {
-        Ok(line) if line.format == FORMAT && is_possible(&line) => Ok(line),
+    match serde_json::from_str(text) {
+        Ok(line) if is_good(&line) => Ok(line),
         parsed => Err(match (serde_json::from_str(text), parsed) {
             (Ok(Version { format }), _) if format > FORMAT => (
                 Kind::LaterFormat,
@@ -198,7 +150,8 @@ fn parse<J: Jobs>(text: &[u8]) -> Result<Line<J>, (Kind, String)> {
     }
 }
 
-fn is_possible<J: Jobs>(line: &Line<J>) -> bool {
+/// Whether `line` is in our format, and its figures are possible.
+fn is_good(line: &Line) -> bool {
     let is_span = |span: Range<Timestamp>| span.start <= span.end && span.length() <= LONGEST_SPAN;
     let most = MOST_WATTS * (line.span().length() + LONGEST_CORRECTION).as_secs();
     let is_possible_job = |job: &JobEntry| {
@@ -208,7 +161,8 @@ fn is_possible<J: Jobs>(line: &Line<J>) -> bool {
             && job.gpus.iter().all(|gpu| (0.0..=1e9).contains(&gpu.idle_seconds))
             && parts.chain(gpus).chain([job.joules, job.estimated_joules]).all(|joules| joules <= most)
     };
-    is_span(line.span())
+    line.format == FORMAT
+        && is_span(line.span())
         && [line.joules, line.estimated_joules, line.unallocated_joules].iter().all(|&joules| joules <= most)
-        && line.jobs.entries().iter().all(is_possible_job)
+        && line.jobs.iter().all(is_possible_job)
 }

@@ -53,6 +53,12 @@ impl Problems {
         }
     }
 
+    /// For a caller that says for each node which days it lacks.
+    pub(crate) fn without_missing_days(mut self) -> Self {
+        self.0.remove(&Kind::MissingDay);
+        self
+    }
+
     /// Whether a sum over what was read may be wrong. A repeated line or a clock that was set changes no sum.
     pub fn spoil_sums(&self) -> bool {
         self.0.keys().any(|kind| !matches!(kind, Kind::Duplicate | Kind::ClockSet))

@@ -12,7 +12,7 @@ use super::JobTotals;
 use super::runs::SLURM_DELAY;
 use super::stay::Stay;
 use super::totals::scale_together;
-use crate::pricing::{Pricing, UsagePart};
+use crate::pricing::{Pricing, Usage, UsageParts};
 use crate::time::TimeRange;
 
 /// Two processes may turn one moment into times on the wall clock that differ by this much.
@@ -69,9 +69,9 @@ impl RecordedRun {
     }
 
     /// The energy over time, in the order of the parts' starts.
-    pub fn parts(&self) -> Vec<UsagePart> {
+    pub fn parts(&self) -> UsageParts {
         let stays = self.nodes.values().flat_map(|node| &node.stays);
-        let mut parts = Vec::from_iter(stays.flat_map(|stay| &stay.parts).cloned());
+        let mut parts = UsageParts::from_iter(stays.flat_map(|stay| &stay.parts).cloned());
         parts.sort_by_key(|part| part.span.start);
         parts
     }
@@ -126,12 +126,9 @@ impl RecordedRun {
         if !recent.watts.is_empty() {
             totals.add_timeline(&recent, recorded_until);
         }
-        let (joules, mut parts) = (entry.joules, Vec::new());
-        pricing.add_parts(
-            &JobEntry { start: span.start, end: span.end, watts: Vec::new(), ..entry },
-            false,
-            &mut parts,
-        );
+        let (joules, mut parts) = (entry.joules, UsageParts::new());
+        let entry = JobEntry { start: span.start, end: span.end, watts: Vec::new(), ..entry };
+        pricing.add_parts(&entry, Usage::of(&entry, is_partial, 0.0), &mut parts);
         on_node.stays.push(Stay {
             span,
             joules,

@@ -1,54 +1,63 @@
 //! Finds the records of the runs that Slurm knows. Receipts and bills both get them here.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::ops::{AddAssign, Range};
+use std::ops::Range;
 use std::time::Duration;
 
 use compact_str::CompactString;
+use foldhash::fast::RandomState;
 use jiff::Timestamp;
 use jiff::civil::Date;
-use sjoule_node::records::{JobEntry, Line, day_of};
+use sjoule_node::records::{Line, day_of};
+use smallvec::SmallVec;
 
 use super::dir::{Nodes, ONE_DAY, start_of};
 use super::matching::{self, CLOCK_SKEW};
+use super::node_day::{NodeDay, NodeSums};
+use super::period::NOTABLE_GAP;
 use super::recorded_run::{RecordedRun, RunOnNode};
-use super::stay::{self, Stay};
+use super::stay::Stay;
+use super::waiting::WaitingStays;
 use super::{Problems, RecordDir, TimeSet};
 use crate::pricing::Pricing;
+use crate::slurm::hostlist::{self, MOST_NAMES};
 use crate::slurm::sacct::Run;
 use crate::time::TimeRange;
 
 /// sacct's times are whole seconds.
-const ROUNDING: Duration = Duration::from_secs(2);
+pub(super) const ROUNDING: Duration = Duration::from_secs(2);
 /// A job's first step may start this long after the job, and its last may end this long before it.
 pub(super) const SLURM_DELAY: Duration = Duration::from_secs(30);
 /// A node has written its next line this long after a job's last step.
-const NEXT_LINE_DUE: Duration = Duration::from_secs(20 * 60);
+pub(super) const NEXT_LINE_DUE: Duration = Duration::from_secs(20 * 60);
+/// A node that runs other jobs too has written a job's end after this time.
+pub const END_WRITTEN: Duration = Duration::from_secs(90);
 /// A line is filed under the day of its start. That is usually at most a quarter of an hour before a job's.
-const LINE_LEAD: Duration = Duration::from_secs(3600);
+pub(super) const LINE_LEAD: Duration = Duration::from_secs(3600);
 /// For a longer run or period, only the last ten years are searched.
 const LONGEST_SEARCH: Duration = Duration::from_secs(3650 * 86_400);
 
 /// Reads a day's files when a run first needs them.
 pub struct RunRecords<'a> {
-    dir: &'a RecordDir,
-    pricing: Pricing<'a>,
+    pub(super) dir: &'a RecordDir,
+    pub(super) pricing: Pricing<'a>,
     only: Option<OneJob>,
-    /// The days that have been read.
-    days: BTreeMap<Date, NodeSums>,
-    nodes: HashMap<CompactString, NodeLines>,
-    /// By `JobIDRaw`. A stay is removed when a run takes it, so that none counts twice.
-    stays: HashMap<u32, Vec<Stay>>,
+    pub(super) now: Timestamp,
+    /// The days that have been read. A stay is removed when a run takes it, so that none counts twice.
+    pub(super) days: BTreeMap<Date, WaitingStays>,
+    pub(super) nodes: HashMap<CompactString, NodeLines, RandomState>,
+    /// The nodes on which Slurm measured a run that the records lack, each with the last end of such a run.
+    pub(super) unrecorded: HashMap<CompactString, Timestamp, RandomState>,
     pub problems: Problems,
 }
 
 /// Limits the reading to what one receipt needs, and keeps the details that it shows.
 pub struct OneJob {
     /// The `JobIDRaw` of each part of the job.
-    numbers: BTreeSet<u32>,
+    pub(super) numbers: BTreeSet<u32>,
     nodes: Vec<String>,
     /// The resolution of the timeline.
-    resolution: Duration,
+    pub(super) resolution: Duration,
 }
 
 impl OneJob {
@@ -58,143 +67,134 @@ impl OneJob {
     }
 }
 
-/// What the nodes used in the billing period.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct NodeSums {
-    pub joules: f64,
-    pub unallocated_joules: f64,
-    pub job_joules: f64,
-}
-
-impl AddAssign for NodeSums {
-    fn add_assign(&mut self, more: Self) {
-        self.joules += more.joules;
-        self.unallocated_joules += more.unallocated_joules;
-        self.job_joules += more.job_joules;
-    }
-}
-
 /// What a node's lines show apart from its jobs.
 #[derive(Default)]
-struct NodeLines {
-    days: BTreeSet<Date>,
+pub(super) struct NodeLines {
+    /// The days on which it has a file, and its sums on each.
+    pub days: Vec<Date>,
+    pub sums: Vec<NodeSums>,
     /// The time for which the node's energy is known.
-    metered: TimeSet,
-    meter: Option<CompactString>,
+    pub metered: TimeSet,
+    pub meter: Option<CompactString>,
 }
 
-/// One file.
-#[derive(Default)]
-struct NodeDay {
-    sums: NodeSums,
-    lines: NodeLines,
-    stays: HashMap<u32, Vec<Stay>>,
-}
+/// Where a stay waits: its day, and its place there.
+type Place = (Date, usize);
 
 impl<'a> RunRecords<'a> {
     pub fn new(dir: &'a RecordDir, pricing: Pricing<'a>, only: Option<OneJob>) -> Self {
-        let (days, nodes, stays, problems) = Default::default();
-        Self { dir, pricing, only, days, nodes, stays, problems }
+        let (days, nodes, unrecorded, problems) = Default::default();
+        Self { dir, pricing, only, now: Timestamp::now(), days, nodes, unrecorded, problems }
     }
 
     /// Removes and returns the records of `run`. `None` if the run lacks its number or its times.
     pub fn take(&mut self, run: &Run) -> Option<RecordedRun> {
+        let (mut recorded, places) = self.find(run)?;
+        let stays = recorded.nodes.values_mut().flat_map(|node| &mut node.stays);
+        for (stay, (day, place)) in stays.zip(&places) {
+            stay.totals = self.days.get_mut(day)?.take(*place);
+        }
+        for (day, _) in &places {
+            self.days.get_mut(day)?.tidy();
+        }
+        Some(recorded)
+    }
+
+    /// The records of `run`, which stay where they are.
+    pub fn peek(&mut self, run: &Run) -> RecordedRun {
+        self.find(run).map(|(recorded, _)| recorded).unwrap_or_default()
+    }
+
+    /// The records of `run`, and the places of their stays in the same order.
+    fn find(&mut self, run: &Run) -> Option<(RecordedRun, SmallVec<[Place; 4]>)> {
         let (number, span) = run.number.zip(run.whole_span())?;
         let days = self.load(&(span.start..span.end + CLOCK_SKEW));
-        let stays = self.stays.remove(&number).unwrap_or_default();
-        let (mut near, mut left): (Vec<_>, Vec<_>) =
-            stays.into_iter().partition(|stay| matching::is_near(stay, &span));
-        if near.is_empty() && self.only.is_none() {
-            // A bill need not know which nodes lack the run, and listing them is slow.
-            self.add_stays(number, left);
-            return Some(RecordedRun::default());
+        let mut near = SmallVec::<[(Place, Stay); 2]>::new();
+        for (&day, waiting) in self.days.range(days.clone()) {
+            let stays = waiting.of_job(number).filter(|(_, stay)| matching::is_near(stay, &span));
+            near.extend(stays.map(|(place, stay)| ((day, place), stay)));
         }
-        near.sort_by(|one, other| {
+        if near.is_empty() && self.only.is_none() {
+            // A bill needs no entry for each node of such a run, and making them is slow.
+            let _ = hostlist::for_each(&run.first_row().node_list, |name| self.note_unrecorded(name, run));
+            return Some(Default::default());
+        }
+        near.sort_by(|(_, one), (_, other)| {
             (&one.node, &one.boot, one.uptime_ms.start).cmp(&(
                 &other.node,
                 &other.boot,
                 other.uptime_ms.start,
             ))
         });
+        let (places, near): (SmallVec<[_; 4]>, SmallVec<[_; 2]>) = near.into_iter().unzip();
 
         let listed = BTreeSet::from_iter(run.node_names());
         let has_file = |name: &&String| {
-            self.nodes.get(name.as_str()).is_some_and(|node| node.days.range(days.clone()).next().is_some())
+            self.nodes.get(name.as_str()).is_some_and(|node| node.days.iter().any(|day| days.contains(day)))
         };
-        let (with_file, mut absent): (Vec<_>, Vec<_>) = listed.iter().partition(has_file);
+        let (with_file, mut absent): (SmallVec<[_; 4]>, SmallVec<[_; 4]>) = listed.iter().partition(has_file);
         // A node's files have its host's name, which can differ from its name in Slurm.
-        let chosen = matching::choose(&near, &span, &listed, !absent.is_empty(), run.was_interrupted());
-
-        let mut nodes: BTreeMap<CompactString, RunOnNode> =
-            with_file.iter().map(|name| (name.as_str().into(), RunOnNode::default())).collect();
-        for (stay, is_chosen) in near.into_iter().zip(chosen) {
-            if is_chosen { &mut nodes.entry(stay.node.clone()).or_default().stays } else { &mut left }
-                .push(stay);
+        let flags = matching::choose(&near, &span, &listed, !absent.is_empty(), run.was_interrupted());
+        let (mut chosen, mut left) = (SmallVec::<[_; 2]>::new(), Vec::new());
+        for (found, is_chosen) in places.into_iter().zip(near).zip(flags) {
+            if is_chosen { chosen.push(found) } else { left.push(found) }
         }
+        chosen.sort_by(|(_, one), (_, other)| {
+            (&one.node, one.span.start).cmp(&(&other.node, other.span.start))
+        });
+
+        let mut nodes = BTreeMap::<CompactString, RunOnNode>::new();
+        nodes.extend(with_file.iter().map(|name| (name.as_str().into(), RunOnNode::default())));
+        let places = chosen.iter().map(|(place, _)| *place).collect();
+        chosen.into_iter().for_each(|(_, stay)| nodes.entry(stay.node.clone()).or_default().stays.push(stay));
         for (name, on_node) in &mut nodes {
-            on_node.stays.sort_by_key(|stay| stay.span.start);
-            on_node.missing = self.nodes[name].missing(&span, on_node.stays.last());
+            let lines = &self.nodes[name];
+            on_node.missing = lines.missing(&span, on_node.stays.last(), self.now);
             // A nearby stay that was not chosen may still be this run's, on a node whose clock is wrong.
-            let is_doubtful = |stay: &Stay| stay.node == name && matching::is_near(stay, &span);
-            if run.was_interrupted() && on_node.stays.is_empty() && left.iter().any(is_doubtful) {
+            if run.was_interrupted()
+                && on_node.stays.is_empty()
+                && left.iter().any(|(_, stay)| stay.node == name)
+            {
                 on_node.missing = span.length();
             }
-            on_node.meter = on_node.stays.last().map_or(&self.nodes[name].meter, |stay| &stay.meter).clone();
+            on_node.meter = on_node.stays.last().map_or(&lines.meter, |stay| &stay.meter).clone();
         }
-        self.add_stays(number, left);
+        nodes
+            .iter()
+            .filter(|(_, node)| node.missing >= NOTABLE_GAP)
+            .for_each(|(name, _)| self.note_unrecorded(name, run));
         if nodes.len() >= listed.len() {
             // Each absent node was found under another name.
             absent.clear();
+        } else if nodes.len() == with_file.len() {
+            absent.iter().for_each(|name| self.note_unrecorded(name, run));
         }
-        Some(RecordedRun { nodes, absent: absent.into_iter().cloned().collect() })
+        Some((RecordedRun { nodes, absent: absent.into_iter().cloned().collect() }, places))
     }
 
-    /// Shows the records of `run` to `read`, and keeps them.
-    pub fn peek<T>(&mut self, run: &Run, read: impl FnOnce(&RecordedRun) -> T) -> T {
-        let recorded = self.take(run).unwrap_or_default();
-        let result = read(&recorded);
-        if let Some(number) = run.number {
-            self.add_stays(number, recorded.nodes.into_values().flat_map(|node| node.stays).collect());
+    fn note_unrecorded(&mut self, node: &str, run: &Run) {
+        if let Some(end) = run.end.filter(|_| run.joules > Some(0) && self.unrecorded.len() < MOST_NAMES) {
+            self.unrecorded.entry(node.into()).and_modify(|last| *last = end.max(*last)).or_insert(end);
         }
-        result
-    }
-
-    fn add_stays(&mut self, number: u32, mut stays: Vec<Stay>) {
-        if !stays.is_empty() {
-            self.stays.entry(number).and_modify(|known| known.append(&mut stays)).or_insert(stays);
-        }
-    }
-
-    /// What the nodes used in `span`, and the time that this is for. At an open end of the billing period, that
-    /// time is rounded to a whole day. `None` if the records have no energy then.
-    pub fn node_sums(&mut self, span: &Range<Timestamp>) -> Option<(NodeSums, Range<Timestamp>)> {
-        self.load(span);
-        let period = self.pricing.calendar.period;
-        let first = day_of(span.start - period.since.map_or(Duration::ZERO, |_| LINE_LEAD));
-        let last = day_of(span.end);
-        let mut total = NodeSums::default();
-        self.days.range(first..=last).for_each(|(_, &sums)| total += sums);
-        let span = period.since.unwrap_or(start_of(first))..period.until.unwrap_or(start_of(last) + ONE_DAY);
-        (total.joules > 0.0).then_some((total, span))
     }
 
     /// Reads the days that can have lines of `span`, and returns them.
-    fn load(&mut self, span: &Range<Timestamp>) -> Range<Date> {
-        let end = span.end.min(Timestamp::now() + LINE_LEAD);
-        let first = day_of((span.start - LINE_LEAD).max(end - LONGEST_SEARCH));
+    pub(super) fn load(&mut self, span: &Range<Timestamp>) -> Range<Date> {
+        let end = span.end.min(self.now + LINE_LEAD);
+        let (first, last) = (day_of((span.start - LINE_LEAD).max(end - LONGEST_SEARCH)), day_of(end));
         let mut day = first;
-        while day <= day_of(end) {
+        while day <= last {
             if !self.days.contains_key(&day) {
                 self.load_day(day);
             }
-            day += ONE_DAY;
+            day = day.tomorrow().unwrap_or(Date::MAX);
         }
         first..day
     }
 
     fn load_day(&mut self, day: Date) {
         let span = start_of(day)..start_of(day) + ONE_DAY;
-        let add = |file: &mut NodeDay, line: Line| file.add(&line, &self.pricing, self.only.as_ref());
+        let add = |file: &mut NodeDay, line: &Line| file.add(line, &self.pricing, self.only.as_ref());
         let scan = |nodes| self.dir.scan(&span, nodes, &|_, _| (), NodeDay::default, add);
         let (mut files, problems) =
             scan(self.only.as_ref().map_or(Nodes::Except(&[]), |job| Nodes::Named(&job.nodes)));
@@ -203,74 +203,32 @@ impl<'a> RunRecords<'a> {
             files.extend(scan(Nodes::Except(&job.nodes)).0);
         }
         self.problems.merge(problems);
-        let mut sums = NodeSums::default();
-        for (name, file) in files {
-            sums += file.sums;
-            let node = self.nodes.entry(name.into()).or_default();
-            node.days.insert(day);
-            node.metered.merge(&file.lines.metered);
-            node.meter = file.lines.meter;
-            file.stays.into_iter().for_each(|(job, stays)| self.add_stays(job, stays));
+        let mut stays = Vec::new();
+        for (name, file) in &mut files {
+            let node = self.nodes.entry(name.as_str().into()).or_default();
+            node.days.push(day);
+            node.sums.push(file.sums);
+            node.metered.merge(&file.metered);
+            node.meter = file.meter.take();
+            stays.extend(file.stays.iter_mut().map(|(job, stay)| (*job, stay)));
         }
-        self.days.insert(day, sums);
+        self.days.insert(day, WaitingStays::new(stays));
     }
 }
 
 impl NodeLines {
     /// The time in `run` for which the node has no lines, or had no meter. `last` is the run's last stay.
-    fn missing(&self, run: &Range<Timestamp>, last: Option<&Stay>) -> Duration {
+    fn missing(&self, run: &Range<Timestamp>, last: Option<&Stay>, now: Timestamp) -> Duration {
         let end = match last.filter(|stay| stay.has_ended) {
-            Some(stay) => stay.span.end.max((run.end - SLURM_DELAY).min(Timestamp::now() - NEXT_LINE_DUE)),
+            // A later step's end may still wait for its line.
+            Some(stay) if stay.left_others && (run.end..now).length() < END_WRITTEN => {
+                stay.span.end.max(run.end - ROUNDING)
+            }
+            Some(stay) => stay.span.end.max((run.end - SLURM_DELAY).min(now - NEXT_LINE_DUE)),
             None => run.end,
         };
         let has_later_line = self.metered.within(run.end + ROUNDING..run.end + CLOCK_SKEW).next().is_some();
         let lacks_its_end = last.is_some_and(|stay| !stay.has_ended) && !has_later_line;
         self.metered.missing_from(run.start + ROUNDING..end).max(Duration::from_secs(lacks_its_end.into()))
-    }
-}
-
-impl NodeDay {
-    fn add(&mut self, line: &Line, pricing: &Pricing, only: Option<&OneJob>) {
-        let fraction = pricing.calendar.fraction_in_period(&line.span());
-        self.sums.joules += line.joules as f64 * fraction;
-        self.sums.unallocated_joules += line.unallocated_joules as f64 * fraction;
-        self.lines.meter = line.meter.as_deref().map(Into::into);
-        if line.is_metered() {
-            self.lines.metered.insert(line.span());
-        }
-        let is_overcharged = overcharged(line);
-        for entry in line.jobs.iter().filter(|entry| only.is_none_or(|job| job.numbers.contains(&entry.job)))
-        {
-            let stays = self.stays.entry(entry.job).or_insert_with(|| Vec::with_capacity(1));
-            match stays.last().filter(|stay| stay.goes_on_at(&line.boot, stay::uptime_ms(line, entry).start))
-            {
-                // If the wall clock was set forward between two entries, no time is missing there.
-                Some(stay) if line.is_metered() => {
-                    self.lines.metered.insert(stay.span.end.min(entry.start)..entry.start)
-                }
-                Some(_) => {}
-                None => stays.push(Stay::new(line, entry, only.map(|job| job.resolution))),
-            }
-            if let Some(stay) = stays.last_mut() {
-                stay.add(line, entry);
-                self.sums.job_joules += pricing.add_parts(entry, is_overcharged(entry), &mut stay.parts);
-            }
-        }
-    }
-}
-
-/// Tells for an entry of `line` whether its job was charged the whole node while another job ran there too.
-fn overcharged(line: &Line) -> impl Fn(&JobEntry) -> bool {
-    let charged: u64 = line.jobs.iter().map(|entry| entry.joules).sum();
-    // Each entry is rounded to a joule.
-    let allocated = line.joules.saturating_sub(line.unallocated_joules) + line.jobs.len() as u64;
-    let exceeds_node = line.attribution != "share" && charged > allocated;
-    move |entry| {
-        let ran_beside = |other: &JobEntry| {
-            other.job != entry.job
-                && other.joules > 0
-                && other.span().within(&entry.span()).length() > ROUNDING
-        };
-        exceeds_node && entry.joules > 0 && line.jobs.iter().any(ran_beside)
     }
 }

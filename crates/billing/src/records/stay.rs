@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use sjoule_node::records::{Covers, JobEntry, Line};
 
 use super::JobTotals;
-use crate::pricing::UsagePart;
+use crate::pricing::UsageParts;
 use crate::time::TimeRange;
 
 /// A shorter gap on the monotonic clock does not end a stay.
@@ -25,13 +25,15 @@ pub struct Stay {
     pub uptime_ms: Range<u64>,
     /// Whether the job left the node at the end.
     pub has_ended: bool,
+    /// Whether other jobs ran on after it.
+    pub left_others: bool,
     pub joules: u64,
     /// Whether a meter covered only a part of the node.
     pub is_partial: bool,
     /// The meter of the last entry.
     pub meter: Option<CompactString>,
     /// The energy over time, for pricing.
-    pub parts: Vec<UsagePart>,
+    pub parts: UsageParts,
     /// Only a receipt keeps these.
     pub totals: Option<Box<JobTotals>>,
 }
@@ -50,7 +52,6 @@ impl Stay {
             boot: line.boot.as_str().into(),
             span: entry.span(),
             uptime_ms: uptime_ms(line, entry),
-            parts: Vec::with_capacity(1),
             totals: resolution.map(|resolution| Box::new(JobTotals::new(resolution))),
             ..Self::default()
         }
@@ -62,13 +63,16 @@ impl Stay {
     }
 
     /// Adds the entry's joules and times. The caller adds its priced parts.
-    pub fn add(&mut self, line: &Line, entry: &JobEntry) {
+    pub fn add(&mut self, line: &Line, entry: &JobEntry, end_uptime_ms: u64) {
         self.span.end = entry.end;
-        self.uptime_ms.end = uptime_ms(line, entry).end;
+        self.uptime_ms.end = end_uptime_ms;
         self.has_ended = entry.ended;
+        self.left_others = entry.ended && line.jobs.iter().any(|other| !other.ended);
         self.joules = self.joules.saturating_add(entry.joules);
         self.is_partial |= line.covers == Some(Covers::Part);
-        self.meter = line.meter.as_deref().map(Into::into);
+        if self.meter.as_deref() != line.meter.as_deref() {
+            self.meter = line.meter.as_deref().map(Into::into);
+        }
         self.totals.iter_mut().for_each(|totals| totals.add(entry));
     }
 }

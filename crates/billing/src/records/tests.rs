@@ -70,7 +70,8 @@ fn folder(content: impl AsRef<[u8]>) -> tempfile::TempDir {
 }
 
 fn n1_in(dir: &Path, span: Range<Timestamp>) -> (RecordedNode, Problems) {
-    let (mut nodes, problems) = RecordDir::open(dir).unwrap().node_totals(&span, &|_, _| ());
+    let RecordedNodes { mut nodes, problems, .. } =
+        RecordDir::open(dir).unwrap().node_totals(&span, &Default::default(), &|_, _| ());
     (nodes.remove("n1").unwrap_or_default(), problems)
 }
 
@@ -155,6 +156,19 @@ fn a_job_whose_last_line_is_missing_is_not_complete() {
     let dir = folder(text(&line(0, 15, Some((7, false)))));
     let (found, _) = runs_in(dir.path(), &[run(7, minutes(0, 15), &["n1"])]);
     assert!(found[0].nodes["n1"].missing > Duration::ZERO);
+}
+
+#[test]
+fn a_run_is_not_complete_while_its_last_step_may_wait_for_a_line() {
+    let mut shared = line(0, 5, Some((7, true)));
+    for (other_has_ended, seconds_later, missing) in [(false, 5, 58), (true, 5, 0), (false, 100, 0)] {
+        shared.jobs.splice(1.., line(0, 5, Some((8, other_has_ended))).jobs);
+        let (dir, rates, runs) = (folder(text(&shared)), Rates::default(), [run(7, minutes(0, 6), &["n1"])]);
+        let dir = RecordDir::open(dir.path()).unwrap();
+        let mut records = RunRecords::new(&dir, Pricing::of_whole_runs(&rates), None);
+        records.now = minutes(0, 6).end + Duration::from_secs(seconds_later);
+        assert_eq!(records.take(&runs[0]).unwrap().nodes["n1"].missing.as_secs(), missing);
+    }
 }
 
 #[test]

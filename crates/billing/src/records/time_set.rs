@@ -16,6 +16,11 @@ pub struct TimeSet(Vec<Range<Timestamp>>);
 
 impl TimeSet {
     pub fn insert(&mut self, span: Range<Timestamp>) {
+        // Most ranges go on where the last one ends.
+        if let Some(last) = self.0.last_mut().filter(|last| (last.start..=last.end).contains(&span.start)) {
+            last.end = last.end.max(span.end);
+            return;
+        }
         let first = self.0.partition_point(|known| (known.end..span.start).length() > CLOSED_GAP);
         let last = self.0.partition_point(|known| (span.end..known.start).length() <= CLOSED_GAP).max(first);
         let joined = self.0[first..last]
@@ -38,9 +43,21 @@ impl TimeSet {
         later.iter().take_while(move |known| known.start < span.end).map(move |known| known.within(&span))
     }
 
+    pub fn start(&self) -> Option<Timestamp> {
+        self.0.first().map(|first| first.start)
+    }
+
+    /// The parts of `span` that are not in the set.
+    pub fn gaps(&self, span: Range<Timestamp>) -> impl Iterator<Item = Range<Timestamp>> {
+        let known = self.within(span.clone()).chain(std::iter::once(span.end..span.end));
+        known
+            .scan(span.start, |covered, known| Some(std::mem::replace(covered, known.end)..known.start))
+            .filter(|gap| !gap.is_empty())
+    }
+
     /// How much of `span` is not in the set.
     pub fn missing_from(&self, span: Range<Timestamp>) -> Duration {
-        span.length().saturating_sub(self.within(span).map(|part| part.length()).sum())
+        self.gaps(span).map(|gap| gap.length()).sum()
     }
 }
 

@@ -25,17 +25,29 @@ impl AccountTree {
         for options in [&["withdeleted"][..], &[]] {
             accounts.add(&associations(options)?, cluster);
         }
-        if let Some(unknown) = accounts.tops.iter().find(|top| !accounts.parents.contains_key(*top)) {
-            let distances =
-                accounts.parents.keys().map(|name| (strsim::damerau_levenshtein(name, unknown), name));
-            match distances.min().filter(|&(distance, _)| distance <= 2) {
-                Some((_, similar)) => bail!("there is no account {unknown}; did you mean {similar}?"),
-                None => bail!(
-                    "there is no account {unknown}; `sacctmgr show account` lists those that you may see"
-                ),
-            }
-        }
+        accounts.tops.iter().try_for_each(|top| accounts.require(top))?;
         Ok(accounts)
+    }
+
+    /// Whether this user can see an account `name`, which may have been deleted.
+    pub fn has(&self, name: &str) -> bool {
+        self.parents.contains_key(name)
+    }
+
+    /// The same, with a message.
+    pub fn require(&self, name: &str) -> anyhow::Result<()> {
+        if self.has(name) {
+            return Ok(());
+        }
+        let near = self.parents.keys().filter(|known| known.len().abs_diff(name.len()) <= 2);
+        match near
+            .map(|known| (strsim::damerau_levenshtein(known, name), known))
+            .min()
+            .filter(|&(distance, _)| distance <= 2)
+        {
+            Some((_, similar)) => bail!("there is no account {name}; did you mean {similar}?"),
+            None => bail!("there is no account {name}; `sacctmgr show account` lists those that you may see"),
+        }
     }
 
     fn add(&mut self, listing: &str, cluster: Option<&str>) {
@@ -54,7 +66,7 @@ impl AccountTree {
     }
 
     /// The accounts from the report's top down to `account`. Empty if `account` is not in the report.
-    pub(crate) fn path(&self, account: &str) -> Vec<String> {
+    pub fn path(&self, account: &str) -> Vec<String> {
         let mut path = vec![account.to_lowercase()];
         while let Some(parent) = self.parents.get(&path[path.len() - 1]) {
             if parent.is_empty() || path.contains(parent) {
@@ -74,5 +86,5 @@ fn associations(options: &[&str]) -> anyhow::Result<String> {
     let query =
         ["--noheader", "--parsable2", "show", "association", "format=Cluster,Account,ParentName,User"];
     command::output(Command::new("sacctmgr").args(query).args(options), USUAL_TIMEOUT)
-        .context("--tree needs the accounts")
+        .context("cannot read the accounts")
 }

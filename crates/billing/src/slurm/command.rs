@@ -15,6 +15,8 @@ use crate::input::decode;
 
 /// Enough for a question that needs no search of the accounts, even while a backup daemon takes over.
 pub const USUAL_TIMEOUT: Duration = Duration::from_secs(60);
+/// For an answer that we can do without. The commands keep trying for much longer while a daemon is down.
+pub const SHORT_TIMEOUT: Duration = Duration::from_secs(3);
 /// Far more than the associations of the largest site.
 const LARGEST_OUTPUT: u64 = 256 << 20;
 

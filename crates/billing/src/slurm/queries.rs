@@ -1,34 +1,21 @@
-//! Short questions to sinfo, scontrol and sstat.
+//! Short questions to sinfo and sstat.
 
-use std::path::PathBuf;
 use std::process::Command;
-use std::time::Duration;
 
-use super::command::{self, USUAL_TIMEOUT};
+use super::command::{self, SHORT_TIMEOUT, USUAL_TIMEOUT};
 use super::sacct::{Run, RunStep};
-
-/// sinfo keeps trying for much longer while slurmctld is down.
-const SINFO_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The name and the short host name of each node that should be on. Empty if sinfo does not answer.
 pub(crate) fn powered_nodes() -> Vec<[String; 2]> {
     let mut sinfo = Command::new("sinfo");
-    sinfo.args(["--all", "--Node", "--noheader", "--format=%N %n %T"]);
+    sinfo.args(["--all", "--local", "--Node", "--noheader", "--format=%N %n %T"]);
     let node = |line: &str| {
         let [name, host, state] = Vec::from_iter(line.split_whitespace())[..] else { return None };
         // Slurm marks a node that it has powered down with a tilde.
         let is_on = !state.contains('~') && !state.starts_with("future");
         is_on.then(|| [name, host.split('.').next().unwrap_or(host)].map(String::from))
     };
-    command::output(&mut sinfo, SINFO_TIMEOUT).unwrap_or_default().lines().filter_map(node).collect()
-}
-
-/// `EnergyRecordDir`, as slurmctld has it.
-pub fn record_dir() -> Option<PathBuf> {
-    let config = command::output(Command::new("scontrol").args(["show", "config"]), USUAL_TIMEOUT).ok()?;
-    let mut settings = config.lines().filter_map(|line| line.split_once('='));
-    let (_, value) = settings.find(|(key, _)| key.trim() == "EnergyRecordDir")?;
-    Some(PathBuf::from(value.trim())).filter(|path| path.is_absolute())
+    command::output(&mut sinfo, SHORT_TIMEOUT).unwrap_or_default().lines().filter_map(node).collect()
 }
 
 /// Adds the running steps of `runs`, with what they have used so far. Only their owner and root may ask.

@@ -1,5 +1,6 @@
 //! A file or folder for each subcommand.
 
+pub mod budget;
 pub mod compare;
 pub mod doctor;
 pub mod generate;
@@ -12,5 +13,6 @@ pub mod probe;
 pub mod replay;
 pub mod report;
 pub mod run;
+pub mod savings;
 pub mod top;
 pub mod trace;

@@ -1,4 +1,7 @@
 //! Options that several subcommands share.
 
+pub mod cluster;
+pub mod jobs;
 pub mod rates;
 pub mod record_dir;
+pub mod site;

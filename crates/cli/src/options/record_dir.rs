@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use sjoule_billing::slurm::queries;
+use sjoule_billing::slurm::command::USUAL_TIMEOUT;
+use sjoule_billing::slurm::config::ShownConfig;
 use sjoule_node::config::Settings;
 
 /// The option of each subcommand that reads records.
@@ -27,6 +28,6 @@ impl Arguments {
     /// The configured folder. If there is none, it asks slurmctld, because acct_gather.conf may be
     /// closed to the user, or absent from a login node.
     pub fn find(&self, settings: &Settings) -> Option<PathBuf> {
-        self.configured(settings).or_else(queries::record_dir)
+        self.configured(settings).or_else(|| ShownConfig::of_controller(USUAL_TIMEOUT).record_dir())
     }
 }

@@ -59,6 +59,11 @@ impl Files {
         }
     }
 
+    /// Whether this host has an acct_gather.conf that this user can read.
+    pub fn has_cluster_file(&self) -> bool {
+        files::open(&self.slurm_conf().with_file_name("acct_gather.conf")).is_ok()
+    }
+
     /// The plugin's settings on this node. The user is told of each file or value that cannot be used.
     pub fn settings(&self) -> Settings {
         let (settings, notes) = self.settings_and_notes();

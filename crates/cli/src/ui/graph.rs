@@ -1,6 +1,12 @@
 //! Bars and graphs made of block characters. In a graph, unknown power is a blank and 0 W is the lowest block.
 
+use std::ops::Range;
+
+use clap::builder::styling::{AnsiColor, Style};
 use comfy_table::Color;
+use jiff::Timestamp;
+use jiff::tz::TimeZone;
+use sjoule_billing::time::TimeRange;
 use sjoule_node::text::{printable, shortened};
 
 use super::output::{self, cell};
@@ -10,6 +16,9 @@ use super::quantity;
 pub const CHART_WIDTH: usize = 60;
 const CHART_HEIGHT: usize = 3;
 const LABEL_WIDTH: usize = 8;
+/// With its axis, a graph [`over_time`] fits a terminal of 80 columns.
+pub const TIME_COLUMNS: usize = 68;
+const TIME_HEIGHT: usize = 6;
 
 const EIGHTHS_WIDE: [char; 8] = ['▏', '▎', '▍', '▌', '▋', '▊', '▉', '█'];
 const EIGHTHS_HIGH: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
@@ -20,11 +29,44 @@ pub fn bar(part: f64, width: usize) -> String {
     (0..width).map(|place| block(EIGHTHS_WIDE, eighths, place)).collect()
 }
 
+/// The same with dots in its empty columns, which show how far it can go.
+pub fn gauge(part: f64, width: usize) -> String {
+    bar(part, width).replace(' ', "·")
+}
+
 /// The lines of a graph of `columns` from 0 to `top`, the highest first.
 pub fn lines(columns: &[Option<f64>], top: f64, height: usize) -> Vec<String> {
     let filled = |watts: &Option<f64>| watts.map_or(0, |watts| eighths(watts / top, height).max(1));
     let line = |place| columns.iter().map(|watts| block(EIGHTHS_HIGH, filled(watts), place)).collect();
     (0..height).rev().map(line).collect()
+}
+
+/// The lines of a graph of [`TIME_COLUMNS`] `columns` of watts, with its axes. `label` writes a power.
+pub fn over_time(
+    columns: &[Option<f64>],
+    top: f64,
+    label: fn(f64) -> String,
+    span: &Range<Timestamp>,
+    zone: &TimeZone,
+) -> Vec<String> {
+    let (dim, colour) = (Style::new().dimmed(), AnsiColor::Cyan.on_default());
+    let lines = lines(columns, top, TIME_HEIGHT).into_iter().enumerate().map(|(index, line)| {
+        let axis = match index {
+            0 => format!("{:>10} ┤", label(top)),
+            _ if index == TIME_HEIGHT - 1 => format!("{:>10} ┤", label(0.0)),
+            _ => format!("{:>10} │", ""),
+        };
+        format!("{dim}{axis}{dim:#}{colour}{}{colour:#}", line.trim_end())
+    });
+    let form = match span.length().as_secs() {
+        0..600 => "%T",
+        600..86_400 => "%H:%M",
+        _ => "%F %H:%M",
+    };
+    let [first, middle, last] = [span.start, span.start + span.length() / 2, span.end]
+        .map(|time| zone.to_datetime(time).strftime(form).to_string());
+    let room = TIME_COLUMNS - first.len() - last.len();
+    lines.chain([format!("{dim}{:12}{first}{middle:^room$}{last}{dim:#}", "")]).collect()
 }
 
 /// A graph of one line, for a list. It has no full block, so that it does not touch the line above.

@@ -1,5 +1,6 @@
 //! What people see: tables, graphs, quantities and progress.
 
+pub mod bill;
 pub mod graph;
 pub mod learned;
 pub mod output;

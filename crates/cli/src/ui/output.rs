@@ -4,9 +4,13 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use anyhow::Context;
-use comfy_table::{Attribute, Cell, CellAlignment, Color, ContentArrangement, Row, Table, presets};
+use comfy_table::{
+    Attribute, Cell, CellAlignment, Color, ColumnConstraint, ContentArrangement, Row, Table, Width, presets,
+};
 use serde::Serialize;
 use sjoule_node::text::printable;
+
+pub const WRITE_FAILED: &str = "cannot write to stdout";
 
 /// Prints a whole result, in colour if stdout is a terminal and `NO_COLOR` is not set.
 ///
@@ -15,7 +19,7 @@ pub fn print(text: impl Display) -> anyhow::Result<()> {
     let mut stdout = anstream::stdout().lock();
     match stdout.write_all(format!("{text}\n").as_bytes()).and_then(|()| stdout.flush()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        written => written.context("cannot write to stdout"),
+        written => written.context(WRITE_FAILED),
     }
 }
 
@@ -39,11 +43,67 @@ pub fn error(message: impl Display) {
 /// aligned to the right.
 pub fn table(titles: &[&str], rows: impl IntoIterator<Item: Into<Row>>) -> String {
     let mut table = lay_out(titles, rows);
-    // A terminal that does not know its size says 0.
-    if table.width().is_some_and(|width| width >= 40) {
-        table.set_content_arrangement(ContentArrangement::Dynamic);
+    let wide = table.trim_fmt();
+    if fits(&wide) {
+        return wide;
+    }
+    table.set_content_arrangement(ContentArrangement::Dynamic);
+    // A figure is never broken, and its title only between words.
+    for (index, title) in
+        titles.iter().enumerate().filter_map(|(index, title)| Some((index, title.strip_prefix('>')?)))
+    {
+        let cells = table.column_cells_iter(index).flatten().map(|cell| cell.content().chars().count());
+        let least = cells.chain(title.split(' ').map(str::len)).max().unwrap_or(0) + 2;
+        if let Some(column) = table.column_mut(index) {
+            column.set_constraint(ColumnConstraint::LowerBoundary(Width::Fixed(least as u16)));
+        }
     }
     table.trim_fmt()
+}
+
+/// The columns of the terminal, if stdout is one.
+pub fn width() -> Option<usize> {
+    // A terminal that does not know its size says 0.
+    Table::new().width().map(usize::from).filter(|&width| width >= 40)
+}
+
+/// A [`table`] whose first rows end with `bars`, unless the terminal has no room for them.
+pub fn table_with_bars(
+    titles: &[&str],
+    rows: Vec<Vec<Cell>>,
+    mut bars: impl Iterator<Item = Cell>,
+) -> String {
+    let with_bars = rows.iter().map(|row| Vec::from_iter(row.iter().cloned().chain(bars.next())));
+    let wide = unwrapped_table(&[titles, &[""]].concat(), with_bars);
+    if fits(&wide) { wide } else { table(titles, rows) }
+}
+
+/// Whether no line of `text` is wider than the terminal.
+fn fits(text: &str) -> bool {
+    let plain = anstream::adapter::strip_str(text).to_string();
+    width().is_none_or(|width| plain.lines().all(|line| line.chars().count() <= width))
+}
+
+/// The words of untrusted `text`, as lines of at most `width` characters. A longer word stays whole.
+pub fn word_lines(text: &str, width: usize) -> Vec<String> {
+    let mut lines: Vec<String> = Vec::new();
+    for word in printable(text).split(' ') {
+        match lines.last_mut().filter(|line| line.chars().count() + word.chars().count() < width) {
+            Some(line) => *line += &format!(" {word}"),
+            None => lines.push(word.into()),
+        }
+    }
+    lines
+}
+
+/// Untrusted `text`, broken between words to fit a terminal. Its further lines are moved right by `indent`.
+pub fn paragraph(text: &str, indent: usize) -> String {
+    word_lines(text, width().unwrap_or(usize::MAX) - indent).join(&format!("\n{:indent$}", ""))
+}
+
+/// Joins the parts of a result that are not empty, with an empty line between them.
+pub fn sections(parts: impl IntoIterator<Item = String>) -> String {
+    Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join("\n\n")
 }
 
 /// The same, for cells that must not be wrapped, such as graphs.
@@ -80,6 +140,10 @@ pub fn cell(value: impl Display) -> Cell {
 /// A cell for a value that may be unknown, which is never shown as 0.
 pub fn known(value: Option<impl Display>) -> Cell {
     value.map_or_else(|| cell("-"), cell)
+}
+
+pub fn bold(row: Vec<Cell>) -> Vec<Cell> {
+    row.into_iter().map(|cell| cell.add_attribute(Attribute::Bold)).collect()
 }
 
 /// A cell that says that all is well.

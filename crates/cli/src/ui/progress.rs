@@ -14,6 +14,14 @@ pub fn bar(noun: &'static str) -> Progress {
     Progress::no_length().with_style(style("[{bar:40}] {pos} of {len} {prefix}")).with_prefix(noun)
 }
 
+/// Moves `bar` to what is done, of all that there is.
+pub fn mover(bar: &Progress) -> impl Fn(usize, usize) + Sync {
+    |done, all| {
+        bar.set_length(all as u64);
+        bar.set_position(done as u64);
+    }
+}
+
 /// A count of the things read so far, when their number is unknown. Call `inc` for each.
 ///
 /// Its clock runs by itself, because sacct prints nothing for as long as its query takes.

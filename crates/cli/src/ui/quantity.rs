@@ -19,9 +19,27 @@ pub fn watts(watts: f64) -> String {
     format!("{watts:.0} W")
 }
 
+/// "412 W", "12.6 kW", "1.20 MW": the power of many nodes.
+pub fn power(watts: f64) -> String {
+    with_prefix(watts, "W")
+}
+
+/// Reads a power such as `400kW` from the command line. A number without a unit is in watts.
+pub fn parse_power(text: &str) -> Result<f64, &'static str> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let units = [("", 1.0), ("W", 1.0), ("kW", 1e3), ("MW", 1e6)];
+    let factor =
+        units.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(unit.trim())).map(|(_, factor)| factor);
+    let watts = number.trim().parse::<f64>().ok().zip(factor).map(|(number, factor)| number * factor);
+    watts.filter(|watts| (1.0..=1e10).contains(watts)).ok_or("give a power such as 400kW, 1.2MW or 900W")
+}
+
 /// "412 J", "12.6 kJ", "8.60 GJ".
 pub fn joules(joules: f64) -> String {
-    let mut value = joules;
+    with_prefix(joules, "J")
+}
+
+fn with_prefix(mut value: f64, unit: &str) -> String {
     let mut prefixes = ["k", "M", "G", "T", "P"].into_iter();
     let mut prefix = "";
     while value >= 999.5 {
@@ -30,7 +48,7 @@ pub fn joules(joules: f64) -> String {
     }
     let decimals =
         if prefix.is_empty() { 0 } else { usize::from(value < 99.95) + usize::from(value < 9.995) };
-    format!("{value:.decimals$} {prefix}J")
+    format!("{value:.decimals$} {prefix}{unit}")
 }
 
 /// "0.00428", "12.6", "8604": three significant digits, or more if they are before the decimal point.
@@ -84,6 +102,14 @@ mod tests {
     fn joules_get_three_digits_and_a_prefix() {
         let shown = [0.0, 999.4, 999.6, 12_649.0, 99_960.0, 8.6e9].map(joules);
         assert_eq!(shown, ["0 J", "999 J", "1.00 kJ", "12.6 kJ", "100 kJ", "8.60 GJ"]);
+    }
+
+    #[test]
+    fn a_power_is_read_in_watts_kilowatts_or_megawatts() {
+        assert_eq!(["400kW", "0.4 MW", "400000", "400000w"].map(parse_power), [Ok(400_000.0); 4]);
+        for text in ["", "kW", "0", "-1kW", "1,5kW", "400kWh", "inf", "1e3"] {
+            assert!(parse_power(text).is_err(), "{text}");
+        }
     }
 
     #[test]

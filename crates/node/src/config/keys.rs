@@ -157,7 +157,8 @@ pub const NEEDLESS_KEYS: [&str; 25] = [
 pub const SECRET_KEYS: [&str; 3] = ["EnergyIPMIPassword", "EnergyIPMIk_g", "ProfileInfluxDBPass"];
 
 /// The keys that only the tool reads, and that only /etc/sjoule.conf may hold.
-pub const TOOL_KEYS: [&str; 3] = ["Price", "CarbonIntensity", "PUE"];
+pub const TOOL_KEYS: [&str; 7] =
+    ["Price", "CarbonIntensity", "PUE", "Currency", "Site", "Embodied", "Budgets"];
 
 /// Every key that acct_gather.conf may hold for this plugin.
 pub fn key_names() -> impl Iterator<Item = &'static str> {

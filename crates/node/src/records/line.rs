@@ -10,9 +10,9 @@ use super::unix_seconds;
 /// It changes only if a reader of this release would misread a line.
 pub const FORMAT: u32 = 1;
 
-/// What one node and its jobs used between two times. A reader that needs no jobs can skip them.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Line<Jobs = Vec<JobEntry>> {
+/// What one node and its jobs used between two times.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Line {
     pub format: u32,
     pub node: String,
     #[serde(with = "unix_seconds")]
@@ -39,10 +39,10 @@ pub struct Line<Jobs = Vec<JobEntry>> {
     pub estimated_joules: u64,
     /// The part of `joules` in which no job ran or, with shares, that no job was charged.
     pub unallocated_joules: u64,
-    pub jobs: Jobs,
+    pub jobs: Vec<JobEntry>,
 }
 
-impl<Jobs> Line<Jobs> {
+impl Line {
     pub fn span(&self) -> Range<Timestamp> {
         self.start..self.end
     }
@@ -65,9 +65,10 @@ pub enum Covers {
     Unknown,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum MeterStatus {
+    #[default]
     Ok,
     Failing,
     /// A value that a later release has added.

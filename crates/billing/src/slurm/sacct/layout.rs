@@ -15,6 +15,7 @@ pub enum Column {
     User,
     Account,
     Partition,
+    Qos,
     Cluster,
     State,
     Submit,
@@ -26,13 +27,15 @@ pub enum Column {
     ElapsedRaw,
     NNodes,
     AllocNodes,
+    AllocCpus,
+    NCpus,
     AllocTres,
     ConsumedEnergy,
     ConsumedEnergyRaw,
 }
 
 /// The titles, in lower case. `TRESUsageOut…` is not among them: its `energy=` is in watts.
-const TITLES: [(&str, Column); 20] = [
+const TITLES: [(&str, Column); 23] = [
     ("jobid", Column::JobId),
     ("jobidraw", Column::JobIdRaw),
     ("jobname", Column::JobName),
@@ -40,6 +43,7 @@ const TITLES: [(&str, Column); 20] = [
     ("account", Column::Account),
     ("cluster", Column::Cluster),
     ("partition", Column::Partition),
+    ("qos", Column::Qos),
     ("state", Column::State),
     ("submit", Column::Submit),
     ("start", Column::Start),
@@ -50,6 +54,8 @@ const TITLES: [(&str, Column); 20] = [
     ("elapsedraw", Column::ElapsedRaw),
     ("nnodes", Column::NNodes),
     ("allocnodes", Column::AllocNodes),
+    ("alloccpus", Column::AllocCpus),
+    ("ncpus", Column::NCpus),
     ("alloctres", Column::AllocTres),
     ("consumedenergy", Column::ConsumedEnergy),
     ("consumedenergyraw", Column::ConsumedEnergyRaw),
@@ -58,6 +64,13 @@ const TITLES: [(&str, Column); 20] = [
 /// The columns that users fill in. sacct prints them as they are, delimiters and all.
 const FREE_TEXT: [&str; 8] =
     ["jobname", "comment", "constraints", "workdir", "submitline", "extra", "admincomment", "systemcomment"];
+
+impl Column {
+    /// As sacct's `--format` spells it.
+    pub fn title(self) -> String {
+        if self == Self::Qos { "QOS".into() } else { format!("{self:?}") }
+    }
+}
 
 #[derive(Clone, Debug)]
 enum Cut {
@@ -115,7 +128,13 @@ impl Layout {
                 layout.free_text.push(place);
             }
         }
-        (layout.has(&[Column::JobId, Column::JobIdRaw]) && layout.width > 1).then_some(layout)
+        let known = layout.places.iter().flatten().count();
+        let lists_energy = layout.has(&[Column::ConsumedEnergyRaw, Column::ConsumedEnergy]) && known > 1;
+        (layout.has_ids() && layout.width > 1 || lists_energy).then_some(layout)
+    }
+
+    pub fn has_ids(&self) -> bool {
+        self.has(&[Column::JobId, Column::JobIdRaw])
     }
 
     /// Whether the columns have fixed widths that are not known yet.

@@ -2,6 +2,7 @@
 //! again by a spreadsheet. Text that could mean two things is an error, because people bill from it.
 
 mod layout;
+mod resizes;
 mod run;
 mod source;
 mod steps;
@@ -16,16 +17,15 @@ use sjoule_node::text::counted;
 
 pub(crate) use self::layout::Column;
 use self::layout::{Cells, Layout};
+pub(crate) use self::resizes::Resizes;
 pub use self::run::{Run, RunStep};
-pub(crate) use self::source::of_job;
-pub use self::source::{of_file, of_period};
+pub(crate) use self::source::{of_file, of_job, of_period};
 use self::steps::Runs;
 use self::style::Style;
 use crate::input::lines::Lines;
 
 /// The fields that a report uses, as sacct's `--format` takes them. A saved file is safer without `JobName`.
-pub const FORMAT: &str =
-    "JobID,JobIDRaw,User,Account,Partition,State,Start,End,ElapsedRaw,NNodes,NodeList,ConsumedEnergyRaw";
+pub const FORMAT: &str = "JobID,JobIDRaw,User,Account,Partition,QOS,State,Start,End,ElapsedRaw,NNodes,AllocCPUS,NodeList,ConsumedEnergyRaw";
 
 /// Slurm's limit on a job's name.
 const LONGEST_NAME: usize = 1024;
@@ -50,11 +50,13 @@ pub fn read(
     let mut reader =
         Reader { lines, sample, needs, style: Style::new(), runs: Runs::new(take), strays: None };
     let mut line = Vec::new();
-    let mut layout = None;
+    let mut layout: Option<Layout> = None;
     while reader.lines.replace(&mut line)? {
         let number = reader.lines.number;
         // Exports are often joined with `cat`, so a header may come anywhere.
-        let header = if mentions_job_id(&line) { reader.header(&line, layout.is_none()) } else { Ok(None) };
+        let may_be_header = mentions(&line, b"jobid")
+            || !layout.as_ref().is_some_and(Layout::has_ids) && mentions(&line, b"consumedenergy");
+        let header = if may_be_header { reader.header(&line, layout.is_none()) } else { Ok(None) };
         match (header.with_context(|| format!("line {number}"))?, &layout) {
             (Some(next), _) => layout = Some(next),
             (None, Some(layout)) => {
@@ -67,7 +69,7 @@ pub fn read(
     }
     ensure!(
         layout.is_some(),
-        "there is no header line with JobID and ConsumedEnergyRaw; save the output of `sacct -aDP -o {FORMAT}`, \
+        "there is no header line with ConsumedEnergyRaw; save the output of `sacct -aDP -o {FORMAT}`, \
          without --noheader or --json"
     );
     let strays = reader
@@ -76,10 +78,11 @@ pub fn read(
     Ok(reader.runs.finish()?.into_iter().chain(strays).collect())
 }
 
-fn mentions_job_id(line: &[u8]) -> bool {
-    memchr::memchr2_iter(b'j', b'J', line).any(|at| {
-        let letters = line[at + 1..].iter().filter(|byte| byte.is_ascii_alphabetic());
-        letters.map(u8::to_ascii_lowercase).take(4).eq(*b"obid")
+/// Whether `line` has the letters of `title`, which is in lower case.
+fn mentions(line: &[u8], title: &[u8]) -> bool {
+    memchr::memchr2_iter(title[0], title[0].to_ascii_uppercase(), line).any(|at| {
+        let letters = line[at..].iter().filter(|byte| byte.is_ascii_alphabetic());
+        letters.map(u8::to_ascii_lowercase).take(title.len()).eq(title.iter().copied())
     })
 }
 
@@ -111,7 +114,8 @@ impl<F: FnMut(Run) -> anyhow::Result<()>> Reader<'_, F> {
         }
         ensure!(has_energy, "there is no column of joules; add ConsumedEnergyRaw to sacct's --format");
         if let Some(column) = self.needs.columns.iter().find(|&&column| !layout.has(&[column])) {
-            bail!("there is no {column:?} column; add it to sacct's --format, or report --by job");
+            let other = if *column == Column::User { ", or report --by job" } else { "" };
+            bail!("there is no {} column; add it to sacct's --format{other}", column.title());
         }
         if layout.needs_dashes() {
             let mut dashes = Vec::new();
@@ -146,7 +150,9 @@ impl<F: FnMut(Run) -> anyhow::Result<()>> Reader<'_, F> {
             (cells, joined) = (layout.cells(line), true);
         }
         let is_prose = cells.len() == 1 || line.starts_with(b"#") || line.starts_with(b"sacct: ");
-        if is_prose || (!layout.is_aligned(line) && !line.trim_ascii_start()[0].is_ascii_digit()) {
+        if is_prose
+            || (layout.has_ids() && !layout.is_aligned(line) && !line.trim_ascii_start()[0].is_ascii_digit())
+        {
             self.stray(number);
             return Ok(());
         }

@@ -9,8 +9,8 @@ use sjoule_node::text::shortened;
 use super::layout::{Cells, Column, Layout};
 use super::style::Style;
 use super::{Needs, values};
-use crate::input::decode;
-use crate::slurm::hostlist;
+use crate::input::{decode, is_total};
+use crate::slurm::hostlist::{self, BadList};
 use crate::time::TimeRange;
 
 /// No run lasts ten years. A longer time is damage, and nothing is derived from it.
@@ -19,7 +19,7 @@ const LONGEST_RUN: u64 = 3650 * 86_400;
 /// One run of a job, of an array's task, or of a heterogeneous job's component. Text that the input lacks is empty.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Run {
-    /// Such as `17`, `17_3` or `17+1`.
+    /// Such as `17`, `17_3` or `17+1`. If the input has no IDs, it is like `line 5`.
     pub id: CompactString,
     /// `JobIDRaw`, under which the nodes' records have the job.
     pub number: Option<u32>,
@@ -27,6 +27,7 @@ pub struct Run {
     pub user: CompactString,
     pub account: CompactString,
     pub partition: CompactString,
+    pub qos: CompactString,
     pub cluster: CompactString,
     pub node_list: CompactString,
     /// Its first word: `CANCELLED` for "CANCELLED by 1000".
@@ -44,16 +45,19 @@ pub struct Run {
     pub seconds: Option<u64>,
     pub suspended_seconds: u64,
     pub nodes: Option<u64>,
+    pub cpus: Option<u64>,
     /// From its own row, or else from that of its extern step.
     pub joules: Option<u64>,
     /// Its other steps that have energy. They are kept only if its own row has none.
     pub steps: Vec<RunStep>,
-    /// If the job changed its size, its first and its last row as sacct has them. `joules` is for all its time.
-    pub resized_rows: Option<Box<[Run; 2]>>,
+    /// If the job changed its size, all its rows as sacct has them. `joules` is for all its time.
+    pub resized_rows: Vec<Run>,
     /// Whether `joules` has lost digits.
     pub is_rounded: bool,
     /// Whether the energy is written like `7200000.0`.
     pub energy_has_decimals: bool,
+    /// Whether `node_list` is malformed, as when sacct has cut it short.
+    pub has_bad_list: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -83,13 +87,20 @@ impl Run {
         };
 
         let id = cell(Column::JobId).unwrap_or_else(|| text(Column::JobIdRaw));
-        if !id.starts_with(|first: char| first.is_ascii_digit()) {
+        let is_row = match layout.has_ids() {
+            true => id.starts_with(|first: char| first.is_ascii_digit()),
+            false => !is_total(&decode(&cells[0])),
+        };
+        if !is_row {
             return Ok(None);
         }
         let energy = cell(Column::ConsumedEnergyRaw).or_else(|| cell(Column::ConsumedEnergy));
         let energy = energy.or_else(|| resource("energy")).unwrap_or_default();
         let joules = count("energy", &energy)?;
         let nodes = cell(Column::NNodes).or_else(|| cell(Column::AllocNodes)).or_else(|| resource("node"));
+        // Few bills need this, so a value that cannot be read is no error.
+        let cpus = cell(Column::AllocCpus).or_else(|| cell(Column::NCpus)).or_else(|| resource("cpu"));
+        let cpus = cpus.and_then(|cpus| values::count(&cpus, thousands).ok()?).map(|count| count.value);
         let seconds = match cell(Column::ElapsedRaw) {
             Some(raw) => count("elapsed time", &raw)?.map(|count| count.value),
             None => {
@@ -100,24 +111,34 @@ impl Run {
         };
         let number = cell(Column::JobIdRaw)
             .and_then(|raw| values::count(&raw, thousands).ok()??.value.try_into().ok());
-        let [name, user, account, partition, cluster, node_list] = [
+        let [name, user, account, partition, qos, cluster, node_list] = [
             Column::JobName,
             Column::User,
             Column::Account,
             Column::Partition,
+            Column::Qos,
             Column::Cluster,
             Column::NodeList,
         ]
         .map(|column| CompactString::new(text(column)));
+        let has_bad_list = match node_list.contains('[').then(|| hostlist::count(&node_list)) {
+            Some(Err(why @ BadList::TooLong)) => {
+                return Err(format!("the nodes are \"{}\"; {why}", shortened(&node_list, 40)));
+            }
+            counted => matches!(counted, Some(Err(BadList::Malformed))),
+        };
         let mut run = Self {
+            has_bad_list,
             id: id.into(),
             number,
             name,
             user,
             account,
             partition,
+            qos,
             cluster,
             node_list,
+            cpus,
             state: text(Column::State).split(' ').next().unwrap_or_default().into(),
             seconds,
             suspended_seconds: cell(Column::Suspended)
@@ -191,6 +212,16 @@ impl Run {
         Ok(())
     }
 
+    /// Without an ID, a run cannot be told from another that looks the same.
+    pub fn has_id(&self) -> bool {
+        self.id.starts_with(|first: char| first.is_ascii_digit())
+    }
+
+    /// Whether this row ended because the job changed its size. A later row has the job's energy.
+    pub(crate) fn is_resizing(&self) -> bool {
+        self.state.starts_with("RESIZ")
+    }
+
     pub fn span(&self) -> Option<Range<Timestamp>> {
         Some(self.start?..self.end?)
     }
@@ -208,8 +239,9 @@ impl Run {
 
     /// The time in which it was not suspended, in all its rows.
     pub(crate) fn elapsed_seconds(&self) -> Option<u64> {
-        let before = self.resized_rows.as_deref().and_then(|[first, _]| first.seconds);
-        Some(self.seconds?.saturating_add(before.unwrap_or(0)))
+        Some(
+            self.earlier_rows().iter().filter_map(|row| row.seconds).fold(self.seconds?, u64::saturating_add),
+        )
     }
 
     /// Whether it ended in a state after which Slurm may run the job again.
@@ -228,7 +260,12 @@ impl Run {
 
     /// A job can only shrink, so this row has all its nodes.
     pub(crate) fn first_row(&self) -> &Self {
-        self.resized_rows.as_deref().map_or(self, |[first, _]| first)
+        self.resized_rows.first().unwrap_or(self)
+    }
+
+    /// The rows before its last change of size.
+    pub(crate) fn earlier_rows(&self) -> &[Self] {
+        self.resized_rows.split_last().map_or(&[], |(_, earlier)| earlier)
     }
 
     /// Whether both charge the same energy to the same people.

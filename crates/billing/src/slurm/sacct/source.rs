@@ -51,6 +51,8 @@ pub fn of_period(
 ) -> anyhow::Result<Vec<String>> {
     let options = [
         Some("--allusers".to_owned()),
+        // In a federation with `fed_display`, sacct would add the other clusters' jobs.
+        Some("--local".to_owned()),
         (!overlapping).then(|| format!("--state={ENDED}")),
         period.since.map(|since| format!("--starttime={}", for_sacct(since, -1))),
         period.until.map(|until| format!("--endtime={}", for_sacct(until, 1))),
@@ -58,7 +60,7 @@ pub fn of_period(
     ask(options.into_iter().flatten(), PERIOD_TIMEOUT, needs, take)
 }
 
-/// The runs of every job that has had this `id`.
+/// The runs of every job that has had this `id`. Several may be joined with commas.
 pub fn of_job(id: &str, take: Take) -> anyhow::Result<Vec<String>> {
     ask([format!("--jobs={id}")], JOB_TIMEOUT, &Needs { start: true, end: true, ..Needs::default() }, take)
 }

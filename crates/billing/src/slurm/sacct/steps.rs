@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
 
 use anyhow::{bail, ensure};
-use compact_str::CompactString;
+use compact_str::format_compact;
 
 use super::layout::{Column, Layout};
 use super::run::{Run, RunStep};
@@ -25,12 +25,11 @@ pub struct Runs<F> {
     misplaced: HashMap<u64, u64>,
     jobs: u64,
     steps: u64,
-    /// The earlier rows of the jobs that changed their size, by cluster and id, until their last row comes.
-    resized: HashMap<[CompactString; 2], Run>,
     has_rounded: bool,
     /// Whether a run lacks the columns that show whether its energy is possible.
     has_unchecked: bool,
     has_cut_names: bool,
+    has_bad_lists: bool,
 }
 
 impl<F: FnMut(Run) -> anyhow::Result<()>> Runs<F> {
@@ -45,14 +44,21 @@ impl<F: FnMut(Run) -> anyhow::Result<()>> Runs<F> {
             misplaced: HashMap::new(),
             jobs: 0,
             steps: 0,
-            resized: HashMap::new(),
             has_rounded: false,
             has_unchecked: false,
             has_cut_names: false,
+            has_bad_lists: false,
         }
     }
 
     pub fn add(&mut self, mut run: Run, layout: &Layout, line: u64) -> anyhow::Result<()> {
+        if !layout.has_ids() {
+            if is_step_without_id(&run, layout)? {
+                let name = if run.name == "extern" { "extern" } else { "batch" };
+                return self.add_step(&Run { id: format_compact!("{}.{name}", self.last_job), ..run }, line);
+            }
+            run.id = format_compact!("line {line}");
+        }
         let has_separator = run.id.contains(['.', ',']) && !run.id.contains('[');
         if has_separator {
             match self.id_saved_as_number(&run, layout)? {
@@ -137,41 +143,12 @@ impl<F: FnMut(Run) -> anyhow::Result<()>> Runs<F> {
         self.waiting.take().map_or(Ok(()), |run| self.pass_on(run))
     }
 
-    /// When a job changes its size, Slurm ends its row as RESIZING and opens another. The last row has the
-    /// whole job's energy, but the steps stay under the first. Returns the run once its last row has come.
-    fn join_resized(&mut self, mut run: Run) -> Option<Run> {
-        let is_resizing = run.state.starts_with("RESIZ");
-        if self.resized.is_empty() && !is_resizing {
-            return Some(run);
-        }
-        let key = [run.cluster.clone(), run.id.clone()];
-        match self.resized.remove(&key).filter(|first| first.start <= run.start) {
-            Some(mut first) if is_resizing => {
-                first.seconds =
-                    first.seconds.zip(run.seconds).map(|(first, more)| first.saturating_add(more));
-                run = first;
-            }
-            Some(mut first) => {
-                let last = run.clone();
-                run.joules = run.joules.filter(|&joules| joules > 0).or(first.joules);
-                run.steps.append(&mut first.steps);
-                run.resized_rows = Some([first, last].into());
-            }
-            None => {}
-        }
-        if is_resizing {
-            self.resized.insert(key, run);
-            return None;
-        }
-        Some(run)
-    }
-
     fn pass_on(&mut self, run: Run) -> anyhow::Result<()> {
-        let Some(run) = self.join_resized(run) else { return Ok(()) };
-        if run.joules <= Some(0) && !run.never_started {
+        if run.joules <= Some(0) && !run.never_started && !run.is_resizing() {
             self.without_energy.insert(self.hasher.hash_one(&*run.id));
         }
         self.has_rounded |= run.is_rounded;
+        self.has_bad_lists |= run.has_bad_list;
         self.has_unchecked |= run.joules > Some(0) && (run.held_seconds().is_none() || run.nodes.is_none());
         (self.take)(run)
     }
@@ -197,10 +174,25 @@ impl<F: FnMut(Run) -> anyhow::Result<()>> Runs<F> {
                 "sacct cut some names short, and those that begin alike are merged; use `sacct -P`",
             ),
             (
+                self.has_bad_lists,
+                "some lists of nodes are malformed or cut short, so those jobs' nodes are unknown",
+            ),
+            (
                 self.steps == 0 && !self.without_energy.is_empty(),
                 "it has no steps, and Slurm keeps the energy of a requeued or cancelled run only in its .extern step; save it without -X",
             ),
         ];
         Ok(notes.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.to_owned()).collect())
     }
+}
+
+/// sacct gives a step no user and no partition.
+fn is_step_without_id(run: &Run, layout: &Layout) -> anyhow::Result<bool> {
+    let columns = [(Column::User, &run.user), (Column::Partition, &run.partition)];
+    let mut shown = columns.iter().filter(|(column, _)| layout.has(&[*column])).peekable();
+    ensure!(
+        shown.peek().is_some() || !["batch", "extern"].contains(&run.name.as_str()),
+        "this looks like a step, and steps cannot be told from jobs; add JobID to sacct's --format"
+    );
+    Ok(shown.peek().is_some() && shown.all(|(_, text)| text.is_empty()))
 }

@@ -4,7 +4,7 @@ use sjoule_node::config::syntax::{Conf, Setting};
 use sjoule_node::config::{self, Problem, Settings, TOOL_KEYS, node_file};
 
 use crate::findings::Findings;
-use crate::options::rates;
+use crate::options::site::Defaults;
 
 /// The keys of Slurm's other plugins: the setting that loads the plugin, its name there, and its keys.
 const OTHER_PLUGINS: [(&str, &str, &[&str]); 4] = [
@@ -25,7 +25,7 @@ const OTHER_PLUGINS: [(&str, &str, &[&str]); 4] = [
             "ProfileInfluxDBUser",
         ],
     ),
-    ("AcctGatherInterconnectType", "ofed", &["InfinibandOFEDPort"]),
+    ("AcctGatherInterconnectType", "ofed", &["InfinibandOFEDPort", "InterconnectOFEDPort"]),
     ("AcctGatherInterconnectType", "sysfs", &["SysfsInterfaces"]),
 ];
 
@@ -85,15 +85,7 @@ pub fn check_node_file(settings: &mut Settings, findings: &mut Findings) -> bool
         findings.error("unknown-key", format_args!("{}: {what}, so it is ignored", setting.place), remedy);
     }
     check_values(&conf, settings, findings);
-    if node_file::skipped_lines(&Ok(conf)).is_empty() {
-        if let Err(error) = rates::Arguments::default().load() {
-            findings.error(
-                "bad-value",
-                format_args!("{error:#}"),
-                "correct it; `sjoule report` cannot use it",
-            );
-        }
-    }
+    super::defaults::check(&Defaults(conf), findings);
     true
 }
 

@@ -1,6 +1,7 @@
 //! `sjoule doctor`: why a figure is zero or wrong, and what to do about it.
 
 mod billing;
+mod defaults;
 mod drivers;
 mod folders;
 mod keys;
@@ -126,8 +127,12 @@ fn check_configuration(arguments: &Arguments, slurm: Option<&Conf>, findings: &m
     settings.expects_bmc |= replaces_bmc_plugin && !settings.names_meters();
     slurm_conf::check_accounting(slurm, findings);
     billing::check_weights(slurm, findings);
+    let has_budgets = billing::has_budgets();
+    if has_budgets {
+        slurm_conf::check_limits_are_enforced(slurm, findings);
+    }
     if !arguments.local && slurm.lists("AccountingStorageType", "slurmdbd") {
-        billing::check_limits(&path, findings);
+        billing::check_limits(&path, has_budgets, findings);
     }
     match settings.attribution {
         Attribution::Node if knows_settings => {

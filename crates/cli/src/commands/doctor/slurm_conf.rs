@@ -1,11 +1,13 @@
 //! Checks of slurm.conf and cgroup.conf.
 
+use sjoule_billing::slurm::config::ENFORCING;
 use sjoule_node::config::syntax::{Conf, Setting};
 use sjoule_node::text::first_few;
 
 use crate::findings::Findings;
 
 pub const ENERGY_TYPE: &str = "AcctGatherEnergyType";
+const ENFORCE: &str = "AccountingStorageEnforce";
 const USE_SJOULE: &str =
     "set AcctGatherEnergyType=acct_gather_energy/sjoule in slurm.conf, and restart slurmd";
 
@@ -68,6 +70,16 @@ pub fn check_accounting(slurm: &Conf, findings: &mut Findings) {
             "set PrologFlags=Contain in slurm.conf, beside any flags that it has",
         );
     }
+    if let Some(flag) = ["nosteps", "nojobs"].into_iter().find(|flag| slurm.lists(ENFORCE, flag)) {
+        findings.error(
+            "accounting-enforce",
+            format_args!(
+                "{} has {flag}, so Slurm drops the message that carries a job's energy",
+                described(slurm, ENFORCE)
+            ),
+            "remove nosteps and nojobs from it",
+        );
+    }
     if slurm.value("AcctGatherNodeFreq").is_none_or(|seconds| seconds.parse() == Ok(0)) {
         findings.warning(
             "node-freq",
@@ -86,6 +98,17 @@ pub fn check_accounting(slurm: &Conf, findings: &mut Findings) {
                 described(slurm, "AccountingStorageType")
             ),
             "run slurmdbd, and set AccountingStorageType=accounting_storage/slurmdbd in slurm.conf",
+        );
+    }
+}
+
+/// Warns if Slurm would let the jobs of a stopped account run.
+pub fn check_limits_are_enforced(slurm: &Conf, findings: &mut Findings) {
+    if !ENFORCING.iter().any(|flag| slurm.lists(ENFORCE, flag)) {
+        findings.warning(
+            "budget-enforce",
+            format_args!("{}, so Slurm ignores the GrpJobs=0 of a spent budget", described(slurm, ENFORCE)),
+            "add limits to AccountingStorageEnforce in slurm.conf, and restart slurmctld",
         );
     }
 }

@@ -14,7 +14,7 @@ use sjoule_billing::records::RecordDir;
 use sjoule_billing::time;
 
 use self::page::Page;
-use crate::options::{rates, record_dir};
+use crate::options::{rates, record_dir, site};
 use crate::ui::output;
 use crate::{FAILURE, Outcome, SUCCESS, WRONG_USAGE, setup};
 
@@ -79,7 +79,8 @@ pub fn run(arguments: &Arguments) -> Outcome {
         Some(path) => RecordDir::open(&path).map_err(|error| error.to_string()),
         None => Err("this cluster sets no EnergyRecordDir".to_owned()),
     };
-    let rates = arguments.rates.load()?;
+    let rates = arguments.rates.load(&site::Defaults::read())?;
+    rates.doubts().iter().for_each(|doubt| output::note(format_args!("warning: {doubt}")));
     let sources = Sources::new(dir.as_ref().ok(), &rates, || live::jobs(&settings.state_dir));
 
     let (mut receipts, mut status) = (Vec::new(), SUCCESS);
@@ -87,8 +88,15 @@ pub fn run(arguments: &Arguments) -> Outcome {
         let mut receipt = sources.receipt(id, arguments.before)?;
         receipt.caveats.record_problems.iter().for_each(output::note);
         require_energy(id, &receipt, &dir)?;
-        if let Some(error) = &receipt.caveats.pricing_error {
-            output::error(format_args!("job {id} has no cost or CO2e: {error:#}"));
+        if let Some(gap) = &receipt.caveats.gap_in_rates {
+            let lacks = |amount: Option<f64>, rate: &Option<_>| amount.is_none() && rate.is_some();
+            let what =
+                match (lacks(receipt.cost, &rates.price), lacks(receipt.co2e_kg, &rates.carbon_intensity)) {
+                    (true, false) => "cost",
+                    (false, true) => "CO2e",
+                    _ => "cost or CO2e",
+                };
+            output::error(format_args!("job {id} has no {what}: {gap}"));
             // As a script's last line, this command's status is the job's. A missing price must not fail the job.
             status = if arguments.ids.is_empty() { SUCCESS } else { FAILURE };
         }

@@ -3,7 +3,9 @@
 use jiff::tz::TimeZone;
 use sjoule_billing::input::written;
 use sjoule_billing::receipt::{NodeUse, Receipt};
+use sjoule_billing::records::END_WRITTEN;
 use sjoule_billing::run_energy::FigureSource;
+use sjoule_billing::time::{self, TimeRange};
 use sjoule_node::text::counted;
 
 use crate::ui::quantity;
@@ -62,7 +64,13 @@ fn disagreements(receipt: &Receipt) -> [Option<String>; 5] {
 fn gaps(receipt: &Receipt) -> Option<String> {
     let nodes = nodes_where(receipt, |node| node.missing_seconds > 0)?;
     let most = quantity::duration(receipt.nodes.iter().map(|node| node.missing_seconds).max()?);
-    let why = if receipt.caveats.is_running { " Nodes write theirs every quarter of an hour." } else { "" };
+    let why = match receipt.caveats.is_running {
+        true => " Nodes write theirs every quarter of an hour.",
+        false if (receipt.end..time::now()).length() < END_WRITTEN => {
+            " A busy node writes a job's end within a minute."
+        }
+        false => "",
+    };
     Some(format!("Up to {most} of the job are missing from the records of {nodes}.{why}"))
 }
 

@@ -8,16 +8,14 @@ use jiff::tz::TimeZone;
 use sjoule_billing::rates::{Rate, Rates};
 use sjoule_billing::receipt::{GpuUse, NodeUse, Receipt};
 use sjoule_billing::run_energy::FigureSource;
-use sjoule_billing::time::TimeRange;
 use sjoule_node::text::{counted, printable, shortened};
 
-use crate::ui::graph;
+use crate::ui::graph::{self, TIME_COLUMNS};
+use crate::ui::output;
 use crate::ui::quantity::{self, percent, significant};
 
 pub const WIDTH: usize = 80;
 const BAR_WIDTH: usize = 44;
-const GRAPH_WIDTH: usize = 68;
-const GRAPH_HEIGHT: usize = 6;
 /// Without `--all`, a list has at most this many rows.
 const SHORT_LIST: usize = 8;
 
@@ -52,14 +50,7 @@ pub fn fitted(text: &str, width: usize) -> String {
 
 /// `text` as lines that fit the page, each after two spaces.
 pub fn wrapped(text: &str, style: Style) -> Vec<String> {
-    let mut lines: Vec<String> = Vec::new();
-    for word in printable(text).split(' ') {
-        match lines.last_mut().filter(|line| line.chars().count() + word.chars().count() < WIDTH - 2) {
-            Some(line) => *line += &format!(" {word}"),
-            None => lines.push(word.into()),
-        }
-    }
-    lines.iter().map(|line| format!("  {}", styled(style, line))).collect()
+    output::word_lines(text, WIDTH - 2).iter().map(|line| format!("  {}", styled(style, line))).collect()
 }
 
 pub fn notes(notes: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<String> {
@@ -171,7 +162,9 @@ impl Page<'_> {
             row("CO2e", format!("{at_least}{}", mass(kg)), rate(&self.rates.carbon_intensity, "g per kWh"))
         }));
         rows.extend(receipt.cost.map(|cost| {
-            row("Cost", format!("{at_least}{}", money(cost)), rate(&self.rates.price, "per kWh"))
+            let currency =
+                self.rates.currency.as_ref().map(|name| format!(" {}", fitted(name, 8))).unwrap_or_default();
+            row("Cost", format!("{at_least}{}{currency}", money(cost)), rate(&self.rates.price, "per kWh"))
         }));
         if let Some(mean) = receipt.mean_watts() {
             let peak =
@@ -209,27 +202,11 @@ impl Page<'_> {
 
     fn graph(&self) -> Vec<String> {
         let Receipt { start, end, .. } = *self.receipt;
-        let columns = self.receipt.columns(GRAPH_WIDTH);
+        let columns = self.receipt.columns(TIME_COLUMNS);
         let Some(top) = columns.iter().flatten().copied().reduce(f64::max).filter(|&top| top > 0.0) else {
             return Vec::new();
         };
-        let lines = graph::lines(&columns, top, GRAPH_HEIGHT).into_iter().enumerate().map(|(index, line)| {
-            let axis = match index {
-                0 => format!("{:>10} ┤", quantity::watts(top)),
-                _ if index == GRAPH_HEIGHT - 1 => format!("{:>10} ┤", "0 W"),
-                _ => format!("{:>10} │", ""),
-            };
-            styled(DIM, axis) + &styled(POWER, line.trim_end())
-        });
-        let form = match (start..end).length().as_secs() {
-            0..600 => "%T",
-            600..86_400 => "%H:%M",
-            _ => "%F %H:%M",
-        };
-        let [first, middle, last] =
-            [start, start + (start..end).length() / 2, end].map(|time| self.clock(time, form));
-        let room = GRAPH_WIDTH - first.len() - last.len();
-        lines.chain([styled(DIM, format!("{:12}{first}{middle:^room$}{last}", ""))]).collect()
+        graph::over_time(&columns, top, quantity::watts, &(start..end), self.zone)
     }
 
     /// The rows of `items` in their order. If they are too many, those that `rank` puts first.

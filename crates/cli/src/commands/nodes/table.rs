@@ -17,14 +17,29 @@ const STATUSES: [(NodeStatus, &str); 4] = [
     (NodeStatus::Ok, "ok"),
 ];
 
-/// With `only_problems`, the nodes that need no attention are in the totals and have no row.
-pub fn render(overview: &Overview, only_problems: bool, zone: &TimeZone) -> String {
+/// With more healthy nodes than this, [`Listed::Few`] sums them up.
+const MOST_HEALTHY: usize = 20;
+
+/// Which nodes have a row. The totals are always of all.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Listed {
+    All,
+    /// Those that need attention, and one row for the others if they are many.
+    Few,
+    Problems,
+}
+
+pub fn status_word(status: NodeStatus) -> &'static str {
+    STATUSES[status as usize].1
+}
+
+pub fn render(overview: &Overview, listed: Listed, zone: &TimeZone) -> String {
     let shown = |time| written::shown(time, zone);
     let row = |node: &NodeOverview| {
         let part = |joules: Option<u64>| {
             known(joules.zip(node.joules).map(|(part, all)| percent(part as f64 / all as f64)))
         };
-        let word = STATUSES[node.status as usize].1;
+        let word = status_word(node.status);
         let missing = match (node.status, node.last_seen) {
             (NodeStatus::Silent, None) => "never seen".into(),
             (NodeStatus::Silent, Some(time)) => {
@@ -42,15 +57,23 @@ pub fn render(overview: &Overview, only_problems: bool, zone: &TimeZone) -> Stri
             },
             known(node.meter.as_ref()),
             known(node.joules.map(kwh)),
-            known(node.mean_watts.map(|watts| quantity::watts(watts as f64))),
+            known(node.mean_watts.map(|watts| {
+                if watts < 10_000 { quantity::watts(watts as f64) } else { quantity::power(watts as f64) }
+            })),
             part(node.estimated_joules),
             part(node.unallocated_joules),
             cell(missing),
         ]
     };
-    let rows = Vec::from_iter(
-        overview.nodes.iter().filter(|node| !only_problems || node.needs_attention()).map(row),
-    );
+    let (notable, healthy): (Vec<_>, Vec<_>) = overview.nodes.iter().partition(|node| node.needs_attention());
+    let mut rows = Vec::from_iter(notable.into_iter().map(row));
+    match listed {
+        Listed::Problems => {}
+        Listed::Few if healthy.len() > MOST_HEALTHY => {
+            rows.push(row(&NodeOverview::summed(counted(healthy.len(), "node"), &healthy)))
+        }
+        Listed::Few | Listed::All => rows.extend(healthy.into_iter().map(row)),
+    }
     let table =
         if rows.is_empty() { "No node needs attention.".into() } else { output::table(&TITLES, rows) };
 
@@ -77,7 +100,10 @@ pub fn render(overview: &Overview, only_problems: bool, zone: &TimeZone) -> Stri
         format!("Estimated   {}", part(total.estimated_joules)),
     ];
     if !total.complete {
-        lines.push(format!("Incomplete  {}", reasons.unwrap_or("see the warnings about the records".into())));
+        lines.push(format!(
+            "Incomplete  {}",
+            output::paragraph(&reasons.unwrap_or("see the warnings about the records".into()), 12)
+        ));
     }
     format!("{table}\n\n{}", lines.join("\n"))
 }

@@ -9,7 +9,7 @@ use sjoule_billing::bill::BillTerms;
 use sjoule_billing::pricing::PricedEnergy;
 use sjoule_billing::rates::JOULES_PER_KWH;
 
-use super::wording::{decimals, grouped};
+use crate::ui::bill::figures::{decimals, grouped};
 
 /// The area of the bars, in the units of the picture.
 const LEFT: f64 = 56.0;

@@ -5,37 +5,53 @@
 use std::path::Path;
 
 use askama::Template;
-use jiff::Timestamp;
-use sjoule_billing::bill::{BillSummary, BillTerms, By, Details, Label, Largest, Sum};
+use jiff::{SignedDuration, Timestamp};
+use sjoule_billing::bill::{BillSummary, BillTerms, By, Largest, Sum, Tallied};
 use sjoule_billing::input::written::shown;
-use sjoule_billing::pricing::PricedFigures;
 use sjoule_billing::rates::Rate;
+use sjoule_billing::time::BillingPeriod;
 use sjoule_node::text::{counted, printable, shortened};
 
+use super::MOST_IDLE_OWNERS;
 use super::chart::Chart;
-use super::wording::{self, MOST_IDLE_OWNERS, decimals, grouped};
+use crate::ui::bill::caveats::Caveats;
+use crate::ui::bill::facts::{self, Fact};
+use crate::ui::bill::figures::{Figures, decimals, grouped, indented};
 
 const LONGEST_NAME: usize = 48;
 
 pub struct HtmlStatement<'a> {
+    pub site: Option<&'a str>,
     pub terms: &'a BillTerms,
     pub summary: &'a BillSummary,
-    pub details: &'a Details,
-    /// The rows of `--by`, trimmed.
+    /// The account or the user, if the statement is for one row of the report.
+    pub owner: Option<(By, &'a str)>,
+    pub tallied: &'a Tallied,
+    /// Those of `tallied`, trimmed.
     pub rows: &'a Largest,
-    pub currency: Option<&'a str>,
+    pub previous: Option<Comparison<'a>>,
+}
+
+/// What the same statement has for another period.
+pub struct Comparison<'a> {
+    pub period: BillingPeriod,
+    pub summary: &'a BillSummary,
+    pub sum: Sum,
 }
 
 #[derive(Template)]
 #[template(path = "statement.html")]
 struct Html {
+    site: Option<String>,
     subject: String,
     period: String,
     prorate: bool,
     totals: Vec<(String, String)>,
-    facts: Vec<(&'static str, String)>,
+    is_complete: bool,
+    previous: Option<Table>,
     chart: Option<Chart>,
     tables: Vec<Table>,
+    method: Vec<Fact>,
     notes: Vec<String>,
     made: String,
 }
@@ -46,6 +62,7 @@ struct Table {
     rows: Vec<TableRow>,
     /// Whether the last row is the total.
     has_total: bool,
+    caption: Option<String>,
 }
 
 struct TableRow {
@@ -63,44 +80,61 @@ impl TableRow {
 
 impl HtmlStatement<'_> {
     pub fn render(&self) -> askama::Result<String> {
-        let Self { terms, summary, details, .. } = *self;
-        let by = Vec::from_iter(terms.by.iter().map(|by| by.name())).join(" and ");
+        let Self { terms, summary, tallied, .. } = *self;
+        let (figures, total, details) =
+            (Figures::of_bill(terms, summary), &tallied.totals.sum, tallied.details.as_ref());
+        let heading = format!("By {}", Vec::from_iter(tallied.by.iter().map(|by| by.name())).join(" and "));
+        let idle_gpus = tallied.largest_idle_gpus(MOST_IDLE_OWNERS).and_then(|(largest, total)| {
+            let heading = "Of that, GPUs that jobs held and left idle".into();
+            table(heading, &[tallied.gpu_owner()], &largest, Figures::plain(&terms.rates), &total)
+        });
         let tables = [
-            self.table(format!("By {by}"), &terms.by, self.rows).filter(|_| !terms.by.contains(&By::Job)),
-            self.table("Largest jobs".into(), &[By::Job], &details.largest_jobs),
-            self.idle_gpus(),
+            table(heading, &tallied.by, self.rows, figures, total).filter(|_| !tallied.by.contains(&By::Job)),
+            details.and_then(|details| {
+                table("Largest jobs".into(), &[By::Job], &details.largest_jobs, figures, total)
+            }),
+            idle_gpus,
             self.reconciliation(),
         ];
-        let totals = self.titles().zip(self.figures(summary.total.figures(&terms.rates)));
-        let facts = self.rates().chain(wording::facts_from_records(summary));
-        let not_summed = wording::not_summed(summary).into_iter().map(|line| format!("not summed: {line}"));
+        let caveats = Caveats {
+            is_whole_bill: self.owner.is_none(),
+            digits: grouped,
+            ..Caveats::new(terms, &tallied.totals, summary)
+        };
+        let not_summed = caveats.not_summed().into_iter().map(|line| format!("not summed: {line}"));
+        let jobs = ("Jobs".into(), grouped(total.jobs.into(), 0));
         let page = Html {
+            site: self.site.map(|site| printable(site).into_owned()),
             subject: printable(&self.subject()).into_owned(),
-            period: capitalised(&wording::period(terms)),
+            period: capitalised(&facts::period(terms, terms.period)),
             prorate: terms.prorate,
-            totals: [("Jobs".into(), grouped(summary.total.jobs.into(), 0))]
-                .into_iter()
-                .chain(totals)
-                .collect(),
-            facts: facts.map(|(name, fact)| (name, printable(&fact).into_owned())).collect(),
-            chart: Chart::of(&details.days, terms),
+            totals: [jobs].into_iter().chain(titles(figures).zip(cells(figures, total, total))).collect(),
+            is_complete: caveats.is_complete(),
+            previous: self.previous.as_ref().map(|previous| self.comparison(previous, figures)),
+            chart: details.and_then(|details| Chart::of(&details.days, terms)),
             tables: tables.into_iter().flatten().collect(),
-            notes: not_summed
-                .chain(wording::warnings(summary))
-                .map(|note| capitalised(&printable(&note)))
+            method: self
+                .method(figures)
+                .into_iter()
+                .map(|(name, fact)| (name, printable(&fact).into_owned()))
                 .collect(),
+            notes: not_summed.chain(caveats.warnings()).map(|note| capitalised(&printable(&note))).collect(),
             made: shown(Timestamp::now().round(jiff::Unit::Minute).unwrap_or_default(), &terms.zone),
         };
         page.render()
     }
 
     fn subject(&self) -> String {
-        let listed = |noun: &str, names: &[String], more: &str| {
+        let listed = |by: By, names: &[String], more: &str| {
+            let own = self.owner.filter(|&(owner, _)| owner == by).map(|(_, name)| [name.to_owned()]);
+            let names = own.as_ref().map_or(names, |own| own);
             let plural = if names.len() > 1 { "s" } else { "" };
-            (!names.is_empty()).then(|| format!("{noun}{plural} {}{more}", names.join(", ")))
+            (!names.is_empty())
+                .then(|| format!("{}{plural} {}{more}", capitalised(by.name()), names.join(", ")))
         };
         let below = if self.terms.tree.is_some() { ", with sub-accounts" } else { "" };
-        let parts = [listed("Account", &self.terms.accounts, below), listed("User", &self.terms.users, "")];
+        let parts =
+            [listed(By::Account, &self.terms.accounts, below), listed(By::User, &self.terms.users, "")];
         parts
             .into_iter()
             .flatten()
@@ -108,93 +142,170 @@ impl HtmlStatement<'_> {
             .unwrap_or("All accounts".into())
     }
 
-    fn titles(&self) -> impl Iterator<Item = String> {
-        let cost = self.currency.map_or("Cost".into(), |currency| format!("Cost, {}", printable(currency)));
-        wording::with_rate(&self.terms.rates, ["kWh".into(), "Facility kWh".into(), "kg CO₂e".into(), cost])
+    /// This period, the previous one, and the change.
+    fn comparison(&self, previous: &Comparison, figures: Figures) -> Table {
+        let (terms, total, earlier) =
+            (self.terms, &self.tallied.totals.sum, Figures::of_bill(self.terms, previous.summary));
+        // A file that was saved for this period has no job that ended before it.
+        let first_end = previous.summary.first_end.filter(|&end| Some(end) < terms.period.since);
+        let sum = if first_end.is_some() { previous.sum } else { Sum::default() };
+        let jobs = |sum: &Sum| grouped(sum.jobs.into(), 0);
+        let change = |(now, before): (Option<f64>, Option<f64>)| match now
+            .zip(before)
+            .filter(|&(_, before)| before > 0.0)
+        {
+            Some((now, before)) => format!(
+                "{}{}%",
+                if now >= before { "+" } else { "" },
+                grouped(100.0 * (now / before - 1.0), 1)
+            ),
+            None => "–".into(),
+        };
+        let changes = [(Some(total.jobs.into()), Some(sum.jobs.into()))]
+            .into_iter()
+            .chain(figures.values(total).zip(earlier.values(&sum)));
+        let rows = vec![
+            TableRow::new(["This period"], [jobs(total)].into_iter().chain(cells(figures, total, total))),
+            TableRow::new(
+                ["Previous"],
+                [first_end.map_or("–".into(), |_| jobs(&sum))].into_iter().chain(cells(earlier, &sum, total)),
+            ),
+            TableRow::new(["Change"], changes.map(change)),
+        ];
+        let is_late = |end: &Timestamp| {
+            previous
+                .period
+                .since
+                .is_some_and(|since| end.duration_since(since) > SignedDuration::from_hours(24))
+        };
+        let doubt = match (first_end, first_end.filter(is_late)) {
+            (None, _) => " No job of that time was found.".into(),
+            (_, Some(end)) => {
+                format!(" The first job that was found ended on {}.", terms.zone.to_datetime(end).date())
+            }
+            _ if sum.missing + sum.impossible > 0 || previous.summary.lacks_input() => {
+                " Some of its energy is unknown.".into()
+            }
+            _ => String::new(),
+        };
+        Table {
+            heading: "Beside the previous period".into(),
+            titles: TableRow::new([""], ["Jobs".into()].into_iter().chain(titles(figures))),
+            rows,
+            has_total: false,
+            caption: Some(format!(
+                "Previous: {}, on the same terms.{doubt}",
+                facts::period(terms, previous.period)
+            )),
+        }
     }
 
-    fn figures(&self, figures: PricedFigures) -> impl Iterator<Item = String> {
-        let columns =
-            wording::columns(&self.terms.rates, figures, self.summary.total.figures(&self.terms.rates));
-        columns.map(|column| column.map_or("–".into(), |(figure, decimals)| grouped(figure, decimals)))
-    }
-
-    /// The name of each rate that is set, and its value in words.
-    fn rates(&self) -> impl Iterator<Item = (&'static str, String)> {
-        let (rates, total) = (&self.terms.rates, self.summary.total.figures(&self.terms.rates));
-        let kwh = total.facility_kwh.or(total.kwh).filter(|&kwh| kwh > 0.0);
+    fn method(&self, figures: Figures) -> Vec<Fact> {
+        let (rates, total) = (&self.terms.rates, figures.of(&self.tallied.totals.sum));
+        let kwh = total
+            .facility_kwh
+            .or(total.kwh.map(|kwh| kwh + total.overhead_kwh.unwrap_or(0.0)))
+            .filter(|&kwh| kwh > 0.0);
         let described = |rate: &Option<Rate>, amount: Option<f64>, unit: &str| match rate.as_ref()? {
             Rate::Flat(rate) => Some(format!("{rate} {unit}")),
             Rate::Varying { file, .. } => {
                 // A project need not know the site's folders.
                 let file = Path::new(file).file_name().unwrap_or_default().to_string_lossy();
                 let mean = amount.zip(kwh).map(|(amount, kwh)| amount / kwh).map(|mean| {
-                    format!(", on average {mean:.*} {unit}", decimals(mean) + usize::from(mean.abs() < 1.0))
+                    format!(
+                        ", on average {} {unit}",
+                        grouped(mean, decimals(mean) + usize::from(mean.abs() < 1.0))
+                    )
                 });
                 Some(format!("by the time of use, from {file}{}", mean.unwrap_or_default()))
             }
         };
-        let grams = total.co2e_kg.map(|kg| kg * 1000.0);
+        let price =
+            rates.currency.as_ref().map_or("per kWh".into(), |currency| format!("{currency} per kWh"));
         let pue = |pue| format!("{pue}, for cooling and power supply; cost and CO₂e are of the facility kWh");
-        let facts = [
-            ("Price", described(&rates.price, total.cost, "per kWh")),
-            ("Carbon intensity", described(&rates.carbon_intensity, grams, "g CO₂e per kWh")),
-            ("PUE", rates.pue.map(pue)),
-        ];
-        facts.into_iter().filter_map(|(name, fact)| Some((name, fact?)))
-    }
-
-    /// `None` if there is no row.
-    fn table(&self, heading: String, by: &[By], largest: &Largest) -> Option<Table> {
-        largest.rows().next()?;
-        let (labels, counts_jobs) = (Label::all(by), !by.contains(&By::Job));
-        let is_shown = |&at: &usize| at == 0 || largest.rows().any(|row| !row.labels[at].is_empty());
-        let columns = Vec::from_iter((0..labels.len()).filter(is_shown));
-        let cells = |mut names: Vec<String>, sum: &Sum| {
-            names.resize(columns.len(), String::new());
-            let jobs = counts_jobs.then(|| grouped(sum.jobs.into(), 0));
-            TableRow::new(names, jobs.into_iter().chain(self.figures(sum.figures(&self.terms.rates))))
+        let embodied = "from making the nodes; a job bears them by its time and its part of its nodes' CPUs; they are not in kg CO₂e";
+        let energy = match facts::measured(self.summary) {
+            Some(_) => {
+                "each job's figure in Slurm, which sacct shows; where that is missing or impossible, the nodes' own records"
+            }
+            None => {
+                "each job's figure in Slurm, which sacct shows; without the nodes' records, the meters and their gaps are unknown"
+            }
         };
-        let mut rows = Vec::from_iter(largest.rows().map(|row| {
-            cells(
-                columns.iter().map(|&at| wording::indented(row, &labels, at, "\u{2003}")).collect(),
-                &row.sum,
-            )
-        }));
-        rows.extend(
-            largest.others().map(|(count, sum)| cells(vec![counted(grouped(count as f64, 0), "other")], sum)),
-        );
-        rows.push(cells(vec!["Total".into()], &self.summary.total));
-        let names = columns.iter().map(|&at| capitalised(labels[at].name()));
-        let titles =
-            TableRow::new(names, counts_jobs.then(|| "Jobs".into()).into_iter().chain(self.titles()));
-        Some(Table { heading, titles, rows, has_total: true })
-    }
-
-    fn idle_gpus(&self) -> Option<Table> {
-        let owners = self.summary.idle_gpus.iter().take(MOST_IDLE_OWNERS);
-        let rows = owners
-            .map(|(owner, amounts)| TableRow::new([owner], self.figures(amounts.figures(&self.terms.rates))));
-        (!self.summary.idle_gpus.is_empty()).then(|| Table {
-            heading: "Of that, GPUs that jobs held and left idle".into(),
-            titles: TableRow::new([capitalised(self.terms.gpu_owner().name())], self.titles()),
-            rows: rows.collect(),
-            has_total: false,
-        })
+        let terms = [
+            ("Price", described(&rates.price, total.cost, &price)),
+            (
+                "Carbon intensity",
+                described(&rates.carbon_intensity, total.co2e_kg.map(|kg| kg * 1000.0), "g CO₂e per kWh"),
+            ),
+            ("PUE", rates.pue.map(pue)),
+            ("Embodied", self.terms.embodied.as_ref().map(|_| embodied.into())),
+        ];
+        let measuring = [("Energy", energy.to_owned())].into_iter().chain(facts::from_records(
+            &self.tallied.totals,
+            self.summary,
+            grouped,
+        ));
+        measuring.chain(terms.into_iter().filter_map(|(name, fact)| Some((name, fact?)))).collect()
     }
 
     /// A project's statement does not show the rest of the cluster.
     fn reconciliation(&self) -> Option<Table> {
-        let is_whole_cluster = self.terms.users.is_empty() && self.terms.accounts.is_empty();
-        let lines =
-            wording::reconciliation(self.summary.reconciliation.as_ref().filter(|_| is_whole_cluster)?);
+        let of = self
+            .summary
+            .reconciliation
+            .as_ref()
+            .filter(|_| self.terms.has_all_jobs() && self.owner.is_none())?;
         Some(Table {
             heading: "Reconciliation with the nodes' meters".into(),
             titles: TableRow::new(["Energy"], ["kWh".into(), "Part".into()]),
-            rows: lines.into_iter().map(|[name, kwh, part]| TableRow::new([name], [kwh, part])).collect(),
+            rows: facts::reconciliation(of, grouped)
+                .into_iter()
+                .map(|[name, kwh, part]| TableRow::new([name], [kwh, part]))
+                .collect(),
             has_total: true,
+            caption: None,
         })
     }
+}
+
+fn titles(figures: Figures) -> impl Iterator<Item = String> {
+    let cost = figures
+        .rates
+        .currency
+        .as_ref()
+        .map_or("Cost".into(), |currency| format!("Cost, {}", printable(currency)));
+    figures.shown(["kWh", "Overhead kWh", "Facility kWh", "kg CO₂e", "Embodied kg", &cost].map(String::from))
+}
+
+fn cells(figures: Figures, sum: &Sum, total: &Sum) -> impl Iterator<Item = String> + use<> {
+    figures
+        .columns(sum, total)
+        .map(|column| column.map_or("–".into(), |(figure, decimals)| grouped(figure, decimals)))
+}
+
+/// The `largest` rows of `by`, the sum of the others, and the `total`. `None` if there is no row.
+fn table(heading: String, by: &[By], largest: &Largest, figures: Figures, total: &Sum) -> Option<Table> {
+    largest.rows().next()?;
+    let (labels, counts_jobs) = (By::labels(by), !by.contains(&By::Job));
+    let is_shown = |&at: &usize| at == 0 || largest.rows().any(|row| !row.labels[at].is_empty());
+    let columns = Vec::from_iter((0..labels.len()).filter(is_shown));
+    let row = |mut names: Vec<String>, sum: &Sum| {
+        names.resize(columns.len(), String::new());
+        let jobs = counts_jobs.then(|| grouped(sum.jobs.into(), 0));
+        TableRow::new(names, jobs.into_iter().chain(cells(figures, sum, total)))
+    };
+    let named = largest.rows().map(|kept| {
+        row(columns.iter().map(|&at| indented(kept, &labels, at, "\u{2003}")).collect(), &kept.sum)
+    });
+    let others =
+        largest.others().map(|(count, sum)| row(vec![counted(grouped(count as f64, 0), "other")], sum));
+    let rows = named.chain(others).chain([row(vec!["Total".into()], total)]).collect();
+    let names = columns
+        .iter()
+        .map(|&at| if labels[at] == By::Qos { "QOS".into() } else { capitalised(labels[at].name()) });
+    let titles = TableRow::new(names, counts_jobs.then(|| "Jobs".into()).into_iter().chain(titles(figures)));
+    Some(Table { heading, titles, rows, has_total: true, caption: None })
 }
 
 fn capitalised(text: &str) -> String {
