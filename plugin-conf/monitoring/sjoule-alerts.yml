@@ -67,3 +67,12 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of the last hour's energy of {{ $labels.instance }} is estimated"
           description: "Its meter has gaps. Run `sjoule doctor` on that node."
+
+      # Put the limit of your own machine room in place of these 400 kW, and copy the rule if you have several rooms.
+      - alert: SjouleClusterPowerHigh
+        expr: sum(avg_over_time(sjoule_node_power_watts[15m])) > 400e3
+        labels:
+          severity: warning
+        annotations:
+          summary: "The cluster drew {{ $value | humanize }}W in the last quarter of an hour"
+          description: "`sjoule nodes --limit` shows when it was above the limit, and the jobs that drew the most."
