@@ -26,6 +26,9 @@ cp -a "%{staged}/." "%{buildroot}"
 %post
 %(cat "%{packaging}/after-upgrade")
 
+%preun
+%(cat "%{packaging}/before-removal")
+
 %files
 %defattr(-, root, root)
 /usr/bin/sjoule

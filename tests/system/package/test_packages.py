@@ -42,7 +42,14 @@ def _check(pattern: str, install: str, verify: str, remove: str, plugin_folder: 
         slurm.start_slurmd(node)
         step.check()
 
+        limit = "sacctmgr -nP show association account=physics format=GrpJobs"
+        sandbox.write("/etc/budgets.csv", "physics,0,2020-01-01,\n")
+        sandbox.run("sacctmgr -i add account physics GrpJobs=7; sjoule budget --enforce --file /etc/budgets.csv")
+        sandbox.run(f"{install} /tmp/package")
+        assert sandbox.run(limit) == "0"
         sandbox.run(remove)
+        assert sandbox.run(limit) == "7"
+        assert sandbox.run("tail -n 1 /run/systemd/system/calls") == "disable sjoule-budget.timer"
         assert not sandbox.run(_LEFT_BEHIND), sandbox.run(_LEFT_BEHIND)
     finally:
         sandbox.close()
