@@ -15,6 +15,8 @@ from .work import LIGHT, TRAINING, Work
 _ROW = "{:<4} {:<40} {:>11}  {:>9} {:>7}  {:>13}"
 _RECORDS = "/var/spool/energy"
 _RATES = "--carbon-intensity 250 --price 0.30"
+_ACCOUNT = "physics"
+_BUDGETS = "/etc/slurm/budgets.csv"
 _GPU_TRAINING = Work(350, gpu=0)
 
 
@@ -28,7 +30,7 @@ def _error_of_the_bmc_alone(node: Node, step: Step) -> float:
 def _job(slurm: Cluster, works: Mapping[str, Callable[[Job], Step]]) -> tuple[str, bool]:
     """Runs a job with one step right after the other, and prints their rows. Returns its id, and if all are right."""
     (node,) = slurm.nodes
-    job = Job(slurm, options="--exclusive --job-name=demo")
+    job = Job(slurm, options=f"--exclusive --job-name=demo --account={_ACCOUNT}")
     steps = {what: work(job) for what, work in works.items()}
     charged = job.charges(steps.values())
     slurm.run(f"scancel {job.id}")
@@ -58,12 +60,29 @@ def _show(slurm: Cluster, command: str) -> None:
     print(f"\n$ {command}\n{slurm.run(command, slurm.nodes[0].name)}", flush=True)
 
 
+def _show_a_budget(slurm: Cluster) -> None:
+    """The jobs so far have used more than the account may."""
+    slurm.sandbox.write(_BUDGETS, f"account,kwh,since,until\n{_ACCOUNT},0.005,{time.strftime('%Y')}-01-01,\n")
+    _show(slurm, f"cat {_BUDGETS}")
+    _show(slurm, f"sjoule budget --file {_BUDGETS} --enforce")
+    wait_for("slurmctld to know", lambda: "GrpJobs=0(" in slurm.run(f"scontrol show assoc_mgr account={_ACCOUNT}"))
+    slurm.run(f"sbatch --account={_ACCOUNT} --job-name=next --output=/dev/null --wrap=true")
+    wait_for("the next job to wait", lambda: "AssocGrpJobsLimit" in slurm.run("squeue"), 120)
+    _show(slurm, "squeue --Format=JobID:7,Name:7,Account:9,State:9,Reason")
+    _show(slurm, "sjoule budget --release")
+
+
 def main() -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the cluster ends with this process
     node = Node.usual(gpus=2)
     print("Starting munge, MariaDB and Slurm in private namespaces", flush=True)
-    with cluster(node, acct_gather=f"EnergyRecordDir={_RECORDS}", PrologFlags="Contain") as slurm, node.lagging_fans():
-        slurm.run(f"mkdir -p {_RECORDS}")
+    records = f"EnergyRecordDir={_RECORDS}"
+    started = cluster(node, acct_gather=records, PrologFlags="Contain", AccountingStorageEnforce="limits")
+    with started as slurm, node.lagging_fans():
+        slurm.run(
+            f"mkdir -p {_RECORDS}; sacctmgr -i add account {_ACCOUNT}; sacctmgr -i add user root account={_ACCOUNT}"
+        )
+        wait_for("the account", lambda: _ACCOUNT in slurm.run("scontrol show assoc_mgr user=root flags=assoc"))
         print(
             f"Slurm {slurm.release} runs sjoule on a simulated node with two GPUs. Its BMC gives only a {WINDOW:.0f} s"
             f" mean of the\nwatts, every {WINDOW:.0f} s. RAPL and the GPUs are quick, but the node draws"
@@ -86,6 +105,7 @@ def main() -> int:
         _show(slurm, f"sjoule report --by job {_RATES}")
         wait_for("the job's record", lambda: '"uuid"' in slurm.run(f"sjoule job --json {gpu_job}", check=False))
         _show(slurm, f"sjoule job {gpu_job} {_RATES}")
+        _show_a_budget(slurm)
     return 0 if all(is_right for _, is_right in jobs) else 1
 
 
