@@ -7,7 +7,6 @@ mod support;
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use jiff::Timestamp;
@@ -105,9 +104,8 @@ fn write_sacct(folder: &Path, nodes: i64) -> io::Result<()> {
     let (end, last_node, joules) = (START + DAY, nodes - 1, nodes * DAY * WATTS);
     let row = format!("1 1 train ann COMPLETED {START} {START} {end} {DAY} n[000-{last_node:03}] {joules}");
     let script = format!(
-        "#!/bin/sh\nfor word; do case $word in --delimiter=*) mark=${{word#*=}};; esac; done\n\
-         for line in '{header}' '{row}'; do set -f; printf \"%s$mark\" $line; echo; done\n"
+        "for word; do case $word in --delimiter=*) mark=${{word#*=}};; esac; done\n\
+         for line in '{header}' '{row}'; do set -f; printf \"%s$mark\" $line; echo; done"
     );
-    fs::write(folder.join("sacct"), script)?;
-    fs::set_permissions(folder.join("sacct"), fs::Permissions::from_mode(0o755))
+    support::write_script(&folder.join("sacct"), &script)
 }

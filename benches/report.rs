@@ -11,7 +11,7 @@ use std::process::Stdio;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
-use self::support::Outcome;
+use self::support::{Outcome, scrambled};
 
 const ZONE: &str = "CET-1CEST,M3.5.0,M10.5.0/3";
 /// 2025-01-01 00:00 in that zone.
@@ -46,10 +46,6 @@ fn measure(folder: &Path, name: &str, options: &str, runs: usize) -> Outcome {
 
 fn instant(second: u64) -> Timestamp {
     Timestamp::from_second(second as i64).unwrap_or_default()
-}
-
-fn scrambled(number: u64) -> u64 {
-    number.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 20
 }
 
 /// A year of quarter hours, as ENTSO-E and Electricity Maps write them.

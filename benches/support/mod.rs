@@ -1,10 +1,12 @@
 //! Times the built `sjoule` command.
+#![allow(dead_code, reason = "each benchmark uses a part of this")]
 
 use std::error::Error;
-use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::{Command, Output};
 use std::time::Instant;
+use std::{fs, io};
 
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
@@ -22,6 +24,16 @@ pub fn sjoule(folder: &Path) -> Outcome<Command> {
     let mut command = Command::new(env!("CARGO_BIN_EXE_sjoule"));
     command.env("SLURM_CONF", folder.join("slurm.conf")).env_remove("SJOULE_RECORDS");
     Ok(command)
+}
+
+pub fn write_script(path: &Path, body: &str) -> io::Result<()> {
+    fs::write(path, format!("#!/bin/sh\n{body}\n"))?;
+    fs::set_permissions(path, fs::Permissions::from_mode(0o755))
+}
+
+/// A number that looks random, and is the same in every run.
+pub fn scrambled(number: u64) -> u64 {
+    number.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 20
 }
 
 /// Prints the median time of `runs` runs, and returns the output of the last.
@@ -42,7 +54,7 @@ pub fn measure(title: &str, command: &mut Command, runs: usize) -> Outcome<Outpu
     let (median, cpu) = (seconds[runs / 2], (cpu_seconds()? - cpu_before) / runs as f64);
     let mebibytes = getrusage(UsageWho::RUSAGE_CHILDREN)?.max_rss() as f64 / 1024.0;
     println!(
-        "{title:<30} median of {runs}: {median:5.2} s, {cpu:5.2} s of CPU time; the most memory so far is {mebibytes:.0} MiB"
+        "{title:<36} median of {runs}: {median:5.2} s, {cpu:5.2} s of CPU time; the most memory so far is {mebibytes:.0} MiB"
     );
     Ok(last.ok_or("there was no run")?)
 }
