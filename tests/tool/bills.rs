@@ -181,6 +181,18 @@ fn a_saved_file_does_not_prorate_a_resized_job_that_still_runs() {
 }
 
 #[test]
+fn a_job_that_changed_its_size_after_one_file_was_saved_counts_once_or_gets_a_warning() {
+    let node = node_with_records("8|8|u1|a|p|RUNNING|2025-05-31T23:00:00|Unknown|4000|1|n1|\n");
+    let rows = "8|8|u1|a|p|RESIZING|2025-05-31T23:00:00|2025-06-01T00:30:00|5400|1|n1|\n\
+        8|8|u1|a|p|COMPLETED|2025-06-01T00:30:00|2025-06-01T01:00:00|1800|1|n1|14400000\n";
+    node.write("later", format!("{HEADER}{rows}"));
+    let both = total(&node, "later --prorate");
+    assert_eq!([&both["jobs"], &both["missing_jobs"], &both["joules"]], [1, 0, 14_400_000]);
+    report(&node, &format!("later --prorate {JUNE}"))
+        .ended(0, "1 job began before the period and changed in size (8)");
+}
+
+#[test]
 fn a_period_includes_its_start_and_not_its_end() {
     let node = node_with(OVER_MIDNIGHT);
     let jobs = |flag| {

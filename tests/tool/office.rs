@@ -204,6 +204,37 @@ fn nodes_that_were_not_there_in_the_period_lack_no_records() {
     site.record("retired", -60..-30, "node");
     site.record("new", 24..30, "node");
     assert_eq!(site.report(&format!("jobs {DAY}"))["warnings"], json!([]));
+    site.record("retired", 50..60, "node");
+    assert_eq!(
+        fields(&site.report(&format!("jobs {DAY}"))["missing_records"], &["node"]),
+        json!([["retired"]])
+    );
+}
+
+#[test]
+fn a_node_that_slurm_calls_by_another_name_lacks_no_records() {
+    let site = Site::usual();
+    let unrecorded = Job::new(9, "bio", "COMPLETED", "n1", 20..21, 1).row();
+    site.node.write(
+        "jobs",
+        (fs::read_to_string(site.node.path("jobs")).unwrap() + &unrecorded).replace("|n1|", "|c1|"),
+    );
+    assert_eq!(site.report(&format!("jobs {DAY}"))["missing_records"], json!([]));
+}
+
+#[test]
+fn a_job_that_leaves_its_node_just_after_the_periods_start_bears_no_more_than_that_moment() {
+    let site = Site::of(vec![
+        Job::new(1, "astro", "TIMEOUT", "n1", 0..10, 4000),
+        Job::new(2, "bio", "COMPLETED", "n2", 12..14, 4000),
+    ]);
+    let rows = fs::read_to_string(site.node.path("jobs")).unwrap();
+    site.node.write("jobs", rows.replace(&(MAY_1 + 36_000).to_string(), &(MAY_1 + 35_995).to_string()));
+    let overhead =
+        site.report("jobs -S 2025-05-01T09:59:57 -E 2025-05-02 --overhead")["total"]["overhead_kwh"]
+            .as_f64()
+            .unwrap();
+    assert!((overhead - 13.0).abs() < 0.01, "{overhead}");
 }
 
 #[test]

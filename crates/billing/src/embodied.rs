@@ -147,6 +147,10 @@ mod tests {
             (&CLEAN.replace("2.5", "0"), "line 3: years is \"0\"; it should be a number from 0.1"),
             (&CLEAN.replace(",32,8766,2.5", ""), "line 3: cpus is \"\""),
             ("nodes;cpus;kg_co2e;years\nn1;64;4.383;5\n", "line 2: kg_co2e is \"4.383\"; its separator"),
+            (
+                "nodes,cpus,kg_co2e,years,note\nn1,64,4,050,5\n",
+                "line 2: kg_co2e is \"4\"; three digits follow",
+            ),
             ("nodes,cpus,kg_co2e,years\n", "it has no row"),
             ("nodes,cpus,tonnes,years\nn1,64,4,5\n", "there is no header"),
             ("\n", "it is empty"),

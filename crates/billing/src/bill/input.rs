@@ -61,7 +61,7 @@ fn all_rows(jobs: &Rows) -> anyhow::Result<Rows> {
     for numbers in numbers.chunks(JOBS_AT_ONCE) {
         let mut found = Rows::new();
         sacct::of_job(&numbers.join(","), &mut |row| {
-            if jobs.contains_key(&row.id) {
+            if jobs.get(&row.id).is_some_and(|listed| listed[0].cluster == row.cluster) {
                 found.entry(row.id.clone()).or_default().push(row.clone());
             }
             Ok(())

@@ -106,6 +106,8 @@ impl<'a> Bill<'a> {
             self.running.push(Run { steps: Vec::new(), ..run.into_owned() });
             return Ok(());
         }
+        // An older file may have one of these rows as running.
+        run.earlier_rows().iter().for_each(|row| self.repeats.note_energy(row));
         self.summary.first_end = self.summary.first_end.into_iter().chain(run.end).min();
         self.bill(&run, take)
     }
@@ -303,6 +305,7 @@ impl<'a> Bill<'a> {
         let (source, is_running) = (energy.ok().map(|energy| energy.source), run.is_running == Some(true));
         let is_incomplete =
             energy.is_ok_and(|energy| !energy.is_complete) && source != Some(FigureSource::Steps);
+        let began_before = run.first_row().start < self.pricing.calendar.period.since;
         let all = [
             (Remark::Impossible, energy == Err(NoEnergy::Impossible)),
             (Remark::FromRecords, source == Some(FigureSource::Records)),
@@ -313,6 +316,10 @@ impl<'a> Bill<'a> {
                 energy == Err(NoEnergy::Missing) && self.terms.prorate && is_running && !run.is_resizing(),
             ),
             (Remark::Resizing, run.is_resizing()),
+            (
+                Remark::MayBeBilledBefore,
+                energy.is_ok() && began_before && self.billed_span(run) != run.whole_span(),
+            ),
             (Remark::WithoutId, !run.has_id()),
             (Remark::Overcharged, parts.iter().any(|part| part.usage.breakdown.excess_joules > 0.0)),
         ];

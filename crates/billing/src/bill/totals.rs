@@ -35,6 +35,8 @@ pub enum Remark {
     Unfinished,
     /// It changed its size, and the input lacks its last row.
     Resizing,
+    /// It changed its size and is prorated from a file, so an earlier bill may have some of the same energy.
+    MayBeBilledBefore,
     /// The input lacks the columns that are needed to find its records.
     Unmatched,
     /// The input has no IDs.

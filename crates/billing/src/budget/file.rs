@@ -114,7 +114,7 @@ mod tests {
                 + "Approved on 3 May\n"),
             "Budgets for 2025;;;\r\n;;;\r\nAccount;kWh;From;To\r\nPhysics;5.000;01.02.2025;15.07.2025\r\nPHYSICS;1.200,5;15.07.25;\r\nTotal;6.200,5;;\r\n",
             "note,until,since,Budget (kWh),account\nfirst,7/15/2025,2/1/2025,\"5,000\",physics\n,,7/15/2025,1200.5 kWh,physics\n",
-            "account  kwh     since       until\nphysics  5000    2025-02-01  2025-07-15\n# bio  1  2025-01-01\nphysics  1200.5  2025-07-15\n",
+            "account  kwh     since       until\nphysics  5000    2025-02-01  2025-07-15\n# bio  1  2025-01-01\nphysics  1200.5  2025-07-15  -\n",
         ] {
             assert_eq!(budgets(file), Ok(expected.map(String::from).into()), "{file}");
         }
@@ -162,6 +162,14 @@ mod tests {
             ),
             ("no,account,kwh,since,until\n#12,bio,9,2025-01-01,\n", "line 2: it begins with #"),
             (&format!("{CLEAN}bio;Ann Lee;900;2025-01-01\n"), "line 4: kwh is \"\""),
+            (&format!("{CLEAN}bio;900 kWh;2025-01-01;\n"), "line 4: kwh is \"\""),
+            (&format!("{CLEAN}bio 900kWh 2025-01-01\n"), "line 4: kwh is \"\""),
+            (
+                "account,since,until,kwh,note\nbio,2025-01-01,,50,500\n",
+                "line 2: kwh is \"50\"; three digits follow",
+            ),
+            ("account  kwh  since  until\nbio  9  2026-01-01\n", "line 2: a cell is missing"),
+            ("\"account,kwh,since,until\"\n\n\n\"bio,x,2025-01-01,\"\n", "line 4: kwh is \"x\""),
             ("account,kwh,since,until\n", "it has no budget"),
             ("", "it is empty"),
         ] {

@@ -5,7 +5,7 @@ use csv::StringRecord;
 use sjoule_node::text::counted;
 
 use super::lines::Lines;
-use super::{DELIMITERS, decode, numbers, trimmed};
+use super::{DELIMITERS, decode, trimmed};
 
 #[derive(Clone)]
 pub struct Row {
@@ -46,8 +46,9 @@ impl Row {
     /// Whether it is a sentence, and not a row that was typed with another delimiter.
     pub(super) fn is_prose(&self) -> bool {
         let text = self.cell(0);
-        let mut figures = text.split(DELIMITERS.map(char::from)).chain(text.split_whitespace().take(2));
-        self.width() == 1 && text.contains(' ') && !figures.any(numbers::is_number)
+        let has_cells = DELIMITERS.iter().any(|&delimiter| text.matches(char::from(delimiter)).count() >= 2);
+        let second_word = text.split_whitespace().nth(1);
+        self.width() == 1 && !has_cells && second_word.is_some_and(|word| !word.starts_with(char::is_numeric))
     }
 
     /// Joins the cells of a list such as `n[1,5]`, which was typed without quotation marks.
@@ -75,7 +76,14 @@ pub fn text_of(bytes: &[u8], content: &'static str) -> anyhow::Result<String> {
 
 /// A spreadsheet that expects semicolons keeps each line of a comma file as one quoted cell. This undoes that.
 pub fn unquoted(text: &str) -> String {
-    rows(text, b';').map(|row| format!("{}\n", row.cell(0))).collect()
+    let (mut lines, mut last_line) = (String::new(), 1);
+    for row in rows(text, b';') {
+        // Each row keeps its line's number.
+        lines.extend(std::iter::repeat_n('\n', row.line.saturating_sub(last_line) as usize));
+        lines.push_str(row.cell(0));
+        last_line = row.line;
+    }
+    lines + "\n"
 }
 
 /// The rows that are not empty. `text` ends with a line break.

@@ -28,6 +28,8 @@ pub struct Table {
     layout: Layout,
     marks: Marks,
     delimiter: u8,
+    /// Whether its columns are lined up with blanks, so that an empty cell cannot be seen.
+    is_lined_up: bool,
 }
 
 /// A row of a [`Table`].
@@ -60,14 +62,16 @@ impl Table {
                 Some((text, found?))
             })
         };
-        let Some((text, (delimiter, layout))) = find(Layout::by_header).or_else(|| find(Layout::by_order))
+        let Some((read, (delimiter, layout))) = find(Layout::by_header).or_else(|| find(Layout::by_order))
         else {
             let header = Vec::from_iter(columns.iter().map(|column| column.titles[0])).join(",");
             ensure!(!text.trim().is_empty(), "it is empty; it should have rows of {header}");
             bail!("there is no header; begin with the line {header}");
         };
-        let mut table = Self { columns, rows: Vec::new(), layout, marks: Marks::default(), delimiter };
-        for (count, row) in rows(&text, delimiter).map(Row::with_whole_lists).enumerate() {
+        let is_lined_up = delimiter == b'\t' && read != text;
+        let mut table =
+            Self { columns, rows: Vec::new(), layout, marks: Marks::default(), delimiter, is_lined_up };
+        for (count, row) in rows(&read, delimiter).map(Row::with_whole_lists).enumerate() {
             ensure!(count < MOST_ROWS, "it has over {MOST_ROWS} rows; is this {content}?");
             if table.is_entry(&row).with_context(|| format!("line {}", row.line))? {
                 table.rows.push(row);
@@ -121,7 +125,7 @@ impl Table {
     /// Reads each entry with `read`, and puts its line before any error.
     pub fn parse<T>(&self, mut read: impl FnMut(&Entry) -> anyhow::Result<T>) -> anyhow::Result<Vec<T>> {
         let parse = |entry: Entry| {
-            let parsed = entry.row.check_width(self.layout.width).and_then(|()| read(&entry));
+            let parsed = entry.check_cells().and_then(|()| read(&entry));
             parsed.with_context(|| format!("line {}", entry.line()))
         };
         self.entries().map(parse).collect()
@@ -200,6 +204,31 @@ impl Entry<'_> {
 
     pub fn text(&self, column: usize) -> &str {
         self.row.cell(self.table.layout.places[column])
+    }
+
+    /// Fails if the cells may not be under their titles.
+    fn check_cells(&self) -> anyhow::Result<()> {
+        let (Table { layout, columns, delimiter, is_lined_up, .. }, row) = (self.table, self.row);
+        row.check_width(layout.width)?;
+        ensure!(
+            !is_lined_up || row.width() == layout.width,
+            "a cell is missing; write - for an empty one, or put commas between them"
+        );
+        // The second half of `50,000` may have moved on into a column of notes.
+        let is_cut = |&column: &usize| {
+            let (next, is_unused) =
+                (row.cell(layout.places[column] + 1), !layout.places.contains(&(layout.places[column] + 1)));
+            let is_group =
+                next.len() == 3 && numbers::ungrouped(&format!("{},{next}", self.text(column))).is_some();
+            *delimiter == b','
+                && columns[column].unit.is_some()
+                && is_group
+                && (is_unused || next.starts_with('0'))
+        };
+        (0..4).find(is_cut).map_or(Ok(()), |column| {
+            Err(self
+                .refusal(column, "three digits follow it; write a number without a separator of thousands"))
+        })
     }
 
     fn without_unit(&self, column: usize) -> &str {

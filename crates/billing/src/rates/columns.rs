@@ -209,7 +209,7 @@ fn kind_of(title: &str) -> Option<Kind> {
     }
 }
 
-/// A title in lower case, without its subscript.
+/// A title in lower case, without its subscript. `GBp` is pence, and gets the code that does not need its case.
 fn plain(title: &str) -> String {
-    title.trim().to_lowercase().replace('₂', "2")
+    title.trim().replace("GBp", "GBX").to_lowercase().replace('₂', "2")
 }

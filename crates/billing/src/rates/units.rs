@@ -5,8 +5,20 @@ use std::ops::RangeInclusive;
 use super::Kind;
 
 /// Hundredths of a currency.
-const HUNDREDTHS: [&str; 9] =
-    ["pence", "cent", "cents", "centimes", "eurocent", "eurocents", "öre", "øre", "rappen"];
+const HUNDREDTHS: [&str; 12] = [
+    "ceur",
+    "eurct",
+    "gbx",
+    "pence",
+    "cent",
+    "cents",
+    "centimes",
+    "eurocent",
+    "eurocents",
+    "öre",
+    "øre",
+    "rappen",
+];
 /// The same, but only as in `p/kWh` or `(p)`. Elsewhere these may be a region, a time zone or another language's word.
 const SHORT_HUNDREDTHS: [&str; 7] = ["p", "c", "ct", "cts", "ore", "rp", "snt"];
 /// Currencies of little value, by about how many of them make a euro or a dollar.
@@ -50,7 +62,7 @@ fn is_in_hundredths(title: &str) -> bool {
     };
     let mut in_brackets = title.split(['(', '[']).skip(1).filter_map(|rest| rest.split([')', ']']).next());
     title.contains('¢')
-        || all.iter().any(|word| HUNDREDTHS.contains(word))
+        || all.iter().any(|word| HUNDREDTHS.contains(&word.trim_start_matches("price")))
         || all.windows(2).any(is_unit)
         || in_brackets.any(|unit| unit == "p")
 }

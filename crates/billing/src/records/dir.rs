@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{File, OpenOptions};
 use std::io::{self, BufReader};
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -66,6 +66,25 @@ impl RecordDir {
 
     pub(super) fn first_day(&self) -> Option<Date> {
         self.days.first().copied()
+    }
+
+    /// The nodes that have a file in the week before `days`, and one in the week after them.
+    pub(super) fn nodes_around(&self, days: &RangeInclusive<Date>) -> Vec<String> {
+        let weeks = [
+            *days.start() - REMEMBERED..*days.start(),
+            *days.end() + ONE_DAY..*days.end() + ONE_DAY + REMEMBERED,
+        ];
+        let nodes = |week| {
+            BTreeSet::from_iter(self.days.range(week).flat_map(|&day| self.nodes_on(day).unwrap_or_default()))
+        };
+        let [before, after] = weeks.map(nodes);
+        before.intersection(&after).cloned().collect()
+    }
+
+    fn nodes_on(&self, day: Date) -> io::Result<Vec<String>> {
+        let names = names_in(&self.path.join(day.to_string()))?;
+        let nodes = names.into_iter().filter_map(|name| Some(name.strip_suffix(".jsonl")?.to_owned()));
+        Ok(nodes.filter(|node| is_node_name(node)).collect())
     }
 
     /// Folds each node's lines into a `T`, for the files that hold `span`. Those files also have lines
@@ -173,13 +192,12 @@ impl RecordDir {
         problems: &mut Problems,
     ) -> BTreeMap<String, Option<Date>> {
         let mut in_day = |day: &Date| {
-            let path = self.path.join(day.to_string());
-            let names = names_in(&path).unwrap_or_else(|error| {
-                problems.add(Kind::Unreadable, || format!("cannot read {}: {error}", path.display()));
+            self.nodes_on(*day).unwrap_or_else(|error| {
+                problems.add(Kind::Unreadable, || {
+                    format!("cannot read {}: {error}", self.path.join(day.to_string()).display())
+                });
                 Vec::new()
-            });
-            let nodes = names.into_iter().filter_map(|name| Some(name.strip_suffix(".jsonl")?.to_owned()));
-            Vec::from_iter(nodes.filter(|node| is_node_name(node)))
+            })
         };
         let mut listed = BTreeMap::new();
         match nodes {

@@ -4,12 +4,14 @@ use std::collections::{BTreeMap, HashSet};
 use std::ops::{Range, RangeInclusive};
 use std::time::Duration;
 
+use compact_str::CompactString;
 use jiff::Timestamp;
 use jiff::civil::Date;
 use sjoule_node::records::day_of;
 
 use super::dir::{LATE_CLOSE, ONE_DAY, start_of};
-use super::runs::{LINE_LEAD, NEXT_LINE_DUE};
+use super::matching::CLOCK_SKEW;
+use super::runs::{LINE_LEAD, NEXT_LINE_DUE, ROUNDING};
 use super::stay::Stay;
 use super::waiting::WaitingStays;
 use super::{NodeSums, RunRecords};
@@ -92,15 +94,20 @@ impl RunRecords<'_> {
         }
     }
 
-    /// The gaps of each node that has a file on one of `days`, or that ran a job. Others were not part of the cluster.
+    /// The gaps of each node that has a file on one of `days` or on both sides of them, or that ran a job. Others were not part of the cluster.
     fn gaps(&self, due: &Range<Timestamp>, days: RangeInclusive<Date>) -> BTreeMap<String, Gaps> {
         let with_file = self
             .nodes
             .iter()
             .filter(|(_, lines)| lines.days.iter().any(|day| days.contains(day)))
             .map(|(name, _)| name);
-        let with_job = self.unrecorded.iter().filter(|&(_, &end)| end > due.start).map(|(name, _)| name);
-        let gaps = with_file.chain(with_job).map(|name| {
+        let with_job = self
+            .unrecorded
+            .iter()
+            .filter(|&(name, &end)| end > due.start && !self.aliased.contains(name))
+            .map(|(name, _)| name);
+        let around = Vec::from_iter(self.dir.nodes_around(&days).into_iter().map(CompactString::from));
+        let gaps = with_file.chain(with_job).chain(&around).map(|name| {
             let gaps = self
                 .nodes
                 .get(name)
@@ -113,8 +120,9 @@ impl RunRecords<'_> {
     fn unlisted_joules(&mut self, span: &Range<Timestamp>, days: RangeInclusive<Date>, follows: bool) -> f64 {
         let (period, end) = (self.pricing.calendar.period, span.end.min(self.now));
         // Unless it is prorated, a job that runs on is billed in a later period.
-        let runs_on =
-            |stay: &Stay| stay.span.end >= end || !stay.has_ended && stay.span.end >= end - NEXT_LINE_DUE;
+        let runs_on = |stay: &Stay| {
+            stay.span.end + ROUNDING >= end || !stay.has_ended && stay.span.end >= end - NEXT_LINE_DUE
+        };
         let last_days = self
             .days
             .range(day_of(end - LINE_LEAD)..)
@@ -130,8 +138,10 @@ impl RunRecords<'_> {
             .filter(|(job, _)| !later.contains(job))
         {
             joules += joules_where(&stay, |time| period.contains(time));
+            // A job that ended just before the period may leave its nodes just inside it.
             begun_before.extend(
-                (stay.span.start <= span.start + LATE_CLOSE && stay.span.end > span.start).then_some(job),
+                (stay.span.start <= span.start + LATE_CLOSE && stay.span.end > span.start + CLOCK_SKEW)
+                    .then_some(job),
             );
         }
         if follows && !self.pricing.prorate && period.since.is_some() {

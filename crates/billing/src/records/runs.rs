@@ -1,6 +1,6 @@
 //! Finds the records of the runs that Slurm knows. Receipts and bills both get them here.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 use std::time::Duration;
 
@@ -48,6 +48,8 @@ pub struct RunRecords<'a> {
     pub(super) nodes: HashMap<CompactString, NodeLines, RandomState>,
     /// The nodes on which Slurm measured a run that the records lack, each with the last end of such a run.
     pub(super) unrecorded: HashMap<CompactString, Timestamp, RandomState>,
+    /// The names in Slurm of the nodes whose files have another.
+    pub(super) aliased: HashSet<CompactString, RandomState>,
     pub problems: Problems,
 }
 
@@ -83,8 +85,8 @@ type Place = (Date, usize);
 
 impl<'a> RunRecords<'a> {
     pub fn new(dir: &'a RecordDir, pricing: Pricing<'a>, only: Option<OneJob>) -> Self {
-        let (days, nodes, unrecorded, problems) = Default::default();
-        Self { dir, pricing, only, now: Timestamp::now(), days, nodes, unrecorded, problems }
+        let (days, nodes, unrecorded, aliased, problems) = Default::default();
+        Self { dir, pricing, only, now: Timestamp::now(), days, nodes, unrecorded, aliased, problems }
     }
 
     /// Removes and returns the records of `run`. `None` if the run lacks its number or its times.
@@ -165,7 +167,7 @@ impl<'a> RunRecords<'a> {
             .for_each(|(name, _)| self.note_unrecorded(name, run));
         if nodes.len() >= listed.len() {
             // Each absent node was found under another name.
-            absent.clear();
+            self.aliased.extend(absent.drain(..).map(CompactString::from));
         } else if nodes.len() == with_file.len() {
             absent.iter().for_each(|name| self.note_unrecorded(name, run));
         }

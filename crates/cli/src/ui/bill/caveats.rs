@@ -19,7 +19,12 @@ const MOST_GAPS: usize = 3;
 const NOTABLE_UNBILLED: f64 = 0.005;
 
 /// What is said about the jobs of a remark: what they did, and what follows from it.
-const WARNINGS: [(Remark, &str, &str); 7] = [
+const WARNINGS: [(Remark, &str, &str); 8] = [
+    (
+        Remark::MayBeBilledBefore,
+        "began before the period and changed in size",
+        "an earlier bill may have some of the same energy, so prorate from sacct and not from a file",
+    ),
     (Remark::Overcharged, "paid for all of a shared node", "set EnergyAttribution=share to split it"),
     (Remark::Unfinished, "had not ended", "report again later to bill their part of this period"),
     (
