@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::collections::HashSet;
 use std::fmt::Display;
-use std::io::{BufRead, Read};
+use std::io::{self, BufRead, Read};
 use std::ops::Range;
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -56,13 +56,7 @@ impl<'a> NodeReader<'a> {
         let (mut bytes, mut quick) = (Vec::new(), QuickReader::default());
         for number in 1.. {
             bytes.clear();
-            let read = input.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut bytes).and_then(|length| {
-                if length as u64 == LONGEST_LINE && !bytes.ends_with(b"\n") {
-                    input.skip_until(b'\n')?;
-                }
-                Ok(length)
-            });
-            match read {
+            match read_line(&mut input, &mut bytes) {
                 Ok(0) => break,
                 Ok(_) => {}
                 Err(error) => {
@@ -126,6 +120,22 @@ impl<'a> NodeReader<'a> {
             _ => None,
         }
     }
+}
+
+/// Adds the next line to `bytes`, up to [`LONGEST_LINE`] of it, and returns their number.
+fn read_line(input: &mut impl BufRead, bytes: &mut Vec<u8>) -> io::Result<usize> {
+    // This search is several times as fast as that of `read_until`.
+    let buffer = input.fill_buf()?;
+    if let Some(end) = memchr::memchr(b'\n', buffer) {
+        bytes.extend_from_slice(&buffer[..=end]);
+        input.consume(end + 1);
+        return Ok(end + 1);
+    }
+    let length = input.take(LONGEST_LINE).read_until(b'\n', bytes)?;
+    if length as u64 == LONGEST_LINE && !bytes.ends_with(b"\n") {
+        input.skip_until(b'\n')?;
+    }
+    Ok(length)
 }
 
 fn parse(text: &[u8]) -> Result<Line, (Kind, String)> {
