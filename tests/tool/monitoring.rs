@@ -3,11 +3,11 @@
 use std::fs::{self, File};
 use std::process::Command;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::metrics::serve;
 use crate::slurm::{Get, Set, Slurm};
-use crate::support::wait_until;
+use crate::support::{Node, wait_until};
 use crate::{Ran, Running, with_rapl};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
@@ -33,6 +33,22 @@ fn dashboard_queries() -> Vec<String> {
             query.replace("$instance", ".*").replace("$__range", "1h").replace("$__rate_interval", "1m")
         })
         .collect()
+}
+
+#[test]
+fn the_dashboard_sums_the_gpus_of_every_maker_and_none_twice() {
+    let query = dashboard_queries().into_iter().find(|query| query.contains("amdgpu")).unwrap();
+    let components = ["a gpu0", "a gpus", "a cpu", "b amdgpu0", "b intelgpu1", "c accel0", "d gpus"];
+    let series = components.map(|names| {
+        let (node, component) = names.split_once(' ').unwrap();
+        json!({"series": format!("sjoule_component_power_watts{{instance='{node}',component='{component}'}}"), "values": "100"})
+    });
+    let expected =
+        json!([{"expr": query, "eval_time": "0m", "exp_samples": [{"labels": "{}", "value": 500}]}]);
+    let test = json!({"tests": [{"interval": "1m", "input_series": series, "promql_expr_test": expected}]});
+    let node = Node::new();
+    Ran::of(Command::new("promtool").args(["test", "rules"]).arg(node.write("test.yml", test.to_string())))
+        .ended(0, "SUCCESS");
 }
 
 #[test]
