@@ -1,7 +1,7 @@
 //! The time and the peak memory of a site's monthly work, on the records of 1000 nodes and a million jobs.
 //!
 //! The targets are 10 s and 200 MiB for each command, on two cores, and ten times the period may take ten times as
-//! long. The records take 3.6 GB in the temporary folder.
+//! long. The records take 3.3 GB in the temporary folder.
 
 mod support;
 
