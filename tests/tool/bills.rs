@@ -190,6 +190,35 @@ fn a_job_that_changed_its_size_after_one_file_was_saved_counts_once_or_gets_a_wa
     assert_eq!([&both["jobs"], &both["missing_jobs"], &both["joules"]], [1, 0, 14_400_000]);
     report(&node, &format!("later --prorate {JUNE}"))
         .ended(0, "1 job began before the period and changed in size (8)");
+    node.write(
+        "running",
+        format!("{HEADER}{}", rows.replace("COMPLETED", "RUNNING").replace("14400000", "")),
+    );
+    let both = total(&node, "running --prorate");
+    assert_eq!([&both["jobs"], &both["missing_jobs"]], [0, 1]);
+    // Without records, no bill has a job that still runs.
+    configure(&node, "");
+    assert_eq!(report(&node, &format!("later --prorate {JUNE} --json")).json()["warnings"], json!([]));
+}
+
+#[test]
+fn each_row_of_a_resized_job_bears_its_embodied_emissions_in_its_own_time() {
+    let header = "JobID|User|State|Start|End|ElapsedRaw|NNodes|AllocCPUS|NodeList|ConsumedEnergyRaw\n";
+    let running = "8|u1|RUNNING|2025-05-31T20:00:00|Unknown|18000|2|2|n[1-2]|\n";
+    let first = "8|u1|RESIZING|2025-05-31T20:00:00|2025-06-01T03:00:00|25200|2|2|n[1-2]|\n";
+    let both = format!("{first}8|u1|COMPLETED|2025-06-01T03:00:00|2025-06-01T04:00:00|3600|1|1|n1|{KWH}\n");
+    let node = Node::new();
+    node.write("made.csv", "n[1-2],1,8766,1\n");
+    for (rows, period, kg) in [(running, MAY, 8.0), (first, MAY, 8.0), (&both, MAY, 8.0), (&both, JUNE, 7.0)]
+    {
+        node.write("jobs", format!("{header}{rows}"));
+        assert_eq!(
+            total(&node, &format!("--prorate {period} --embodied made.csv"))["embodied_co2e_kg"],
+            kg,
+            "{rows}"
+        );
+    }
+    assert_eq!(total(&node, &format!("--prorate {MAY}"))["jobs"], 0);
 }
 
 #[test]
@@ -226,6 +255,8 @@ fn a_job_that_ran_in_one_export_and_has_ended_in_the_next_is_billed_once() {
     let running = "7_1|8|u1|astro|gpu|RUNNING|2025-05-31T23:00:00|Unknown|5400|1|n1|\n";
     let node = node_with_records(running);
     assert_eq!(total(&node, &format!("--prorate {MAY}"))["kwh"], 1.0);
+    let saved_early = node_with_records(&running.replace("5400", "600"));
+    assert_eq!(total(&saved_early, "--prorate -E 2025-05-31T23:30")["kwh"], 0.5);
     assert_eq!(total(&node, JUNE)["missing_jobs"], 0);
     report(&node_with(running), &format!("jobs --prorate {MAY}")).ended(0, "1 job had not ended (7_1)");
     node.write("later", format!("{HEADER}{OVER_MIDNIGHT}"));

@@ -360,11 +360,43 @@ fn each_account_gets_its_own_statement_beside_the_previous_period() {
 
     // This file has nothing of the day before, and the prices have nothing of the day before that.
     site.ran("report jobs -S 2025-04-30 -E 2025-05-01 --html april.html").ended(0, "Total");
-    assert!(site.page("april.html").contains("No job of that time was found"));
+    assert!(site.page("april.html").contains("No job that ended in that time was found"));
     site.node.write("prices.csv", "day,price\n2025-05-01,0.5\n2025-05-02,0.5\n");
     site.ran(&format!("report jobs {DAY} --price prices.csv --html may.html")).ended(0, "Total");
     assert!(site.page("may.html").contains(&previous.replace("2.00", "–")));
     site.ran("report jobs --by month --html-dir out").ended(2, "add one of them to --by");
+}
+
+#[test]
+fn the_previous_period_has_a_job_that_ran_through_it_and_says_what_it_lacks() {
+    let site = Site::of(vec![Job::new(1, "astro", "COMPLETED", "n1", -24..12, 1000)]);
+    site.record("n1", -6..0, "node");
+    install_script(&site.node, "sacct", "cat jobs");
+    let page = |more: &str| {
+        site.ran(&format!("report {DAY} --prorate --html may.html {more}")).ended(0, "Total");
+        site.page("may.html")
+    };
+    let previous = r#"<td>Previous</td><td class="figure">1</td><td class="figure">24.00</td>"#;
+    assert!(
+        page("").contains(previous) && !page("").contains("Some of its energy is unknown"),
+        "{}",
+        page("")
+    );
+    assert!(page("--overhead").contains("Some of its energy is unknown"));
+}
+
+#[test]
+fn a_running_job_is_incomplete_if_its_records_have_a_gap() {
+    let site = Site::of(vec![
+        Job::new(1, "astro", "RUNNING", "n1", 0..72, 1000),
+        Job::new(2, "bio", "RUNNING", "n2", 0..72, 1000),
+    ]);
+    let rows = fs::read_to_string(site.node.path("jobs")).unwrap();
+    site.node.write("jobs", rows.replace("|259200000\n", "|\n"));
+    site.record("n1", 24..72, "node");
+    site.record("n2", 48..72, "node");
+    let bill = |account| site.report(&format!("jobs -S 2025-05-01 -E 2025-05-04 --prorate -A {account}"));
+    assert_eq!([&bill("astro")["complete"], &bill("bio")["complete"]], [true, false]);
 }
 
 #[test]

@@ -40,6 +40,17 @@ fn a_node_that_two_jobs_each_paid_for_is_saved_once() {
 }
 
 #[test]
+fn idle_gpus_are_unknown_if_a_job_cannot_be_found_in_the_records() {
+    let site = Site::usual();
+    let rows = std::fs::read_to_string(site.node.path("jobs")).unwrap();
+    site.node.write("jobs", rows.replace("JobIDRaw", "Other").replace("\n1|", "\n1_1|"));
+    assert_eq!(kinds(&site, ""), json!([["idle-nodes", 21.0, 10.5], ["failed-jobs", 4.0, 2.0]]));
+    site.ran("savings jobs").ended(0, "Left out: idle-gpus, because some jobs cannot be found");
+    site.ran("savings jobs")
+        .ended(0, "the idle energy is from 2025-05-01 00:00 UTC up to 2025-05-02 00:00 UTC");
+}
+
+#[test]
 fn without_records_only_failed_jobs_are_known() {
     let site = Site::usual();
     configure(&site.node, "");

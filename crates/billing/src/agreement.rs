@@ -9,7 +9,7 @@ use jiff::tz::TimeZone;
 use proptest::prelude::*;
 use sjoule_node::records::{Components, JobEntry, Line, day_of, from_unix_millis};
 
-use crate::bill::{Bill, BillTerms, BilledRun, Cluster};
+use crate::bill::{Bill, BillTerms, BilledRun, Cluster, Input};
 use crate::pricing::PricedEnergy;
 use crate::rates::{Given, Kind, Rate, Rates};
 use crate::receipt::{Job, Sources};
@@ -179,14 +179,14 @@ impl TrueJob {
                 .then(|| RecordDir::open(dir.path()).unwrap()),
             ..Cluster::default()
         };
-        let terms = terms(dir.path());
+        let terms = BillTerms { input: Input::Sacct { now: self.now() }, ..terms(dir.path()) };
         let (mut bill, mut total) = (Bill::new(&terms, &cluster), PricedEnergy::default());
         let mut add = |billed: &BilledRun| {
             total += billed.whole.amounts;
             Ok(())
         };
         self.sacct_runs().iter().for_each(|run| bill.add(run, &mut add).unwrap());
-        bill.finish(Some(self.now()), &mut add).unwrap();
+        bill.finish(&mut add).unwrap();
 
         let job = Job::among("17", self.sacct_runs(), None, None, self.now()).unwrap();
         let receipt =

@@ -152,7 +152,8 @@ mod tests {
                 "line 2: kg_co2e is \"4\"; three digits follow",
             ),
             ("nodes,cpus,kg_co2e,years\n", "it has no row"),
-            ("nodes,cpus,tonnes,years\nn1,64,4,5\n", "there is no header"),
+            ("nodes,cpus,tonnes,years\nn1,64,4,5\n", "line 1: the header has no column kg_co2e"),
+            ("a,b,c,d\nn1,64,4,5\n", "there is no header"),
             ("\n", "it is empty"),
         ] {
             let error = format!("{:#}", Embodied::read(file.as_bytes()).err().unwrap());

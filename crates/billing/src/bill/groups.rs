@@ -130,6 +130,8 @@ pub type TakeRow<'a> = &'a mut dyn FnMut(&BillRow) -> anyhow::Result<()>;
 
 pub struct Groups {
     by: Vec<By>,
+    /// For each of [`NAMED`], whether it is in `by`.
+    is_named: [bool; NAMED.len()],
     numbers: HashMap<CompactString, u32, RandomState>,
     names: Vec<CompactString>,
     /// The place of each row in `rows`. A hash table has many empty places, so it does not hold the large sums itself.
@@ -141,6 +143,7 @@ impl Groups {
     pub fn new(by: &[By]) -> Self {
         Self {
             by: by.to_vec(),
+            is_named: NAMED.map(|named| by.contains(&named)),
             numbers: HashMap::default(),
             names: Vec::new(),
             places: HashMap::default(),
@@ -151,7 +154,9 @@ impl Groups {
     /// The key of `job`'s rows, still without a date.
     pub fn key(&mut self, job: &Run) -> Key {
         Key {
-            names: NAMED.map(|by| if self.by.contains(&by) { self.number(by.text(job)) } else { 0 }),
+            names: std::array::from_fn(
+                |at| if self.is_named[at] { self.number(NAMED[at].text(job)) } else { 0 },
+            ),
             date: None,
         }
     }

@@ -4,23 +4,45 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use compact_str::CompactString;
+use jiff::Timestamp;
 
-use crate::slurm::sacct::{self, Needs, Run};
+use super::{BillTerms, By};
+use crate::slurm::sacct::{self, Run};
 use crate::time::BillingPeriod;
 
 /// How many jobs one command line names.
 const JOBS_AT_ONCE: usize = 5000;
 
-/// Gives the runs in `files` to `take`, or without files those that sacct has for `period`. Returns what the user
-/// should know about the input.
+pub enum Input {
+    /// sacct is asked. It gives every row of a resized job, and a job that has not ended has run until `now`.
+    Sacct { now: Timestamp },
+    /// Saved output of sacct. Of a resized job, a file has only the rows of its own period.
+    Files(Vec<PathBuf>),
+}
+
+impl Input {
+    pub fn now(&self) -> Option<Timestamp> {
+        match self {
+            Self::Sacct { now } => Some(*now),
+            Self::Files(_) => None,
+        }
+    }
+
+    pub fn is_saved(&self) -> bool {
+        matches!(self, Self::Files(_))
+    }
+}
+
+/// Gives the runs of the terms' input to `take`, with the columns for rows of `by`. sacct is asked for `period`.
+/// Returns what the user should know about the input.
 pub fn read_runs(
-    files: &[PathBuf],
+    terms: &BillTerms,
     period: BillingPeriod,
-    prorate: bool,
-    needs: &Needs,
+    by: &[By],
     take: &mut dyn FnMut(&Run) -> anyhow::Result<()>,
 ) -> anyhow::Result<Vec<String>> {
-    if !files.is_empty() {
+    let needs = &terms.needs(by);
+    if let Input::Files(files) = &terms.input {
         return files
             .iter()
             .try_fold(Vec::new(), |notes, path| Ok([notes, sacct::of_file(path, needs, take)?].concat()));
@@ -31,7 +53,7 @@ pub fn read_runs(
             || row.submitted.is_some() && row.submitted == row.start && row.start <= period.since
     };
     let mut held = Rows::new();
-    let notes = sacct::of_period(period, prorate, needs, &mut |row| {
+    let notes = sacct::of_period(period, terms.prorate, needs, &mut |row| {
         if row.number.is_some() && (may_lack_rows(row) || held.contains_key(&row.id)) {
             held.entry(row.id.clone()).or_default().push(row.clone());
             return Ok(());

@@ -6,6 +6,7 @@ mod groups;
 mod input;
 mod largest;
 mod repeats;
+mod resized;
 mod sharing;
 mod spool;
 mod sum;
@@ -21,9 +22,10 @@ use anyhow::{bail, ensure};
 use jiff::Timestamp;
 
 pub use self::groups::{BillRow, By, TakeRow};
-pub use self::input::read_runs;
+pub use self::input::{Input, read_runs};
 pub use self::largest::{Kept, Largest};
 use self::repeats::Repeats;
+use self::resized::LastRow;
 use self::sharing::Sharing;
 pub use self::spool::Spool;
 pub use self::sum::Sum;
@@ -37,7 +39,7 @@ use crate::records::{RecordedRun, RunRecords};
 use crate::run_energy::{FigureSource, NoEnergy, RunEnergy, run_energy};
 use crate::slurm::hostlist::MOST_NAMES;
 use crate::slurm::sacct::{Resizes, Run};
-use crate::time::{BillingPeriod, TimeRange};
+use crate::time::BillingPeriod;
 
 /// Gets each run that is billed.
 pub type TakeRun<'a> = &'a mut dyn FnMut(&BilledRun) -> anyhow::Result<()>;
@@ -101,21 +103,21 @@ impl<'a> Bill<'a> {
         if run.never_started && run.joules <= Some(0) {
             return Ok(());
         }
+        // An older file may have one of these rows as running.
+        run.earlier_rows().iter().for_each(|row| self.repeats.note_energy(row));
         if run.is_running == Some(true) {
             // Its finished steps do not show what it has used in the period.
             self.running.push(Run { steps: Vec::new(), ..run.into_owned() });
             return Ok(());
         }
-        // An older file may have one of these rows as running.
-        run.earlier_rows().iter().for_each(|row| self.repeats.note_energy(row));
         self.summary.first_end = self.summary.first_end.into_iter().chain(run.end).min();
         self.bill(&run, take)
     }
 
-    /// Bills the runs that have not ended. `now` is set if the runs came straight from sacct.
-    pub fn finish(mut self, now: Option<Timestamp>, take: TakeRun) -> anyhow::Result<BillSummary> {
+    /// Bills the runs that have not ended.
+    pub fn finish(mut self, take: TakeRun) -> anyhow::Result<BillSummary> {
         for mut run in std::mem::take(&mut self.running) {
-            run.end = now.or(run.end).max(run.start);
+            run.end = self.terms.input.now().or(run.end).max(run.start);
             if self.repeats.has_seen(&run) {
                 continue;
             }
@@ -125,10 +127,11 @@ impl<'a> Bill<'a> {
                 self.records.as_mut().map(|records| records.take(&run));
             }
         }
-        for rows in std::mem::take(&mut self.resizes).unfinished() {
-            // The last row may have come in an earlier file.
-            if !self.repeats.has_seen(&Run { start: rows.end, ..rows.clone() }) {
-                self.bill(&Run { joules: None, steps: Vec::new(), is_running: Some(true), ..rows }, take)?;
+        for run in std::mem::take(&mut self.resizes).unfinished() {
+            // Another file may have had the last row, or the first while it still ran.
+            let last_row = Run { start: run.end, ..run.clone() };
+            if !self.repeats.has_seen(&last_row) && !self.repeats.has_seen(run.first_row()) {
+                self.bill(&run, take)?;
             }
         }
         self.summarise()
@@ -167,7 +170,8 @@ impl<'a> Bill<'a> {
             self.repeats.note_energy(run);
         }
         let parts = if energy.is_ok() { recorded.parts() } else { UsageParts::new() };
-        let mut priced = self.price(run, energy.map_or(0, |energy| energy.joules), &parts, last_row);
+        let last_row = last_row.filter(|_| energy.is_ok());
+        let mut priced = self.price(run, energy.map_or(0, |energy| energy.joules), &parts, last_row.as_ref());
         let joules =
             priced.portions.iter().map(|portion| portion.amounts.joules).fold(0, u64::saturating_add);
         self.all_joules += joules as f64;
@@ -186,24 +190,22 @@ impl<'a> Bill<'a> {
             self.note_sharing(run, parts.is_empty());
         }
 
-        let mut remarks = self.remarks(run, energy, &parts);
+        let mut remarks = self.remarks(run, energy, &recorded, &parts);
         remarks.extend((is_unmatched && run.has_id()).then_some(Remark::Unmatched));
         remarks.extend((!self.add_embodied(run, &mut priced.portions)).then_some(Remark::NoEmbodied));
+        // Only its earlier rows are in the period, and they bear nothing.
+        if last_row.is_some() && priced.portions.is_empty() {
+            return Ok(());
+        }
         let (lacks, portions) = (energy.err(), &priced.portions);
         take(&BilledRun { run, whole: Sum::of_portions(lacks, portions), lacks, portions, remarks })
-    }
-
-    /// The time over which `run` is spread. With saved files, a later period's bill may have only the last row of a
-    /// resized job, so all bills prorate it within that row.
-    fn billed_span(&self, run: &Run) -> Option<Range<Timestamp>> {
-        if self.terms.prorate && !self.cluster.has_all_rows { run.span() } else { run.whole_span() }
     }
 
     fn is_in_period(&self, run: &Run) -> bool {
         let period = self.pricing.calendar.period;
         match (self.terms.prorate, run.is_running) {
             _ if period == BillingPeriod::default() => true,
-            (true, _) => self.billed_span(run).is_some_and(|span| period.overlaps(&span)),
+            (true, _) => run.whole_span().is_some_and(|span| period.overlaps(&span)),
             (false, Some(true)) => false,
             (false, _) => run.end.is_some_and(|end| period.contains(end)),
         }
@@ -228,18 +230,9 @@ impl<'a> Bill<'a> {
         let is_local = run.cluster.is_empty()
             || self.cluster.name.as_ref().is_none_or(|name| name.eq_ignore_ascii_case(&run.cluster));
         // A running job is billed only if it is prorated, and if later bills will split it in the same way.
-        let can_be_split =
-            self.terms.prorate && !run.is_resizing() && self.billed_span(run) == run.whole_span();
+        let can_be_split = self.terms.prorate && !run.is_resizing() && !self.is_billed_in_last_row(run);
         let is_due = run.is_running != Some(true) || can_be_split;
         self.records.as_mut().filter(|_| is_local && is_due)
-    }
-
-    /// The joules and parts that a bill prorates if it has only the last row of this resized job.
-    fn last_row_alone(&mut self, run: &Run) -> Option<(u64, UsageParts)> {
-        let row = run.resized_rows.last().filter(|_| self.billed_span(run) != run.whole_span())?;
-        let recorded = self.records_for(row).map(|records| records.peek(row)).unwrap_or_default();
-        let energy = run_energy(row, &recorded, self.terms.max_watts);
-        Some(energy.map(|energy| (energy.joules, recorded.parts())).unwrap_or_default())
     }
 
     fn note_sharing(&mut self, run: &Run, is_suspect: bool) {
@@ -253,9 +246,9 @@ impl<'a> Bill<'a> {
         run: &Run,
         joules: u64,
         parts: &[UsagePart],
-        last_row: Option<(u64, UsageParts)>,
+        last_row: Option<&LastRow>,
     ) -> PricedRun {
-        let Some(span) = self.billed_span(run) else {
+        let Some(span) = run.whole_span() else {
             let (day, amounts) = (
                 run.end.and_then(|end| self.pricing.calendar.day(end)),
                 PricedEnergy { joules, ..PricedEnergy::default() },
@@ -265,21 +258,25 @@ impl<'a> Bill<'a> {
                 ..PricedRun::default()
             };
         };
+        // A job that had not ended in a saved file may have run on, and the records then have that time too.
+        let ends = parts.iter().filter(|_| run.is_running == Some(true)).map(|part| part.span.end);
+        let span = span.start..ends.fold(span.end, Timestamp::max);
         let extent = self.extent.get_or_insert(span.clone());
         *extent = extent.start.min(span.start)..extent.end.max(span.end);
-        let Some((found, found_parts)) = last_row else { return self.pricing.price(joules, &span, parts) };
-        // Spread it as a later bill will. What that bill cannot find is billed at the change of size.
-        let found = found.min(joules);
-        let mut priced = self.pricing.price(joules - found, &(span.start..span.start), &[]);
-        let spread = self.pricing.price(found, &span, &found_parts);
-        priced.portions.extend(spread.portions);
-        PricedRun { gap_in_rates: priced.gap_in_rates.or(spread.gap_in_rates), ..priced }
+        match last_row {
+            Some(row) => self.price_in_last_row(joules, row),
+            None => self.pricing.price(joules, &span, parts),
+        }
     }
 
     /// Returns false if they are asked for, and some of them are unknown.
     fn add_embodied(&mut self, run: &Run, portions: &mut Portions) -> bool {
-        let Some(embodied) = self.terms.embodied.as_ref().filter(|_| !run.is_resizing()) else { return true };
-        let (billed, mut is_whole) = (self.billed_span(run).filter(|_| self.terms.prorate), true);
+        let Some(embodied) =
+            self.terms.embodied.as_ref().filter(|_| self.terms.prorate || !run.is_resizing())
+        else {
+            return true;
+        };
+        let mut is_whole = true;
         for row in run.earlier_rows().iter().chain([run]) {
             let kg = embodied.of_row(row, |node| {
                 let unknown = &mut self.summary.nodes_without_row;
@@ -288,11 +285,9 @@ impl<'a> Bill<'a> {
                     unknown.insert(node.to_owned());
                 }
             });
-            match (kg, row.span().zip(billed.as_ref())) {
+            match (kg, row.span().filter(|_| self.terms.prorate)) {
                 (None, _) => is_whole = false,
-                (Some(kg), Some((span, billed))) => {
-                    self.pricing.add_embodied(kg, span.within(billed), portions)
-                }
+                (Some(kg), Some(span)) => self.pricing.add_embodied(kg, span, portions),
                 (Some(kg), None) => {
                     portions.iter_mut().take(1).for_each(|only| *only.embodied_kg.get_or_insert(0.0) += kg)
                 }
@@ -301,25 +296,31 @@ impl<'a> Bill<'a> {
         is_whole
     }
 
-    fn remarks(&self, run: &Run, energy: Result<RunEnergy, NoEnergy>, parts: &[UsagePart]) -> Remarks {
+    fn remarks(
+        &self,
+        run: &Run,
+        energy: Result<RunEnergy, NoEnergy>,
+        recorded: &RecordedRun,
+        parts: &[UsagePart],
+    ) -> Remarks {
         let (source, is_running) = (energy.ok().map(|energy| energy.source), run.is_running == Some(true));
         let is_incomplete =
             energy.is_ok_and(|energy| !energy.is_complete) && source != Some(FigureSource::Steps);
-        let began_before = run.first_row().start < self.pricing.calendar.period.since;
         let all = [
             (Remark::Impossible, energy == Err(NoEnergy::Impossible)),
             (Remark::FromRecords, source == Some(FigureSource::Records)),
             (Remark::FromSteps, source == Some(FigureSource::Steps)),
-            (Remark::Incomplete, is_incomplete && !is_running),
+            (
+                Remark::Incomplete,
+                is_incomplete
+                    && !(is_running && run.whole_span().is_some_and(|span| recorded.is_up_to_date(&span))),
+            ),
             (
                 Remark::Unfinished,
                 energy == Err(NoEnergy::Missing) && self.terms.prorate && is_running && !run.is_resizing(),
             ),
             (Remark::Resizing, run.is_resizing()),
-            (
-                Remark::MayBeBilledBefore,
-                energy.is_ok() && began_before && self.billed_span(run) != run.whole_span(),
-            ),
+            (Remark::MayBeBilledBefore, energy.is_ok() && self.may_be_billed_before(run)),
             (Remark::WithoutId, !run.has_id()),
             (Remark::Overcharged, parts.iter().any(|part| part.usage.breakdown.excess_joules > 0.0)),
         ];

@@ -66,16 +66,22 @@ impl Bill<'_> {
             .since
             .or(extent.map(|extent| extent.start))
             .zip(period.until.or(extent.map(|extent| extent.end)));
-        let recorded = self.records.as_mut().zip(span).map(|(records, (since, until))| {
-            records.period(&(since..until.max(since)), self.terms.has_overhead)
-        });
+        let recorded = self
+            .records
+            .as_mut()
+            .zip(span)
+            .map(|(records, (since, until))| records.period(&(since..until.max(since))));
         let measured = recorded.as_ref().filter(|recorded| recorded.sums.joules > 0.0);
-        let overhead = match self.terms.has_overhead.then(|| self.overhead(measured)).transpose() {
+        let has_overhead = self.terms.has_overhead;
+        let unlisted = measured
+            .filter(|_| has_overhead || self.cluster.visible == Visible::ProbablyAll)
+            .zip(self.records.as_mut())
+            .map_or(0.0, |(of, records)| records.unlisted_joules(of, has_overhead));
+        let overhead = match has_overhead.then(|| self.overhead(measured, unlisted)).transpose() {
             Err(error) if self.is_strict => return Err(error),
             overhead => overhead.ok().flatten(),
         };
-        let has_unlisted =
-            measured.is_some_and(|of| of.unlisted_joules > NOTABLE_UNLISTED * of.sums.job_joules);
+        let has_unlisted = measured.is_some_and(|of| unlisted > NOTABLE_UNLISTED * of.sums.job_joules);
         let has_jobs = |name: &&String| {
             self.terms.tree.is_some()
                 || self.billed_accounts.keys().any(|seen| seen.eq_ignore_ascii_case(name))
@@ -110,8 +116,8 @@ impl Bill<'_> {
     }
 
     /// Jobs that the input lacks bear their part too, so that a job's overhead does not depend on who asks.
-    fn overhead(&self, measured: Option<&RecordedPeriod>) -> anyhow::Result<Overhead> {
-        let RecordedPeriod { sums, span, unlisted_joules, .. } = measured
+    fn overhead(&self, measured: Option<&RecordedPeriod>, unlisted_joules: f64) -> anyhow::Result<Overhead> {
+        let RecordedPeriod { sums, span, .. } = measured
             .context("--overhead needs the nodes' records, and they have no energy in this period")?;
         if let Some(gap) =
             self.terms.rates.gaps(span).filter(|_| self.is_strict && !sums.unallocated_charge.is_known())

@@ -15,6 +15,9 @@ const LARGEST_JOBS: usize = 15;
 
 pub struct Tally {
     labels: Vec<By>,
+    /// The shorter of day and month, if a row has one.
+    time: Option<By>,
+    is_by_job: bool,
     groups: Groups,
     idle_gpus: HashMap<String, Sum>,
     tallied: Tallied,
@@ -60,7 +63,15 @@ impl Tally {
         let details = has_details
             .then(|| Details { days: BTreeMap::new(), largest_jobs: Largest::new(LARGEST_JOBS, false) });
         let tallied = Tallied { by: by.to_vec(), totals: Totals::default(), idle_gpus: Vec::new(), details };
-        Self { labels: By::labels(by), groups: Groups::new(by), idle_gpus: HashMap::new(), tallied }
+        let time = [By::Day, By::Month].into_iter().find(|time| by.contains(time));
+        Self {
+            labels: By::labels(by),
+            time,
+            is_by_job: by.contains(&By::Job),
+            groups: Groups::new(by),
+            idle_gpus: HashMap::new(),
+            tallied,
+        }
     }
 
     /// In a report by job, the run's rows go to `take_row` at once.
@@ -91,17 +102,17 @@ impl Tally {
     /// The run counts once in each row in which it has a portion.
     fn add_to_rows(
         &mut self,
-        BilledRun { run, lacks, portions, .. }: &BilledRun,
+        BilledRun { run, whole, lacks, portions: all, .. }: &BilledRun,
         take_row: TakeRow,
     ) -> anyhow::Result<()> {
-        let by = &self.tallied.by;
-        let date = |portion: &Portion| match (by.contains(&By::Day), by.contains(&By::Month)) {
-            (false, true) => portion.day.map(|day| day.first_of_month()),
-            (by_day, _) => portion.day.filter(|_| by_day),
+        let date = |portion: &Portion| match self.time? {
+            By::Month => portion.day.map(|day| day.first_of_month()),
+            _ => portion.day,
         };
-        let key = (!by.contains(&By::Job)).then(|| self.groups.key(run));
-        for portions in portions.chunk_by(|one, next| date(one) == date(next)) {
-            let (date, sum) = (date(&portions[0]), Sum::of_portions(*lacks, portions));
+        let key = (!self.is_by_job).then(|| self.groups.key(run));
+        for portions in all.chunk_by(|one, next| date(one) == date(next)) {
+            let date = date(&portions[0]);
+            let sum = if portions.len() == all.len() { *whole } else { Sum::of_portions(*lacks, portions) };
             match key {
                 Some(key) => self.groups.add(key.on(date), sum),
                 None => {

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
-use super::By;
+use super::{By, Input};
 use crate::embodied::Embodied;
 use crate::pricing::{Calendar, Pricing};
 use crate::rates::Rates;
@@ -15,6 +15,7 @@ use crate::slurm::sacct::{Column, Needs};
 use crate::time::BillingPeriod;
 
 pub struct BillTerms {
+    pub input: Input,
     /// Only the jobs of these users are billed, unless it is empty.
     pub users: Vec<String>,
     /// The same for accounts.
@@ -48,14 +49,13 @@ pub struct Cluster {
     pub has_unread_records: bool,
     /// Which of the jobs that are asked for are in the input.
     pub visible: Visible,
-    /// Whether the input has every row of a resized job. A saved file has only those of its own period.
-    pub has_all_rows: bool,
 }
 
 impl Default for BillTerms {
     /// All jobs, with no rates.
     fn default() -> Self {
         Self {
+            input: Input::Files(Vec::new()),
             users: Vec::new(),
             accounts: Vec::new(),
             tree: None,
@@ -84,7 +84,7 @@ impl BillTerms {
     }
 
     /// What sacct's output must have for rows of `by`.
-    pub fn needs(&self, by: &[By]) -> Needs {
+    pub(super) fn needs(&self, by: &[By]) -> Needs {
         let filters = [(Column::User, &self.users), (Column::Account, &self.accounts)];
         let filters = filters.into_iter().filter(|(_, names)| !names.is_empty()).map(|(column, _)| column);
         let start = self.prorate || self.rates.vary() || self.has_overhead;

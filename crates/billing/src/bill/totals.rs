@@ -29,7 +29,7 @@ pub enum Remark {
     FromRecords,
     /// Its figure is from its steps.
     FromSteps,
-    /// It has ended, and neither Slurm nor the records have all of it.
+    /// Neither Slurm nor the records have all that it has used.
     Incomplete,
     /// It still runs, and has no records.
     Unfinished,

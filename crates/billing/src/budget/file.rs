@@ -111,7 +111,7 @@ mod tests {
             CLEAN,
             CLEAN.split_once('\n').unwrap().1,
             &(CLEAN.replace("until", "until,note").replace("15\n", "15,\"see ticket\n#123\"\n")
-                + "Approved on 3 May\n"),
+                + "Approved on 3 May 2025\n* estimated\n== Notes ==\n---- ----\nSource: (2024) report\n"),
             "Budgets for 2025;;;\r\n;;;\r\nAccount;kWh;From;To\r\nPhysics;5.000;01.02.2025;15.07.2025\r\nPHYSICS;1.200,5;15.07.25;\r\nTotal;6.200,5;;\r\n",
             "note,until,since,Budget (kWh),account\nfirst,7/15/2025,2/1/2025,\"5,000\",physics\n,,7/15/2025,1200.5 kWh,physics\n",
             "account  kwh     since       until\nphysics  5000    2025-02-01  2025-07-15\n# bio  1  2025-01-01\nphysics  1200.5  2025-07-15  -\n",
@@ -171,6 +171,9 @@ mod tests {
             ("account  kwh  since  until\nbio  9  2026-01-01\n", "line 2: a cell is missing"),
             ("\"account,kwh,since,until\"\n\n\n\"bio,x,2025-01-01,\"\n", "line 4: kwh is \"x\""),
             ("account,kwh,since,until\n", "it has no budget"),
+            (&format!("{CLEAN}bio ~500 2025-01-01 2030-01-01\n"), "line 4: kwh is \"\""),
+            (&format!("{CLEAN}bio : 500 kWh from 2025-01-01\n"), "line 4: kwh is \"\""),
+            ("account,kwh,since\nbio,9,2025-01-01\n", "line 1: the header has no column until"),
             ("", "it is empty"),
         ] {
             let error = budgets(file).unwrap_err();

@@ -32,6 +32,9 @@ pub struct Stop {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Phase {
+    /// The old limit has not been read yet. Such a stop is never saved.
+    #[serde(skip)]
+    New,
     /// Slurm may have the old limit or 0, because a change has not been made or not been confirmed.
     Changing,
     Stopped,
@@ -75,6 +78,17 @@ pub enum Event {
     Failed(anyhow::Error),
 }
 
+impl Event {
+    /// The limit that the account has now, if that is known.
+    pub fn limit(&self) -> Option<JobLimit> {
+        match *self {
+            Self::Stopped(_) | Self::AlreadyZero => Some(STOPPED),
+            Self::Released(present) | Self::LeftAlone { present, .. } => Some(present),
+            Self::Failed(_) => None,
+        }
+    }
+}
+
 impl Stops {
     /// Takes over which accounts of `cluster` the budgets in `file` show to be spent, and changes nothing in Slurm yet.
     ///
@@ -107,8 +121,7 @@ impl Stops {
                 (standing.used_kwh, standing.is_too_low) = (spent.used_kwh, true);
             }
             if standing.must_stop() {
-                // `apply` reads the old limit before anything is saved.
-                let new = Stop { old: STOPPED, phase: Phase::Changing, budgets: BTreeMap::new() };
+                let new = Stop { old: None, phase: Phase::New, budgets: BTreeMap::new() };
                 let spent = Spent {
                     used_kwh: standing.used_kwh,
                     since,
@@ -159,7 +172,7 @@ impl Stops {
             let (change, event) = stop.compare(present);
             events.extend(event.map(|event| (account.clone(), event)));
             changes.extend(change.map(|limit| (account.clone(), limit)));
-            change.is_some() || !stop.budgets.is_empty() && stop.old != STOPPED
+            change.is_some() || !stop.budgets.is_empty() && stop.phase != Phase::New
         });
         site.save(self)?;
         if changes.is_empty() {
@@ -195,7 +208,7 @@ impl Stop {
     fn compare(&mut self, present: JobLimit) -> (Option<JobLimit>, Option<Event>) {
         let is_spent = !self.budgets.is_empty();
         match (self.phase, present) {
-            (_, STOPPED) if self.old == STOPPED => (None, Some(Event::AlreadyZero)),
+            (Phase::New, STOPPED) => (None, Some(Event::AlreadyZero)),
             (Phase::Stopped, Some(1..) | None) | (Phase::Overridden, _) => {
                 self.phase = Phase::Overridden;
                 (None, Some(Event::LeftAlone { old: self.old, present }))
@@ -208,8 +221,8 @@ impl Stop {
                 self.phase = Phase::Changing;
                 (Some(self.old), None)
             }
-            (Phase::Changing, _) => {
-                self.old = present;
+            (Phase::New | Phase::Changing, _) => {
+                (self.old, self.phase) = (present, Phase::Changing);
                 (is_spent.then_some(STOPPED), None)
             }
         }

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::Budget;
-use crate::bill::{BillTerms, BilledRun, Totals};
+use crate::bill::{BillTerms, BilledRun, Input, Totals};
 use crate::rates::JOULES_PER_KWH;
 use crate::slurm::accounts::AccountTree;
 use crate::time::{BillingPeriod, TimeRange};
@@ -93,6 +93,7 @@ impl Usage {
         cuts.sort_unstable();
         cuts.dedup();
         Some(BillTerms {
+            input: Input::Sacct { now: self.now },
             period: BillingPeriod { since: Some(since), until },
             prorate: true,
             cuts,

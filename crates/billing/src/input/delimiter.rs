@@ -25,17 +25,20 @@ impl Delimiter {
 
     /// sacct quotes nothing and spreadsheets quote some cells, so a line is CSV only if its quotation marks pair up.
     pub fn split<'a>(&self, line: &'a [u8]) -> Cells<'a> {
-        let is_quoted = || line.contains(&b'"') && line.iter().filter(|&&byte| byte == b'"').count() % 2 == 0;
+        let is_quoted = || {
+            memchr::memchr(b'"', line).is_some() && line.iter().filter(|&&byte| byte == b'"').count() % 2 == 0
+        };
         if let Some(csv) = self.csv.as_ref().filter(|_| is_quoted() && !line.contains(&0)) {
             return csv_cells(&mut csv.borrow_mut(), line);
         }
         let mut cells = Vec::with_capacity(16);
+        if let [delimiter] = self.bytes[..] {
+            cells.extend(line.split(|&byte| byte == delimiter).map(Cow::Borrowed));
+            return cells;
+        }
         let mut start = 0;
         for (at, &byte) in line.iter().enumerate() {
-            if byte == self.bytes[0]
-                && at >= start
-                && (self.bytes.len() == 1 || line[at..].starts_with(&self.bytes))
-            {
+            if byte == self.bytes[0] && at >= start && line[at..].starts_with(&self.bytes) {
                 cells.push(Cow::Borrowed(&line[start..at]));
                 start = at + self.bytes.len();
             }

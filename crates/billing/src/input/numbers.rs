@@ -1,5 +1,7 @@
 //! Numbers with a decimal point or a decimal comma, and with or without groups of thousands.
 
+use std::borrow::Cow;
+
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 pub enum BadNumber {
     #[error("it should be a number")]
@@ -73,13 +75,14 @@ pub fn plain(cell: &str, mark: Option<char>) -> Result<String, BadNumber> {
 
 /// `None` if `cell` is no finite number when its decimal mark is `mark`.
 fn plain_with(cell: &str, mark: char) -> Option<String> {
-    let cell = cell.replace(['€', '$', '£'], "");
+    const SIGNS: [char; 3] = ['€', '$', '£'];
+    let cell = if cell.contains(SIGNS) { Cow::Owned(cell.replace(SIGNS, "")) } else { Cow::Borrowed(cell) };
     let negative = cell.trim().strip_prefix(['-', '−', '–']);
     // Accountants put a negative number in brackets.
     let negative = negative.or_else(|| cell.trim().strip_prefix('(')?.strip_suffix(')'));
     let unsigned = negative.unwrap_or(&cell).trim();
     let (whole, fraction) = unsigned.split_once(mark).unwrap_or((unsigned, ""));
-    let digits = ungrouped(whole).unwrap_or_else(|| whole.to_owned());
+    let digits = ungrouped(whole).map_or(Cow::Borrowed(whole), Cow::Owned);
     let sign = if negative.is_some() { "-" } else { "" };
     let point = if fraction.is_empty() { "" } else { "." };
     let plain = [sign, &digits, point, fraction].concat();

@@ -47,8 +47,17 @@ impl Row {
     pub(super) fn is_prose(&self) -> bool {
         let text = self.cell(0);
         let has_cells = DELIMITERS.iter().any(|&delimiter| text.matches(char::from(delimiter)).count() >= 2);
-        let second_word = text.split_whitespace().nth(1);
-        self.width() == 1 && !has_cells && second_word.is_some_and(|word| !word.starts_with(char::is_numeric))
+        let is_figure = |word: &str| word.starts_with(char::is_numeric);
+        let words = || text.split_whitespace().skip(1);
+        // As in `bio: ~500 2025-01-01`.
+        let bare = || {
+            words()
+                .map(|word| word.trim_start_matches(|sign: char| !sign.is_alphanumeric()))
+                .filter(|word| !word.is_empty())
+        };
+        let has_figures =
+            bare().next().is_some_and(is_figure) && bare().filter(|word| is_figure(word)).count() >= 2;
+        self.width() == 1 && !has_cells && !has_figures && words().next().is_some_and(|word| !is_figure(word))
     }
 
     /// Joins the cells of a list such as `n[1,5]`, which was typed without quotation marks.

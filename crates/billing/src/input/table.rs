@@ -21,6 +21,12 @@ pub struct Column {
     pub unit: Option<&'static str>,
 }
 
+impl Column {
+    fn place_in(&self, header: &Row) -> Option<usize> {
+        Some(self.titles.iter().find_map(|title| header.filled().find(|(_, cell)| is_title(cell, title)))?.0)
+    }
+}
+
 /// A table of four columns. The first holds names, and the second numbers.
 pub struct Table {
     columns: &'static [Column; 4],
@@ -66,6 +72,9 @@ impl Table {
         else {
             let header = Vec::from_iter(columns.iter().map(|column| column.titles[0])).join(",");
             ensure!(!text.trim().is_empty(), "it is empty; it should have rows of {header}");
+            if let Some((line, title)) = lacking_title(&text, columns) {
+                bail!("line {line}: the header has no column {title}; it should have {header}");
+            }
             bail!("there is no header; begin with the line {header}");
         };
         let is_lined_up = delimiter == b'\t' && read != text;
@@ -137,6 +146,14 @@ fn with_tabs(text: &str) -> String {
     text.lines().map(|line| Vec::from_iter(line.split_whitespace()).join("\t") + "\n").collect()
 }
 
+/// The line of a header that has most of `columns`, and the first title that it lacks.
+fn lacking_title(text: &str, columns: &[Column; 4]) -> Option<(u64, &'static str)> {
+    DELIMITERS.into_iter().flat_map(|delimiter| rows(text, delimiter).take(MOST_ROWS_ABOVE)).find_map(|row| {
+        let lacking = Vec::from_iter(columns.iter().filter(|column| column.place_in(&row).is_none()));
+        lacking.first().filter(|_| lacking.len() <= 2).map(|column| (row.line, column.titles[0]))
+    })
+}
+
 fn is_title(cell: &str, title: &str) -> bool {
     fn letters(text: &str) -> impl Iterator<Item = char> {
         text.chars()
@@ -161,11 +178,7 @@ impl Layout {
     fn of_titles(row: &Row, columns: &[Column; 4]) -> Option<Self> {
         let mut places = [0; 4];
         for (place, column) in places.iter_mut().zip(columns) {
-            *place = column
-                .titles
-                .iter()
-                .find_map(|title| row.filled().find(|(_, cell)| is_title(cell, title)))?
-                .0;
+            *place = column.place_in(row)?;
         }
         Some(Self { first_line: row.line + 1, places, width: row.width() })
     }

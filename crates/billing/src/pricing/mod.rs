@@ -143,9 +143,9 @@ impl<'a> Pricing<'a> {
             }
         }));
         let seconds = |span: &Range<Timestamp>| span.length().as_secs_f64();
-        let all: f64 = gaps.iter().map(seconds).sum();
+        let all = (gaps.len() > 1).then(|| gaps.iter().map(seconds).sum::<f64>());
         for gap in gaps {
-            let of_gap = (joules - known) * if all > 0.0 { seconds(&gap) / all } else { 1.0 };
+            let of_gap = (joules - known) * all.map_or(1.0, |all| seconds(&gap) / all);
             pieces.extend(self.calendar.parts(gap).map(|(span, fraction)| {
                 let joules = of_gap * fraction;
                 Piece {

@@ -93,8 +93,10 @@ fn parse_row(
     row.check_width(sheet.header.cells.len())?;
     let mut time = |text: &str| {
         // The exchanges call the hour that comes twice 2A and 2B. The order of the rows tells the same.
-        let plain = text.replace("2A:", "2:").replace("2B:", "2:");
-        times.read(&plain).map_err(|why| anyhow!("the time is \"{}\"; {why}", shortened(text, 40)))
+        let plain = text.contains(['A', 'B']).then(|| text.replace("2A:", "2:").replace("2B:", "2:"));
+        times
+            .read(plain.as_deref().unwrap_or(text))
+            .map_err(|why| anyhow!("the time is \"{}\"; {why}", shortened(text, 40)))
     };
     let (start, end) = start_and_end(row.cell(columns.start));
     let start = match columns.clock {

@@ -32,7 +32,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    fn unit(self, currency: Option<&str>) -> String {
+    pub fn unit(self, currency: Option<&str>) -> String {
         match (self, currency) {
             (Self::Price, None) => "per kWh".into(),
             (Self::Price, Some(currency)) => format!("{currency} per kWh"),

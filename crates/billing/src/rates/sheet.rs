@@ -46,8 +46,9 @@ impl Sheet {
 
 /// The start and the end of a cell such as `27.10.2024 02:00 - 27.10.2024 03:00`.
 pub fn start_and_end(cell: &str) -> (&str, Option<&str>) {
-    cell.split_once(" - ")
-        .or_else(|| cell.split_once(" – "))
+    let mut splits = cell.match_indices(['-', '–']).map(|(at, dash)| (&cell[..at], &cell[at + dash.len()..]));
+    splits
+        .find(|(start, end)| start.ends_with(' ') && end.starts_with(' '))
         .map_or((cell, None), |(start, end)| (start.trim(), Some(end.trim())))
 }
 

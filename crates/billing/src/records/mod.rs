@@ -18,6 +18,7 @@ mod stay;
 pub(crate) mod tests;
 mod time_set;
 mod totals;
+mod unlisted;
 mod waiting;
 
 pub use dir::RecordDir;

@@ -1,6 +1,6 @@
 //! What the records say of a billing period as a whole: the nodes' sums, and what is missing.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::ops::{Range, RangeInclusive};
 use std::time::Duration;
 
@@ -10,19 +10,14 @@ use jiff::civil::Date;
 use sjoule_node::records::day_of;
 
 use super::dir::{LATE_CLOSE, ONE_DAY, start_of};
-use super::matching::CLOCK_SKEW;
-use super::runs::{LINE_LEAD, NEXT_LINE_DUE, ROUNDING};
-use super::stay::Stay;
-use super::waiting::WaitingStays;
+use super::runs::{LINE_LEAD, NEXT_LINE_DUE};
 use super::{NodeSums, RunRecords};
 use crate::time::TimeRange;
 
-/// For how many days before the period a job that the input lacks is followed.
-const MOST_DAYS_BEFORE: usize = 62;
 /// A node that reboots has a shorter gap than this, which gets no warning.
 pub(super) const NOTABLE_GAP: Duration = Duration::from_secs(3600);
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct RecordedPeriod {
     /// The time that the sums are for. At an open end of the billing period, it is rounded to a whole day.
     pub span: Range<Timestamp>,
@@ -33,8 +28,8 @@ pub struct RecordedPeriod {
     pub gaps: BTreeMap<String, Gaps>,
     /// When the site's first record starts, if that is notably later than the period.
     pub late_start: Option<Timestamp>,
-    /// What the records have of the jobs that belong in the period's bill, and that the input did not list.
-    pub unlisted_joules: f64,
+    /// The days whose files are summed.
+    pub(super) days: RangeInclusive<Date>,
 }
 
 #[derive(Debug)]
@@ -53,9 +48,7 @@ pub struct Gaps {
 
 impl RunRecords<'_> {
     /// Sums up `span`, which is the billing period with its open ends closed. Call it when all runs have been taken.
-    ///
-    /// With `follows_unlisted`, a job that the input lacks and that is billed at its end counts with all its energy.
-    pub fn period(&mut self, span: &Range<Timestamp>, follows_unlisted: bool) -> RecordedPeriod {
+    pub fn period(&mut self, span: &Range<Timestamp>) -> RecordedPeriod {
         self.load(span);
         let period = self.pricing.calendar.period;
         let days = day_of(span.start - period.since.map_or(Duration::ZERO, |_| LINE_LEAD))..=day_of(span.end);
@@ -80,8 +73,8 @@ impl RunRecords<'_> {
             nodes,
             gaps: self.gaps(&due, *days.start()..=day_of(span.end - Duration::from_millis(1))),
             late_start: Some(due.start).filter(|&start| (span.start..start).length() >= NOTABLE_GAP),
-            unlisted_joules: self.unlisted_joules(&summed, days, follows_unlisted),
             span: summed,
+            days,
         }
     }
 
@@ -116,70 +109,6 @@ impl RunRecords<'_> {
         });
         gaps.filter(|(_, gaps)| !gaps.days.is_empty()).collect()
     }
-
-    fn unlisted_joules(&mut self, span: &Range<Timestamp>, days: RangeInclusive<Date>, follows: bool) -> f64 {
-        let (period, end) = (self.pricing.calendar.period, span.end.min(self.now));
-        // Unless it is prorated, a job that runs on is billed in a later period.
-        let runs_on = |stay: &Stay| {
-            stay.span.end + ROUNDING >= end || !stay.has_ended && stay.span.end >= end - NEXT_LINE_DUE
-        };
-        let last_days = self
-            .days
-            .range(day_of(end - LINE_LEAD)..)
-            .filter(|_| !self.pricing.prorate)
-            .flat_map(|(_, waiting)| waiting.all());
-        let later =
-            HashSet::<u32>::from_iter(last_days.filter(|(_, stay)| runs_on(stay)).map(|(job, _)| job));
-        let (mut joules, mut begun_before) = (0.0, HashSet::new());
-        for (job, stay) in self
-            .days
-            .range(days)
-            .flat_map(|(_, waiting)| waiting.all())
-            .filter(|(job, _)| !later.contains(job))
-        {
-            joules += joules_where(&stay, |time| period.contains(time));
-            // A job that ended just before the period may leave its nodes just inside it.
-            begun_before.extend(
-                (stay.span.start <= span.start + LATE_CLOSE && stay.span.end > span.start + CLOCK_SKEW)
-                    .then_some(job),
-            );
-        }
-        if follows && !self.pricing.prorate && period.since.is_some() {
-            joules + self.joules_before(span.start, begun_before)
-        } else {
-            joules
-        }
-    }
-
-    /// What `jobs` used before `time`, at which they ran.
-    fn joules_before(&mut self, time: Timestamp, mut jobs: HashSet<u32>) -> f64 {
-        let (mut joules, mut day) = (0.0, day_of(time));
-        for _ in 0..MOST_DAYS_BEFORE {
-            if jobs.is_empty() {
-                break;
-            }
-            let midnight = start_of(day);
-            self.load(&(midnight + LINE_LEAD..midnight + LINE_LEAD));
-            let stays = self
-                .days
-                .get(&day)
-                .into_iter()
-                .flat_map(WaitingStays::all)
-                .filter(|(job, _)| jobs.contains(job));
-            let mut ran_at_midnight = HashSet::new();
-            for (job, stay) in stays {
-                joules += joules_where(&stay, |start| start < time);
-                ran_at_midnight.extend((stay.span.start <= midnight + LATE_CLOSE).then_some(job));
-            }
-            (jobs, day) = (ran_at_midnight, day - ONE_DAY);
-        }
-        joules
-    }
-}
-
-/// The joules in those parts of `stay` whose start `is_wanted`.
-fn joules_where(stay: &Stay, is_wanted: impl Fn(Timestamp) -> bool) -> f64 {
-    stay.parts.iter().filter(|part| is_wanted(part.span.start)).fold(0.0, |sum, part| sum + part.usage.joules)
 }
 
 impl Gaps {

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use sjoule_node::records::JobEntry;
 
 use super::JobTotals;
-use super::runs::SLURM_DELAY;
+use super::runs::{NEXT_LINE_DUE, ROUNDING, SLURM_DELAY};
 use super::stay::Stay;
 use super::totals::scale_together;
 use crate::pricing::{Pricing, Usage, UsageParts};
@@ -66,6 +66,19 @@ impl RecordedRun {
     /// Whether the records hold all of the run.
     pub fn is_complete(&self) -> bool {
         self.absent.is_empty() && self.nodes.values().all(|node| node.missing.is_zero()) && self.joules() > 0
+    }
+
+    /// The same for a run that has gone on for `span`, apart from what its nodes have not written yet.
+    pub fn is_up_to_date(&self, span: &Range<Timestamp>) -> bool {
+        let is_up_to_date = |node: &RunOnNode| {
+            let unwritten = node.stays.last().map_or(NEXT_LINE_DUE, |last| {
+                let since = (last.span.end..span.end).length();
+                // A node that the job has left may be off.
+                if last.has_ended { since } else { since.min(NEXT_LINE_DUE) }
+            });
+            node.missing <= unwritten + ROUNDING
+        };
+        span.length() <= NEXT_LINE_DUE || self.absent.is_empty() && self.nodes.values().all(is_up_to_date)
     }
 
     /// The energy over time, in the order of the parts' starts.

@@ -40,7 +40,6 @@ impl Arguments {
             name: name.or_else(|| asks_sacct.then(|| shown.value("ClusterName").map(String::from))?),
             has_shares: settings.attribution == Attribution::Share
                 || !has_file && shown.lists("EnergyAttribution", "share"),
-            has_all_rows: asks_sacct,
             has_unread_records: matches!(records, Some(Err(_))),
             records: records.and_then(Result::ok),
             visible: if asks_sacct { Visible::to_this_user() } else { Visible::All },

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
-use sjoule_billing::bill::{BillTerms, By, Cluster};
+use sjoule_billing::bill::{BillTerms, Cluster, Input};
 use sjoule_billing::run_energy::DEFAULT_MAX_WATTS;
 use sjoule_billing::slurm::accounts::AccountTree;
 use sjoule_billing::slurm::config::{self, Visible};
@@ -13,7 +13,6 @@ use sjoule_billing::time::{self, BillingPeriod};
 
 use super::site::Defaults;
 use super::{cluster, rates};
-use crate::runs::Source;
 
 const USUAL_PERIOD: SignedDuration = SignedDuration::from_hours(30 * 24);
 
@@ -51,26 +50,22 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    /// Now, if the jobs come straight from sacct.
-    fn now(&self) -> Option<Timestamp> {
-        self.files.is_empty().then(time::now)
-    }
-
-    /// `by` are the columns that the input must have.
-    pub fn source<'a>(&'a self, period: BillingPeriod, by: &'a [By]) -> Source<'a> {
-        Source { files: &self.files, period, by, now: self.now(), shows_progress: true }
-    }
-
     pub fn read(&self, defaults: &Defaults) -> anyhow::Result<(BillTerms, Cluster)> {
-        let (zone, now) = (TimeZone::system(), self.now());
+        let input = if self.files.is_empty() {
+            Input::Sacct { now: time::now() }
+        } else {
+            Input::Files(self.files.clone())
+        };
+        let (zone, now) = (TimeZone::system(), input.now());
         let rates = self.rates.load(defaults)?;
         let period =
             BillingPeriod::new(self.since.or(now.map(|now| now - USUAL_PERIOD)), self.until.or(now), &zone)?;
-        let mut cluster = self.cluster.read(self.files.is_empty());
+        let mut cluster = self.cluster.read(!input.is_saved());
         if config::own_name().is_some_and(|name| self.user == [name]) {
             cluster.visible = Visible::All;
         }
         let terms = BillTerms {
+            input,
             users: self.user.clone(),
             accounts: self.account.clone(),
             tree: self.tree.then(|| AccountTree::read(cluster.name.as_deref(), &self.account)).transpose()?,

@@ -55,11 +55,12 @@ impl Resizes {
         Some(Cow::Owned(run))
     }
 
-    /// Each job whose last row has not come after its others, as one row that spans those.
+    /// Each job whose last row has not come after its others, as a run that has not ended and has no energy.
     pub fn unfinished(self) -> impl Iterator<Item = Run> {
         let open = self.earlier.into_values().filter(|earlier| !earlier.is_joined);
         open.filter_map(|Earlier { rows, .. }| {
-            rows.into_iter().reduce(|first, next| Run { end: next.end, ..first })
+            let last = rows.last()?.clone();
+            Some(Run { joules: None, steps: Vec::new(), is_running: Some(true), resized_rows: rows, ..last })
         })
     }
 }

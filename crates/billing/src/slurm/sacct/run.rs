@@ -1,5 +1,6 @@
 //! What the cells of one line mean.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use compact_str::CompactString;
@@ -76,7 +77,7 @@ impl Run {
         style: &mut Style,
         needs: &Needs,
     ) -> Result<Option<Self>, String> {
-        let cell = |column| layout.place(column).map(|place| decode(cells[place].trim_ascii()));
+        let cell = |column| layout.place(column).map(|place| text_of(&cells[place]));
         let text = |column| cell(column).unwrap_or_default();
         let resource =
             |name| cell(Column::AllocTres).map(|list| values::resource(&list, name).to_owned().into());
@@ -273,6 +274,12 @@ impl Run {
         (&self.id, &self.user, &self.account, &self.partition, self.joules)
             == (&other.id, &other.user, &other.account, &other.partition, other.joules)
     }
+}
+
+/// Not inlined, so that asking for a column that the input lacks costs no call.
+#[inline(never)]
+fn text_of(cell: &[u8]) -> Cow<'_, str> {
+    decode(cell.trim_ascii())
 }
 
 fn unreadable(what: &str, text: &str, wanted: &str) -> String {

@@ -1,5 +1,6 @@
 //! `--enforce` and `--release`: changes the accounts' limits, and says what was changed.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -28,18 +29,21 @@ impl Enforcement {
         Ok(Self { file: known_name(file, &stops)?, store, stops })
     }
 
-    /// Stops and releases accounts. See [`Stops::judge`]. Returns false if some change failed.
+    /// Stops and releases accounts, and notes that in `limits`. See [`Stops::judge`]. Returns false if a change failed.
     pub fn finish(
         self,
         cluster: Option<&str>,
         standings: &mut [Standing],
+        limits: &mut BTreeMap<String, JobLimit>,
         is_whole_file: bool,
         now: Timestamp,
     ) -> anyhow::Result<bool> {
         let Self { mut store, mut stops, file } = self;
         let cluster = cluster.context("the cluster's name is unknown, so nothing is changed; check slurm.conf, and that scontrol answers")?.to_lowercase();
         stops.judge(&cluster, &file, standings, is_whole_file, now);
-        let is_done = tell(stops.apply(&cluster, &mut store)?);
+        let events = stops.apply(&cluster, &mut store)?;
+        limits.extend(events.iter().filter_map(|(account, event)| Some((account.clone(), event.limit()?))));
+        let is_done = tell(events);
         for (account, other) in stops.held_without(&cluster, standings) {
             let remedy = if *other == file {
                 "correct the unknown accounts"

@@ -8,7 +8,6 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
-use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use serde_json::{Value, json};
 use sjoule_billing::bill::{BillSummary, BillTerms, By, Cluster};
@@ -111,13 +110,13 @@ pub fn run(arguments: &Arguments) -> Outcome {
     let terms = usage.terms();
     let summary = terms
         .as_ref()
-        .map(|terms| count(&mut usage, terms, &cluster, &tree, now))
+        .map(|terms| count(&mut usage, terms, &cluster, &tree))
         .transpose()?
         .unwrap_or_default();
     let (mut standings, mut has_failed) = (usage.standings(summary.lacks_input()), unknown > 0);
     if let Some(enforcement) = enforcement {
-        has_failed |= !enforcement.finish(cluster.name.as_deref(), &mut standings, unknown == 0, now)?;
-        associations = Associations::read(cluster.name.as_deref())?;
+        let (name, limits) = (cluster.name.as_deref(), &mut associations.limits);
+        has_failed |= !enforcement.finish(name, &mut standings, limits, unknown == 0, now)?;
     }
 
     let is_stopped = |standing: &Standing| {
@@ -214,7 +213,6 @@ fn count(
     terms: &BillTerms,
     cluster: &Cluster,
     tree: &AccountTree,
-    now: Timestamp,
 ) -> anyhow::Result<BillSummary> {
     let is_own = |run: &Run| match &cluster.name {
         Some(name) if !run.cluster.is_empty() && !name.eq_ignore_ascii_case(&run.cluster) => {
@@ -225,9 +223,7 @@ fn count(
         }
         _ => Ok(()),
     };
-    let source =
-        Source { files: &[], period: terms.period, by: &[By::Account], now: Some(now), shows_progress: true };
-    source.bill(terms, cluster, is_own, &mut |billed| {
+    Source::new(terms, cluster, &[By::Account]).bill(is_own, &mut |billed| {
         usage.add(billed, tree);
         Ok(())
     })

@@ -53,7 +53,7 @@ pub fn render(mut rows: Vec<Row>, caveats: &Caveats, now: Timestamp) -> String {
         );
         let why = match standing.status() {
             Status::Spent => {
-                format!("its budget is spent. They start when it is raised{}", until.unwrap_or_default())
+                format!("its budget is spent. sjoule lifts its own stop when the budget is raised{}", until.unwrap_or_default())
             }
             _ => "it has GrpJobs=0. Its budget may have been spent by jobs that are not counted here; your site can tell".into(),
         };

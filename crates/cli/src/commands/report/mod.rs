@@ -20,6 +20,7 @@ use self::export::{Export, Form};
 use self::statements::{Earlier, Statements};
 use crate::options::jobs;
 use crate::options::site::{Defaults, Key};
+use crate::runs::Source;
 use crate::ui::bill::caveats::Caveats;
 use crate::ui::bill::facts;
 use crate::ui::output;
@@ -134,12 +135,16 @@ pub fn run(arguments: &Arguments) -> Outcome {
     let mut earlier =
         arguments.has_statements().then(|| Earlier::new(&terms, &cluster, statements.owner)).flatten();
     let since = earlier.as_ref().map_or(terms.period.since, |earlier| earlier.period.since);
-    let mut source = arguments.jobs.source(BillingPeriod { since, ..terms.period }, &arguments.by);
-    // Rows of jobs scroll past as they are read.
-    source.shows_progress =
-        !(rows.export.is_some() && arguments.by.contains(&By::Job) && io::stdout().is_terminal());
+    let source = Source {
+        period: BillingPeriod { since, ..terms.period },
+        // Rows of jobs scroll past as they are read.
+        shows_progress: !(rows.export.is_some()
+            && arguments.by.contains(&By::Job)
+            && io::stdout().is_terminal()),
+        ..Source::new(&terms, &cluster, &arguments.by)
+    };
     let add_to_earlier = |run: &_| earlier.iter_mut().try_for_each(|earlier| earlier.add(run));
-    let summary = source.bill(&terms, &cluster, add_to_earlier, &mut |billed| {
+    let summary = source.bill(add_to_earlier, &mut |billed| {
         statements.add(billed)?;
         tally.add(billed, &mut |row| rows.add(row))
     })?;
@@ -148,7 +153,7 @@ pub fn run(arguments: &Arguments) -> Outcome {
     Caveats::new(&terms, &tallied.totals, &summary).note_details();
 
     rows.largest.iter_mut().for_each(Largest::trim);
-    let previous = earlier.map(|earlier| earlier.finish(source.now)).transpose()?;
+    let previous = earlier.map(Earlier::finish).transpose()?;
     let site = arguments.site.as_deref().or(defaults.text(Key::Site));
     statements.write(site, &summary, previous.as_ref(), &tallied, rows.largest.as_ref())?;
     rows.finish(&terms, &tallied, &summary)?;

@@ -6,17 +6,18 @@ use std::path::Path;
 
 use askama::Template;
 use jiff::{SignedDuration, Timestamp};
-use sjoule_billing::bill::{BillSummary, BillTerms, By, Largest, Sum, Tallied};
+use sjoule_billing::bill::{BillSummary, BillTerms, By, Largest, Sum, Tallied, Totals};
 use sjoule_billing::input::written::shown;
-use sjoule_billing::rates::Rate;
+use sjoule_billing::rates::{Kind, Rate};
 use sjoule_billing::time::BillingPeriod;
-use sjoule_node::text::{counted, printable, shortened};
+use sjoule_node::text::{printable, shortened};
 
 use super::MOST_IDLE_OWNERS;
 use super::chart::Chart;
 use crate::ui::bill::caveats::Caveats;
 use crate::ui::bill::facts::{self, Fact};
-use crate::ui::bill::figures::{Figures, decimals, grouped, indented};
+use crate::ui::bill::figures::{Figures, decimals, grouped};
+use crate::ui::bill::rows::{Names, indented, is_filled};
 
 const LONGEST_NAME: usize = 48;
 
@@ -36,7 +37,8 @@ pub struct HtmlStatement<'a> {
 pub struct Comparison<'a> {
     pub period: BillingPeriod,
     pub summary: &'a BillSummary,
-    pub sum: Sum,
+    /// `None` if its owner had no job then.
+    pub totals: Option<&'a Totals>,
 }
 
 #[derive(Template)]
@@ -148,7 +150,12 @@ impl HtmlStatement<'_> {
             (self.terms, &self.tallied.totals.sum, Figures::of_bill(self.terms, previous.summary));
         // A file that was saved for this period has no job that ended before it.
         let first_end = previous.summary.first_end.filter(|&end| Some(end) < terms.period.since);
-        let sum = if first_end.is_some() { previous.sum } else { Sum::default() };
+        let no_jobs = Totals::default();
+        let totals = previous.totals.unwrap_or(&no_jobs);
+        let is_known = first_end.is_some() || !terms.input.is_saved() && totals.sum.jobs > 0;
+        let sum = if is_known { totals.sum } else { Sum::default() };
+        let caveats =
+            Caveats { is_whole_bill: self.owner.is_none(), ..Caveats::new(terms, totals, previous.summary) };
         let jobs = |sum: &Sum| grouped(sum.jobs.into(), 0);
         let change = |(now, before): (Option<f64>, Option<f64>)| match now
             .zip(before)
@@ -168,7 +175,9 @@ impl HtmlStatement<'_> {
             TableRow::new(["This period"], [jobs(total)].into_iter().chain(cells(figures, total, total))),
             TableRow::new(
                 ["Previous"],
-                [first_end.map_or("–".into(), |_| jobs(&sum))].into_iter().chain(cells(earlier, &sum, total)),
+                [if is_known { jobs(&sum) } else { "–".into() }]
+                    .into_iter()
+                    .chain(cells(earlier, &sum, total)),
             ),
             TableRow::new(["Change"], changes.map(change)),
         ];
@@ -178,15 +187,13 @@ impl HtmlStatement<'_> {
                 .since
                 .is_some_and(|since| end.duration_since(since) > SignedDuration::from_hours(24))
         };
-        let doubt = match (first_end, first_end.filter(is_late)) {
-            (None, _) => " No job of that time was found.".into(),
-            (_, Some(end)) => {
+        let doubt = match first_end.filter(is_late) {
+            _ if !is_known => " No job that ended in that time was found.".into(),
+            Some(end) => {
                 format!(" The first job that was found ended on {}.", terms.zone.to_datetime(end).date())
             }
-            _ if sum.missing + sum.impossible > 0 || previous.summary.lacks_input() => {
-                " Some of its energy is unknown.".into()
-            }
-            _ => String::new(),
+            None if !caveats.is_complete() => " Some of its energy is unknown.".into(),
+            None => String::new(),
         };
         Table {
             heading: "Beside the previous period".into(),
@@ -220,8 +227,7 @@ impl HtmlStatement<'_> {
                 Some(format!("by the time of use, from {file}{}", mean.unwrap_or_default()))
             }
         };
-        let price =
-            rates.currency.as_ref().map_or("per kWh".into(), |currency| format!("{currency} per kWh"));
+        let price = Kind::Price.unit(rates.currency.as_deref());
         let pue = |pue| format!("{pue}, for cooling and power supply; cost and CO₂e are of the facility kWh");
         let embodied = "from making the nodes; a job bears them by its time and its part of its nodes' CPUs; they are not in kg CO₂e";
         let energy = match facts::measured(self.summary) {
@@ -288,20 +294,14 @@ fn cells(figures: Figures, sum: &Sum, total: &Sum) -> impl Iterator<Item = Strin
 fn table(heading: String, by: &[By], largest: &Largest, figures: Figures, total: &Sum) -> Option<Table> {
     largest.rows().next()?;
     let (labels, counts_jobs) = (By::labels(by), !by.contains(&By::Job));
-    let is_shown = |&at: &usize| at == 0 || largest.rows().any(|row| !row.labels[at].is_empty());
-    let columns = Vec::from_iter((0..labels.len()).filter(is_shown));
-    let row = |mut names: Vec<String>, sum: &Sum| {
-        names.resize(columns.len(), String::new());
+    let names = Names::new(largest, labels.len(), |at| at == 0 || is_filled(largest, at));
+    let named = names.rows(grouped, |kept, at| indented(kept, &labels, at, "\u{2003}"));
+    let rows = Vec::from_iter(named.into_iter().chain([(names.of_total(), total)]).map(|(names, sum)| {
         let jobs = counts_jobs.then(|| grouped(sum.jobs.into(), 0));
         TableRow::new(names, jobs.into_iter().chain(cells(figures, sum, total)))
-    };
-    let named = largest.rows().map(|kept| {
-        row(columns.iter().map(|&at| indented(kept, &labels, at, "\u{2003}")).collect(), &kept.sum)
-    });
-    let others =
-        largest.others().map(|(count, sum)| row(vec![counted(grouped(count as f64, 0), "other")], sum));
-    let rows = named.chain(others).chain([row(vec!["Total".into()], total)]).collect();
-    let names = columns
+    }));
+    let names = names
+        .columns
         .iter()
         .map(|&at| if labels[at] == By::Qos { "QOS".into() } else { capitalised(labels[at].name()) });
     let titles = TableRow::new(names, counts_jobs.then(|| "Jobs".into()).into_iter().chain(titles(figures)));

@@ -6,9 +6,8 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::Context;
-use jiff::Timestamp;
 use sjoule_billing::bill::{
-    Bill, BillSummary, BillTerms, BilledRun, By, Cluster, Largest, Sum, Tallied, Tally,
+    Bill, BillSummary, BillTerms, BilledRun, By, Cluster, Largest, Tallied, Tally, Totals,
 };
 use sjoule_billing::slurm::sacct::Run;
 use sjoule_billing::time::BillingPeriod;
@@ -135,8 +134,8 @@ pub struct Earlier<'a> {
 struct Sums<'a> {
     terms: &'a BillTerms,
     owner: Option<By>,
-    total: Sum,
-    by_owner: BTreeMap<String, Sum>,
+    total: Totals,
+    by_owner: BTreeMap<String, Totals>,
 }
 
 /// The same, when it is done.
@@ -150,7 +149,7 @@ impl<'a> Earlier<'a> {
     /// `None` if the report's period has an open end.
     pub fn new(terms: &'a BillTerms, cluster: &'a Cluster, owner: Option<By>) -> Option<Self> {
         let period = terms.period.previous(&terms.zone)?;
-        let sums = Sums { terms, owner, total: Sum::default(), by_owner: BTreeMap::new() };
+        let sums = Sums { terms, owner, total: Totals::default(), by_owner: BTreeMap::new() };
         Some(Self { period, bill: Bill::to_compare(terms, cluster, period), sums })
     }
 
@@ -158,18 +157,18 @@ impl<'a> Earlier<'a> {
         self.bill.add(run, &mut |billed| self.sums.add(billed))
     }
 
-    pub fn finish(self, now: Option<Timestamp>) -> anyhow::Result<Previous<'a>> {
+    pub fn finish(self) -> anyhow::Result<Previous<'a>> {
         let Self { period, bill, mut sums } = self;
-        let summary = bill.finish(now, &mut |billed| sums.add(billed))?;
+        let summary = bill.finish(&mut |billed| sums.add(billed))?;
         Ok(Previous { period, summary, sums })
     }
 }
 
 impl Sums<'_> {
     fn add(&mut self, billed: &BilledRun) -> anyhow::Result<()> {
-        self.total += billed.whole;
+        self.total.add(billed);
         for name in self.owner.into_iter().flat_map(|owner| owners(billed.run, owner, self.terms)) {
-            *self.by_owner.entry(name).or_default() += billed.whole;
+            self.by_owner.entry(name).or_default().add(billed);
         }
         Ok(())
     }
@@ -177,9 +176,8 @@ impl Sums<'_> {
 
 impl Previous<'_> {
     fn of(&self, owner: Option<&str>) -> Comparison<'_> {
-        let sum =
-            owner.map_or(self.sums.total, |name| self.sums.by_owner.get(name).copied().unwrap_or_default());
-        Comparison { period: self.period, summary: &self.summary, sum }
+        let totals = owner.map_or(Some(&self.sums.total), |name| self.sums.by_owner.get(name));
+        Comparison { period: self.period, summary: &self.summary, totals }
     }
 }
 

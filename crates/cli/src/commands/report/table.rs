@@ -3,12 +3,13 @@
 use comfy_table::{Cell, Color};
 use sjoule_billing::bill::{BillTerms, By, Largest, Reconciliation, Sum, Tallied};
 use sjoule_billing::input::written::shown;
-use sjoule_node::text::{counted, printable, shortened};
+use sjoule_node::text::{printable, shortened};
 
 use super::MOST_IDLE_OWNERS;
 use crate::ui::bill::caveats::Caveats;
 use crate::ui::bill::facts;
-use crate::ui::bill::figures::{Figures, indented, ungrouped};
+use crate::ui::bill::figures::{Figures, ungrouped};
+use crate::ui::bill::rows::{Names, indented};
 use crate::ui::graph;
 use crate::ui::output::{self, bold, cell};
 
@@ -33,27 +34,21 @@ pub fn render(largest: &Largest, tallied: &Tallied, caveats: &Caveats) -> String
 fn rows(largest: &Largest, by: &[By], figures: Figures, total: &Sum) -> String {
     let (labels, is_of_jobs) = (By::labels(by), by.contains(&By::Job));
     // A job's account is left out unless it is asked for, so that the table fits a terminal.
-    let columns = Vec::from_iter(
-        (0..labels.len()).filter(|&at| labels[at] != By::Account || by.contains(&By::Account)),
-    );
-    let names = Vec::from_iter(columns.iter().map(|&at| labels[at].name().to_uppercase()));
-    let titles = names.iter().map(String::as_str).chain((!is_of_jobs).then_some(">JOBS"));
+    let names =
+        Names::new(largest, labels.len(), |at| labels[at] != By::Account || by.contains(&By::Account));
+    let titles = Vec::from_iter(names.columns.iter().map(|&at| labels[at].name().to_uppercase()));
+    let titles = titles.iter().map(String::as_str).chain((!is_of_jobs).then_some(">JOBS"));
     let titles = Vec::from_iter(titles.chain(figures.titles()));
 
-    let row = |mut names: Vec<String>, sum: &Sum| {
-        names.resize(columns.len(), String::new());
+    let row = |(names, sum): (Vec<String>, &Sum)| {
         let jobs = (!is_of_jobs).then(|| cell(sum.jobs));
         Vec::from_iter(names.iter().map(cell).chain(jobs).chain(figures.cells(sum, total)))
     };
-    let mut rows = Vec::from_iter(largest.rows().map(|kept| {
-        let name = |&at: &usize| match labels[at] {
-            By::Name => shortened(&printable(&kept.labels[at]), LONGEST_NAME).into_owned(),
-            _ => indented(kept, &labels, at, "  "),
-        };
-        row(columns.iter().map(name).collect(), &kept.sum)
-    }));
-    rows.extend(largest.others().map(|(count, sum)| row(vec![counted(count, "other")], sum)));
-    rows.push(bold(row(vec!["Total".to_owned()], total)));
+    let named = names.rows(ungrouped, |kept, at| match labels[at] {
+        By::Name => shortened(&printable(&kept.labels[at]), LONGEST_NAME).into_owned(),
+        _ => indented(kept, &labels, at, "  "),
+    });
+    let rows = Vec::from_iter(named.into_iter().map(row).chain([bold(row((names.of_total(), total)))]));
 
     let most = largest.rows().filter_map(|row| row.sum.joules()).max().unwrap_or(0).max(1);
     let bars = largest.rows().map(|kept| match kept.sum.joules() {
@@ -78,10 +73,12 @@ fn reconciliation(of: &Reconciliation, terms: &BillTerms) -> String {
 
 fn idle_gpus(tallied: &Tallied, figures: Figures) -> Option<String> {
     let (largest, total) = tallied.largest_idle_gpus(MOST_IDLE_OWNERS)?;
-    let row = |name: &str, sum: &Sum| [vec![cell(name)], figures.cells(sum, &total)].concat();
-    let mut rows = Vec::from_iter(largest.rows().map(|kept| row(&kept.labels[0], &kept.sum)));
-    rows.extend(largest.others().map(|(count, sum)| row(&counted(count, "other"), sum)));
-    rows.push(bold(row("Total", &total)));
+    let names = Names::new(&largest, 1, |_| true);
+    let row = |(names, sum): (Vec<String>, &Sum)| {
+        Vec::from_iter(names.iter().map(cell).chain(figures.cells(sum, &total)))
+    };
+    let named = names.rows(ungrouped, |kept, at| kept.labels[at].clone());
+    let rows = named.into_iter().map(row).chain([bold(row((names.of_total(), &total)))]);
     let title = format!("IDLE GPUS BY {}", tallied.gpu_owner().name().to_uppercase());
     Some(output::table(&Vec::from_iter([&*title].into_iter().chain(figures.titles())), rows))
 }

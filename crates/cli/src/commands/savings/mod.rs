@@ -7,11 +7,12 @@ use std::num::NonZeroUsize;
 
 use anyhow::bail;
 use serde_json::{Value, json};
-use sjoule_billing::bill::{By, Sum, Totals};
+use sjoule_billing::bill::{By, Remark, Sum, Totals};
 use sjoule_billing::savings::{Failures, Kind, Saving, Savings};
 
 use crate::options::jobs;
 use crate::options::site::Defaults;
+use crate::runs::Source;
 use crate::ui::bill::caveats::Caveats;
 use crate::ui::bill::facts;
 use crate::ui::bill::figures::{Amounts, Figures};
@@ -23,7 +24,7 @@ Examples:
   sjoule savings                               the last 30 days
   sjoule savings -S 2025-05-01 -E 2025-06-01   one month
   sjoule savings --tree -A physics --top 20    one project, with more of its jobs
-  sjoule savings --price 0.28 --json may.txt   from saved output of sacct";
+  sjoule savings -S 05/01 -E 06/01 may.txt     from saved output of sacct";
 
 /// Rank where energy went without a result, and say what to change
 ///
@@ -55,18 +56,13 @@ struct Found<'a> {
 pub fn run(arguments: &Arguments) -> Outcome {
     let (terms, cluster) = arguments.jobs.read(&Defaults::read())?;
     let (mut savings, mut totals) = (Savings::new(arguments.top.get()), Totals::default());
-    let summary = arguments.jobs.source(terms.period, &[By::State]).bill(
-        &terms,
-        &cluster,
-        |_| Ok(()),
-        &mut |billed| {
-            totals.add(billed);
-            savings.add(billed);
-            Ok(())
-        },
-    )?;
+    let summary = Source::new(&terms, &cluster, &[By::State]).bill(|_| Ok(()), &mut |billed| {
+        totals.add(billed);
+        savings.add(billed);
+        Ok(())
+    })?;
     let records = facts::measured(&summary);
-    let unknown = match records {
+    let mut unknown = match records {
         None => [Kind::IdleNodes, Kind::IdleGpus]
             .map(|kind| (kind, "it needs the nodes' records of this period; see EnergyRecordDir"))
             .into(),
@@ -81,9 +77,14 @@ pub fn run(arguments: &Arguments) -> Outcome {
             Vec::new()
         }
     };
+    let has_idle_energy = unknown.is_empty();
+    if records.is_some() && totals.jobs(Remark::Unmatched).count > 0 {
+        unknown
+            .push((Kind::IdleGpus, "some jobs cannot be found in the records; add JobIDRaw, Start and End"));
+    }
     let (mut savings, failures) = savings.ranked();
     savings.retain(|saving| unknown.iter().all(|(kind, _)| *kind != saving.kind));
-    let caveats = Caveats { has_idle_energy: unknown.is_empty(), ..Caveats::new(&terms, &totals, &summary) };
+    let caveats = Caveats { has_idle_energy, ..Caveats::new(&terms, &totals, &summary) };
     let found = Found { savings, failures, unknown, caveats };
     found.caveats.note_details();
     if arguments.json {

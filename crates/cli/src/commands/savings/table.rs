@@ -9,6 +9,7 @@ use super::{Found, advice, known};
 use crate::ui::bill::caveats::Caveats;
 use crate::ui::bill::facts;
 use crate::ui::bill::figures::{Figures, ungrouped};
+use crate::ui::bill::rows::{Names, is_filled};
 use crate::ui::graph;
 use crate::ui::output::{self, bold, cell};
 use crate::ui::quantity::percent;
@@ -79,29 +80,18 @@ fn heading(Saving { kind, sum, .. }: &Saving) -> String {
 fn cases(Saving { kind, sum: total, largest }: &Saving, figures: Figures) -> String {
     let labels = kind.labels();
     // The JSON has all labels. These are enough to find a job, and fit a terminal.
-    let is_shown = |&at: &usize| {
-        let is_wanted = labels[at] != "account" && (labels[at] != "state" || *kind == Kind::FailedJobs);
-        is_wanted && largest.rows().any(|case| !case.labels[at].is_empty())
-    };
-    let columns = Vec::from_iter((0..labels.len()).filter(is_shown));
-    let row = |mut names: Vec<String>, sum: &Sum| {
-        names.resize(columns.len(), String::new());
-        Vec::from_iter(names.iter().map(cell).chain(figures.cells(sum, total)))
-    };
-    let named = largest.rows().map(|case| {
-        let most = |at: usize| if labels[at] == "name" { LONGEST_NAME } else { usize::MAX };
-        row(
-            columns
-                .iter()
-                .map(|&at| shortened(&printable(&case.labels[at]), most(at)).into_owned())
-                .collect(),
-            &case.sum,
-        )
+    let names = Names::new(largest, labels.len(), |at| {
+        labels[at] != "account"
+            && (labels[at] != "state" || *kind == Kind::FailedJobs)
+            && is_filled(largest, at)
     });
-    let others = largest.others().map(|(count, sum)| row(vec![counted(count, "other")], sum));
-    let names = Vec::from_iter(columns.iter().map(|&at| labels[at].to_uppercase()));
-    output::table(
-        &Vec::from_iter(names.iter().map(String::as_str).chain(figures.titles())),
-        named.chain(others),
-    )
+    let named = names.rows(ungrouped, |case, at| {
+        let most = if labels[at] == "name" { LONGEST_NAME } else { usize::MAX };
+        shortened(&printable(&case.labels[at]), most).into_owned()
+    });
+    let rows = named
+        .into_iter()
+        .map(|(names, sum)| Vec::from_iter(names.iter().map(cell).chain(figures.cells(sum, total))));
+    let titles = Vec::from_iter(names.columns.iter().map(|&at| labels[at].to_uppercase()));
+    output::table(&Vec::from_iter(titles.iter().map(String::as_str).chain(figures.titles())), rows)
 }

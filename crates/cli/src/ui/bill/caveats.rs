@@ -80,7 +80,7 @@ impl<'a> Caveats<'a> {
 
     /// Whether nothing is known to be missing.
     pub fn is_complete(&self) -> bool {
-        // One project's jobs have their figures from Slurm. A gap in the records takes away only unallocated energy.
+        // A job whose figure suffers from a gap is in `is_too_low`. Otherwise a gap takes away only unallocated energy.
         let has_gaps = (self.has_idle_energy || self.is_of_site()) && self.summary.has_gaps();
         !(self.totals.is_too_low || self.summary.lacks_input() || has_gaps)
             && self.of_idle_energy().is_empty()
@@ -217,12 +217,18 @@ impl<'a> Caveats<'a> {
             self.summary.idle_accounts.iter().map(|name| {
                 format!("the account {name} has no jobs of its own; --tree adds its sub-accounts")
             });
+        let is_open = self.terms.period.since.is_none() || self.terms.period.until.is_none();
+        let idle_time = facts::measured(self.summary).filter(|_| self.has_idle_energy && is_open).map(|records| {
+            let [from, to] = [records.span.start, records.span.end].map(|time| shown(time, &self.terms.zone));
+            format!("the idle energy is from {from} up to {to}; give --since and --until, so that no other period has it too")
+        });
         self.summary
             .record_problems
             .messages()
             .into_iter()
             .chain(unmatched)
             .chain(accounts)
+            .chain(idle_time)
             .for_each(output::note);
     }
 }

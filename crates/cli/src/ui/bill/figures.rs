@@ -2,7 +2,7 @@
 
 use comfy_table::Cell;
 use serde::Serialize;
-use sjoule_billing::bill::{BillSummary, BillTerms, By, Kept, Sum};
+use sjoule_billing::bill::{BillSummary, BillTerms, Sum};
 use sjoule_billing::pricing::{Overhead, PricedFigures};
 use sjoule_billing::rates::Rates;
 
@@ -119,11 +119,6 @@ pub type Digits = fn(f64, usize) -> String;
 /// For a terminal, from which numbers are copied.
 pub fn ungrouped(figure: f64, decimals: usize) -> String {
     format!("{figure:.decimals$}")
-}
-
-/// The row's label in place `at`. An account is moved right by `indent` for each account above it.
-pub fn indented(row: &Kept, labels: &[By], at: usize, indent: &str) -> String {
-    indent.repeat(if labels[at] == By::Account { row.depth } else { 0 }) + &row.labels[at]
 }
 
 #[cfg(test)]

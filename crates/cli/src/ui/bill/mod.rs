@@ -3,3 +3,4 @@
 pub mod caveats;
 pub mod facts;
 pub mod figures;
+pub mod rows;
