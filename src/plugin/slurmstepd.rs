@@ -1,6 +1,6 @@
 //! In slurmstepd, the plugin measures one step.
 
-use sjoule_energy::{Attribution, FRESH, Statement, StepFigure};
+use sjoule_energy::{FRESH, Statement, StepFigure};
 use sjoule_node::jobs::devices;
 use sjoule_node::meter::Hardware;
 use sjoule_node::os;
@@ -42,10 +42,8 @@ impl Slurmstepd {
 
     pub fn figures(&mut self) -> Figures {
         // Slurm confines the step's devices between its start and the first get.
-        if !std::mem::replace(&mut self.asked, true)
-            && self.hardware.settings.attribution == Attribution::Share
-        {
-            let gpus = devices::held_gpus(&self.hardware.root);
+        let is_first = !std::mem::replace(&mut self.asked, true);
+        if let Some(gpus) = is_first.then(|| devices::held_gpus(&self.hardware.root)).flatten() {
             self.begin().confine(gpus);
         }
         let session = self.begin();

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::{Energy, Fault, Power};
+use super::{Energy, Fault, Fraction, Power};
 
 /// One answer of a meter: a sample for each of its channels.
 #[derive(Clone, Debug, PartialEq)]
@@ -14,8 +14,8 @@ pub struct Reading {
     pub warning: Option<String>,
     /// The processes on a GPU, if shares need them.
     pub pids: Vec<u32>,
-    /// Whether a GPU is at work, if its driver reports that.
-    pub busy: Option<bool>,
+    /// The part of the last second or so in which a GPU was at work, if its driver reports that.
+    pub busy: Option<Fraction>,
     /// The time over which the meter averages its watts, if it reports that.
     pub window: Option<Duration>,
 }

@@ -191,6 +191,20 @@ impl Fraction {
         Self::new(micros(part) as u64, micros(whole) as u64)
     }
 
+    /// What it leaves of the whole.
+    pub fn rest(self) -> Self {
+        Self(Self::ONE.0.saturating_sub(self.0))
+    }
+
+    pub fn of_duration(self, whole: Duration) -> Duration {
+        Duration::from_micros(scale(micros(whole), self.0.into(), Self::ONE.0.into()) as u64)
+    }
+
+    /// To the nearest.
+    pub fn percent(self) -> u32 {
+        (f64::from(self.0) / 1e7).round() as u32
+    }
+
     pub(crate) fn billionths(self) -> u64 {
         self.0.into()
     }

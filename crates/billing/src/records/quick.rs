@@ -44,7 +44,7 @@ fn job(text: &mut Rest, job: &mut JobEntry) -> Option<()> {
     job.job = text.after(r#"{"job":"#)?.whole()?;
     job.start = text.after(r#","start":"#)?.time()?;
     job.end = text.after(r#","end":"#)?.time()?;
-    job.ended = text.after(r#","ended":"#)?.one_of([("false", false), ("true", true)])?;
+    job.ended = text.after(r#","ended":"#)?.boolean()?;
     job.joules = text.after(r#","joules":"#)?.whole()?;
     job.estimated_joules = text.after(r#","estimated_joules":"#)?.whole()?;
     job.components = Components {
@@ -67,6 +67,7 @@ fn gpu(text: &mut Rest, gpu: &mut GpuEntry) -> Option<()> {
     gpu.joules = text.after(r#","joules":"#)?.whole()?;
     gpu.idle_seconds = text.after(r#","idle_seconds":"#)?.real()?;
     gpu.idle_joules = text.optional(r#","idle_joules":"#, Rest::whole)?;
+    gpu.held = text.optional(r#","held":"#, Rest::boolean)?;
     text.after("}").map(drop)
 }
 
@@ -108,6 +109,10 @@ impl Rest<'_> {
         let whole = self.whole().filter(|&whole: &u64| whole < 1 << 40)?;
         let (fraction, decimals) = self.after(".")?.digits()?;
         Some(whole * 1000 + fraction * [100, 10, 1].get(decimals - 1)?)
+    }
+
+    fn boolean(&mut self) -> Option<bool> {
+        self.one_of([("false", false), ("true", true)])
     }
 
     fn real(&mut self) -> Option<f64> {
@@ -171,15 +176,22 @@ mod tests {
     fn any_line() -> impl Strategy<Value = Line> {
         let (joules, time) =
             (|| prop_oneof![0..10_u64, 0..1_u64 << 45], || (0..1_i64 << 42).prop_map(from_unix_millis));
-        let gpu = ("gpu[0-9]", "GPU-[a-fé]{0,9}", joules(), 0..900_000_u32, option::of(joules())).prop_map(
-            |(name, uuid, joules, millis, idle_joules)| GpuEntry {
+        let gpu = (
+            "gpu[0-9]",
+            "GPU-[a-fé]{0,9}",
+            joules(),
+            0..900_000_u32,
+            option::of(joules()),
+            any::<Option<bool>>(),
+        )
+            .prop_map(|(name, uuid, joules, millis, idle_joules, held)| GpuEntry {
+                held,
                 name,
                 uuid,
                 joules,
                 idle_seconds: f64::from(millis) / 1000.0,
                 idle_joules,
-            },
-        );
+            });
         let parts = prop::array::uniform4(option::of(joules()));
         let lists = (collection::vec(gpu, 0..3), collection::vec(any::<u32>(), 0..4));
         let job =

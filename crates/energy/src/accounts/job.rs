@@ -118,10 +118,12 @@ impl JobAccount {
             });
             let known = &mut usage.gpus[place];
             known.energy += energy;
-            if gpu.is_idle {
-                known.idle = known.idle.saturating_add(span.duration());
-                known.idle_energy += energy;
-            }
+            let (idle, idle_energy) = gpu.idleness.of(span.duration(), gpu.energy);
+            known.idle = known.idle.saturating_add(idle);
+            // Several jobs may divide the GPU.
+            known.idle_energy += energy * idle_energy.of(gpu.energy);
+            let device = gpu.device.filter(|_| self.share.is_confined && span.pools.is_none());
+            known.held = device.map(|device| self.share.confined_to.contains(&device));
         }
         if span.to > self.recorded_to {
             self.extend_timeline(span.from.max(self.recorded_to), span.to, energy.per(span.duration()));

@@ -37,6 +37,8 @@ pub struct StepInfo {
     pub job: Option<JobId>,
     /// The GPUs to which Slurm confines it.
     pub gpus: Vec<GpuDevice>,
+    /// Whether Slurm keeps it from all other GPUs.
+    pub is_confined: bool,
     /// The last charge that it was told, and for when.
     pub known: (Energy, Moment),
     /// Its latest suspension.

@@ -28,6 +28,8 @@ pub struct ShareState {
     pub cpus: Option<Fraction>,
     /// The GPUs to which Slurm confines it.
     pub confined_to: Vec<GpuDevice>,
+    /// Whether Slurm keeps it from all other GPUs.
+    pub is_confined: bool,
     /// The GPUs on which it was the last to have a process.
     pub using: Vec<GpuDevice>,
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::JobId;
 use super::split::{JobInterval, Pools, Split};
+use crate::meters::utilisation::Idleness;
 use crate::model::Model;
 use crate::{Energy, Fraction, GpuDevice, Moment};
 
@@ -15,7 +16,7 @@ pub struct Segment {
     pub from: Moment,
     pub to: Moment,
     pub model: Option<Model>,
-    pub busy_gpus: Vec<String>,
+    pub idle_gpus: Rc<[(String, Idleness)]>,
     /// When each job ran in the whole interval, sorted by job and then by time.
     pub job_times: Rc<[JobTime]>,
     /// Of the jobs that ran in this segment.
@@ -50,7 +51,7 @@ pub struct GpuSpan {
     pub name: String,
     pub device: Option<GpuDevice>,
     pub energy: Energy,
-    pub is_idle: bool,
+    pub idleness: Idleness,
 }
 
 /// What one job is charged for a span.

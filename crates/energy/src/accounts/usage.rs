@@ -30,6 +30,8 @@ pub struct GpuUsage {
     /// The time in which it did no work, and the part of `energy` that it used then.
     pub idle: Duration,
     pub idle_energy: Energy,
+    /// Without shares: whether Slurm gave it to the job, if the kernel shows that.
+    pub held: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

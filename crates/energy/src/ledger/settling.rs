@@ -10,6 +10,7 @@ use crate::accounts::shares;
 use crate::accounts::span::Span;
 use crate::accounts::split::JobInterval;
 use crate::meters::channel::Channel;
+use crate::meters::utilisation::Idleness;
 use crate::model::Model;
 use crate::{Attribution, Energy, Fraction, JobId, JobUse, Moment, POWER_WINDOW, node};
 
@@ -28,7 +29,8 @@ pub struct Interval {
     pub to: Moment,
     /// The model as it stood at `to`, if there was one.
     pub model: Option<Model>,
-    pub busy_gpus: Vec<String>,
+    /// The GPUs that were not at work all the time, by their meters' names.
+    pub idle_gpus: Vec<(String, Idleness)>,
     /// Only with shares.
     pub job_intervals: BTreeMap<JobId, JobInterval>,
 }
@@ -87,9 +89,10 @@ impl Ledger {
     }
 
     fn plain_interval(&self, to: Moment) -> Interval {
-        let busy = self.meters.iter().filter(|meter| meter.is_gpu() && meter.is_busy());
-        let busy_gpus = busy.map(|gpu| gpu.name.clone()).collect();
-        Interval { to, model: self.node.model, busy_gpus, job_intervals: BTreeMap::new() }
+        let gpus = self.meters.iter().filter(|meter| meter.is_gpu()).map(|gpu| (&gpu.name, gpu.idleness(to)));
+        let idle = gpus.filter(|(_, idleness)| idleness.part > Fraction::default());
+        let idle_gpus = idle.map(|(name, idleness)| (name.clone(), idleness)).collect();
+        Interval { to, model: self.node.model, idle_gpus, job_intervals: BTreeMap::new() }
     }
 
     /// The time from the last cut to `to`, in which the jobs keep their recent parts.

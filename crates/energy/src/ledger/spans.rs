@@ -39,6 +39,7 @@ impl Ledger {
                 continue;
             }
             let job_times = self.job_times(start, interval);
+            let idle_gpus = Rc::<[_]>::from(&interval.idle_gpus[..]);
             let changes =
                 job_times.iter().flat_map(|job| [(job.time.start, 1, job), (job.time.end, -1, job)]);
             let mut changes = Vec::from_iter(changes.filter(|&(at, ..)| at < end));
@@ -48,9 +49,9 @@ impl Ledger {
                 while let Some((_, sign, job)) = changes.next_if(|&(at, ..)| at <= from) {
                     split.count(&job.split_by, sign);
                 }
-                let (model, busy_gpus) = (interval.model, interval.busy_gpus.clone());
+                let (model, idle_gpus) = (interval.model, idle_gpus.clone());
                 let (job_times, split) = (job_times.clone(), split.clone());
-                segments.push(Rc::new(Segment { from, to, model, busy_gpus, job_times, split }));
+                segments.push(Rc::new(Segment { from, to, model, idle_gpus, job_times, split }));
             }
         }
         segments
@@ -107,12 +108,13 @@ impl Ledger {
         let mut gpus = Vec::new();
         for meter in &self.meters {
             let Some(Coverage::Gpu(device)) = meter.coverage else { continue };
+            let idle = segment.idle_gpus.iter().find(|(name, _)| *name == meter.name);
             gpus.extend(meter.counted().map(|channel| GpuSpan {
                 key: channel.key.clone(),
                 name: meter.name.clone(),
                 device,
                 energy: increase(channel),
-                is_idle: !segment.busy_gpus.contains(&meter.name),
+                idleness: idle.map(|&(_, idleness)| idleness).unwrap_or_default(),
             }));
         }
         let pools = self.is_shared().then(|| {

@@ -22,6 +22,7 @@ impl Ledger {
         step.asked = step.asked.max(now);
         let has_changed = std::mem::replace(&mut step.suspended, suspended) != suspended;
         if let Some(job) = info.job.and_then(|id| self.accounts.jobs.get_mut(&id)) {
+            job.share.is_confined |= info.is_confined;
             let held = &mut job.share.confined_to;
             held.extend(info.gpus.iter().filter(|gpu| !held.contains(gpu)).collect::<Vec<_>>());
         }

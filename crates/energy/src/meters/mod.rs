@@ -6,22 +6,21 @@ pub mod event;
 pub mod health;
 pub mod history;
 pub mod outliers;
+pub mod utilisation;
 
 use std::time::Duration;
 
 use self::channel::{Channel, Context};
 use self::counter::{CounterEvent, CounterTracker, Rejection};
 use self::outliers::is_still;
+use self::utilisation::{Idleness, Utilisation};
 use super::{
-    Coverage, Energy, Event, EventKind, Fault, FaultKind, Health, Moment, Power, RECENT, Reading, Sample,
-    Status, Value,
+    Coverage, Energy, Event, EventKind, Fault, FaultKind, Fraction, Health, Moment, Power, RECENT, Reading,
+    Sample, Status, Value,
 };
 
 /// Limits the ledger's size if a device reports a new channel with each reading.
 pub const MOST_CHANNELS: usize = 64;
-/// If the driver does not report it, a GPU counts as busy above this many times its lowest power. An idle GPU's power
-/// varies less.
-const BUSY_FACTOR: f64 = 1.25;
 /// A channel that was left unread for long still gets this time to answer before it counts as lost.
 const TIME_TO_RETURN: Duration = Duration::from_secs(5);
 
@@ -32,9 +31,10 @@ pub struct MeterState {
     pub coverage: Option<Coverage>,
     pub health: Health,
     pub channels: Vec<Channel>,
-    /// `Reading::window` and `Reading::busy` of the last reading.
+    /// `Reading::window` of the last reading.
     pub window: Option<Duration>,
-    pub busy: Option<bool>,
+    /// Only for a GPU.
+    pub utilisation: Utilisation,
     /// The watts at which the meter was stuck while the load changed. Readings near them count as failures.
     pub frozen_at: Option<Power>,
 }
@@ -118,7 +118,10 @@ impl MeterState {
                 .chain(change)
                 .map(|kind| self.event(None, kind)),
         );
-        (self.coverage, self.window, self.busy) = (Some(reading.coverage), reading.window, reading.busy);
+        (self.coverage, self.window) = (Some(reading.coverage), reading.window);
+        if self.is_gpu() {
+            self.utilisation.note(reading.busy, self.power(at), at);
+        }
         self.health.succeed(at);
         Ok(())
     }
@@ -238,11 +241,11 @@ impl MeterState {
         matches!(self.coverage, Some(Coverage::Gpu(_)))
     }
 
-    /// Whether a GPU is at work: as its driver reports, or else judged by its power.
-    pub fn is_busy(&self) -> bool {
-        let above_idle =
-            |channel: &Channel| channel.power > channel.lowest.map(|lowest| lowest.times(BUSY_FACTOR));
-        self.busy.unwrap_or_else(|| self.counted().any(above_idle))
+    /// How idle a GPU is. The work that its last reading showed is over if it has been released since.
+    pub fn idleness(&self, now: Moment) -> Idleness {
+        let idleness = self.utilisation.idleness(self.power(now));
+        let is_released = self.counted().any(|channel| channel.released);
+        Idleness { part: if is_released { Fraction::ONE } else { idleness.part }, ..idleness }
     }
 
     pub fn event(&self, channel: Option<&str>, kind: EventKind) -> Event {

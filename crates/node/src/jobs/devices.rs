@@ -12,10 +12,10 @@ use super::{cgroup, read};
 use crate::gpu::amd::kfd;
 use crate::{logging, sysfs};
 
-/// The GPUs that this process may open, or none if its job's devices are not constrained.
+/// The GPUs that this process may open. `None` if its job's devices are not constrained, or the node has no GPU.
 ///
 /// `access` asks the devices cgroup just as `open` does. Opening could take seconds, to wake the GPU.
-pub fn held_gpus(root: &Path) -> Vec<GpuDevice> {
+pub fn held_gpus(root: &Path) -> Option<Vec<GpuDevice>> {
     let may_open = |path: &Path| access(path, AccessFlags::R_OK | AccessFlags::W_OK).is_ok();
     // The constraint is looked for first. One that came after the files were tried would give the job every GPU.
     let gpus = held(root, is_constrained(root, has_device_filter), may_open);
@@ -23,13 +23,13 @@ pub fn held_gpus(root: &Path) -> Vec<GpuDevice> {
         log::Level::Debug,
         format_args!(
             "ConstrainDevices gives the job the GPUs {:?}",
-            Vec::from_iter(gpus.iter().map(|gpu| gpu.0))
+            Vec::from_iter(gpus.iter().flatten().map(|gpu| gpu.0))
         ),
     );
     gpus
 }
 
-fn held(root: &Path, is_constrained: bool, may_open: impl Fn(&Path) -> bool) -> Vec<GpuDevice> {
+fn held(root: &Path, is_constrained: bool, may_open: impl Fn(&Path) -> bool) -> Option<Vec<GpuDevice>> {
     let (dev, dri) = (root.join("dev"), root.join("dev/dri"));
     let numbered = |folder: &Path, prefix: &'static str| {
         sysfs::names(folder)
@@ -44,15 +44,15 @@ fn held(root: &Path, is_constrained: bool, may_open: impl Fn(&Path) -> bool) -> 
         (GpuDevice(minor), files.all(|file| may_open(&file)))
     });
     let (open, closed): (Vec<_>, Vec<_>) = nvidia.chain(others).partition(|&(_, is_open)| is_open);
-    if open.is_empty() || (closed.is_empty() && !is_constrained) {
-        return Vec::new();
+    if closed.is_empty() && (open.is_empty() || !is_constrained) {
+        return None;
     }
     let partitions = kfd::partitions(root);
     let whole = |node| partitions.iter().find(|part| part.render_node == node).map_or(node, |part| part.gpu);
     let mut gpus: Vec<_> = open.into_iter().map(|(node, _)| whole(node)).collect();
     gpus.sort_unstable();
     gpus.dedup();
-    gpus
+    Some(gpus)
 }
 
 /// Only with `ConstrainDevices` does a job get a devices cgroup under v1, or a filter on its cgroup under v2.
@@ -99,7 +99,7 @@ mod tests {
 
     fn held_without(root: &Path, denied: &[&str], is_constrained: bool) -> Vec<u8> {
         let may_open = |path: &Path| !denied.iter().any(|name| path.ends_with(name));
-        held(root, is_constrained, may_open).into_iter().map(|gpu| gpu.0).collect()
+        held(root, is_constrained, may_open).into_iter().flatten().map(|gpu| gpu.0).collect()
     }
 
     #[test]
@@ -113,7 +113,9 @@ mod tests {
         // A GPU that is denied shows the constraint by itself.
         assert_eq!(held_without(root.path(), &["nvidia0", "renderD128"], false), [3, 129]);
         assert_eq!(held_without(root.path(), &["card1"], true), [0, 3, 128]);
-        assert_eq!(held_gpus(root.path()), []);
+        assert_eq!(held_gpus(root.path()), None);
+        assert_eq!(held(root.path(), true, |_| false), Some(Vec::new()));
+        assert_eq!(held(&root.path().join("no-gpus"), true, |_| true), None);
     }
 
     #[test]

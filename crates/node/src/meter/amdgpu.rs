@@ -63,7 +63,7 @@ impl Meter for AmdGpu {
         self.device = self.device.or_else(|| self.card.render_node());
         let sample = Sample::counted(&self.card.key, Part::Gpu(self.card.name.clone()), Ok(value));
         Ok(Reading {
-            busy: self.sensors[self.die].is_busy(),
+            busy: self.sensors[self.die].busy(),
             pids: self.processes.as_ref().map(|list| list.on(self.device)).unwrap_or_default(),
             warning: self.sensors.iter_mut().find_map(Sensor::take_warning),
             ..Reading::new(Coverage::Gpu(self.device), vec![sample])

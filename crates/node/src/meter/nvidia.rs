@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use sjoule_energy::{Attribution, Coverage, Energy, Fault, GpuDevice, Part, Power, Reading, Sample, Value};
+use sjoule_energy::{
+    Attribution, Coverage, Energy, Fault, Fraction, GpuDevice, Part, Power, Reading, Sample, Value,
+};
 
 use super::{Gpus, Hardware, Meter};
 use crate::gpu::nvml::{self, Figure, Measurement, Nvml, Options};
@@ -53,7 +55,7 @@ fn has_module_meter(hardware: &Hardware) -> bool {
 
 impl Meter for NvidiaGpu {
     fn read(&mut self) -> Result<Reading, Fault> {
-        let Measurement { uuid, minor, figure, busy, pids } =
+        let Measurement { uuid, minor, figure, busy_percent, pids } =
             self.nvml.measure(self.index, self.options, self.timeout)?;
         // NVML had to start first, so the figure may have been taken seconds after the time that it would get.
         if std::mem::replace(&mut self.generation, self.nvml.generation()) != self.generation {
@@ -68,6 +70,7 @@ impl Meter for NvidiaGpu {
         };
         let device = minor.and_then(|minor| minor.try_into().ok()).map(GpuDevice);
         let sample = Sample::counted(uuid, Part::Gpu(self.name.clone()), Ok(value));
+        let busy = busy_percent.map(|percent| Fraction::new(percent.into(), 100));
         let mut reading = Reading { busy, ..Reading::new(Coverage::Gpu(device), vec![sample]) };
         match pids.map_err(Fault::from) {
             Ok(pids) => reading.pids = pids,

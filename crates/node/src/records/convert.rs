@@ -71,6 +71,7 @@ impl JobEntry {
             joules: part(gpu.energy),
             idle_seconds: gpu.idle.as_millis() as f64 / 1000.0,
             idle_joules: Some(gpu.idle_energy.whole()),
+            held: gpu.held,
         }));
         let (cpu, memory) = (usage.cpu.map(&mut part), usage.memory.map(&mut part));
         let gpu = gpus.iter().map(|gpu| gpu.joules).reduce(|sum, more| sum + more);

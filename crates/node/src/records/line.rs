@@ -146,4 +146,7 @@ pub struct GpuEntry {
     /// The part of `joules` that it used in that time.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub idle_joules: Option<u64>,
+    /// Without shares: whether Slurm gave it to the job, if the node knows that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub held: Option<bool>,
 }

@@ -5,10 +5,12 @@
 
 use sjoule_energy::estimator::learned::NEW_UNTIL;
 use sjoule_energy::ledger::settling::Interval;
+use sjoule_energy::meters::MeterState;
 use sjoule_energy::meters::channel::Booked;
+use sjoule_energy::meters::utilisation::Idleness;
 use sjoule_energy::model::{Model, Parts};
 use sjoule_energy::node::basis::Basis;
-use sjoule_energy::{Energy, Fit, Gain, Ledger, Moment, Power};
+use sjoule_energy::{Energy, Fit, Fraction, Gain, Ledger, Moment, Power};
 
 use super::codec::{Codec, Error, Reader, Writer, structs};
 
@@ -48,6 +50,7 @@ struct OldLearned {
 #[derive(Default)]
 struct OldInterval {
     level: Power,
+    busy_gpus: Vec<String>,
 }
 
 /// A counter that has failed. `total` is its total as carried on by the meter that stands in.
@@ -64,7 +67,7 @@ structs! {
     OldNode { 0: basis, 1: model }
     OldModel { 0: learned, 1: rest, 2: level }
     OldLearned { 0: gains, 2: follows_gpus }
-    OldInterval { 1: level }
+    OldInterval { 1: level, 2: busy_gpus }
     Outage { 0: meter, 1: since, 2: total, 3: gpus_added }
 }
 
@@ -83,8 +86,14 @@ pub fn migrate(ledger: &mut Ledger, input: &mut Reader<'_>) -> Result<(), Error>
         gpus: if is_left_out || basis.gpus_added { 0.0 } else { gain.unwrap_or(1.0) },
     };
     let model = |rest| Model { gains, rest, ..Model::default() };
-    for (interval, OldInterval { level }) in ledger.open.iter_mut().zip(open) {
+    for gpu in ledger.meters.iter_mut().filter(|meter| meter.is_gpu()) {
+        gpu.utilisation.idle_power = gpu.channels.iter().find_map(|channel| channel.lowest);
+    }
+    for (interval, OldInterval { level, busy_gpus }) in ledger.open.iter_mut().zip(open) {
         interval.model = old.level.map(|_| model(level));
+        let idle = ledger.meters.iter().filter(|meter| meter.is_gpu() && !busy_gpus.contains(&meter.name));
+        let idleness = |gpu: &MeterState| Idleness { part: Fraction::ONE, power: gpu.utilisation.idle_power };
+        interval.idle_gpus = idle.map(|gpu| (gpu.name.clone(), idleness(gpu))).collect();
     }
     // 0.2 often judged wrongly that the meter leaves the GPUs out. Neither that nor what it learned then is kept.
     let gain =

@@ -21,6 +21,7 @@ use sjoule_energy::meters::channel::{Booked, Channel};
 use sjoule_energy::meters::counter::CounterTracker;
 use sjoule_energy::meters::history::{History, OpenEdge, Point};
 use sjoule_energy::meters::outliers::Held;
+use sjoule_energy::meters::utilisation::{Idleness, Utilisation};
 use sjoule_energy::model::{Model, Parts};
 use sjoule_energy::node::Node;
 use sjoule_energy::node::basis::Basis;
@@ -46,7 +47,7 @@ enums! {
 structs! {
     Request { 0: info, 1: at, 2: deadline }
     Reply { 0: at, 1: statement }
-    StepInfo { 0: id, 1: name, 2: job, 3: gpus, 4: known, 5: pause }
+    StepInfo { 0: id, 1: name, 2: job, 3: gpus, 4: known, 5: pause, 6: is_confined }
     StepId { 0: pid, 1: began }
     Pause { 0: from, 1: to }
     Statement { 0: at, 1: energy, 2: power, 3: components }
@@ -65,7 +66,7 @@ structs! {
     StepSummary { 0: name, 1: job, 2: began, 3: energy, 4: power }
     JobSummary { 0: id, 1: energy, 2: power, 3: began, 4: usage }
     JobUsage { 0: energy, 1: estimated, 2: cpu, 3: memory, 4: gpus, 5: peak, 6: timeline }
-    GpuUsage { 0: key, 1: name, 2: energy, 3: idle, 4: idle_energy }
+    GpuUsage { 0: key, 1: name, 2: energy, 3: idle, 4: idle_energy, 5: held }
     Fault { 0: kind, 1: cause, 2: remedy }
 }
 
@@ -109,7 +110,8 @@ structs! {
         19: waiting, ..estimator, ..verdicts, ..events, ..past_shares,
     } [retired 3 => release02::node, 10 => release02::booked, 11, 12]
     Rules { 0: order, 1: gpus, 2: attribution, 3: idle, 4: limit, 5: extrapolate, 6: calibration, 7: fusion }
-    Interval { 0: to, 2: busy_gpus, 3: job_intervals, 4: model } [retired 1 => release02::level]
+    Interval { 0: to, 3: job_intervals, 4: model, 5: idle_gpus } [retired 1 => release02::level, 2]
+    Idleness { 0: part, 1: power }
     Recorded { 0: to, 1: totals }
     WaitingEntry { 0: entry, 1: total }
     Period {
@@ -121,7 +123,8 @@ structs! {
 
 // Its meters.
 structs! {
-    MeterState { 0: name, 1: coverage, 2: health, 3: channels, 4: window, 5: busy, 6: frozen_at }
+    MeterState { 0: name, 1: coverage, 2: health, 3: channels, 4: window, 6: frozen_at, 7: utilisation } [retired 5]
+    Utilisation { 0: busy, 1: worked_at, 2: idle_power }
     Health { 0: last_good, 1: fault, 2: failures }
     Channel {
         0: key, 1: part, 2: counted, 3: history, 4: power, 5: lowest, 6: highest, 7: counter,
@@ -161,7 +164,7 @@ structs! {
         8: recorded_to, 9: peak_in_period, 10: earlier,
     }
     JobTotal { 0: began, 1: usage }
-    ShareState { 0: recent, 1: cpus, 2: confined_to, 3: using }
+    ShareState { 0: recent, 1: cpus, 2: confined_to, 3: using, 4: is_confined }
     JobInterval { 0: activity, 1: assumed }
     JobActivity { 0: cpus, 1: cpu_time, 2: gpus }
 }

@@ -109,12 +109,13 @@ impl StepSession {
         }
     }
 
-    /// Tells the sampler which GPUs the step's job holds.
+    /// Tells the sampler the only GPUs that the step's job may use.
     pub fn confine(&mut self, gpus: Vec<GpuDevice>) {
-        if !gpus.is_empty() {
-            self.shared.lock().info.gpus = gpus;
-            self.tell_start();
+        {
+            let info = &mut self.shared.lock().info;
+            (info.gpus, info.is_confined) = (gpus, true);
         }
+        self.tell_start();
     }
 
     /// The connection is made before this returns, because slurmstepd drops root's rights for moments afterwards.

@@ -3,7 +3,9 @@
 use std::borrow::Cow;
 use std::fmt::{self, Write};
 
-use sjoule_energy::{Counter, Coverage, Fault, FaultKind, Moment, Part, Power, Reading, Sample, Value};
+use sjoule_energy::{
+    Counter, Coverage, Fault, FaultKind, Fraction, Moment, Part, Power, Reading, Sample, Value,
+};
 
 use super::learned::{FOLLOWS_GPUS, Fact};
 use super::{Entry, FAULTS, Item, NODE_CHANNEL, PROCESSORS, StepEvent};
@@ -85,7 +87,10 @@ fn reading_rows<'a>(meter: &'a str, reading: &'a Reading) -> Vec<Row<'a>> {
         reading.samples.iter().map(|sample| sample_row(meter, reading.coverage, sample)).collect();
     if let Some(Row { details, .. }) = rows.first_mut() {
         details.extend(reading.window.map(|window| format!("window={}", window.as_secs_f64())));
-        details.extend(reading.busy.map(|busy| format!("busy={}", if busy { "yes" } else { "no" })));
+        if let Some(percent) = reading.busy.map(Fraction::percent) {
+            details.push(format!("busy={}", if percent > 0 { "yes" } else { "no" }));
+            details.extend((1..100).contains(&percent).then(|| format!("utilisation={percent}")));
+        }
     }
     rows.extend(reading.warning.as_ref().map(|warning| row("warning", meter, cell(warning))));
     rows

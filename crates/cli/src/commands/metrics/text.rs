@@ -76,9 +76,8 @@ impl Metrics<'_> {
             for (name, energy) in [("cpu", usage.cpu), ("memory", usage.memory), ("gpu", gpus)] {
                 components.push((with("component", name), energy.map(Energy::as_f64)));
             }
-            idle.extend(
-                usage.gpus.iter().map(|gpu| (with("gpu", &gpu.name), Some(gpu.idle.as_secs() as f64))),
-            );
+            let own = usage.gpus.iter().filter(|gpu| gpu.held != Some(false));
+            idle.extend(own.map(|gpu| (with("gpu", &gpu.name), Some(gpu.idle.as_secs() as f64))));
             joules.push((job.clone(), Some(energy.as_f64())));
             watts.push((job, self.watts(*power)));
         }

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use sjoule_energy::{
-    Counter, Coverage, Energy, Fault, FaultKind, Moment, Odometer, Part, Power, Reading, Sample, Value, Wrap,
+    Counter, Coverage, Energy, Fault, FaultKind, Fraction, Moment, Odometer, Part, Power, Reading, Sample,
+    Value, Wrap,
 };
 use sjoule_node::config::Settings;
 use sjoule_node::text::shortened;
@@ -55,7 +56,7 @@ struct Details {
     odometer: Option<Energy>,
     resolution: Energy,
     window: Option<Duration>,
-    busy: Option<bool>,
+    busy: Option<Fraction>,
     lowest: Option<Power>,
     highest: Option<Power>,
     fault: FaultKind,
@@ -264,9 +265,10 @@ fn details(row: &Row, unknown: &mut Unknown) -> anyhow::Result<Details> {
             "resolution" => details.resolution = joules(number()?)?,
             "window" => details.window = Some(Duration::from_secs_f64(number()?)),
             "busy" => {
-                details.busy =
-                    Some(["no", "yes"].iter().position(|&word| word == text).with_context(bad)? > 0)
+                let is_busy = ["no", "yes"].iter().position(|&word| word == text).with_context(bad)?;
+                details.busy.get_or_insert(Fraction::new(is_busy as u64, 1));
             }
+            "utilisation" => details.busy = Some(Fraction::new(number()?.round() as u64, 100)),
             "fault" => match FAULTS.iter().find(|(word, _)| *word == text) {
                 Some(&(_, kind)) => details.fault = kind,
                 None => unknown.note("detail", word),

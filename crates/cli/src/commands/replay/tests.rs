@@ -518,7 +518,10 @@ fn reading(meter: &str, total: Energy, power: Power, fails: bool) -> Reading {
         _ => {
             let sample =
                 Sample::counted(meter, Part::Gpu(meter.into()), Ok(Value::counter(total.scaled(1, 4))));
-            Reading { busy: Some(fails), ..Reading::new(Coverage::Gpu(None), vec![sample]) }
+            Reading {
+                busy: Some(sjoule_energy::Fraction::new(fails.into(), 4)),
+                ..Reading::new(Coverage::Gpu(None), vec![sample])
+            }
         }
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 use parking_lot::Mutex;
-use sjoule_energy::{Energy, Fault, Power, Value};
+use sjoule_energy::{Energy, Fault, Fraction, Power, Value};
 
 use super::counter_check::{CounterCheck, Doubt, Trust};
 use super::{MI100, metrics};
@@ -128,12 +128,12 @@ impl Sensor {
         in_table.or_else(|| self.hwmon_counter())
     }
 
-    /// Whether the GPU computes. One that sleeps is not woken to ask.
-    pub fn is_busy(&mut self) -> Option<bool> {
+    /// The part of the time in which the GPU computes. One that sleeps is not woken to ask.
+    pub fn busy(&mut self) -> Option<Fraction> {
         if is_suspended(&mut self.runtime_status) == Some(true) {
-            return Some(false);
+            return Some(Fraction::default());
         }
-        Some(self.busy_percent.get()?.number().ok()? > 0)
+        Some(Fraction::new(self.busy_percent.get()?.number().ok()?, 100))
     }
 
     fn hwmon_counter(&mut self) -> Option<Energy> {

@@ -38,9 +38,9 @@ impl Gpu {
         }
         let figure = self.figure(&device)?;
         self.minor = self.minor.or_else(|| device.minor_number().ok());
-        let busy = device.utilization_rates().ok().map(|rates| rates.gpu > 0);
+        let busy_percent = device.utilization_rates().ok().map(|rates| rates.gpu);
         let pids = if options.list_processes { processes::on(&device) } else { Ok(Vec::new()) };
-        Ok(Measurement { uuid, minor: self.minor, figure, busy, pids: pids.map_err(Failure::from) })
+        Ok(Measurement { uuid, minor: self.minor, figure, busy_percent, pids: pids.map_err(Failure::from) })
     }
 
     fn figure(&mut self, device: &Device) -> Result<Figure, Failure> {

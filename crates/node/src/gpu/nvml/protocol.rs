@@ -56,7 +56,7 @@ pub struct Measurement {
     /// The N of /dev/nvidiaN.
     pub minor: Option<u32>,
     pub figure: Figure,
-    pub busy: Option<bool>,
+    pub busy_percent: Option<u32>,
     /// Empty unless they were asked for.
     pub pids: Result<Vec<u32>, Failure>,
 }

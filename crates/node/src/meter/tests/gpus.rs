@@ -69,10 +69,10 @@ fn a_gpu_that_sleeps_is_idle_and_is_not_woken() {
     let device = amd(root.path(), 0, MI210, &[("power1_average", "300000000")]);
     device.put("gpu_busy_percent", 80);
     let mut gpu = amdgpu::find(&hardware).unwrap().remove(0).1;
-    for (status, power, busy) in [("active", 300, true), ("suspended", 0, false), ("unsupported", 300, true)]
-    {
+    for (status, power, busy) in [("active", 300, 80), ("suspended", 0, 0), ("unsupported", 300, 80)] {
         device.put("power/runtime_status", status);
-        assert_eq!((value(&mut gpu), gpu.read().unwrap().busy), (Ok(Value::watts(watts(power))), Some(busy)));
+        assert_eq!(value(&mut gpu), Ok(Value::watts(watts(power))));
+        assert_eq!(gpu.read().unwrap().busy.unwrap().percent(), busy);
     }
 }
 

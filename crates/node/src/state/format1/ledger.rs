@@ -72,6 +72,7 @@ fn migrate(old: types::Ledger) -> Ledger {
         job.add_step(id.began);
         job.usage.energy = job.usage.energy.max(energy).max(Energy(shared.map_or(0, |job| job.energy)));
         job.share = shared.map_or_else(ShareState::default, |job| ShareState {
+            is_confined: false,
             recent: job.recent.map(Fraction),
             cpus: job.cpus.map(Fraction),
             confined_to: devices(&job.confined_to),
