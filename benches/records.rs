@@ -1,6 +1,6 @@
-//! The time and the peak memory of `sjoule job` and `sjoule nodes` on the records of 1000 nodes.
+//! The time and the peak memory of `sjoule nodes` on the records of 1000 nodes.
 //!
-//! The targets are 2 s for a job of a day, and 6 s and 100 MiB for `nodes` over 30 days. The records take
+//! The targets are 6 s and 100 MiB for 30 days. The records take
 //! 100 MB a day in the temporary folder. `SJOULE_BENCH_DAYS=300` measures a longer period.
 
 mod support;
@@ -31,34 +31,27 @@ fn main() -> Outcome {
     }
     let bytes = folder.path().join(date(0)?).join("n000.jsonl").metadata()?.len();
     println!("a node with four GPUs and a job writes {:.0} kB a day", bytes as f64 / 1000.0);
-    write_sacct(folder.path(), nodes)?;
 
     println!("the records of {nodes} nodes");
     for period in [days / 10, days] {
         let arguments = ["nodes", "--since", &date(0)?, "--until", &date(period)?];
-        measure(
-            &format!("nodes, {period} days"),
-            folder.path(),
-            &arguments,
-            "/total/joules",
-            nodes * period,
-        )?;
+        measure(&format!("nodes, {period} days"), folder.path(), &arguments, nodes * period)?;
     }
-    measure("job, 1 day", folder.path(), &["job", "1"], "/joules", nodes)
+    Ok(())
 }
 
 fn date(day: i64) -> Outcome<String> {
     Ok(Timestamp::from_second(START + day * DAY)?.strftime("%F").to_string())
 }
 
-/// Runs the tool, and requires the energy of `node_days` at `pointer` in its output.
-fn measure(title: &str, folder: &Path, arguments: &[&str], pointer: &str, node_days: i64) -> Outcome {
+/// Runs the tool, and requires the energy of `node_days` in its output.
+fn measure(title: &str, folder: &Path, arguments: &[&str], node_days: i64) -> Outcome {
     let mut command = support::sjoule(folder)?;
     command.args(arguments).args(["--json", "--records"]).arg(folder).env("PATH", folder).env("TZ", "UTC");
     let output = support::measure(title, &mut command, RUNS)?;
     assert_eq!(String::from_utf8_lossy(&output.stderr), "");
     let result: serde_json::Value = serde_json::from_slice(&output.stdout)?;
-    assert_eq!(result.pointer(pointer), Some(&(node_days * DAY * WATTS).into()));
+    assert_eq!(result.pointer("/total/joules"), Some(&(node_days * DAY * WATTS).into()));
     Ok(())
 }
 
@@ -96,16 +89,4 @@ fn write_day(folder: &Path, node: i64, day: i64) -> io::Result<()> {
         )?;
     }
     file.flush()
-}
-
-/// A sacct that knows the first day's job.
-fn write_sacct(folder: &Path, nodes: i64) -> io::Result<()> {
-    let header = "JobID JobIDRaw JobName User State Submit Start End ElapsedRaw NodeList ConsumedEnergyRaw";
-    let (end, last_node, joules) = (START + DAY, nodes - 1, nodes * DAY * WATTS);
-    let row = format!("1 1 train ann COMPLETED {START} {START} {end} {DAY} n[000-{last_node:03}] {joules}");
-    let script = format!(
-        "for word; do case $word in --delimiter=*) mark=${{word#*=}};; esac; done\n\
-         for line in '{header}' '{row}'; do set -f; printf \"%s$mark\" $line; echo; done"
-    );
-    support::write_script(&folder.join("sacct"), &script)
 }

@@ -47,6 +47,6 @@ macro_rules! tests {
 }
 
 tests! {
-    bmc_replies kernel_files rate_files records redfish_replies sacct_output settings slurm_conf stored_state
-    tables times_and_hosts traces
+    bmc_replies job_requests kernel_files rate_files records redfish_replies sacct_output settings slurm_conf
+    stored_state tables times_and_hosts traces
 }

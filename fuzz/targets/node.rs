@@ -3,14 +3,16 @@
 use std::time::Duration;
 
 use serde_json::Value as Json;
-use sjoule_energy::{Fault, Ledger, Moment, Reading, StepInfo, Summary, Value};
+use sjoule_energy::{Energy, Fault, Ledger, Moment, Reading, StepId, StepInfo, Summary, Value};
 use sjoule_node::config::Settings;
 use sjoule_node::ipmi::{self, Bmc, Request};
 use sjoule_node::jobs::{cgroup, tree};
 use sjoule_node::meter::{self, Hardware};
+use sjoule_node::records::{BootTime, Line};
 use sjoule_node::redfish::discovery::{Identity, Search};
 use sjoule_node::redfish::{self, Resources, figure};
 use sjoule_node::slurm::identity;
+use sjoule_node::state::job_messages::JobRequest;
 use sjoule_node::state::protocol::{Reply, Request as StepRequest};
 use sjoule_node::state::trace_messages::{TraceReply, TraceRequest};
 use sjoule_node::state::{envelope, format1};
@@ -83,9 +85,42 @@ pub fn stored_state(bytes: &[u8]) {
         ledger.fail(meter, Fault::failing(String::new()), now + Duration::from_secs(99));
     }
     ledger.steps().for_each(|(step, _)| _ = ledger.statement(step, now));
+    ledger.mark(1, "a", now);
+    ledger.job_views([1].into_iter(), now);
     ledger.close_period(now, Duration::ZERO);
     format1::encode_ledger(&ledger, [0; 16]);
     ledger.summary(now).coarse();
+}
+
+/// What any user can send to the sampler. Each line is also made as a mark, and must stay text in the records.
+pub fn job_requests(bytes: &[u8]) {
+    let (mut ledger, mut now) =
+        (Ledger::new(Settings::default().rules()), Moment::BOOT + Duration::from_secs(99));
+    ledger.keep_periods(true, now);
+    ledger.open_account(&StepInfo::new(StepId { pid: 1, began: now }, String::new(), Some(1)), now);
+    for line in bytes.split_inclusive(|&byte| byte == b'\n') {
+        now = now + Duration::from_millis(line.len() as u64 * 10);
+        match JobRequest::parse(line) {
+            Ok(JobRequest::Mark(name)) => assert!(!name.is_empty() && ledger.mark(1, &name, now).is_some()),
+            Ok(JobRequest::Begin) => _ = ledger.begin_measurement(1, 2, now),
+            Ok(JobRequest::End) => _ = ledger.end_measurement(1, 2, now),
+            Ok(JobRequest::Job) => assert_eq!(ledger.job_views([1].into_iter(), now).len(), 1),
+            Err(_) => ledger.cut(now, None),
+        }
+        ledger.record("xcc", &Reading::whole_node(Value::counter(Energy(now.0 as i64 * 300))), now, now);
+    }
+    ledger.close_period(now, Duration::ZERO);
+    for period in &ledger.periods {
+        let line = Line::of(period, "n1", "", BootTime(0));
+        let text = serde_json::to_string(&line).unwrap_or_default();
+        assert!(text.len() < 64 << 10 && !text.contains('\n') && text.matches(r#"{"format":"#).count() == 1);
+        let phases = &line.jobs[0].phases;
+        assert!(phases.iter().map(|phase| phase.starts.len()).sum::<usize>() <= 64 && phases.len() <= 66);
+        assert!(
+            phases.is_empty()
+                || phases.iter().map(|phase| phase.joules).sum::<i64>() == line.jobs[0].joules as i64
+        );
+    }
 }
 
 /// What is read from sysfs, cgroups and /proc.

@@ -41,7 +41,7 @@ fn sacct_has(node: &Node, id: &str, rows: &str) {
     install_script(node, "sacct", script);
 }
 
-fn job(node: &Node, arguments: &str) -> Ran {
+pub fn job(node: &Node, arguments: &str) -> Ran {
     Ran::of(sjoule(node, &format!("job {arguments}")).env("TZ", "UTC").env_remove("SLURM_JOB_ID"))
 }
 
@@ -216,7 +216,7 @@ fn what_cannot_be_shown_gets_a_reason() {
     job(&node, "5").ended(1, "job 5 has not run; it is PENDING");
     job(&node, "6").ended(1, "has any energy of job 6");
     job(&node, "6 --records nowhere").ended(1, "cannot read the records in nowhere");
-    job(&node, "17.0").ended(2, "that is a step");
+    job(&node, "17_x").ended(2, "give a job such as 17");
     job(&node, "").ended(2, "name a job");
     install_script(&node, "sacct", "echo 'sacct: error: Connection refused' >&2; exit 1");
     job(&node, "17").ended(1, "Connection refused");

@@ -189,8 +189,7 @@ impl TrueJob {
         bill.finish(&mut add).unwrap();
 
         let job = Job::among("17", self.sacct_runs(), None, None, self.now()).unwrap();
-        let receipt =
-            Sources::new(cluster.records.as_ref(), &terms.rates, Vec::new).receipt_of("17", job, |_| Ok(()));
+        let receipt = Sources::new(cluster.records.as_ref(), &terms.rates, Vec::new).receipt_of("17", job);
         assert_eq!(receipt.joules, total.joules);
         let costs = [receipt.cost, total.figures(&terms.rates, None).cost].map(Option::unwrap);
         assert!((costs[0] - costs[1]).abs() < 1e-5, "{costs:?}");

@@ -48,7 +48,7 @@ pub(crate) enum NoEnergy {
 /// A run's energy is Slurm's figure, which a user can check in sacct. The records take its place where it is
 /// missing, zero or impossible, or lacks a node that they have. The steps serve only where both fail.
 pub(crate) fn run_energy(run: &Run, recorded: &RecordedRun, max_watts: u32) -> Result<RunEnergy, NoEnergy> {
-    let slurm = checked(run.joules.unwrap_or(0), run, max_watts);
+    let slurm = own_joules(run, max_watts);
     // A saved file without State and End does not show whether the run went on after it was saved.
     let may_be_outdated = run.is_running.is_none();
     let (joules, source) = match slurm {
@@ -78,6 +78,11 @@ pub(crate) fn run_energy(run: &Run, recorded: &RecordedRun, max_watts: u32) -> R
 /// taken its last figure.
 pub(crate) fn usual_difference(run: &Run, recorded: &RecordedRun) -> u64 {
     recorded.joules() / run.elapsed_seconds().or(run.held_seconds()).unwrap_or(0).max(1)
+}
+
+/// Slurm's figure in the row of a run or a step.
+pub(crate) fn own_joules(row: &Run, max_watts: u32) -> Result<u64, NoEnergy> {
+    checked(row.joules.unwrap_or(0), row, max_watts)
 }
 
 fn checked(joules: u64, run: &Run, max_watts: u32) -> Result<u64, NoEnergy> {

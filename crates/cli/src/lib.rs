@@ -19,8 +19,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 pub use self::commands::replay;
 use self::commands::{
-    budget, compare, doctor, generate, gpus, job, metrics, nodes, power_restore, probe, report, run, savings,
-    top, trace,
+    budget, compare, doctor, generate, gpus, job, mark, metrics, nodes, power_restore, probe, report, run,
+    savings, top, trace,
 };
 use self::ui::output;
 
@@ -41,6 +41,7 @@ Examples:
   sjoule top                  what does this node draw now?
   sjoule run -- ./solver      what does this command use?
   sjoule job 17               what did this job use?
+  sjoule mark train           in a job: what does this part of it use?
   sjoule report --by account  who used the cluster's energy?
   sjoule budget               will this project's allowance last?
   sjoule savings              what should we change first?
@@ -64,6 +65,7 @@ enum Command {
     Run(run::Arguments),
     Top(top::Arguments),
     Job(job::Arguments),
+    Mark(mark::Arguments),
     Nodes(nodes::Arguments),
     Metrics(metrics::Arguments),
     Report(report::Arguments),
@@ -86,6 +88,7 @@ pub fn main() -> ! {
         Command::Run(arguments) => run::run(&arguments),
         Command::Top(arguments) => top::run(&arguments),
         Command::Job(arguments) => job::run(&arguments),
+        Command::Mark(arguments) => mark::run(&arguments),
         Command::Nodes(arguments) => nodes::run(&arguments),
         Command::Metrics(arguments) => metrics::run(&arguments),
         Command::Report(arguments) => report::run(&arguments),

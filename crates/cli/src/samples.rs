@@ -34,6 +34,7 @@ pub fn busy_node(second: u64) -> Summary {
             power: Some(watts(power)),
         })),
         jobs: Vec::from(jobs.map(|(id, power)| JobSummary {
+            has_marks: false,
             id,
             began: at(0.0),
             usage: Default::default(),

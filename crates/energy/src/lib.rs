@@ -44,7 +44,7 @@ pub use meters::health::{Health, Status};
 pub use reading::{Counter, Coverage, GpuDevice, Odometer, Part, Reading, Sample, Value, Wrap};
 pub use rules::{Attribution, GPUS_ALONE, GpuPolicy, Rules};
 pub use step_figure::{Statement, StepFigure};
-pub use summary::{Component, JobSummary, MeterSummary, ModelSummary, StepSummary, Summary};
+pub use summary::{Component, JobSummary, Measured, MeterSummary, ModelSummary, StepSummary, Summary};
 pub use units::{Energy, Fraction, Moment, Power};
 
 /// A reading younger than this counts as current. It is one tick of the XCC counter.

@@ -94,6 +94,26 @@ pub struct JobSummary {
     pub began: Moment,
     /// All that the job has used on this node since `began`.
     pub usage: JobUsage,
+    /// Whether it has phases, also where `usage` leaves them out.
+    pub has_marks: bool,
+}
+
+/// What a job used while a command ran in it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Measured {
+    pub time: Duration,
+    pub energy: Energy,
+    pub estimated: Energy,
+    /// The processors, the memory and each GPU.
+    pub components: Vec<Component>,
+}
+
+impl JobSummary {
+    /// In whole joules and watts.
+    pub(crate) fn rounded(self) -> Self {
+        let (energy, power) = (self.energy.rounded(), self.power.map(Power::rounded));
+        Self { energy, power, usage: self.usage.rounded(), ..self }
+    }
 }
 
 impl ModelSummary {
@@ -121,16 +141,18 @@ impl ModelSummary {
 
 impl Summary {
     /// Rounds to whole joules and watts. Users other than root may see no more, because finer readings of power leak
-    /// what the processor is computing.
+    /// what the processor is computing. The phases are left out: their names are for the job and for readers of records.
     pub fn coarse(mut self) -> Self {
         let components = self.components.iter_mut().map(|part| (&mut part.energy, &mut part.power));
         let steps = self.steps.iter_mut().map(|step| (&mut step.energy, &mut step.power));
-        let jobs = self.jobs.iter_mut().map(|job| (&mut job.energy, &mut job.power));
         let node = [(&mut self.energy, &mut self.power), (&mut self.estimated, &mut self.mean_power)];
-        for (energy, power) in components.chain(steps).chain(jobs).chain(node) {
+        for (energy, power) in components.chain(steps).chain(node) {
             (*energy, *power) = (energy.rounded(), power.map(Power::rounded));
         }
-        self.jobs.iter_mut().for_each(|job| job.usage = std::mem::take(&mut job.usage).rounded());
+        for job in &mut self.jobs {
+            job.usage.phases = Default::default();
+            *job = std::mem::take(job).rounded();
+        }
         self.model = self.model.map(ModelSummary::coarse);
         self.unattributed = self.unattributed.map(Energy::rounded);
         self.idle_power = self.idle_power.map(Power::rounded);

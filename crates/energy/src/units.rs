@@ -131,6 +131,11 @@ impl Energy {
         self.scaled(micros(until.min(span.end).since(span.start)), micros(span.end.since(span.start)))
     }
 
+    /// How much of this energy, used evenly during `span`, was used in `part` of that.
+    pub fn during(self, span: &Range<Moment>, part: &Range<Moment>) -> Self {
+        self.part(span.clone(), part.end) - self.part(span.clone(), part.start)
+    }
+
     /// The mean power if this energy is used in `span`. Gives zero for an empty span.
     pub fn per(self, span: Duration) -> Power {
         Power(scale(self.0, MICRO, micros(span)))

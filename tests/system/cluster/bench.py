@@ -17,6 +17,7 @@ _EARLY = "sjoule, after a minute"
 _PARTS = {
     "usual": "the error of training loops and light steps on a node with late DCMI watts and RAPL, and the plot",
     "counter": "the error of steady steps on an XCC counter",
+    "phases": "the error of phases beside that of steps, and the time of a mark",
     "sampler": "slurmd's CPU time while a step runs",
     "overhead": "the time and memory added to a step",
     "crowds": "many steps at once",
@@ -32,10 +33,10 @@ def _label(setup: Setup) -> list[str]:
     return ["XCC counter" if setup in (COUNTER, STOCK_XCC) else "Late watts and RAPL", setup.name]
 
 
-def _error_table(subject: str, results: Mapping[str, Future[Errors]]) -> dict[str, dict[float, float]]:
+def _error_table(subject: str, results: Mapping[str, Errors]) -> dict[str, dict[float, float]]:
     """Returns the medians."""
     sizes = {
-        name: {length: [abs(error) for error in errors] for length, errors in result.result().items()}
+        name: {length: [abs(error) for error in errors] for length, errors in result.items()}
         for name, result in results.items()
     }
 
@@ -43,14 +44,30 @@ def _error_table(subject: str, results: Mapping[str, Future[Errors]]) -> dict[st
         return f"{statistics.median(errors):.1%}" + (f", {max(errors):.1%}" if len(errors) > 1 else "")
 
     _table(
-        f"Error in `sacct` of {subject}: the median, and the worst.",
+        f"Error of {subject}: the median, and the worst.",
         ["Step", "Runs", *sizes],
         (
             [f"{length:g} s", len(errors), *(cell(size[length]) for size in sizes.values())]
-            for length, errors in sizes["sjoule"].items()
+            for length, errors in next(iter(sizes.values())).items()
         ),
     )
     return {name: {length: statistics.median(size[length]) for length in size} for name, size in sizes.items()}
+
+
+def _results(futures: Mapping[str, Future[Errors]]) -> dict[str, Errors]:
+    return {name: future.result() for name, future in futures.items()}
+
+
+def _phases(quick: bool) -> None:
+    lengths, budget, earlier = ((1, 2), 10, 15) if quick else ((1, 2, 5, 10), 100, 60)
+    errors = measure.phase_errors(USUAL_RECORDING, lengths, budget, earlier)
+    _error_table("training loops and light work, on late DCMI watts and RAPL", errors)
+    rounds, rows = 20 if quick else 200, []
+    for setup in (USUAL, measure.USUAL_GPUS, COUNTER):
+        marks, bare = measure.mark_milliseconds(setup, rounds)
+        times = statistics.median(marks), statistics.quantiles(marks, n=20)[-1], statistics.median(bare)
+        rows.append([*_label(setup), *(f"{milliseconds:.1f} ms" for milliseconds in times)])
+    _table(f"`sjoule mark` as a whole process, in {rounds} runs.", ["Node", "Plugin", "Median", "95%", "`true`"], rows)
 
 
 def _waiting_parts(parts: Sequence[str], quick: bool, picture: Path | None) -> None:
@@ -73,7 +90,7 @@ def _waiting_parts(parts: Sequence[str], quick: bool, picture: Path | None) -> N
             for setup in (NO_PLUGIN, USUAL, measure.USUAL_GPUS, COUNTER):
                 shares[setup] = pool.submit(measure.slurmd_cpu_share, setup, budget)
     if usual:
-        medians = _error_table("training loops and light steps, on late DCMI watts and RAPL", usual)
+        medians = _error_table("training loops and light steps, on late DCMI watts and RAPL", _results(usual))
         errors = usual["sjoule"].result()
         sizes = [abs(error) for length in lengths if length >= 0.5 for error in errors[length]]
         median, most = statistics.median(sizes), statistics.quantiles(sizes, n=20)[-1]
@@ -84,7 +101,7 @@ def _waiting_parts(parts: Sequence[str], quick: bool, picture: Path | None) -> N
             title = "Median error in sacct: training loops and light steps, on simulated late DCMI watts and RAPL"
             picture.write_text(plot.svg(title, {name: medians[name] for name in medians if name != _EARLY}))
     if counter:
-        _error_table(f"a steady {STEP_WATTS} W step, on an XCC counter", counter)
+        _error_table(f"a steady {STEP_WATTS} W step, on an XCC counter", _results(counter))
     if shares:
         bare = shares.pop(NO_PLUGIN).result()
         _table(
@@ -143,6 +160,8 @@ def main() -> None:
     with NO_PLUGIN.cluster() as slurm:
         print(f"Slurm {slurm.release}, {os.cpu_count()} processors, simulated meters.", flush=True)
     _waiting_parts(parts, options.quick, options.plot or (None if options.quick else _PLOT))
+    if "phases" in parts:
+        _phases(options.quick)
     if "overhead" in parts:
         _overhead(options.quick)
     if "crowds" in parts:

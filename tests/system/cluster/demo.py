@@ -3,12 +3,12 @@
 import signal
 import sys
 import time
-from collections.abc import Callable, Mapping
-from functools import partial
+from typing import NamedTuple
 
 from .bmc import WINDOW
-from .jobs import HOLD, Job, Step, charges
+from .jobs import charges, span_bounds
 from .node import FANS, OVERHEAD, Node
+from .records import whole_receipt
 from .slurm import Cluster, cluster, wait_for
 from .work import LIGHT, TRAINING, Work
 
@@ -18,42 +18,51 @@ _RATES = "--carbon-intensity 250 --price 0.30"
 _ACCOUNT = "physics"
 _BUDGETS = "/etc/slurm/budgets.csv"
 _GPU_TRAINING = Work(350, gpu=0)
+#: Slurm may begin a step this many seconds before its task, and end it as long after.
+_LAUNCH = 0.25
 
 
-def _error_of_the_bmc_alone(node: Node, step: Step) -> float:
-    """If the step were charged the BMC's watts, as they were shown while it ran."""
-    began, ended = node.marks[step.label]
+class Part(NamedTuple):
+    """A phase of a job, with one step."""
+
+    name: str
+    what: str
+    work: Work
+    seconds: float
+
+
+def _error_of_the_bmc_alone(node: Node, began: float, ended: float) -> float:
+    """If a step were charged the BMC's watts, as they were shown while it ran."""
     mean = sum(node.bmc.watts(began + (ended - began) * part / 100) for part in range(100)) / 100
-    return mean * (ended - began) / step.truth() - 1
+    return mean * (ended - began) / node.power.between(began, ended) - 1
 
 
-def _job(slurm: Cluster, works: Mapping[str, Callable[[Job], Step]]) -> tuple[str, bool]:
-    """Runs a job with one step right after the other, and prints their rows. Returns its id, and if all are right."""
+def _job(slurm: Cluster, *parts: Part, kills_slurmd: bool = False) -> tuple[str, bool]:
+    """Runs a batch job, and prints the rows of its steps. Returns its id, and if all are right."""
     (node,) = slurm.nodes
-    job = Job(slurm, options=f"--exclusive --job-name=demo --account={_ACCOUNT}")
-    steps = {what: work(job) for what, work in works.items()}
-    charged = job.charges(steps.values())
-    slurm.run(f"scancel {job.id}")
-    charges(slurm, job.id, "extern", "demo")  # waits for the job's total, which the report needs
-    for what, step in steps.items():
-        joules, truth = charged[step.label] or 0, step.truth()
-        errors = f"{joules / truth - 1:+.1%}", f"{_error_of_the_bmc_alone(node, step):+.0%}"
-        print(_ROW.format(job.id, what, f"{truth:.0f} J", f"{joules} J", *errors), flush=True)
-    return job.id, all(step.bounds(unseen=OVERHEAD + FANS).admit(charged[step.label]) for step in steps.values())
-
-
-def _do(work: Work, seconds: float) -> Callable[[Job], Step]:
-    return partial(Job.do, work=work, seconds=seconds)
-
-
-def _train_while_slurmd_is_killed(job: Job) -> Step:
-    step = Step(job, HOLD, 0, work=TRAINING)
-    step.await_tasks()
-    time.sleep(3)
-    job.cluster.stop_slurmd(job.nodes[0], "KILL")
-    job.cluster.start_slurmd(job.nodes[0])
-    time.sleep(3)
-    return step.finish()
+    script = "#!/bin/sh\n"
+    for name, _, work, seconds in parts:
+        node.marks.pop(name, None)
+        node.work[name] = work
+        script += f"sjoule mark {name}\nsrun --ntasks=1 --job-name={name} load {name} 0 sleep {seconds}\n"
+    slurm.sandbox.write("/tmp/demo.sh", script)
+    options = f"--exclusive --gres=gpu:{node.gpu_count} --job-name=demo --account={_ACCOUNT} --output=/dev/null"
+    job = slurm.run(f"sbatch --parsable {options} /tmp/demo.sh")
+    if kills_slurmd:
+        wait_for("the step", lambda: parts[0].name in node.marks)
+        time.sleep(2)
+        slurm.stop_slurmd(node, "KILL")
+        slurm.start_slurmd(node)
+    wait_for("the job to end", lambda: not slurm.run(f"squeue --noheader --jobs={job}"), 180)
+    charged, are_right = charges(slurm, job, *(part.name for part in parts), "extern", "demo"), True
+    for name, what, *_ in parts:
+        began, ended = node.marks[name]
+        joules, truth = charged[name] or 0, node.power.between(began, ended)
+        errors = f"{joules / truth - 1:+.1%}", f"{_error_of_the_bmc_alone(node, began, ended):+.0%}"
+        print(_ROW.format(job, what, f"{truth:.0f} J", f"{joules} J", *errors), flush=True)
+        low, high = span_bounds(node, (began - _LAUNCH, ended + _LAUNCH), [began, ended])
+        are_right &= low * (1 - OVERHEAD - FANS) <= joules <= high * (1 + OVERHEAD + FANS)
+    return job, are_right
 
 
 def _show(slurm: Cluster, command: str) -> None:
@@ -91,20 +100,21 @@ def main() -> int:
             " This takes about two minutes.\n"
         )
         print(_ROW.format("Job", "Step", "True energy", "In sacct", "Error", "The BMC alone"), flush=True)
-        on_gpu = {"60 s of training on one of two GPUs": _do(_GPU_TRAINING, 60)}
-        on_cpus = {"20 s of training on the processors": _do(TRAINING, 20)}
-        light = {"3 s of light work, right after that": _do(LIGHT, 3)}
+        load = Part("load", "10 s of loading data", Work(150, duty=1.0), 10)
+        on_gpu = Part("train", "50 s of training on one of two GPUs", _GPU_TRAINING, 50)
+        light = Part("save", "3 s of light work, right after that", LIGHT, 3)
         jobs = [
-            _job(slurm, {"2 s of training, as the node's first job": _do(TRAINING, 2)}),
-            _job(slurm, on_gpu | light),
-            _job(slurm, on_cpus | light),
-            _job(slurm, {"6 s of training, while slurmd is killed": _train_while_slurmd_is_killed}),
+            _job(slurm, Part("train", "2 s of training, as the node's first job", TRAINING, 2)),
+            _job(slurm, load, on_gpu, light),
+            _job(slurm, Part("train", "20 s of training on the processors", TRAINING, 20), light),
+            _job(slurm, Part("train", "6 s of training, while slurmd is killed", TRAINING, 6), kills_slurmd=True),
         ]
         gpu_job = jobs[1][0]
         _show(slurm, "sjoule probe")
         _show(slurm, f"sjoule report --by job {_RATES}")
-        wait_for("the job's record", lambda: '"uuid"' in slurm.run(f"sjoule job --json {gpu_job}", check=False))
+        whole_receipt(slurm, gpu_job, "COMPLETED")
         _show(slurm, f"sjoule job {gpu_job} {_RATES}")
+        _show(slurm, f"sjoule job {gpu_job} --cite --carbon-intensity 250 --pue 1.2 | fold -s")
         _show_a_budget(slurm)
     return 0 if all(is_right for _, is_right in jobs) else 1
 

@@ -13,6 +13,7 @@ from . import process
 from .bmc import SENSOR_RECORD
 from .jobs import HOLD, Job, Step
 from .node import IDLE_WATTS, Node
+from .records import whole_receipt
 from .slurm import Cluster, Plugin, cluster, wait_for
 from .work import LIGHT, TRAINING
 
@@ -127,6 +128,51 @@ def restless_step_errors(setup: Setup, lengths: Sequence[float], budget: float, 
         return steps
 
     return _on_a_node_each(setup, lengths, work)
+
+
+def phase_errors(setup: Setup, lengths: Sequence[float], budget: float, earlier: int) -> dict[str, Errors]:
+    """Of light work and training loops in turn, after `earlier` seconds of loops. Each is a phase with one step."""
+    with setup.cluster(len(lengths)) as slurm, ThreadPoolExecutor(len(lengths)) as pool:
+
+        def errors(node: Node, length: float) -> list[list[float]]:
+            labels = [f"part{number}" for number in range(2 * len(_pauses(2 * length, 10, budget)))]
+            node.work = {label: (LIGHT, TRAINING)[number % 2] for number, label in enumerate(labels)}
+            node.work["earlier"] = TRAINING
+            script = f"#!/bin/sh\nload earlier 0 sleep {earlier + lengths.index(length)}\n"
+            for label in labels:
+                marked = f"sjoule mark {label}; load {label} 0 sleep {length}; sjoule mark between"
+                script += f"srun --ntasks=1 --job-name={label} sh -c '{marked}'\n"
+            slurm.sandbox.write(f"/tmp/{node.name}.sh", script)
+            with node.lagging_fans():
+                options = f"--parsable --exclusive --nodelist={node.name} --output=/dev/null"
+                job = slurm.run(f"sbatch {options} /tmp/{node.name}.sh")
+                wait_for("the work to end", lambda: len(node.marks.get(labels[-1], [])) == 2, earlier + 3 * budget + 99)
+                receipt = whole_receipt(slurm, job, "COMPLETED")
+            phases, steps = ({part["name"]: part["joules"] for part in receipt[key]} for key in ("phases", "steps"))
+            truths = {label: node.power.between(*node.marks[label]) for label in labels}
+            return [[joules[label] / truths[label] - 1 for label in labels] for joules in (phases, steps)]
+
+        found = zip(("as a phase", "as a step"), zip(*pool.map(errors, slurm.nodes, lengths), strict=True), strict=True)
+        return {name: dict(zip(lengths, by_length, strict=True)) for name, by_length in found}
+
+
+_TIME_COMMANDS = """
+import os, sys, time
+for number in range(int(sys.argv[1])):
+    for command in (["sjoule", "mark", f"phase{number % 2}"], ["true"]):
+        time.sleep(0.06)  # within the limit, so that each mark gets its reading
+        began = time.perf_counter()
+        os.waitpid(os.posix_spawnp(command[0], command, os.environ), 0)
+        print(1000 * (time.perf_counter() - began))
+"""
+
+
+def mark_milliseconds(setup: Setup, rounds: int) -> tuple[list[float], list[float]]:
+    """The times of `sjoule mark` and of `true`, each as a whole process in a step."""
+    with setup.cluster() as slurm:
+        slurm.sandbox.write("/tmp/time.py", _TIME_COMMANDS)
+        times = [float(line) for line in slurm.run(f"srun --ntasks=1 python3 /tmp/time.py {rounds}").splitlines()]
+        return times[::2], times[1::2]
 
 
 def slurmd_cpu_share(setup: Setup, seconds: float) -> float:

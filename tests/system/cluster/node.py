@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import os
+import stat
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -90,7 +92,8 @@ class Node:
         """Adds the GPUs' files to the node's view, which this process finds at `root`."""
         self._gpus = [Gpu(root / SETTINGS.lstrip("/"), index, index) for index in range(self.gpu_count)]
         for name in ("ctl", *range(self.gpu_count)):
-            (root / f"dev/nvidia{name}").touch()
+            # Slurm wants devices. These are /dev/null's numbers.
+            os.mknod(root / f"dev/nvidia{name}", stat.S_IFCHR | 0o666, os.makedev(1, 3))
 
     def load_gpu(self, index: int, watts: int) -> None:
         """That GPU draws `watts` more from now on (less, if negative)."""

@@ -28,6 +28,7 @@ _PACKAGES = (
     "mount",
     "munge",
     "procps",
+    "python3-minimal",
     "slurm-client",
     "slurmctld",
     "slurmd",

@@ -100,14 +100,21 @@ class Cluster:
             "PluginDir": f"{_PLUGIN_FOLDER}:{stock_plugins}",
             "AcctGatherEnergyType": f"acct_gather_energy/{self.plugin.slurm_name}",
             "AcctGatherNodeFreq": "30",
-        } | slurm_conf
+        }
+        if any(node.gpu_count for node in self.nodes):
+            settings |= {"GresTypes": "gpu", "AccountingStorageTRES": "gres/gpu"}
+        settings |= slurm_conf
         lines = [f"{key}={value}" for key, value in settings.items()]
         for port, node in enumerate(self.nodes, _FIRST_SLURMD_PORT):
-            lines.append(f"NodeName={node.name} NodeHostname={HEAD} Port={port} CPUs={CPUS} RealMemory=1000")
+            gpus = f" Gres=gpu:{node.gpu_count}" if node.gpu_count else ""
+            lines.append(f"NodeName={node.name} NodeHostname={HEAD} Port={port} CPUs={CPUS} RealMemory=1000{gpus}")
         lines.append("PartitionName=all Nodes=ALL Default=YES\n")
 
         write = self.sandbox.write
         write("/etc/slurm/slurm.conf", "\n".join(lines))
+        with_gpus = (node for node in self.nodes if node.gpu_count)
+        gres = (f"NodeName={node.name} Name=gpu File=/dev/nvidia[0-{node.gpu_count - 1}]\n" for node in with_gpus)
+        write("/etc/slurm/gres.conf", "".join(gres))
         if self.plugin is Plugin.STOCK_XCC:
             # Without this key, Slurm's xcc plugin decides by an uninitialised variable whether to fake its readings.
             acct_gather += "\nEnergyXCCFake=no"

@@ -4,38 +4,13 @@ import itertools
 import json
 import re
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from .bmc import Kind
 from .jobs import Job, charges, span_bounds
 from .node import Node
+from .records import FOLDER, record_lines, recording, whole_receipt
 from .slurm import Cluster, cluster, wait_for
-
-_FOLDER = "/var/records"
-
-
-@contextmanager
-def _recording(*nodes: Node) -> Iterator[Cluster]:
-    with cluster(*nodes, acct_gather=f"EnergyRecordDir={_FOLDER}", PrologFlags="Contain") as slurm:
-        slurm.run(f"mkdir -p {_FOLDER}")
-        yield slurm
-
-
-def _lines(slurm: Cluster) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in slurm.run(f"cat {_FOLDER}/*/*.jsonl 2>/dev/null || true").splitlines()]
-
-
-def _receipt(slurm: Cluster, job: str, state: str, runs: int = 1) -> dict[str, Any]:
-    """The receipt, once sacct has the job's end and the nodes have recorded all of it."""
-
-    def when_whole() -> dict[str, Any] | None:
-        found = json.loads(slurm.run(f"sjoule job --json {job} 2>/dev/null || echo null"))
-        is_whole = found and (found["state"], found["runs"]) == (state, runs)
-        return found if is_whole and not any(node["missing_seconds"] for node in found["nodes"]) else None
-
-    return wait_for(f"the receipt of job {job}", when_whole)
 
 
 def _in_sacct(slurm: Cluster, job: str, runs: int = 1) -> int:
@@ -53,7 +28,7 @@ def _assert_agrees(slurm: Cluster, receipt: dict[str, Any]) -> int:
     """Requires that the receipt and the job's records agree with sacct, and returns the records' joules."""
     in_sacct = _in_sacct(slurm, receipt["job"], receipt["runs"])
     jobs = slurm.run(f"sacct -nXP --format=JobIDRaw --jobs={receipt['job']}").split()
-    lines = _lines(slurm)
+    lines = record_lines(slurm)
     recorded: int = sum(entry["joules"] for line in lines for entry in line["jobs"] if str(entry["job"]) in jobs)
     # A job leaves a node a moment after Slurm has taken its extern step's last figure.
     moment = 0.5 * receipt["peak_watts"] * receipt["runs"]
@@ -67,12 +42,12 @@ def test_records_of_four_slurmds_add_up_to_the_jobs_figure() -> None:
     nodes = [Node(f"n{number}") for number in range(1, 5)]
     for number, node in enumerate(nodes):
         node.power.add(500 * 2**number)
-    with _recording(*nodes) as slurm:
+    with recording(*nodes) as slurm:
         began = time.monotonic()
         job = Job(slurm)
         step = job.run(4)
         slurm.run(f"scancel {job.id}")
-        receipt = _receipt(slurm, job.id, "CANCELLED")
+        receipt = whole_receipt(slurm, job.id, "CANCELLED")
         in_records = _assert_agrees(slurm, receipt)
         for node, recorded in zip(nodes, receipt["nodes"], strict=True):
             bounds = span_bounds(node, (began, time.monotonic()), node.marks[step.label])
@@ -85,12 +60,12 @@ def test_records_of_four_slurmds_add_up_to_the_jobs_figure() -> None:
 
 
 def test_records_of_an_array_and_of_a_heterogeneous_job_add_up() -> None:
-    with _recording(Node("n1"), Node("n2")) as slurm:
+    with recording(Node("n1"), Node("n2")) as slurm:
         script = "load task 300 sleep 2; sjoule job --json >/tmp/task$SLURM_ARRAY_TASK_ID"
         array = slurm.run(f"sbatch --parsable --exclusive --array=0-1 --output=/dev/null --wrap='{script}'")
-        whole = _receipt(slurm, array, "COMPLETED", runs=2)
+        whole = whole_receipt(slurm, array, "COMPLETED", runs=2)
         _assert_agrees(slurm, whole)
-        tasks = [_receipt(slurm, f"{array}_{task}", "COMPLETED") for task in range(2)]
+        tasks = [whole_receipt(slurm, f"{array}_{task}", "COMPLETED") for task in range(2)]
         assert sum(task["joules"] for task in tasks) == whole["joules"]
         for number, task in enumerate(tasks):
             live = json.loads(slurm.run(f"cat /tmp/task{number}"))
@@ -98,13 +73,13 @@ def test_records_of_an_array_and_of_a_heterogeneous_job_add_up() -> None:
 
         slurm.run("salloc --job-name=both --exclusive -N1 : --exclusive -N1 srun sleep 2 : sleep 2")
         both = wait_for("its ID", lambda: slurm.run("sacct -nXP --name=both --format=JobID").partition("+")[0])
-        receipt = _receipt(slurm, both, "COMPLETED", runs=2)
+        receipt = whole_receipt(slurm, both, "COMPLETED", runs=2)
         _assert_agrees(slurm, receipt)
-        assert [len(found["nodes"]) for found in (receipt, _receipt(slurm, f"{both}+1", "COMPLETED"))] == [2, 1]
+        assert [len(found["nodes"]) for found in (receipt, whole_receipt(slurm, f"{both}+1", "COMPLETED"))] == [2, 1]
 
 
 def test_records_of_a_requeued_job_hold_both_runs() -> None:
-    with _recording(node := Node()) as slurm:
+    with recording(node := Node()) as slurm:
         work = "load run${SLURM_RESTART_COUNT:-0} 500 sleep 2; sjoule job --json >/tmp/live"
         script = f'{work}; [ -n "$SLURM_RESTART_COUNT" ] || sleep 600'
         job = slurm.run(f"sbatch --parsable --requeue --exclusive --output=/dev/null --wrap='{script}'")
@@ -113,7 +88,7 @@ def test_records_of_a_requeued_job_hold_both_runs() -> None:
         wait_for("the job to wait", lambda: slurm.run(f"squeue -h -j {job} -o %T") == "PENDING")
         time.sleep(3)  # Slurm starts no extern step for a run that begins in the second in which the last ended
         slurm.run(f"scontrol update JobId={job} StartTime=now")
-        receipt = _receipt(slurm, job, "COMPLETED", runs=2)
+        receipt = whole_receipt(slurm, job, "COMPLETED", runs=2)
         _assert_agrees(slurm, receipt)
         assert receipt["joules"] >= 0.95 * sum(node.power.between(*node.marks[run]) for run in ("run0", "run1"))
         live = json.loads(slurm.run("cat /tmp/live"))
@@ -123,12 +98,12 @@ def test_records_of_a_requeued_job_hold_both_runs() -> None:
 
 
 def test_jobs_that_end_beside_another_share_lines_and_survive_a_crash_of_slurmd() -> None:
-    with _recording(node := Node()) as slurm:
+    with recording(node := Node()) as slurm:
         running = Job(slurm, options="--ntasks=1 --mem=100")
         ending: list[Job] = []
 
         def ends_in_records() -> list[str]:
-            return [str(entry["job"]) for line in _lines(slurm) for entry in line["jobs"] if entry["ended"]]
+            return [str(entry["job"]) for line in record_lines(slurm) for entry in line["jobs"] if entry["ended"]]
 
         def stored_jobs() -> set[str]:
             return set(re.findall(r'slurm_job="(\d+)"', slurm.run("sjoule metrics", node.name)))
@@ -148,12 +123,12 @@ def test_jobs_that_end_beside_another_share_lines_and_survive_a_crash_of_slurmd(
             has_waited = len(ends_in_records()) < len(ending)
             slurm.start_slurmd(node)
             for job in jobs:
-                _assert_agrees(slurm, _receipt(slurm, job.id, "CANCELLED"))
+                _assert_agrees(slurm, whole_receipt(slurm, job.id, "CANCELLED"))
             return has_waited
 
         wait_for("a crash while an end waits", crash_after_two_ends, seconds=300)
 
-        lines, ended = _lines(slurm), ends_in_records()
+        lines, ended = record_lines(slurm), ends_in_records()
         assert sorted(ended) == sorted(job.id for job in ending), lines
         assert all(one["end"] == next["start"] for one, next in itertools.pairwise(lines)), lines
         is_at_a_quarter = [abs((line["end"] + 450) % 900 - 450) < 1 for line in lines]
@@ -162,7 +137,7 @@ def test_jobs_that_end_beside_another_share_lines_and_survive_a_crash_of_slurmd(
 
 
 def test_records_of_a_suspended_job_leave_out_the_pause() -> None:
-    with _recording(node := Node()) as slurm:
+    with recording(node := Node()) as slurm:
         began = time.monotonic()
         job = Job(slurm)
         step = job.start()
@@ -175,15 +150,15 @@ def test_records_of_a_suspended_job_leave_out_the_pause() -> None:
         step.finish()
         slurm.run(f"scancel {job.id}")
         charges(slurm, job.id, "extern")
-        receipt = _receipt(slurm, job.id, "CANCELLED")
+        receipt = whole_receipt(slurm, job.id, "CANCELLED")
         _assert_agrees(slurm, receipt)
         assert receipt["joules"] <= node.power.between(began, time.monotonic()) - pause
         assert any(point["watts"] == 0 for point in receipt["timeline"]), receipt
 
 
 def test_the_record_of_a_job_that_ends_without_slurmd_stops_there_while_another_reads_on() -> None:
-    with cluster(node := Node(kind=Kind.DCMI), acct_gather=f"EnergyRecordDir={_FOLDER}") as slurm:
-        slurm.run(f"mkdir -p {_FOLDER}")
+    with cluster(node := Node(kind=Kind.DCMI), acct_gather=f"EnergyRecordDir={FOLDER}") as slurm:
+        slurm.run(f"mkdir -p {FOLDER}")
         ending, running = (Job(slurm, options="--ntasks=1 --mem=100").start(watts=0) for _ in range(2))
 
         def await_requests(count: int) -> None:

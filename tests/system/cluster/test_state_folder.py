@@ -9,7 +9,7 @@ from .slurm import Cluster, cluster, wait_for
 
 _AS_NOBODY = "cd /run/sjoule/n1 && exec setpriv --reuid=65534 --regid=65534 --clear-groups"
 
-# These are in Perl because the root has no Python. Each prints one line once it is at work.
+# Each prints one line once it is at work.
 _FLOOD = """
     use Socket; $| = 1;
     socket(my $socket, AF_UNIX, SOCK_DGRAM, 0) or die $!;

@@ -1,10 +1,13 @@
 """Shares of a node, from the cgroups that real Slurm makes in a real kernel."""
 
+import json
 import time
+from typing import Any
 
 from cluster import gpu
 from cluster.jobs import HOLD, Bounds, Job, Step
 from cluster.node import IDLE_WATTS
+from cluster.slurm import wait_for
 
 from .guest import CPUS
 from .slurm import RESOLUTION, VmCluster, running_vm_cluster, vm_cluster
@@ -142,3 +145,22 @@ def test_no_job_holds_unused_gpus_where_devices_are_not_constrained() -> None:
     with vm_cluster(f"{_SHARE}\nEnergyGPUs=separate", GresTypes="gpu") as slurm:
         _start_with_two_gpus(slurm, constrain_devices="no")
         _check_gpu_shares(slurm, [("--gres=gpu:2", 400)])
+
+
+def test_without_shares_a_job_is_told_only_of_the_gpu_that_it_may_open_and_its_orphan_can_mark() -> None:
+    with vm_cluster("EnergyGPUs=separate\nEnergyRecordDir=/run/records", GresTypes="gpu") as slurm:
+        _start_with_two_gpus(slurm, constrain_devices="yes")
+        slurm.guest.run("mkdir -p /run/records")
+        job = _job(slurm, 1, "--gres=gpu:1")
+        orphan = "(setsid sh -c 'sleep 2; sjoule mark orphan; touch /run/marked' &)"
+        slurm.sandbox.write("/opt/marking", f"#!/bin/sh\n{orphan}\nuntil [ -e /run/marked ]; do sleep 1; done\n", 0o755)
+        Step(job, "/opt/marking", 0).finish()
+        slurm.run(f"scancel {job.id}")
+
+        def entries() -> list[dict[str, Any]]:
+            lines = map(json.loads, slurm.guest.run("cat /run/records/*/*.jsonl 2>/dev/null || true").splitlines())
+            return [entry for line in lines for entry in line["jobs"] if str(entry["job"]) == job.id and entry["ended"]]
+
+        entry = wait_for("the job's record", entries, 120)[-1]
+        assert [gpu["held"] for gpu in entry["gpus"]] == [False, True], entry
+        assert entry["phases"][-1]["name"] == "orphan", entry

@@ -26,7 +26,7 @@ pub use self::input::{Input, read_runs};
 pub use self::largest::{Kept, Largest};
 use self::repeats::Repeats;
 use self::resized::LastRow;
-use self::sharing::Sharing;
+pub(crate) use self::sharing::Sharing;
 pub use self::spool::Spool;
 pub use self::sum::Sum;
 pub use self::summary::{BillSummary, Hidden, Reconciliation};
@@ -35,7 +35,7 @@ pub use self::terms::{BillTerms, Cluster};
 use self::totals::Remarks;
 pub use self::totals::{BilledRun, Examples, Remark, Totals};
 use crate::pricing::{Portion, Portions, PricedEnergy, PricedRun, Pricing, UsagePart, UsageParts};
-use crate::records::{RecordedRun, RunRecords};
+use crate::records::{GpuChoice, RecordedRun, RunRecords};
 use crate::run_energy::{FigureSource, NoEnergy, RunEnergy, run_energy};
 use crate::slurm::hostlist::MOST_NAMES;
 use crate::slurm::sacct::{Resizes, Run};
@@ -164,7 +164,8 @@ impl<'a> Bill<'a> {
             "--overhead needs each job's records, and job {} cannot be found there; add JobIDRaw to sacct's --format",
             run.id
         );
-        let recorded = recorded.unwrap_or_default();
+        let mut recorded = recorded.unwrap_or_default();
+        let gpus = recorded.keep_own_gpus(run.first_row().gpus);
         let energy = run_energy(run, &recorded, self.terms.max_watts);
         if energy.is_ok_and(|energy| energy.source == FigureSource::Records) {
             self.repeats.note_energy(run);
@@ -191,6 +192,8 @@ impl<'a> Bill<'a> {
         }
 
         let mut remarks = self.remarks(run, energy, &recorded, &parts);
+        let has_idle_gpus = || parts.iter().any(|part| part.usage.breakdown.idle_gpu_joules > 0.0);
+        remarks.extend((gpus == GpuChoice::All && has_idle_gpus()).then_some(Remark::UnknownGpus));
         remarks.extend((is_unmatched && run.has_id()).then_some(Remark::Unmatched));
         remarks.extend((!self.add_embodied(run, &mut priced.portions)).then_some(Remark::NoEmbodied));
         // Only its earlier rows are in the period, and they bear nothing.

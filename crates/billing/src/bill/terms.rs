@@ -89,6 +89,7 @@ impl BillTerms {
         let filters = filters.into_iter().filter(|(_, names)| !names.is_empty()).map(|(column, _)| column);
         let start = self.prorate || self.rates.vary() || self.has_overhead;
         Needs {
+            details: false,
             columns: by.iter().filter_map(|by| by.column()).chain(filters).collect(),
             start,
             end: start || by.iter().any(|by| by.is_time()) || self.period != BillingPeriod::default(),

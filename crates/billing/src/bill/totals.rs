@@ -43,6 +43,8 @@ pub enum Remark {
     WithoutId,
     /// The records show that it was charged all of a shared node.
     Overcharged,
+    /// Neither the input nor the records say which GPUs it was given, so all of its nodes' count as its own.
+    UnknownGpus,
     /// Its embodied emissions were asked for, and are unknown.
     NoEmbodied,
 }

@@ -13,7 +13,7 @@ use smallvec::{SmallVec, smallvec};
 
 pub use self::amounts::{Breakdown, Overhead, PricedEnergy, PricedFigures};
 pub(crate) use self::calendar::Calendar;
-pub(crate) use self::parts::{Usage, UsagePart, UsageParts, power};
+pub(crate) use self::parts::{Usage, UsagePart, UsageParts, idle_joules, power};
 use crate::rates::{Charge, Rates};
 use crate::time::{BillingPeriod, TimeRange};
 

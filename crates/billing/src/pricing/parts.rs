@@ -6,7 +6,7 @@
 use std::ops::{AddAssign, Range};
 
 use jiff::{SignedDuration, Timestamp};
-use sjoule_node::records::{JobEntry, from_unix_millis};
+use sjoule_node::records::{GpuEntry, JobEntry, from_unix_millis};
 use smallvec::SmallVec;
 
 use super::{Breakdown, Pricing};
@@ -49,9 +49,10 @@ impl Usage {
     /// The usage of `entry`, not yet priced. `excess` is the fraction of it that is beyond its node's energy.
     pub fn of(entry: &JobEntry, is_partial: bool, excess: f64) -> Self {
         let joules = entry.joules as f64;
+        let own_gpus = entry.gpus.iter().filter(|gpu| gpu.may_be_held());
         let breakdown = Breakdown {
             estimated_joules: entry.estimated_joules as f64,
-            idle_gpu_joules: idle_gpu_joules(entry),
+            idle_gpu_joules: own_gpus.fold(0.0, |sum, gpu| sum + idle_joules(entry, gpu)),
             partial_joules: if is_partial { joules } else { 0.0 },
             excess_joules: joules * excess,
         };
@@ -145,11 +146,9 @@ pub fn power(entry: &JobEntry) -> impl Iterator<Item = (Range<Timestamp>, f64)> 
     spans.take_while(|(span, _)| !span.is_empty())
 }
 
-/// What the job's GPUs used while idle. Where a line does not say, it is in proportion to their idle time.
-fn idle_gpu_joules(entry: &JobEntry) -> f64 {
+/// What a GPU of `entry` used while idle. Where the line does not say, it is in proportion to its idle time.
+pub fn idle_joules(entry: &JobEntry, gpu: &GpuEntry) -> f64 {
     let seconds = || entry.span().length().as_secs_f64().max(1e-3);
-    entry.gpus.iter().fold(0.0, |sum, gpu| {
-        let by_time = || gpu.joules as f64 * (gpu.idle_seconds / seconds()).min(1.0);
-        sum + gpu.idle_joules.map_or_else(by_time, |joules| joules.min(gpu.joules) as f64)
-    })
+    let by_time = || gpu.joules as f64 * (gpu.idle_seconds / seconds()).min(1.0);
+    gpu.idle_joules.map_or_else(by_time, |joules| joules.min(gpu.joules) as f64)
 }

@@ -9,8 +9,10 @@ use std::time::Duration;
 
 use anyhow::{anyhow, bail};
 use jiff::Timestamp;
+use nix::unistd::getuid;
 use sjoule_node::records::from_unix_millis;
 
+use super::JobName;
 use crate::slurm::sacct::{self, Resizes, Run};
 use crate::time::TimeRange;
 
@@ -18,6 +20,8 @@ use crate::time::TimeRange;
 const REQUEUE_AFTER_END: Duration = Duration::from_secs(300);
 /// No job's number comes round again within this time, unless slurmctld has lost its state.
 const SAME_JOB: Duration = Duration::from_secs(86_400);
+/// A user's last job is looked for in so many days. A short search is much quicker for slurmdbd.
+const LAST_JOB_DAYS: [u64; 3] = [1, 30, 366];
 
 pub struct Job {
     /// Those that have started, in the order of their starts. There is at least one. One that still runs ends now.
@@ -42,8 +46,28 @@ fn pause(run: &Run, later: &Run) -> Duration {
     run.end.map_or(Duration::ZERO, |end| (end..submitted(later)).length())
 }
 
-/// The ID of the job that this process runs in, as sacct takes it.
-pub fn own_id() -> Option<String> {
+/// The job or the array that this user submitted last, of those that have started.
+pub fn last_job(now: Timestamp) -> anyhow::Result<JobName> {
+    for days in LAST_JOB_DAYS {
+        let mut last = None;
+        sacct::of_user(getuid().as_raw(), now - Duration::from_secs(days * 86_400), &mut |run| {
+            let job = run.id.split(['_', '+']).next().and_then(|job| job.parse::<u32>().ok());
+            last = last.max(job.filter(|_| !run.never_started).map(|job| (submitted(run), job)));
+            Ok(())
+        })?;
+        if let Some(name) = last.and_then(|(_, job)| JobName::parse(&job.to_string())) {
+            return Ok(name);
+        }
+    }
+    bail!("sacct knows no job of yours that has run in the last year")
+}
+
+/// The job that this process runs in.
+pub fn own_job() -> Option<JobName> {
+    JobName::parse(&own_id()?)
+}
+
+fn own_id() -> Option<String> {
     // One task of an array has the array's number, which would name all of them.
     match ["SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID"].map(env::var) {
         [Ok(array), Ok(task)] => Some(format!("{array}_{task}")),
@@ -55,6 +79,7 @@ pub fn own_id() -> Option<String> {
 /// this node.
 pub fn own_run(began_here: impl Fn(u32) -> Option<Timestamp>, now: Timestamp) -> Option<Run> {
     let text = |name| env::var(name).unwrap_or_default();
+    let count = |name| text(name).parse::<u64>().unwrap_or(0);
     let number = text("SLURM_JOB_ID").parse().ok()?;
     let start = text("SLURM_JOB_START_TIME")
         .parse::<u32>()
@@ -71,28 +96,29 @@ pub fn own_run(began_here: impl Fn(u32) -> Option<Timestamp>, now: Timestamp) ->
         end: Some(now),
         is_running: Some(true),
         seconds: Some((start..now).length().as_secs()),
+        gpus: Some(count("SLURM_GPUS_ON_NODE").saturating_mul(count("SLURM_JOB_NUM_NODES").max(1))),
         ..Run::default()
     })
 }
 
 impl Job {
-    /// Asks sacct for the latest job `id` that was submitted before `before`. `own` is the run that this process
+    /// Asks sacct for the latest job `name` that was submitted before `before`. `own` is the run that this process
     /// is in, if it is of that job.
     pub fn ask(
-        id: &str,
+        name: &JobName,
         before: Option<Timestamp>,
         own: Option<Run>,
         now: Timestamp,
     ) -> anyhow::Result<Self> {
         let (mut known, mut resizes) = (Vec::new(), Resizes::default());
-        let asked = sacct::of_job(id, &mut |run| {
-            known.extend(resizes.join(run).map(Cow::into_owned));
+        let asked = sacct::of_job(&name.job, &mut |run| {
+            known.extend(resizes.join(run).filter(|run| name.includes(run)).map(Cow::into_owned));
             Ok(())
         });
         if own.is_none() {
             asked?;
         }
-        Self::among(id, known, before, own, now)
+        Self::among(&name.of_job().to_string(), known, before, own, now)
     }
 
     pub fn among(
@@ -102,10 +128,15 @@ impl Job {
         own: Option<Run>,
         now: Timestamp,
     ) -> anyhow::Result<Self> {
-        known
-            .iter_mut()
-            .filter(|run| run.is_running == Some(true))
-            .for_each(|run| run.end = run.start.max(Some(now)));
+        let end_now = |run: &mut Run| {
+            if run.is_running == Some(true) {
+                run.end = run.start.max(Some(now));
+            }
+        };
+        for run in &mut known {
+            end_now(run);
+            run.step_rows.iter_mut().for_each(end_now);
+        }
         let (mut runs, others) = latest_job(known, before.unwrap_or(Timestamp::MAX));
         // slurmdbd learns of a start some seconds late.
         let is_known = |own: &Run| {

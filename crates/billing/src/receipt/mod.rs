@@ -1,10 +1,16 @@
 //! A job's receipt: the sum of its runs. The names of the fields are those of `sjoule job --json`.
 
 mod job;
+mod name;
+mod parts;
+mod phases;
 mod sources;
 mod sum;
+mod timeline;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::Serialize;
@@ -12,10 +18,14 @@ use sjoule_node::records::{Components, unix_seconds};
 
 #[cfg(test)]
 pub(crate) use self::job::Job;
-pub use self::job::own_id;
+pub use self::job::{last_job, own_job};
+pub use self::name::JobName;
+pub use self::parts::{PartUse, Resources};
+pub use self::phases::{PhaseStart, PhaseUse, UNKNOWN};
 pub use self::sources::Sources;
-use crate::records::{PowerPoint, mean_watts};
+use crate::records::{GpuChoice, PowerPoint, mean_watts};
 use crate::run_energy::FigureSource;
+use crate::time::TimeRange;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Receipt {
@@ -47,12 +57,23 @@ pub struct Receipt {
     pub co2e_kg: Option<f64>,
     pub cost: Option<f64>,
     pub peak_watts: Option<u64>,
+    /// `node`, `share` or `mixed`. `None` if the job has no records.
+    pub attribution: Option<&'static str>,
     pub components: Components,
+    /// In the order in which they first came. They add up to `joules`, unless the job has made no mark.
+    pub phases: Vec<PhaseUse>,
+    /// When the phases began on the first node. Empty for an array, whose tasks each have their own.
+    pub marks: Vec<PhaseStart>,
+    pub steps: Vec<PartUse>,
+    /// Those of an array. The one that used the most comes first.
+    pub tasks: Vec<PartUse>,
     pub nodes: Vec<NodeUse>,
     pub gpus: Vec<GpuUse>,
     pub timeline: Vec<PowerPoint>,
     /// The caller puts the `caveats` into words here.
     pub notes: Vec<String>,
+    #[serde(skip)]
+    pub resources: Resources,
     #[serde(skip)]
     pub caveats: Caveats,
 }
@@ -73,6 +94,17 @@ pub struct Caveats {
     pub impossible_runs: usize,
     /// Why there is no cost, or no CO2e: its file of rates does not cover the job.
     pub gap_in_rates: Option<String>,
+    /// Whether the receipt is for a step, of which the records have no figure.
+    pub is_step: bool,
+    /// The nodes that made no marks, and were split at the times of another's.
+    pub unmarked_nodes: Vec<String>,
+    pub gpu_choice: GpuChoice,
+    /// Whether it was charged for GPUs that were not its own, as a part of its whole nodes.
+    pub has_other_gpus: bool,
+    /// The nodes that it was charged in whole while another job ran there too.
+    pub shared_nodes: Vec<String>,
+    /// Whether its own runs had a node at the same time. Without records, that does not say how they were charged.
+    pub overlaps_itself: bool,
     pub sstat_error: Option<anyhow::Error>,
     pub record_problems: Vec<String>,
 }
@@ -97,6 +129,8 @@ pub struct GpuUse {
     pub uuid: String,
     pub joules: u64,
     pub idle_seconds: f64,
+    /// The part of `joules` that it used without work.
+    pub idle_joules: u64,
     /// How long the job had it.
     pub seconds: f64,
 }
@@ -118,11 +152,54 @@ impl Receipt {
         let recorded: f64 = self.timeline.iter().map(|point| point.seconds).sum();
         let seconds =
             if (recorded - self.seconds as f64).abs() <= 2.0 { recorded } else { self.seconds as f64 };
-        (self.complete && seconds > 0.0).then(|| self.joules as f64 / seconds)
+        let joules = self.joules_counted_once().unwrap_or(self.joules as f64);
+        (self.complete && seconds > 0.0).then(|| joules / seconds)
     }
 
-    /// The mean watts in each of `count` equal parts of the job's time. `None` where they are unknown.
+    /// What the nodes used, if `joules` has some of that several times because each run was charged a whole node.
+    pub fn joules_counted_once(&self) -> Option<f64> {
+        let is_multiple = self.caveats.overlaps_itself && self.attribution.is_some();
+        is_multiple.then(|| self.timeline.iter().map(|point| point.watts * point.seconds).sum())
+    }
+
+    pub fn idle_gpu_joules(&self) -> Option<u64> {
+        self.gpus.iter().map(|gpu| gpu.idle_joules).reduce(u64::saturating_add)
+    }
+
+    /// The time that a graph shows. sacct's seconds are whole, so the records' times are taken where they are as near.
+    pub fn drawn_time(&self) -> Range<Timestamp> {
+        let nearest = |slurms: Timestamp, recorded: Option<Timestamp>| {
+            recorded.filter(|time| time.duration_since(slurms).abs().as_secs() < 2).unwrap_or(slurms)
+        };
+        let (first, last) = (self.timeline.first(), self.timeline.last());
+        nearest(self.start, first.map(|point| point.time))
+            ..nearest(self.end, last.map(|point| point.span().end))
+    }
+
+    /// The mean watts in each of `count` equal parts of that time. `None` where they are unknown.
     pub fn columns(&self, count: usize) -> Vec<Option<f64>> {
-        mean_watts(&self.timeline, &(self.start..self.end), count)
+        mean_watts(&self.timeline, &self.drawn_time(), count)
+    }
+
+    /// The stretches of those columns that each lie mostly in one phase, with its name.
+    pub fn phase_columns(&self, count: usize) -> Vec<(Range<usize>, &str)> {
+        let mut stretches = Vec::<(Range<usize>, &str)>::new();
+        let time = self.drawn_time();
+        let columns = time.columns(count).zip(self.columns(count)).enumerate();
+        for (index, (column, _)) in columns.filter(|(_, (_, watts))| watts.is_some()) {
+            let marks =
+                &self.marks[self.marks.partition_point(|mark| mark.time <= column.start).saturating_sub(1)..];
+            let ends = marks.iter().skip(1).map(|next| next.time).chain([column.end]);
+            let mut lengths = BTreeMap::<&str, Duration>::new();
+            for (mark, end) in marks.iter().zip(ends).take_while(|(mark, _)| mark.time < column.end) {
+                *lengths.entry(&mark.name).or_default() += (mark.time..end).within(&column).length();
+            }
+            let Some((name, _)) = lengths.into_iter().max_by_key(|&(_, length)| length) else { continue };
+            match stretches.last_mut().filter(|(stretch, last)| stretch.end == index && *last == name) {
+                Some((stretch, _)) => stretch.end += 1,
+                None => stretches.push((index..index + 1, name)),
+            }
+        }
+        stretches
     }
 }

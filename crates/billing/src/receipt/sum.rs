@@ -4,10 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::job::time_of;
-use super::{GpuUse, NodeUse, Receipt};
+use super::phases::{MarkedNode, PhaseSums};
+use super::{Caveats, GpuUse, NodeUse, Receipt, Resources, parts, timeline};
+use crate::bill::Sharing;
 use crate::pricing::{PricedEnergy, Pricing};
 use crate::rates::JOULES_PER_KWH;
-use crate::records::{JobTotals, PowerPoint, RecordedRun, TimeSet};
+use crate::records::{JobTotals, RecordedRun, RunOnNode, TimeSet};
 use crate::run_energy::{DEFAULT_MAX_WATTS, NoEnergy, run_energy, usual_difference};
 use crate::slurm::sacct::Run;
 use crate::time::TimeRange;
@@ -40,14 +42,50 @@ pub fn receipt(id: &str, runs: &[Run], records: &[RecordedRun], pricing: &Pricin
         amounts: PricedEnergy::default(),
         nodes: BTreeMap::new(),
         gpus: BTreeMap::new(),
+        phases: PhaseSums::default(),
+        has_marks: false,
     };
-    runs.iter().zip(records).for_each(|(run, recorded)| sum.add(run, recorded, pricing));
+    let (mut joules, paired) = (Vec::new(), Vec::from_iter(runs.iter().zip(records)));
+    for together in paired.chunk_by(|(one, _), (next, _)| are_components(one, next)) {
+        let figures = Vec::from_iter(together.iter().map(|(run, recorded)| sum.add(run, recorded, pricing)));
+        joules.extend(figures.iter().map(|&(joules, _)| joules));
+        sum.add_together(together, figures.into_iter().map(|(_, in_records)| in_records));
+    }
+    let receipt = &mut sum.receipt;
+    (receipt.steps, receipt.tasks) = (parts::steps(runs), parts::tasks(runs, &joules));
+    if receipt.tasks.len() > 1 {
+        receipt.marks.clear();
+    }
+    note_sharing(receipt, runs, records, resolution);
     sum.finish(pricing)
+}
+
+/// Whether two runs are parts of one heterogeneous job. They run together, under one batch script.
+fn are_components(one: &Run, other: &Run) -> bool {
+    let [job, other_job] = [one, other].map(|run| run.id.split_once('+').map(|(job, _)| job));
+    job.is_some() && job == other_job && one.id != other.id && time_of(other).start < time_of(one).end
+}
+
+/// Sets the timeline, how the job was charged, and with whom it had a node.
+fn note_sharing(receipt: &mut Receipt, runs: &[Run], records: &[RecordedRun], resolution: Duration) {
+    let nodes = || records.iter().flat_map(|recorded| &recorded.nodes);
+    let kinds =
+        BTreeSet::from_iter(nodes().flat_map(|(_, node)| node.stays()).map(|(_, stay)| stay.is_shared));
+    receipt.attribution =
+        kinds.into_iter().map(|is_shared| if is_shared { "share" } else { "node" }).reduce(|_, _| "mixed");
+    let shared =
+        BTreeSet::from_iter(nodes().filter(|(_, node)| node.has_company()).map(|(name, _)| name.to_string()));
+    receipt.caveats.shared_nodes = shared.into_iter().collect();
+    (receipt.timeline, receipt.caveats.overlaps_itself) = timeline::of(records, resolution);
+    if receipt.attribution.is_none() {
+        let mut sharing = Sharing::default();
+        runs.iter().for_each(|run| sharing.add(run, true, |_| receipt.caveats.overlaps_itself = true));
+    }
 }
 
 /// A receipt with only what sacct says of the job, and no energy yet.
 fn heading(id: &str, runs: &[Run]) -> Receipt {
-    let parts = BTreeSet::from_iter(runs.iter().map(|run| run.number)).len();
+    let parts = BTreeSet::from_iter(runs.iter().map(|run| &run.id)).len();
     let last = &runs[runs.len() - 1];
     // A task of an array can also be asked for by its own number.
     let is_task = parts == 1 && !id.contains(['_', '+']) && !last.id.starts_with(id);
@@ -63,6 +101,8 @@ fn heading(id: &str, runs: &[Run]) -> Receipt {
         parts,
         runs: runs.len(),
         complete: true,
+        resources: Resources::of(runs),
+        caveats: Caveats { is_step: runs.iter().all(|run| run.step_name().is_some()), ..Caveats::default() },
         ..Receipt::default()
     }
 }
@@ -70,7 +110,7 @@ fn heading(id: &str, runs: &[Run]) -> Receipt {
 /// The state of the last run. If the job's parts differ, it says how many have each state.
 fn state(runs: &[Run]) -> String {
     let mut counts = BTreeMap::new();
-    for state in BTreeMap::from_iter(runs.iter().map(|run| (run.number, run.state.as_str()))).into_values() {
+    for state in BTreeMap::from_iter(runs.iter().map(|run| (&run.id, run.state.as_str()))).into_values() {
         *counts.entry(state).or_insert(0) += 1;
     }
     let each = counts
@@ -87,10 +127,18 @@ struct RunSum {
     nodes: BTreeMap<String, NodeUse>,
     /// By node and UUID.
     gpus: BTreeMap<(String, String), GpuUse>,
+    phases: PhaseSums,
+    has_marks: bool,
+}
+
+/// How long a run can have been charged. The entries also cover a suspension, and sacct's seconds are whole.
+fn most_seconds(run: &Run) -> f64 {
+    run.elapsed_seconds().unwrap_or(0) as f64 + 1.0
 }
 
 impl RunSum {
-    fn add(&mut self, run: &Run, recorded: &RecordedRun, pricing: &Pricing) {
+    /// Adds the run's figure. Returns that, and the part of it that its records explain.
+    fn add(&mut self, run: &Run, recorded: &RecordedRun, pricing: &Pricing) -> (Option<u64>, u64) {
         let receipt = &mut self.receipt;
         let energy = match run_energy(run, recorded, DEFAULT_MAX_WATTS) {
             Ok(energy) => energy,
@@ -98,7 +146,7 @@ impl RunSum {
                 // A run that was requeued at once has used nothing.
                 receipt.complete &= why == NoEnergy::Missing && time_of(run).is_empty();
                 receipt.caveats.impossible_runs += usize::from(why == NoEnergy::Impossible);
-                return self.add_nodes(run, recorded, 0);
+                return (None, 0);
             }
         };
         receipt.joules = receipt.joules.saturating_add(energy.joules);
@@ -121,50 +169,78 @@ impl RunSum {
             receipt.caveats.excess_joules =
                 receipt.caveats.excess_joules.saturating_add(in_records.saturating_sub(explained));
         }
-        self.add_nodes(run, recorded, explained);
+        (Some(energy.joules), explained)
     }
 
-    /// Adds the run's nodes and GPUs, scaled so that they have `joules` in all.
-    fn add_nodes(&mut self, run: &Run, recorded: &RecordedRun, joules: u64) {
-        for (name, on_node, totals) in recorded.totals(joules, self.resolution) {
-            let node = self.nodes.entry(name.into()).or_default();
-            if totals.joules > 0 || on_node.missing.is_zero() {
-                node.joules = Some(totals.joules.saturating_add(node.joules.unwrap_or(0)));
+    /// Adds the nodes, GPUs and phases of runs that have one batch script. Each is scaled to its `joules`.
+    fn add_together(&mut self, runs: &[(&Run, &RecordedRun)], joules: impl Iterator<Item = u64>) {
+        let first = runs.iter().find_map(|&(run, recorded)| {
+            let listed = run.node_names().into_iter().filter_map(|name| recorded.nodes.get(name.as_str()));
+            listed.chain(recorded.nodes.values()).find_map(|node| MarkedNode::of(node, most_seconds(run)))
+        });
+        self.receipt.marks.extend(first.iter().flat_map(|first| first.starts(time_of(runs[0].0).start)));
+        self.has_marks |= first.is_some();
+        let (has_marks, first, mut phases) =
+            (first.is_some(), first.unwrap_or_else(MarkedNode::unmarked), PhaseSums::default());
+        // This gives the phases their order and their seconds.
+        phases.add_node(&first.sums().times(), 0);
+        for (&(run, recorded), joules) in runs.iter().zip(joules) {
+            for (name, on_node, totals) in recorded.totals(joules, self.resolution) {
+                match MarkedNode::of(on_node, most_seconds(run)) {
+                    Some(marked) => phases.add_node(marked.sums(), totals.joules),
+                    None => {
+                        phases.add_node(&first.split(&totals), totals.joules);
+                        self.receipt
+                            .caveats
+                            .unmarked_nodes
+                            .extend((has_marks && totals.joules > 0).then(|| name.into()));
+                    }
+                }
+                self.add_node(run, name, on_node, &totals);
             }
-            node.estimated_joules = node.estimated_joules.saturating_add(totals.estimated_joules);
-            node.meter = on_node.meter.as_deref().map(String::from).or(node.meter.take());
-            node.partial |= on_node.is_partial();
-            node.missing_seconds += on_node.missing.as_secs_f64().ceil() as u64;
-            // The entries also cover the time in which the job was suspended. sacct's seconds are whole.
-            let seconds =
-                totals.time.length().as_secs_f64().min(run.elapsed_seconds().unwrap_or(0) as f64 + 1.0);
-            for entry in &totals.gpus {
-                let gpu = self.gpus.entry((name.into(), entry.uuid.clone())).or_default();
-                gpu.name.clone_from(&entry.name);
-                gpu.joules = gpu.joules.saturating_add(entry.joules);
-                gpu.idle_seconds += entry.idle_seconds;
-                gpu.seconds += seconds;
+            for name in &recorded.absent {
+                self.nodes.entry(name.clone()).or_default().missing_seconds +=
+                    time_of(run).length().as_secs();
             }
-            self.totals.merge(&totals);
         }
-        for name in &recorded.absent {
-            self.nodes.entry(name.clone()).or_default().missing_seconds += time_of(run).length().as_secs();
+        self.phases.add_run(&phases);
+    }
+
+    fn add_node(&mut self, run: &Run, name: &str, on_node: &RunOnNode, totals: &JobTotals) {
+        let node = self.nodes.entry(name.into()).or_default();
+        if totals.joules > 0 || (on_node.missing.is_zero() && run.step_name().is_none()) {
+            node.joules = Some(totals.joules.saturating_add(node.joules.unwrap_or(0)));
         }
+        node.estimated_joules = node.estimated_joules.saturating_add(totals.estimated_joules);
+        node.meter = on_node.meter.as_deref().map(String::from).or(node.meter.take());
+        node.partial |= on_node.is_partial();
+        node.missing_seconds += on_node.missing.as_secs_f64().ceil() as u64;
+        let seconds = totals.time.length().as_secs_f64().min(most_seconds(run));
+        for entry in &totals.gpus {
+            let gpu = self.gpus.entry((name.into(), entry.uuid.clone())).or_default();
+            gpu.name.clone_from(&entry.name);
+            gpu.joules = gpu.joules.saturating_add(entry.joules);
+            gpu.idle_joules = gpu.idle_joules.saturating_add(entry.idle_joules.unwrap_or(0));
+            gpu.idle_seconds += entry.idle_seconds;
+            gpu.seconds += seconds;
+        }
+        let mut all_gpus = on_node.stays().flat_map(|(_, stay)| &stay.gpus);
+        self.receipt.caveats.has_other_gpus |= all_gpus.any(|gpu| !gpu.may_be_held());
+        self.totals.merge_figures(totals);
     }
 
     fn finish(self, pricing: &Pricing) -> Receipt {
-        let Self { receipt, totals, amounts, nodes, gpus, .. } = self;
-        let timeline = Vec::from_iter(totals.timeline().map(|(span, watts)| PowerPoint {
-            time: span.start,
-            seconds: span.length().as_secs_f64(),
-            watts: watts.round(),
-        }));
+        let Self { mut receipt, totals, amounts, nodes, gpus, phases, has_marks, .. } = self;
         // The nodes' own peaks need not have come at one time, so they are not added.
-        let peak = timeline.iter().map(|point| point.watts as u64).fold(totals.peak_watts, u64::max);
+        let peak = receipt.timeline.iter().map(|point| point.watts as u64).fold(totals.peak_watts, u64::max);
         let mut gpus =
             Vec::from_iter(gpus.into_iter().map(|((node, uuid), gpu)| GpuUse { node, uuid, ..gpu }));
         gpus.sort_by_cached_key(|gpu| (gpu.node.clone(), gpu.name.len(), gpu.name.clone()));
         let figures = PricedEnergy { joules: receipt.joules, ..amounts }.figures(pricing.rates, None);
+        receipt.caveats.unmarked_nodes.sort();
+        receipt.caveats.unmarked_nodes.dedup();
+        let phases =
+            has_marks.then(|| phases.finish(receipt.joules, receipt.unrecorded_joules, totals.components));
         Receipt {
             estimated_joules: (totals.joules > 0).then_some(totals.estimated_joules),
             kwh: receipt.joules as f64 / JOULES_PER_KWH,
@@ -173,9 +249,9 @@ impl RunSum {
             cost: figures.cost,
             peak_watts: (totals.joules > 0).then_some(peak),
             components: totals.components,
+            phases: phases.unwrap_or_default(),
             nodes: nodes.into_iter().map(|(name, node)| NodeUse { name, ..node }).collect(),
             gpus,
-            timeline,
             ..receipt
         }
     }

@@ -13,7 +13,7 @@ use foldhash::fast::RandomState;
 use jiff::Timestamp;
 use memchr::memmem::Finder;
 use serde::Deserialize;
-use sjoule_node::records::{FORMAT, JobEntry, Line};
+use sjoule_node::records::{FORMAT, JobEntry, Line, PhaseEntry};
 
 use super::problems::{Kind, Problems};
 use super::quick::QuickReader;
@@ -167,8 +167,14 @@ fn is_good(line: &Line) -> bool {
     let is_possible_job = |job: &JobEntry| {
         let parts = job.components.named().into_iter().filter_map(|(_, joules)| joules);
         let gpus = job.gpus.iter().map(|gpu| gpu.joules);
+        let is_seconds = |seconds: &f64| (0.0..=1e9).contains(seconds);
+        let is_possible_phase = |phase: &PhaseEntry| {
+            phase.idle_seconds.iter().chain(&phase.starts).chain([&phase.seconds]).all(is_seconds)
+                && phase.joules.unsigned_abs() <= most
+        };
         is_span(job.span())
-            && job.gpus.iter().all(|gpu| (0.0..=1e9).contains(&gpu.idle_seconds))
+            && job.phases.iter().all(is_possible_phase)
+            && job.gpus.iter().all(|gpu| is_seconds(&gpu.idle_seconds))
             && parts.chain(gpus).chain([job.joules, job.estimated_joules]).all(|joules| joules <= most)
     };
     line.format == FORMAT

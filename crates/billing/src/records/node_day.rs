@@ -75,7 +75,8 @@ impl NodeDay {
                 Some(_) => {}
                 None => {
                     *place = self.stays.len();
-                    self.stays.push((entry.job, Stay::new(line, entry, only.map(|job| job.resolution))));
+                    self.stays
+                        .push((entry.job, Stay::new(line, entry, only.map(|job| job.totals_on(&line.node)))));
                 }
             }
             let (_, stay) = &mut self.stays[*place];
@@ -95,7 +96,7 @@ impl NodeDay {
             unallocated_joules,
             unallocated_charge: pricing.rates.charge(unallocated_joules, &inside),
             partial_joules: if is_partial { joules } else { 0.0 },
-            shared_joules: if line.attribution == "share" { joules } else { 0.0 },
+            shared_joules: if line.has_shares() { joules } else { 0.0 },
         };
     }
 }
@@ -106,7 +107,7 @@ fn excess(line: &Line) -> impl Fn(&JobEntry) -> f64 {
     let charged: u64 = line.jobs.iter().map(|entry| entry.joules).sum();
     let allocated = line.joules.saturating_sub(line.unallocated_joules);
     // Each entry is rounded to a joule.
-    let exceeds_node = line.attribution != "share" && charged > allocated + line.jobs.len() as u64;
+    let exceeds_node = !line.has_shares() && charged > allocated + line.jobs.len() as u64;
     let ran_beside = move |entry: &JobEntry| {
         let overlaps = |other: &JobEntry| other.span().within(&entry.span()).length() > ROUNDING;
         entry.joules > 0

@@ -4,7 +4,7 @@
 //! gives the same result.
 
 use jiff::Timestamp;
-use sjoule_node::records::{Components, Covers, GpuEntry, JobEntry, LATEST, Line, MeterStatus};
+use sjoule_node::records::{Components, Covers, GpuEntry, JobEntry, LATEST, Line, MeterStatus, PhaseEntry};
 
 /// Keeps the last line, because most of its memory and its strings serve for the next.
 #[derive(Default)]
@@ -56,8 +56,26 @@ fn job(text: &mut Rest, job: &mut JobEntry) -> Option<()> {
     text.after(r#","gpus":["#)?.list(&mut job.gpus, gpu)?;
     job.peak_watts = text.after(r#","peak_watts":"#)?.whole()?;
     job.interval = text.after(r#","interval":"#)?.whole()?;
-    text.after(r#","watts":["#)?
-        .list(&mut job.watts, |text, watts| text.whole().map(|read| *watts = read))?;
+    text.after(r#","watts":["#)?.list(&mut job.watts, Rest::whole_into)?;
+    text.optional_list(r#","phases":["#, &mut job.phases, phase)?;
+    text.after("}").map(drop)
+}
+
+fn phase(text: &mut Rest, phase: &mut PhaseEntry) -> Option<()> {
+    let real = |text: &mut Rest, item: &mut f64| text.real().map(|read| *item = read);
+    text.after(r#"{"name":"#)?.string(&mut phase.name)?;
+    phase.seconds = text.after(r#","seconds":"#)?.real()?;
+    let is_negative = text.after(r#","joules":"#)?.after("-").is_some();
+    // JSON reads -0 as a real number.
+    phase.joules = text
+        .whole()
+        .and_then(|size: i64| if is_negative { (size > 0).then_some(-size) } else { Some(size) })?;
+    phase.cpu = text.optional(r#","cpu":"#, Rest::whole)?;
+    phase.memory = text.optional(r#","memory":"#, Rest::whole)?;
+    phase.gpu = text.optional(r#","gpu":"#, Rest::whole)?;
+    text.optional_list(r#","idle_seconds":["#, &mut phase.idle_seconds, real)?;
+    text.optional_list(r#","idle_joules":["#, &mut phase.idle_joules, Rest::whole_into)?;
+    text.after(r#","starts":["#)?.list(&mut phase.starts, real)?;
     text.after("}").map(drop)
 }
 
@@ -103,6 +121,11 @@ impl Rest<'_> {
         self.digits().filter(|&(_, count)| count == 1 || !has_zero_first)?.0.try_into().ok()
     }
 
+    #[inline(always)]
+    fn whole_into<T: TryFrom<u64>>(&mut self, place: &mut T) -> Option<()> {
+        self.whole().map(|read| *place = read)
+    }
+
     /// The thousandths of a number with one to three decimals.
     #[inline(always)]
     fn thousandths(&mut self) -> Option<u64> {
@@ -141,6 +164,21 @@ impl Rest<'_> {
         words.into_iter().find(|(word, _)| self.after(word).is_some()).map(|(_, value)| value)
     }
 
+    /// A list that is left out if it is empty.
+    #[inline(always)]
+    fn optional_list<T: Default>(
+        &mut self,
+        start: &str,
+        items: &mut Vec<T>,
+        item: impl Fn(&mut Self, &mut T) -> Option<()>,
+    ) -> Option<()> {
+        if self.after(start).is_some() {
+            return self.list(items, item);
+        }
+        items.clear();
+        Some(())
+    }
+
     /// Reads a list, whose opening bracket has been read, into the places that `items` already has.
     #[inline(always)]
     fn list<T: Default>(
@@ -173,6 +211,19 @@ mod tests {
     use super::*;
     use crate::records::tests;
 
+    fn any_phase() -> impl Strategy<Value = PhaseEntry> {
+        let seconds = || (0..900_000_u32).prop_map(|millis| f64::from(millis) / 1000.0);
+        let lists = (
+            collection::vec(seconds(), 0..3),
+            collection::vec(0..9999_u64, 0..3),
+            collection::vec(seconds(), 0..3),
+        );
+        ("[a-c (<é]{1,9}", seconds(), -50..9999_i64, prop::array::uniform3(option::of(0..9999_u64)), lists)
+            .prop_map(|(name, seconds, joules, [cpu, memory, gpu], (idle_seconds, idle_joules, starts))| {
+                PhaseEntry { name, seconds, joules, cpu, memory, gpu, idle_seconds, idle_joules, starts }
+            })
+    }
+
     fn any_line() -> impl Strategy<Value = Line> {
         let (joules, time) =
             (|| prop_oneof![0..10_u64, 0..1_u64 << 45], || (0..1_i64 << 42).prop_map(from_unix_millis));
@@ -193,7 +244,11 @@ mod tests {
                 idle_joules,
             });
         let parts = prop::array::uniform4(option::of(joules()));
-        let lists = (collection::vec(gpu, 0..3), collection::vec(any::<u32>(), 0..4));
+        let lists = (
+            collection::vec(gpu, 0..3),
+            collection::vec(any::<u32>(), 0..4),
+            collection::vec(any_phase(), 0..3),
+        );
         let job =
             (any::<[u32; 2]>(), time(), time(), any::<bool>(), [joules(), joules(), joules()], parts, lists)
                 .prop_map(
@@ -204,7 +259,7 @@ mod tests {
                         ended,
                         [joules, estimated_joules, peak_watts],
                         [cpu, memory, gpu, other],
-                        (gpus, watts),
+                        (gpus, watts, phases),
                     )| {
                         let components = Components { cpu, memory, gpu, other };
                         JobEntry {
@@ -219,6 +274,7 @@ mod tests {
                             peak_watts,
                             interval,
                             watts,
+                            phases,
                         }
                     },
                 );

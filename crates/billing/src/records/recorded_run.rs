@@ -1,6 +1,6 @@
 //! What the records hold of one run, and how a node's live figures are added to that.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::Duration;
 
@@ -9,10 +9,11 @@ use jiff::Timestamp;
 use sjoule_node::records::JobEntry;
 
 use super::JobTotals;
-use super::runs::{NEXT_LINE_DUE, ROUNDING, SLURM_DELAY};
+use super::runs::{MOST_MARKS, NEXT_LINE_DUE, ROUNDING, SLURM_DELAY};
 use super::stay::Stay;
 use super::totals::scale_together;
 use crate::pricing::{Pricing, Usage, UsageParts};
+use crate::slurm::sacct::Run;
 use crate::time::TimeRange;
 
 /// Two processes may turn one moment into times on the wall clock that differ by this much.
@@ -33,14 +34,21 @@ pub struct RunOnNode {
     pub missing: Duration,
     /// In the order of their starts.
     pub(super) stays: Vec<Stay>,
+    /// Whether the last stay is live, and its phases are hidden.
+    pub hides_phases: bool,
 }
 
 /// A job that runs on this host, as its slurmd has it now.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct LiveJob {
     pub node: String,
     pub meter: Option<String>,
     pub is_partial: bool,
+    /// Whether the node has shares, and how many jobs it runs.
+    pub is_shared: bool,
+    pub jobs: usize,
+    /// Whether the job has phases that `entry` lacks, because this process may not see them.
+    pub hides_phases: bool,
     /// All that the job has used on this node. That can include its earlier runs.
     pub entry: JobEntry,
     /// Only its timeline is used. That goes back to the node's last line.
@@ -55,6 +63,16 @@ impl RunOnNode {
     /// Whether a meter covered only a part of the node.
     pub fn is_partial(&self) -> bool {
         self.stays.iter().any(|stay| stay.is_partial)
+    }
+
+    /// Whether the run was charged the whole node while another job ran there too.
+    pub fn has_company(&self) -> bool {
+        self.stays.iter().any(Stay::has_company)
+    }
+
+    /// The time and the totals of each stay. Only a receipt has them.
+    pub fn stays(&self) -> impl Iterator<Item = (&Range<Timestamp>, &JobTotals)> {
+        self.stays.iter().filter_map(|stay| Some((&stay.span, stay.totals.as_deref()?)))
     }
 }
 
@@ -99,10 +117,37 @@ impl RecordedRun {
         scale_together(by_node.iter_mut(), joules as f64 / self.joules().max(1) as f64);
         self.nodes.iter().zip(by_node).map(move |((name, node), joules)| {
             let mut totals = JobTotals::new(resolution);
-            node.stays.iter().flat_map(|stay| &stay.totals).for_each(|stay| totals.merge(stay));
+            node.stays().for_each(|(_, stay)| totals.merge(stay));
             totals.scale_to(joules);
             (name.as_str(), node, totals)
         })
+    }
+
+    /// What they show of a `step` of their run: its nodes' meters, and the run's power there meanwhile. They have no
+    /// energy, because the records do not tell a job's steps apart.
+    pub fn of_step(&self, step: &Run) -> Self {
+        let (names, time) = (BTreeSet::from_iter(step.node_names()), step.span().unwrap_or_default());
+        let (named, absent): (Vec<_>, Vec<_>) =
+            names.into_iter().partition(|name| self.nodes.contains_key(name.as_str()));
+        // sacct cuts the end to a whole second.
+        let time = time.start..time.end + Duration::from_secs(1);
+        let stay = |stay: &Stay| Stay {
+            is_partial: stay.is_partial,
+            totals: stay.totals.as_ref().map(|totals| totals.timeline_within(&time).into()),
+            ..Stay::default()
+        };
+        let nodes = named.into_iter().map(|name| {
+            let RunOnNode { meter, stays, .. } = &self.nodes[name.as_str()];
+            (
+                name.into(),
+                RunOnNode {
+                    meter: meter.clone(),
+                    stays: stays.iter().map(stay).collect(),
+                    ..RunOnNode::default()
+                },
+            )
+        });
+        Self { nodes: nodes.collect(), absent }
     }
 
     /// Subtracts from `live` what these records already have of it.
@@ -121,7 +166,7 @@ impl RecordedRun {
         pricing: &Pricing,
         resolution: Duration,
     ) {
-        let LiveJob { node, meter, is_partial, entry, recent } = live;
+        let LiveJob { node, meter, is_partial, is_shared, jobs, hides_phases, entry, recent } = live;
         // If only one node is absent, it is this one, even if Slurm has another name for it.
         if self.absent.len() == 1 && !self.nodes.contains_key(node.as_str()) {
             self.absent.clear();
@@ -134,21 +179,20 @@ impl RecordedRun {
         let missing = on_node.missing.saturating_sub(span.length()).min((run.start..entry.start).length());
         on_node.missing = if missing > SLURM_DELAY { missing } else { Duration::ZERO };
         on_node.meter = meter.map(Into::into);
-        let mut totals = JobTotals::new(resolution);
-        totals.add_without_timeline(&entry);
+        on_node.hides_phases = hides_phases;
+        let mut totals = JobTotals::with_marks(resolution, MOST_MARKS);
+        totals.is_shared = is_shared;
+        totals.add_without_timeline(&entry, &span);
         if !recent.watts.is_empty() {
             totals.add_timeline(&recent, recorded_until);
         }
         let (joules, mut parts) = (entry.joules, UsageParts::new());
         let entry = JobEntry { start: span.start, end: span.end, watts: Vec::new(), ..entry };
-        pricing.add_parts(&entry, Usage::of(&entry, is_partial, 0.0), &mut parts);
-        on_node.stays.push(Stay {
-            span,
-            joules,
-            is_partial,
-            parts,
-            totals: Some(totals.into()),
-            ..Stay::default()
-        });
+        let excess = if is_shared { 0.0 } else { 1.0 - 1.0 / jobs.max(1) as f64 };
+        pricing.add_parts(&entry, Usage::of(&entry, is_partial, excess), &mut parts);
+        let mut stay =
+            Stay { span, joules, is_partial, parts, totals: Some(totals.into()), ..Stay::default() };
+        stay.add_candidates(&entry, is_shared);
+        on_node.stays.push(stay);
     }
 }

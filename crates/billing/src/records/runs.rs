@@ -18,7 +18,7 @@ use super::period::NOTABLE_GAP;
 use super::recorded_run::{RecordedRun, RunOnNode};
 use super::stay::Stay;
 use super::waiting::WaitingStays;
-use super::{Problems, RecordDir, TimeSet};
+use super::{JobTotals, Problems, RecordDir, TimeSet};
 use crate::pricing::Pricing;
 use crate::slurm::hostlist::{self, MOST_NAMES};
 use crate::slurm::sacct::Run;
@@ -36,6 +36,8 @@ pub const END_WRITTEN: Duration = Duration::from_secs(90);
 pub(super) const LINE_LEAD: Duration = Duration::from_secs(3600);
 /// For a longer run or period, only the last ten years are searched.
 const LONGEST_SEARCH: Duration = Duration::from_secs(3650 * 86_400);
+/// A receipt keeps the times of about this many marks of its runs' first nodes, and as many of the others.
+pub(super) const MOST_MARKS: usize = 100_000;
 
 /// Reads a day's files when a run first needs them.
 pub struct RunRecords<'a> {
@@ -59,13 +61,34 @@ pub struct OneJob {
     pub(super) numbers: BTreeSet<u32>,
     nodes: Vec<String>,
     /// The resolution of the timeline.
-    pub(super) resolution: Duration,
+    resolution: Duration,
+    /// The first node of each run, whose marks may be needed for the others.
+    first_nodes: HashSet<String>,
+    /// How many marks a stay keeps on a first node, and on another.
+    most_marks: [usize; 2],
 }
 
 impl OneJob {
     pub fn of(runs: &[Run], resolution: Duration) -> Self {
         let nodes = BTreeSet::from_iter(runs.iter().flat_map(Run::node_names)).into_iter().collect();
-        Self { numbers: runs.iter().filter_map(|run| run.number).collect(), nodes, resolution }
+        let first_nodes = runs.iter().filter_map(|run| run.node_names().into_iter().next()).collect();
+        let days =
+            |run: &Run| run.whole_span().map_or(0, |span| span.length().as_secs() / 86_400) as usize + 1;
+        let stays =
+            [runs.iter().map(days).sum(), runs.iter().map(|run| days(run) * run.node_names().len()).sum()];
+        let most_marks = stays.map(|stays: usize| MOST_MARKS / stays.max(1));
+        Self {
+            numbers: runs.iter().filter_map(|run| run.number).collect(),
+            nodes,
+            resolution,
+            first_nodes,
+            most_marks,
+        }
+    }
+
+    /// Empty totals for a stay on `node`.
+    pub(super) fn totals_on(&self, node: &str) -> JobTotals {
+        JobTotals::with_marks(self.resolution, self.most_marks[usize::from(!self.first_nodes.contains(node))])
     }
 }
 

@@ -1,13 +1,13 @@
 //! A job's unbroken time on one node.
 
 use std::ops::Range;
-use std::time::Duration;
 
 use compact_str::CompactString;
 use jiff::Timestamp;
 use sjoule_node::records::{Covers, JobEntry, Line};
 
 use super::JobTotals;
+use super::own_gpus::Candidates;
 use crate::pricing::UsageParts;
 use crate::time::TimeRange;
 
@@ -34,6 +34,8 @@ pub struct Stay {
     pub meter: Option<CompactString>,
     /// The energy over time, for pricing.
     pub parts: UsageParts,
+    /// The node's GPUs, if the entries do not say which were the job's.
+    pub candidates: Candidates,
     /// Only a receipt keeps these.
     pub totals: Option<Box<JobTotals>>,
 }
@@ -45,14 +47,14 @@ pub fn uptime_ms(line: &Line, entry: &JobEntry) -> Range<u64> {
 }
 
 impl Stay {
-    /// An empty stay that starts with `entry`. It keeps [`JobTotals`] if it gets their `resolution`.
-    pub fn new(line: &Line, entry: &JobEntry, resolution: Option<Duration>) -> Self {
+    /// An empty stay that starts with `entry`. It adds to the empty `totals` if it gets them.
+    pub fn new(line: &Line, entry: &JobEntry, totals: Option<JobTotals>) -> Self {
         Self {
             node: line.node.as_str().into(),
             boot: line.boot.as_str().into(),
             span: entry.span(),
             uptime_ms: uptime_ms(line, entry),
-            totals: resolution.map(|resolution| Box::new(JobTotals::new(resolution))),
+            totals: totals.map(Box::new),
             ..Self::default()
         }
     }
@@ -73,6 +75,15 @@ impl Stay {
         if self.meter.as_deref() != line.meter.as_deref() {
             self.meter = line.meter.as_deref().map(Into::into);
         }
-        self.totals.iter_mut().for_each(|totals| totals.add(entry));
+        self.add_candidates(entry, line.has_shares());
+        if let Some(totals) = &mut self.totals {
+            totals.add(entry);
+            totals.is_shared = line.has_shares();
+        }
+    }
+
+    /// Whether the job was charged the whole node while another job ran there too.
+    pub fn has_company(&self) -> bool {
+        self.parts.iter().any(|part| part.usage.breakdown.excess_joules > 0.0)
     }
 }

@@ -295,7 +295,7 @@ fn live_figures_add_only_what_the_records_lack() {
         // The recent timeline was taken before the last line was written, and so overlaps it.
         let [mut entry, recent] = [since, 10].map(|start| line(start, 20, Some((7, false))).jobs.remove(0));
         entry.joules = minutes_used * 6000;
-        let mut live = LiveJob { node: "n1".into(), meter: None, is_partial: false, entry, recent };
+        let mut live = LiveJob { node: "n1".into(), meter: None, entry, recent, ..LiveJob::default() };
         found.deduct_from(&mut live);
         found.add_live(live, &minutes(0, 20), &Pricing::of_whole_runs(&Rates::default()), MINUTE);
         assert_eq!((found.joules(), found.is_complete()), (19 * 6000, true));

@@ -47,6 +47,11 @@ impl TimeSet {
         self.0.first().map(|first| first.start)
     }
 
+    /// From its first moment to its last.
+    pub fn extent(&self) -> Option<Range<Timestamp>> {
+        Some(self.start()?..self.0.last()?.end)
+    }
+
     /// The parts of `span` that are not in the set.
     pub fn gaps(&self, span: Range<Timestamp>) -> impl Iterator<Item = Range<Timestamp>> {
         let known = self.within(span.clone()).chain(std::iter::once(span.end..span.end));

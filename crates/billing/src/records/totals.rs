@@ -1,5 +1,6 @@
 //! The sum of a job's entries, with its components, GPUs and timeline.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -7,7 +8,8 @@ use jiff::Timestamp;
 use sjoule_node::records::{Components, GpuEntry, JobEntry, from_unix_millis};
 
 use super::TimeSet;
-use crate::pricing::power;
+use super::phases::RecordedPhases;
+use crate::pricing::{idle_joules, power};
 use crate::time::TimeRange;
 
 /// No entry adds more intervals than this to a timeline, whatever its times claim.
@@ -22,6 +24,10 @@ pub struct JobTotals {
     pub gpus: Vec<GpuEntry>,
     /// The highest of any one entry.
     pub peak_watts: u64,
+    /// [`Self::merge`] leaves out these two.
+    pub(crate) phases: RecordedPhases,
+    /// Whether the job was charged its share of the node, and not all of it.
+    pub(crate) is_shared: bool,
     /// The time that the entries cover.
     pub(crate) time: TimeSet,
     /// The length of each interval of the timeline.
@@ -36,25 +42,33 @@ impl JobTotals {
         Self { interval_ms: (resolution.as_millis() as i64).max(1), ..Self::default() }
     }
 
+    /// The same, keeping the times of so many marks.
+    pub fn with_marks(resolution: Duration, most_marks: usize) -> Self {
+        Self { phases: RecordedPhases::new(most_marks), ..Self::new(resolution) }
+    }
+
     pub fn add(&mut self, entry: &JobEntry) {
-        self.add_without_timeline(entry);
+        self.add_without_timeline(entry, &entry.span());
         self.add_timeline(entry, entry.start);
     }
 
-    pub(super) fn add_without_timeline(&mut self, entry: &JobEntry) {
-        self.add_figures(
-            [entry.joules, entry.estimated_joules, entry.peak_watts],
-            entry.components,
-            &entry.gpus,
-        );
+    /// Of its marks, it takes those within `time`.
+    pub(super) fn add_without_timeline(&mut self, entry: &JobEntry, time: &Range<Timestamp>) {
+        self.add_figures([entry.joules, entry.estimated_joules, entry.peak_watts], entry.components);
+        entry.gpus.iter().for_each(|gpu| self.add_gpu(gpu, idle_joules(entry, gpu).round() as u64));
+        self.phases.add(entry, time);
     }
 
     /// Adds only the entry's power over time, from `start` on.
     pub(super) fn add_timeline(&mut self, entry: &JobEntry, start: Timestamp) {
         let wanted = entry.span().within(&(start..entry.end));
+        self.add_power(power(entry).map(|(span, watts)| (span.within(&wanted), watts)));
+        self.time.insert(wanted);
+    }
+
+    fn add_power(&mut self, spans: impl Iterator<Item = (Range<Timestamp>, f64)>) {
         let length = self.interval_ms;
-        let pieces = power(entry).flat_map(|(span, watts)| {
-            let span = span.within(&wanted);
+        let pieces = spans.flat_map(|(span, watts)| {
             let (start, end) = (span.start.as_millisecond(), span.end.as_millisecond());
             (start / length..=(end - 1) / length).filter(move |_| start < end).map(move |number| {
                 let millis = end.min((number + 1) * length) - start.max(number * length);
@@ -62,18 +76,61 @@ impl JobTotals {
             })
         });
         pieces.take(MOST_INTERVALS).for_each(|(number, joules)| self.add_to_interval(number, joules));
-        self.time.insert(wanted);
     }
 
-    /// Adds totals of the same resolution.
+    /// Adds other totals, without the GPUs that were not the job's.
     pub(crate) fn merge(&mut self, other: &Self) {
-        self.add_figures(
-            [other.joules, other.estimated_joules, other.peak_watts],
-            other.components,
-            &other.gpus,
-        );
+        self.merge_figures(other);
+        let own = other.gpus.iter().filter(|gpu| gpu.may_be_held());
+        own.for_each(|gpu| self.add_gpu(gpu, gpu.idle_joules.unwrap_or(0)));
+        self.merge_timeline(other);
+    }
+
+    /// Adds only the sums, the peak and the components.
+    pub(crate) fn merge_figures(&mut self, other: &Self) {
+        self.add_figures([other.joules, other.estimated_joules, other.peak_watts], other.components);
+    }
+
+    /// Adds only the power over time.
+    pub(crate) fn merge_timeline(&mut self, other: &Self) {
         self.time.merge(&other.time);
-        other.intervals.iter().for_each(|&(number, joules)| self.add_to_interval(number, joules));
+        if other.interval_ms == self.interval_ms {
+            other.intervals.iter().for_each(|&(number, joules)| self.add_to_interval(number, joules));
+        } else {
+            self.add_power(other.timeline());
+        }
+    }
+
+    /// Adds the power over time of one node, all of which was charged to each of `stays`.
+    pub(crate) fn merge_timeline_once(&mut self, stays: &[&Self]) {
+        let (mut time, mut highest) = (TimeSet::default(), BTreeMap::<i64, f64>::new());
+        for stay in stays {
+            time.merge(&stay.time);
+            let mut own = Self { interval_ms: self.interval_ms, ..Self::default() };
+            own.merge_timeline(stay);
+            for (span, watts) in own.timeline() {
+                let known = highest.entry(span.start.as_millisecond() / self.interval_ms).or_default();
+                *known = known.max(watts);
+            }
+        }
+        for (number, watts) in highest {
+            let seconds: f64 =
+                time.within(self.interval(number)).map(|span| span.length().as_secs_f64()).sum();
+            self.add_to_interval(number, watts * seconds);
+        }
+        self.time.merge(&time);
+    }
+
+    /// Totals that have only the power over `time`.
+    pub(super) fn timeline_within(&self, time: &Range<Timestamp>) -> Self {
+        let mut part = Self { interval_ms: self.interval_ms, is_shared: self.is_shared, ..Self::default() };
+        part.add_power(self.timeline().map(|(span, watts)| (span.within(time), watts)));
+        self.time.within(time.clone()).for_each(|span| part.time.insert(span));
+        part
+    }
+
+    fn interval(&self, number: i64) -> Range<Timestamp> {
+        from_unix_millis(number * self.interval_ms)..from_unix_millis((number + 1) * self.interval_ms)
     }
 
     /// Subtracts these totals from `entry`.
@@ -88,8 +145,11 @@ impl JobTotals {
             if let Some(recorded) = self.gpus.iter().find(|gpu| gpu.uuid == live.uuid) {
                 live.joules = live.joules.saturating_sub(recorded.joules);
                 live.idle_seconds = (live.idle_seconds - recorded.idle_seconds).max(0.0);
+                live.idle_joules =
+                    live.idle_joules.zip(recorded.idle_joules).map(|(live, idle)| live.saturating_sub(idle));
             }
         }
+        self.phases.deduct_from(entry);
     }
 
     /// Changes the total to `joules`, and its parts in proportion. The watts stay as they were measured.
@@ -97,7 +157,10 @@ impl JobTotals {
         let factor = joules as f64 / self.joules.max(1) as f64;
         let scale = |part: &mut u64| *part = (*part as f64 * factor).round() as u64;
         scale(&mut self.estimated_joules);
-        self.gpus.iter_mut().for_each(|gpu| scale(&mut gpu.joules));
+        self.gpus
+            .iter_mut()
+            .flat_map(|gpu| gpu.idle_joules.iter_mut().chain([&mut gpu.joules]))
+            .for_each(scale);
         let Components { cpu, memory, gpu, other } = &mut self.components;
         scale_together([cpu, memory, gpu, other].into_iter().flatten(), factor);
         self.joules = joules;
@@ -117,32 +180,29 @@ impl JobTotals {
         }
     }
 
-    fn add_figures(
-        &mut self,
-        [joules, estimated, peak]: [u64; 3],
-        components: Components,
-        gpus: &[GpuEntry],
-    ) {
+    fn add_figures(&mut self, [joules, estimated, peak]: [u64; 3], components: Components) {
         self.joules = self.joules.saturating_add(joules);
         self.estimated_joules = self.estimated_joules.saturating_add(estimated);
         self.peak_watts = self.peak_watts.max(peak);
         self.components += components;
-        for gpu in gpus {
-            match self.gpus.iter_mut().find(|known| known.uuid == gpu.uuid) {
-                Some(known) => {
-                    known.joules = known.joules.saturating_add(gpu.joules);
-                    known.idle_seconds += gpu.idle_seconds;
-                }
-                None => self.gpus.push(GpuEntry { idle_joules: None, ..gpu.clone() }),
+    }
+
+    fn add_gpu(&mut self, gpu: &GpuEntry, idle_joules: u64) {
+        match self.gpus.iter_mut().find(|known| known.uuid == gpu.uuid) {
+            Some(known) => {
+                known.joules = known.joules.saturating_add(gpu.joules);
+                known.idle_seconds += gpu.idle_seconds;
+                known.idle_joules = known.idle_joules.map(|known| known.saturating_add(idle_joules));
+                known.held = known.held.max(gpu.held);
             }
+            None => self.gpus.push(GpuEntry { idle_joules: Some(idle_joules), ..gpu.clone() }),
         }
     }
 
     /// The mean watts in each interval. Time that no entry covers is left out.
     pub fn timeline(&self) -> impl Iterator<Item = (Range<Timestamp>, f64)> {
         self.intervals.iter().flat_map(move |&(number, joules)| {
-            let [start, end] = [number, number + 1].map(|number| from_unix_millis(number * self.interval_ms));
-            let covered = move || self.time.within(start..end).filter(|span| !span.is_empty());
+            let covered = move || self.time.within(self.interval(number)).filter(|span| !span.is_empty());
             let watts = joules / covered().map(|span| span.length().as_secs_f64()).sum::<f64>();
             covered().map(move |span| (span, watts))
         })
@@ -150,7 +210,7 @@ impl JobTotals {
 }
 
 /// Multiplies each of `parts` by `factor`, and rounds them so that their sum is the scaled sum.
-pub(super) fn scale_together<'a>(parts: impl Iterator<Item = &'a mut u64>, factor: f64) {
+pub fn scale_together<'a>(parts: impl Iterator<Item = &'a mut u64>, factor: f64) {
     let (mut exact, mut rounded) = (0.0, 0);
     for part in parts {
         exact += *part as f64 * factor;

@@ -12,6 +12,7 @@ use sjoule_node::records::from_unix_millis;
 use smallvec::SmallVec;
 
 use super::JobTotals;
+use super::own_gpus::Candidate;
 use super::stay::Stay;
 use crate::pricing::{Breakdown, Usage, UsagePart};
 use crate::rates::Charge;
@@ -44,6 +45,7 @@ struct PackedStay<'a> {
     joules: u64,
     flags: [bool; 3],
     parts: SmallVec<[PackedPart; 1]>,
+    candidates: SmallVec<[(bool, u64); 4]>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -145,6 +147,7 @@ impl<'a> PackedStay<'a> {
             joules: stay.joules,
             flags: [stay.has_ended, stay.left_others, stay.is_partial],
             parts: stay.parts.iter().map(part).collect(),
+            candidates: stay.candidates.iter().map(|gpu| (gpu.has_worked, gpu.idle_joules)).collect(),
         }
     }
 
@@ -178,6 +181,11 @@ impl<'a> PackedStay<'a> {
             is_partial,
             meter: self.meter.map(Into::into),
             parts: self.parts.iter().map(part).collect(),
+            candidates: self
+                .candidates
+                .iter()
+                .map(|&(has_worked, idle_joules)| Candidate { has_worked, idle_joules })
+                .collect(),
             totals: None,
         }
     }
@@ -224,6 +232,11 @@ mod tests {
                             is_partial,
                             meter: Some(meter),
                             parts,
+                            candidates: vec![
+                                Candidate { has_worked: has_ended, idle_joules: end };
+                                job as usize
+                            ]
+                            .into(),
                             totals: None,
                         },
                     )

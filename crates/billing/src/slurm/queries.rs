@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use super::command::{self, SHORT_TIMEOUT, USUAL_TIMEOUT};
-use super::sacct::{Run, RunStep};
+use super::sacct::RunStep;
 
 /// The name and the short host name of each node that should be on. Empty if sinfo does not answer.
 pub(crate) fn powered_nodes() -> Vec<[String; 2]> {
@@ -18,9 +18,10 @@ pub(crate) fn powered_nodes() -> Vec<[String; 2]> {
     command::output(&mut sinfo, SHORT_TIMEOUT).unwrap_or_default().lines().filter_map(node).collect()
 }
 
-/// Adds the running steps of `runs`, with what they have used so far. Only their owner and root may ask.
-pub(crate) fn add_running_steps(runs: &mut [&mut Run]) -> anyhow::Result<()> {
-    let numbers = Vec::from_iter(runs.iter().filter_map(|run| run.number).map(|number| number.to_string()));
+/// The running steps of the jobs with these `numbers`, each with its job's ID and what it has used so far. Only their
+/// owner and root may ask.
+pub(crate) fn running_steps(numbers: &[u32]) -> anyhow::Result<Vec<(String, RunStep)>> {
+    let numbers = Vec::from_iter(numbers.iter().map(u32::to_string));
     let mut sstat = Command::new("sstat");
     sstat.arg(format!("--jobs={}", numbers.join(",")));
     sstat.args([
@@ -30,23 +31,12 @@ pub(crate) fn add_running_steps(runs: &mut [&mut Run]) -> anyhow::Result<()> {
         "--parsable2",
         "--format=JobID,ConsumedEnergyRaw",
     ]);
-    for line in command::output(&mut sstat, USUAL_TIMEOUT)?.lines() {
-        let Some((job, step)) = running_step(line) else { continue };
-        match runs.iter_mut().find(|run| run.id == job || run.number == job.parse().ok()) {
-            Some(run) if step.name == "extern" => run.joules = Some(step.joules),
-            Some(run) => {
-                run.steps.retain(|known| known.name != step.name);
-                run.steps.push(step);
-            }
-            None => {}
-        }
-    }
-    Ok(())
+    Ok(command::output(&mut sstat, USUAL_TIMEOUT)?.lines().filter_map(running_step).collect())
 }
 
 /// Reads a line such as `17.batch|7100`.
-fn running_step(line: &str) -> Option<(&str, RunStep)> {
+fn running_step(line: &str) -> Option<(String, RunStep)> {
     let (id, joules) = line.split_once('|')?;
     let (job, name) = id.split_once('.')?;
-    Some((job, RunStep { name: name.into(), seconds: None, joules: joules.trim().parse().ok()? }))
+    Some((job.into(), RunStep { name: name.into(), seconds: None, joules: joules.trim().parse().ok()? }))
 }

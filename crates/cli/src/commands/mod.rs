@@ -6,6 +6,7 @@ pub mod doctor;
 pub mod generate;
 pub mod gpus;
 pub mod job;
+pub mod mark;
 pub mod metrics;
 pub mod nodes;
 pub mod power_restore;

@@ -34,15 +34,18 @@ impl State {
         Ok((settings, folder?))
     }
 
+    /// `EnergyStateDir`, and in it the folder of `--node`, or else that of each slurmd.
+    pub fn all_folders(&self, settings: &Settings) -> anyhow::Result<(PathBuf, Vec<StateDir>)> {
+        let dir = self.state_dir.as_ref().unwrap_or(&settings.state_dir).clone();
+        let Some(node) = &self.node else { return Ok((dir.clone(), state_folders(&dir).collect())) };
+        let path = dir.join(node);
+        ensure!(path.is_dir(), "no slurmd called {node} has a folder in {}; check --node", dir.display());
+        Ok((dir, vec![StateDir::new(path)]))
+    }
+
     /// The folder of `--node`. Without that option it is the only folder, or the only one whose slurmd runs.
     pub fn folder(&self, settings: &Settings) -> anyhow::Result<Option<StateDir>> {
-        let dir = self.state_dir.as_ref().unwrap_or(&settings.state_dir);
-        if let Some(node) = &self.node {
-            let path = dir.join(node);
-            ensure!(path.is_dir(), "no slurmd called {node} has a folder in {}; check --node", dir.display());
-            return Ok(Some(StateDir::new(path)));
-        }
-        let mut folders: Vec<_> = state_folders(dir).collect();
+        let (_, mut folders) = self.all_folders(settings)?;
         if folders.len() > 1 {
             folders.retain(StateDir::has_sampler);
         }

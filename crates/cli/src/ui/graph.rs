@@ -58,15 +58,20 @@ pub fn over_time(
         };
         format!("{dim}{axis}{dim:#}{colour}{}{colour:#}", line.trim_end())
     });
+    let [first, middle, last] = axis_times(span, zone);
+    let room = TIME_COLUMNS - first.len() - last.len();
+    lines.chain([format!("{dim}{:12}{first}{middle:^room$}{last}{dim:#}", "")]).collect()
+}
+
+/// The start, the middle and the end of `span`, for the axis of a graph.
+pub fn axis_times(span: &Range<Timestamp>, zone: &TimeZone) -> [String; 3] {
     let form = match span.length().as_secs() {
         0..600 => "%T",
         600..86_400 => "%H:%M",
         _ => "%F %H:%M",
     };
-    let [first, middle, last] = [span.start, span.start + span.length() / 2, span.end]
-        .map(|time| zone.to_datetime(time).strftime(form).to_string());
-    let room = TIME_COLUMNS - first.len() - last.len();
-    lines.chain([format!("{dim}{:12}{first}{middle:^room$}{last}{dim:#}", "")]).collect()
+    [span.start, span.start + span.length() / 2, span.end]
+        .map(|time| zone.to_datetime(time).strftime(form).to_string())
 }
 
 /// A graph of one line, for a list. It has no full block, so that it does not touch the line above.

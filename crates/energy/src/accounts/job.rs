@@ -1,11 +1,15 @@
 //! A job's account on this node: when it ran, and what it used, by component and over time.
 
+use std::ops::Range;
 use std::time::Duration;
 
+use super::phases::Marked;
+use super::piece::{GpuPiece, PieceUsage};
 use super::shares::ShareState;
 use super::span::{JobCharge, Span};
 use crate::{
     Energy, FRESH, Fraction, GpuUsage, JobId, JobPeriod, JobUsage, Moment, POWER_WINDOW, Power, PowerSpan,
+    StepId,
 };
 
 /// A span of the timeline is about as long as the job's age divided by `SPANS_PER_AGE`, within these limits.
@@ -42,6 +46,21 @@ pub struct JobAccount {
     pub peak_in_period: Option<Power>,
     /// What the job had used if an entry of it still waited when this account was opened. It is only shown.
     pub earlier: Option<JobTotal>,
+    pub measurements: Vec<Measurement>,
+}
+
+/// What the job uses while one of its processes runs a command under `sjoule run`. It starts no phase.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Measurement {
+    pub id: StepId,
+    pub ended: Option<Moment>,
+    pub usage: PieceUsage,
+}
+
+impl Measurement {
+    fn time(&self) -> Range<Moment> {
+        self.id.began..self.ended.unwrap_or(Moment(u64::MAX))
+    }
 }
 
 /// All that a job has used on this node since `began`.
@@ -103,31 +122,84 @@ impl JobAccount {
         self.peak_in_period = self.peak_in_period.max(Some(power));
     }
 
-    pub fn book(&mut self, span: &Span, JobCharge { energy, gpus, of_cpu }: JobCharge) {
-        let usage = &mut self.usage;
+    pub fn book(&mut self, span: &Span, JobCharge { job, energy, gpus, of_cpu }: JobCharge) {
+        let is_divided = !self.usage.phases.is_empty() || !self.measurements.is_empty();
+        let (usage, estimated) = (&mut self.usage, span.estimated * energy.of(span.energy));
         usage.energy += energy;
-        usage.estimated += span.estimated * energy.of(span.energy);
-        for (total, used) in [(&mut usage.cpu, span.cpu), (&mut usage.memory, span.memory)] {
-            *total = used.map(|used| total.unwrap_or_default() + used * of_cpu).or(*total);
-        }
-        for (gpu, energy) in gpus.into_iter().map(|(place, energy)| (&span.gpus[place], energy)) {
+        usage.estimated += estimated;
+        let [cpu, memory] =
+            [(&mut usage.cpu, span.cpu), (&mut usage.memory, span.memory)].map(|(total, used)| {
+                *total = used.map(|used| total.unwrap_or_default() + used * of_cpu).or(*total);
+                used.unwrap_or_default() * of_cpu
+            });
+        let mut piece =
+            PieceUsage { time: span.duration(), energy, estimated, cpu, memory, gpus: Vec::new() };
+        let mut places = Vec::new();
+        for (in_span, energy) in gpus {
+            let gpu = &span.gpus[in_span];
             let place = usage.gpus.iter().position(|known| known.key == gpu.key).unwrap_or_else(|| {
                 let (key, name) = (gpu.key.clone(), gpu.name.clone());
                 usage.gpus.push(GpuUsage { key, name, ..GpuUsage::default() });
                 usage.gpus.len() - 1
             });
+            let (idle, idle_energy) = gpu.idleness.of(span.duration(), gpu.energy);
+            // Several jobs may divide the GPU.
+            let idle_energy = energy * idle_energy.of(gpu.energy);
             let known = &mut usage.gpus[place];
             known.energy += energy;
-            let (idle, idle_energy) = gpu.idleness.of(span.duration(), gpu.energy);
             known.idle = known.idle.saturating_add(idle);
-            // Several jobs may divide the GPU.
-            known.idle_energy += energy * idle_energy.of(gpu.energy);
+            known.idle_energy += idle_energy;
             let device = gpu.device.filter(|_| self.share.is_confined && span.pools.is_none());
             known.held = device.map(|device| self.share.confined_to.contains(&device));
+            if is_divided {
+                piece.gpus.resize(usage.gpus.len(), GpuPiece::default());
+                piece.gpus[place] = GpuPiece { energy, idle, idle_energy };
+                places.push((in_span, place));
+            }
+        }
+        match span.pieces.get(&job) {
+            Some(pieces) => piece
+                .divide(pieces, &places)
+                .into_iter()
+                .for_each(|(time, piece)| self.book_piece(time, &piece)),
+            None => self.book_piece(span.from..span.to, &piece),
         }
         if span.to > self.recorded_to {
             self.extend_timeline(span.from.max(self.recorded_to), span.to, energy.per(span.duration()));
         }
+    }
+
+    fn book_piece(&mut self, time: Range<Moment>, piece: &PieceUsage) {
+        let running = self.measurements.iter_mut().filter(|measured| measured.time().contains(&time.start));
+        running.for_each(|measured| measured.usage += piece);
+        self.usage.phases.book(time, piece);
+    }
+
+    /// Adds `energy` that was missing from its charges for `time`. `estimated` of those is no longer an estimate.
+    pub(super) fn correct(&mut self, time: &Range<Moment>, energy: Energy, estimated: Energy) {
+        self.usage.energy += energy;
+        self.usage.estimated = (self.usage.estimated - estimated).max(Energy::ZERO);
+        self.usage.phases.correct(time, energy);
+        for measured in &mut self.measurements {
+            let own = measured.time();
+            measured.usage.energy += energy.during(time, &own);
+            measured.usage.estimated -= estimated.during(time, &own);
+        }
+    }
+
+    /// Starts the phase `name` at `at`. The job may have `allowance` names, and as many marks after `settled`.
+    pub fn mark(&mut self, name: &str, at: Moment, settled: Moment, allowance: usize) -> Marked {
+        self.usage.begin_phases(self.began, settled);
+        self.recorded.begin_phases(self.began, self.recorded_to);
+        self.usage.phases.forget_marks(settled, self.recorded_to);
+        self.usage.phases.mark(name, at, settled, allowance)
+    }
+
+    /// The moments at which its phases and measurements divide its charge.
+    pub fn divisions(&self) -> impl Iterator<Item = Moment> {
+        let measured =
+            self.measurements.iter().flat_map(|measured| [Some(measured.id.began), measured.ended]);
+        self.usage.phases.marks.iter().map(|mark| mark.at).chain(measured.flatten())
     }
 
     fn extend_timeline(&mut self, from: Moment, to: Moment, power: Power) {
@@ -157,6 +229,7 @@ impl JobAccount {
         let to = Some(self.ended.unwrap_or(now).min(now)).filter(|&to| to > self.recorded_to)?;
         let from = std::mem::replace(&mut self.recorded_to, to);
         let mut usage = usage.rounded().take_new(&mut self.recorded);
+        usage.phases = usage.phases.with_marks_of(from..to);
         let ended = self.ended.is_some_and(|ended| ended <= now);
         // However short a whole job is, its peak is not below its mean.
         let has_mean = to.since(from) >= EXACT_MEAN || (ended && from <= self.running_since);

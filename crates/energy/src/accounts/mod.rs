@@ -1,6 +1,8 @@
 //! What the node, each step and each job have used in the time that is settled.
 
 pub mod job;
+pub mod phases;
+pub mod piece;
 pub mod shares;
 pub mod span;
 pub mod split;
@@ -83,14 +85,16 @@ pub struct IdlePower {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Correction {
     pub since: Moment,
+    /// The end of the time that was charged wrongly.
+    pub until: Moment,
     pub energy: Energy,
     /// How much of that time's charge is no longer an estimate.
     pub estimated: Energy,
 }
 
 impl Correction {
-    pub fn new(since: Moment, energy: Energy) -> Self {
-        Self { since, energy, estimated: Energy::ZERO }
+    pub fn new(since: Moment, until: Moment, energy: Energy) -> Self {
+        Self { since, until, energy, estimated: Energy::ZERO }
     }
 }
 
@@ -142,7 +146,8 @@ impl Accounts {
         let parts =
             if excess > Energy::ZERO { self.parts_since(job.began, true, true) } else { BTreeMap::new() };
         self.node.unallocated -= excess - parts.values().map(|&part| excess * part).sum();
-        self.charge_parts(Correction::new(job.began, Energy::ZERO - excess), &parts, Fraction::default());
+        let correction = Correction::new(job.began, job.ended.unwrap_or(job.began), Energy::ZERO - excess);
+        self.charge_parts(correction, &parts, Fraction::default());
     }
 
     /// Each job that has run since `since`, with its recent part of the node. With `fill`, they add up to one.
@@ -158,16 +163,15 @@ impl Accounts {
 
     /// `outside` is the part that a command outside Slurm pays.
     fn charge_parts(&mut self, correction: Correction, parts: &BTreeMap<JobId, Fraction>, outside: Fraction) {
-        let Correction { since, energy: change, estimated: estimate } = correction;
+        let Correction { since, until, energy: change, estimated: estimate } = correction;
         for step in self.steps.values_mut().filter(|step| step.since <= since + FRESH) {
             step.energy +=
                 change * step.job.map_or(outside, |id| parts.get(&id).copied().unwrap_or_default());
         }
         for (id, &part) in parts {
-            self.jobs.entry(*id).and_modify(|job| {
-                job.usage.energy += change * part;
-                job.usage.estimated = (job.usage.estimated - estimate * part).max(Energy::ZERO);
-            });
+            self.jobs
+                .entry(*id)
+                .and_modify(|job| job.correct(&(since..until), change * part, estimate * part));
         }
     }
 }

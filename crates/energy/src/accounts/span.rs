@@ -1,5 +1,6 @@
 //! A time in which the same jobs ran, and what the node used in it.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
@@ -43,6 +44,8 @@ pub struct Span {
     pub gpus: Vec<GpuSpan>,
     /// Only with shares. Otherwise each job is charged the whole node.
     pub pools: Option<Pools>,
+    /// For each job that has marks within it: the same time, divided at those.
+    pub pieces: BTreeMap<JobId, Vec<Span>>,
 }
 
 #[derive(Debug)]
@@ -56,6 +59,7 @@ pub struct GpuSpan {
 
 /// What one job is charged for a span.
 pub struct JobCharge {
+    pub job: JobId,
     pub energy: Energy,
     /// The part of `energy` that is for each of its GPUs, by the GPU's place in the span's list.
     pub gpus: Vec<(usize, Energy)>,
@@ -96,13 +100,13 @@ impl Span {
         let energy = self.energy_of(job);
         let Some(pools) = &self.pools else {
             let gpus = self.gpus.iter().map(|gpu| gpu.energy).enumerate().collect();
-            return JobCharge { energy, gpus, of_cpu: Fraction::ONE };
+            return JobCharge { job: job.job, energy, gpus, of_cpu: Fraction::ONE };
         };
         let gpus: Vec<_> = pools.gpu_shares(&job.split_by.activity.gpus).collect();
         // CPU and memory energy are split in the same proportion as all energy other than that of the held GPUs.
         let own_gpus = gpus.iter().map(|&(_, energy)| energy).sum();
         let held_gpus = pools.held_gpus().map(|place| self.gpus[place].energy).sum();
-        JobCharge { energy, gpus, of_cpu: (energy - own_gpus).of(self.energy - held_gpus) }
+        JobCharge { job: job.job, energy, gpus, of_cpu: (energy - own_gpus).of(self.energy - held_gpus) }
     }
 
     pub fn unallocated(&self) -> Energy {

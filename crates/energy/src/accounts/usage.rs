@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use super::phases::Phases;
+use super::piece::PieceUsage;
 use crate::{Attribution, Energy, Fraction, JobId, Moment, Power, Status};
 
 /// A job's energy on this node.
@@ -18,6 +20,7 @@ pub struct JobUsage {
     pub peak: Option<Power>,
     /// The job's mean power since the last period closed, in spans of at most a minute.
     pub timeline: Vec<PowerSpan>,
+    pub phases: Phases,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -96,6 +99,7 @@ impl JobPeriod {
             whole => energy(&before).of(whole),
         };
         let mut first = self.usage.clone();
+        first.phases = self.usage.phases.part(self.from..at, self.from..self.to);
         first.energies().for_each(|energy| *energy = *energy * part);
         for gpu in &mut first.gpus {
             (gpu.idle, gpu.idle_energy) =
@@ -103,14 +107,28 @@ impl JobPeriod {
         }
         let first = first.rounded().fitted();
         self.usage = JobUsage { timeline: after, ..self.usage.clone().take_new(&mut first.clone()).fitted() };
+        self.usage.phases = std::mem::take(&mut self.usage.phases).with_marks_of(at..self.to);
         let from = std::mem::replace(&mut self.from, at);
         Self { id: self.id, from, to: at, ended: false, usage: JobUsage { timeline: before, ..first } }
     }
 }
 
 impl JobUsage {
-    /// With the figures of `earlier` added, but not its timeline.
-    pub fn plus(mut self, earlier: Self) -> Self {
+    /// If it has no phases yet, all of it becomes the time before the first mark, `from` one moment `to` another.
+    pub(super) fn begin_phases(&mut self, from: Moment, to: Moment) {
+        if self.phases.is_empty() {
+            self.phases = Phases::new(from, PieceUsage::of(self, to.since(from)));
+        }
+    }
+
+    /// With the figures of `earlier` added, but not its timeline or its marks.
+    pub fn plus(mut self, mut earlier: Self) -> Self {
+        if !(self.phases.is_empty() && earlier.phases.is_empty()) {
+            [&mut self, &mut earlier]
+                .into_iter()
+                .for_each(|usage| usage.begin_phases(Moment::BOOT, Moment::BOOT));
+            self.phases.add(&earlier.phases);
+        }
         self.energy += earlier.energy;
         self.estimated += earlier.estimated;
         for (own, earlier) in [(&mut self.cpu, earlier.cpu), (&mut self.memory, earlier.memory)] {
@@ -134,6 +152,7 @@ impl JobUsage {
         self.energies().for_each(|energy| *energy = energy.rounded());
         self.timeline.iter_mut().for_each(|span| span.power = span.power.rounded());
         self.gpus.iter_mut().for_each(|gpu| gpu.idle_energy = gpu.idle_energy.rounded());
+        self.phases.list.iter_mut().for_each(|phase| phase.usage.round());
         self.peak = self.peak.map(Power::rounded);
         self
     }
@@ -157,6 +176,7 @@ impl JobUsage {
         self.estimated = take_new(self.estimated, &mut taken.estimated);
         self.cpu = self.cpu.map(|cpu| take_new(cpu, taken.cpu.get_or_insert_default()));
         self.memory = self.memory.map(|memory| take_new(memory, taken.memory.get_or_insert_default()));
+        self.phases.take_new(&mut taken.phases);
         taken.gpus.resize_with(self.gpus.len(), GpuUsage::default);
         for (gpu, taken) in self.gpus.iter_mut().zip(&mut taken.gpus) {
             gpu.energy = take_new(gpu.energy, &mut taken.energy);

@@ -89,10 +89,10 @@ impl Revision {
             if !is_shown && change.as_f64().abs() < NEGLIGIBLE * charged.as_f64() {
                 return Energy::ZERO;
             }
-            corrections.push(Correction::new(from, change));
+            corrections.push(Correction::new(from, to, change));
             change
         });
-        corrections.push(Correction::new(self.compared - AVERAGING_TIME, untimed));
+        corrections.push(Correction::new(self.compared - AVERAGING_TIME, self.compared, untimed));
         corrections.retain(|correction| correction.energy != Energy::ZERO);
         corrections
     }

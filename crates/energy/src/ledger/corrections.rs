@@ -109,6 +109,7 @@ impl Ledger {
                 let since = if is_tick { Moment::BOOT } else { since };
                 corrections.extend((!has_restarted).then_some(Correction {
                     since,
+                    until: settled,
                     energy: total - booked,
                     estimated,
                 }));
@@ -118,8 +119,9 @@ impl Ledger {
         });
         // If a failed counter returns, its figure includes these corrections of the meters that stand in for it.
         self.book_instead(added, |role, booked| role == Role::Replaced && !booked.without_gpus);
-        for correction in
-            corrections.into_iter().filter(|found| *found != Correction::new(found.since, Energy::ZERO))
+        for correction in corrections
+            .into_iter()
+            .filter(|found| *found != Correction::new(found.since, found.until, Energy::ZERO))
         {
             let parts = self.accounts.parts_since(
                 correction.since,

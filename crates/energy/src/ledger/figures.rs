@@ -1,13 +1,15 @@
 //! Reads the node's figures out of the ledger.
 
+use std::collections::BTreeMap;
+
 use super::Ledger;
 use crate::accounts::Accounts;
-use crate::accounts::job::JobTotal;
+use crate::accounts::job::{JobAccount, JobTotal};
 use crate::meters::MeterState;
 use crate::meters::channel::Channel;
 use crate::{
-    Component, Energy, Fit, Gain, JobSummary, MeterSummary, ModelSummary, Moment, POWER_WINDOW, Part, Power,
-    RECENT, StepSummary, Summary, node,
+    Component, Energy, Fit, Gain, JobId, JobSummary, MeterSummary, ModelSummary, Moment, POWER_WINDOW, Part,
+    Power, RECENT, StepSummary, Summary, node,
 };
 
 impl Ledger {
@@ -16,6 +18,22 @@ impl Ledger {
         let mut accounts = self.accounts.clone();
         self.spans_to_book(until).iter().for_each(|span| accounts.book(span));
         accounts
+    }
+
+    /// The same for some of the jobs.
+    pub(super) fn projected_jobs(
+        &self,
+        ids: impl Iterator<Item = JobId>,
+        until: Moment,
+    ) -> BTreeMap<JobId, JobAccount> {
+        let mut jobs =
+            BTreeMap::from_iter(ids.filter_map(|id| Some((id, self.accounts.jobs.get(&id)?.clone()))));
+        for span in self.spans_to_book(until) {
+            for running in span.running() {
+                jobs.entry(running.job).and_modify(|job| job.book(&span, span.job_charge(running)));
+            }
+        }
+        jobs
     }
 
     /// The time up to which all meters that give the latest energy have been read.
@@ -130,11 +148,8 @@ impl Ledger {
             energy: step.energy.max(Energy::ZERO),
             power: power_of(step.job),
         });
-        let jobs = accounts.jobs.into_iter().filter(|(_, job)| job.ended.is_none()).map(|(id, job)| {
-            let JobTotal { began, usage } = job.into_total();
-            let usage = usage.fitted();
-            JobSummary { id, energy: usage.energy, power: power_of(Some(id)), began, usage }
-        });
+        let running = accounts.jobs.into_iter().filter(|(_, job)| job.ended.is_none());
+        let jobs = running.map(|(id, job)| job.summary(id, power_of(Some(id))));
         let (basis, learned) = (&self.node.basis, &self.node.learned);
         Summary {
             at: now,
@@ -171,6 +186,14 @@ impl Ledger {
             response: response.copied().unwrap_or_default(),
             rapl_reads_high: node.learned.rapl_reads_high,
         })
+    }
+}
+
+impl JobAccount {
+    pub(super) fn summary(self, id: JobId, power: Option<Power>) -> JobSummary {
+        let JobTotal { began, usage } = self.into_total();
+        let (has_marks, usage) = (!usage.phases.is_empty(), usage.fitted());
+        JobSummary { id, energy: usage.energy, power, began, has_marks, usage }
     }
 }
 

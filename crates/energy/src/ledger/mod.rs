@@ -3,6 +3,7 @@
 mod corrections;
 mod figures;
 mod learning;
+pub mod marks;
 pub mod periods;
 pub mod settling;
 mod spans;

@@ -4,7 +4,6 @@
 //! of the jobs. So ends that follow each other closely share a period. An ended job's entry is made at once, and waits
 //! apart from the accounts, so the wait changes no figure.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Ledger;
@@ -79,14 +78,8 @@ impl Ledger {
     fn take_chosen_ends(&mut self, is_chosen: impl Fn(JobId, Moment) -> bool) {
         let jobs = self.recorded.iter().flat_map(|_| &self.accounts.jobs);
         let chosen = jobs.filter(|&(&id, job)| job.unrecorded_end().is_some_and(|end| is_chosen(id, end)));
-        let mut projected = BTreeMap::from_iter(chosen.map(|(&id, job)| (id, job.clone())));
-        let Some(until) = projected.values().filter_map(|job| job.ended).max() else { return };
-        for span in self.spans_to_book(until) {
-            for running in span.running() {
-                projected.entry(running.job).and_modify(|job| job.book(&span, span.job_charge(running)));
-            }
-        }
-        for (id, mut projected) in projected {
+        let Some(until) = chosen.clone().filter_map(|(_, job)| job.ended).max() else { return };
+        for (id, mut projected) in self.projected_jobs(chosen.map(|(&id, _)| id), until) {
             let Some(job) = self.accounts.jobs.get_mut(&id) else { continue };
             let Some(entry) = job.take_entry(id, projected.usage.clone(), until) else { continue };
             projected.usage =

@@ -1,5 +1,6 @@
 //! Works out the node's energy in the time that is still open, and who ran in it.
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use super::Ledger;
@@ -9,7 +10,7 @@ use crate::accounts::span::{GpuSpan, JobTime, Segment, Span};
 use crate::accounts::split::{Amounts, Split};
 use crate::meters::MeterState;
 use crate::meters::channel::Channel;
-use crate::{Coverage, Moment, Part, Status};
+use crate::{Coverage, JobId, Moment, Part, Status};
 
 /// `from..to` in parts that end at each of the sorted `edges` within it.
 fn divided(from: Moment, to: Moment, edges: &[Moment]) -> impl Iterator<Item = (Moment, Moment)> {
@@ -98,7 +99,20 @@ impl Ledger {
                 divided(segment.from, segment.to, &starts).map(|(from, to)| self.span(&segment, from, to)),
             );
         }
+        for (&id, job) in &self.accounts.jobs {
+            self.divide_for_job(id, &self.open_edges(job.divisions()), &mut spans);
+        }
         spans
+    }
+
+    /// Gives each of `spans` its pieces for a job whose marks are at the sorted `edges`.
+    fn divide_for_job(&self, id: JobId, edges: &[Moment], spans: &mut [Span]) {
+        for span in spans.iter_mut().take_while(|span| edges.last() > Some(&span.from)) {
+            if divided(span.from, span.to, edges).nth(1).is_some() {
+                let times = divided(span.from, span.to, edges);
+                span.pieces.insert(id, times.map(|(from, to)| self.span(&span.segment, from, to)).collect());
+            }
+        }
     }
 
     fn span(&self, segment: &Rc<Segment>, from: Moment, to: Moment) -> Span {
@@ -135,6 +149,7 @@ impl Ledger {
             memory: self.channels_of(&Part::Memory).map(increase).reduce(|sum, energy| sum + energy),
             gpus,
             pools,
+            pieces: BTreeMap::new(),
         }
     }
 

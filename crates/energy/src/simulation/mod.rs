@@ -13,6 +13,8 @@ mod late_meters;
 #[cfg(test)]
 mod long_run;
 #[cfg(test)]
+mod phases;
+#[cfg(test)]
 mod restless;
 #[cfg(test)]
 mod unread_gpus;

@@ -18,15 +18,15 @@ use crate::{logging, sysfs};
 pub fn held_gpus(root: &Path) -> Option<Vec<GpuDevice>> {
     let may_open = |path: &Path| access(path, AccessFlags::R_OK | AccessFlags::W_OK).is_ok();
     // The constraint is looked for first. One that came after the files were tried would give the job every GPU.
-    let gpus = held(root, is_constrained(root, has_device_filter), may_open);
+    let gpus = held(root, is_constrained(root, has_device_filter), may_open)?;
     logging::write(
         log::Level::Debug,
         format_args!(
             "ConstrainDevices gives the job the GPUs {:?}",
-            Vec::from_iter(gpus.iter().flatten().map(|gpu| gpu.0))
+            Vec::from_iter(gpus.iter().map(|gpu| gpu.0))
         ),
     );
-    gpus
+    Some(gpus)
 }
 
 fn held(root: &Path, is_constrained: bool, may_open: impl Fn(&Path) -> bool) -> Option<Vec<GpuDevice>> {

@@ -3,6 +3,7 @@
 //! Everything starts from the process id of a slurmstepd, which runs as root. Nothing that a job
 //! controls, such as its environment or its CPU affinity, is read.
 
+pub mod caller;
 pub mod cgroup;
 pub mod devices;
 pub mod tree;

@@ -49,9 +49,15 @@ pub fn has_run_since(root: &Path, pid: u32, moment: Moment) -> bool {
     Process::load(root, pid).is_some_and(|process| started(process) <= moment.since(Moment::BOOT).as_micros())
 }
 
+/// The process, its parent, and so on. One that is younger than its child has only taken over the parent's id.
 pub fn ancestors(root: &Path, pid: u32) -> impl Iterator<Item = u32> {
-    std::iter::successors(Some(pid), |&pid| Process::load(root, pid).map(|process| process.parent))
-        .take(DEEPEST)
+    let (mut next, mut latest) = (pid, u64::MAX);
+    let line = std::iter::from_fn(move || {
+        let process = Process::load(root, next).filter(|process| process.started <= latest)?;
+        latest = process.started;
+        Some(std::mem::replace(&mut next, process.parent))
+    });
+    line.take(DEEPEST)
 }
 
 #[derive(Default)]

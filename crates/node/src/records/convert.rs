@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
+use sjoule_energy::accounts::phases::Phase;
 use sjoule_energy::{Attribution, Energy, JobPeriod, Moment, Period, PowerSpan, Status};
 
 use super::line::FORMAT;
-use super::{Components, Covers, GpuEntry, JobEntry, Line, MeterStatus, from_unix_millis};
+use super::{Components, Covers, GpuEntry, JobEntry, Line, MeterStatus, PhaseEntry, from_unix_millis};
 
 /// The seconds between the points of a timeline. An entry takes the first that gives few enough points.
 const INTERVALS: [u32; 5] = [1, 2, 5, 10, 60];
@@ -69,7 +70,7 @@ impl JobEntry {
             name: gpu.name.clone(),
             uuid: gpu.key.clone(),
             joules: part(gpu.energy),
-            idle_seconds: gpu.idle.as_millis() as f64 / 1000.0,
+            idle_seconds: seconds(gpu.idle),
             idle_joules: Some(gpu.idle_energy.whole()),
             held: gpu.held,
         }));
@@ -88,8 +89,49 @@ impl JobEntry {
             peak_watts: usage.peak.unwrap_or(usage.energy.per(job.to.since(job.from))).whole(),
             interval,
             watts,
+            phases: phases(job),
         }
     }
+}
+
+/// To the millisecond.
+fn seconds(time: Duration) -> f64 {
+    time.as_millis() as f64 / 1000.0
+}
+
+/// The phases that ran or were corrected in an entry.
+fn phases(JobPeriod { from, to, usage, .. }: &JobPeriod) -> Vec<PhaseEntry> {
+    let mut phases = Vec::from_iter(usage.phases.list.iter().map(|Phase { name, usage: own }| {
+        let gpus = || (0..usage.gpus.len()).map(|place| own.gpus.get(place).copied().unwrap_or_default());
+        PhaseEntry {
+            name: name.clone(),
+            seconds: seconds(own.time),
+            joules: own.energy.as_f64().round() as i64,
+            cpu: usage.cpu.map(|_| own.cpu.whole()),
+            memory: usage.memory.map(|_| own.memory.whole()),
+            gpu: gpus().map(|gpu| gpu.energy.whole()).reduce(u64::saturating_add),
+            idle_seconds: gpus().map(|gpu| seconds(gpu.idle)).collect(),
+            idle_joules: gpus().map(|gpu| gpu.idle_energy.whole()).collect(),
+            starts: Vec::new(),
+        }
+    }));
+    let mut last = 0;
+    for (time, place) in usage.phases.within(*from..*to) {
+        phases[place].starts.push(seconds(time.start.since(*from)));
+        last = place;
+    }
+    // Rounding, and corrections whose time is not known, leave a rest. It goes by the phases' joules.
+    let sum =
+        |joules: fn(&PhaseEntry) -> i64| phases.iter().map(|phase| i128::from(joules(phase))).sum::<i128>();
+    let (mut rest, mut weights) =
+        (i128::from(usage.energy.whole()) - sum(|phase| phase.joules), sum(|phase| phase.joules.max(0)));
+    for (place, phase) in phases.iter_mut().enumerate() {
+        let weight = i128::from(phase.joules.max(0));
+        let part = (rest * weight).checked_div(weights).unwrap_or(if place == last { rest } else { 0 });
+        (rest, weights, phase.joules) = (rest - part, weights - weight, phase.joules + part as i64);
+    }
+    phases.retain(|phase| phase.seconds > 0.0 || phase.joules != 0 || !phase.starts.is_empty());
+    phases
 }
 
 /// The mean power of `spans` at even intervals from `from` to `to`, and the seconds of an interval.
@@ -113,6 +155,8 @@ fn timeline(from: Moment, to: Moment, spans: &[PowerSpan]) -> (u32, Vec<u32>) {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use sjoule_energy::accounts::phases::{Mark, Phases};
+    use sjoule_energy::accounts::piece::PieceUsage;
     use sjoule_energy::testing::{at, seeded, watts};
     use sjoule_energy::{GpuUsage, JobUsage};
 
@@ -130,6 +174,19 @@ mod tests {
             let entry = JobEntry::of(&JobPeriod { usage, ..JobPeriod::default() }, BootTime(0));
             let parts: u64 = entry.components.named().iter().filter_map(|(_, joules)| *joules).sum();
             prop_assert_eq!((parts, entry.joules), (energy.whole(), energy.whole()));
+        }
+
+        #[test]
+        fn the_phases_add_up_to_the_jobs_joules(
+            joules in 0..3000_u64, parts in prop::collection::vec(prop_oneof![Just(0), -500..900_i64], 1..6),
+        ) {
+            let phase = |&joules: &i64| {
+                Phase { name: "a".into(), usage: PieceUsage { energy: Energy(joules * 1_000_000), ..Default::default() } }
+            };
+            let phases = Phases { list: parts.iter().map(phase).collect(), marks: vec![Mark::default()] };
+            let usage = JobUsage { energy: Energy::from_whole(joules), phases, ..JobUsage::default() };
+            let entry = JobEntry::of(&JobPeriod { from: at(0.0), to: at(1.0), usage, ..JobPeriod::default() }, BootTime(0));
+            prop_assert_eq!(entry.phases.iter().map(|phase| phase.joules).sum::<i64>(), joules as i64);
         }
 
         #[test]

@@ -47,6 +47,10 @@ impl Line {
         self.start..self.end
     }
 
+    pub fn has_shares(&self) -> bool {
+        self.attribution == "share"
+    }
+
     /// Whether the node's energy was measured or estimated. Otherwise it is unknown.
     pub fn is_metered(&self) -> bool {
         self.meter.is_some() || self.joules > 0
@@ -99,6 +103,32 @@ pub struct JobEntry {
     pub interval: u32,
     /// The mean power from `start` on.
     pub watts: Vec<u32>,
+    /// Empty until the job's first mark on this node. Their joules add up to the entry's.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub phases: Vec<PhaseEntry>,
+}
+
+/// What a job used in one phase during an entry.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct PhaseEntry {
+    pub name: String,
+    pub seconds: f64,
+    /// Negative if a late meter has taken back a part of what an earlier entry had for it.
+    pub joules: i64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cpu: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gpu: Option<u64>,
+    /// These have a figure for each of the entry's GPUs.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub idle_seconds: Vec<f64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub idle_joules: Vec<u64>,
+    /// Each time that it began, in seconds after the entry's start.
+    #[serde(default)]
+    pub starts: Vec<f64>,
 }
 
 impl JobEntry {
@@ -149,4 +179,10 @@ pub struct GpuEntry {
     /// Without shares: whether Slurm gave it to the job, if the node knows that.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub held: Option<bool>,
+}
+
+impl GpuEntry {
+    pub fn may_be_held(&self) -> bool {
+        self.held != Some(false)
+    }
 }

@@ -9,6 +9,6 @@ mod time;
 mod write;
 
 pub use convert::BootTime;
-pub use line::{Components, Covers, FORMAT, GpuEntry, JobEntry, Line, MeterStatus};
+pub use line::{Components, Covers, FORMAT, GpuEntry, JobEntry, Line, MeterStatus, PhaseEntry};
 pub use time::{LATEST, day_of, from_unix_millis, unix_seconds};
 pub use write::Recorder;

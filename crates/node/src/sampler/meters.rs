@@ -34,6 +34,8 @@ pub struct Meters {
     activity: Activity,
     /// The latest moment for which someone has asked for a fresh reading.
     edge: Option<Moment>,
+    /// The latest of the jobs' marks, until the counters have been read for it.
+    mark: Option<Moment>,
     gpu_access: GpuAccess,
     /// When to remove from the ledger the meters that this sampler has not found.
     forget_at: Option<Moment>,
@@ -77,6 +79,7 @@ impl Meters {
             is_always_busy,
             activity: Activity::new(now),
             edge: None,
+            mark: None,
             gpu_access: GpuAccess::Checking(now),
             forget_at: Some(now + RECENT),
             gpu_pids: BTreeMap::new(),
@@ -87,13 +90,27 @@ impl Meters {
         self.edge = self.edge.max(Some(at));
     }
 
-    /// Books the answers that have come, and the requests that have timed out. Returns the time of the latest.
+    pub fn want_reading_for_mark(&mut self, at: Moment) {
+        self.mark = self.mark.max(Some(at));
+    }
+
+    /// The mark that was wanted, once no reading for it is worth waiting for. Call this after [`Self::dispatch`].
+    pub fn take_read_mark(&mut self, shared: &Shared, now: Moment) -> Option<Moment> {
+        let (mark, ledger) = (self.mark?, shared.ledger.lock());
+        let is_awaited = |slot: &Slot| slot.schedule.busy_since().is_some() && slot.serves_marks(&ledger);
+        self.mark.take_if(|_| now >= mark + OVERDUE || !self.slots.iter().any(is_awaited))
+    }
+
+    /// Books the answers that have come, and the requests that have timed out. Returns the time of the latest that was
+    /// not only for a mark.
     pub fn collect(&mut self, shared: &Shared) -> Option<Moment> {
         let answers = self.workers.collect();
         let (now, timeout) = (os::now(), self.hardware.settings.timeout);
         // A reading is dated to when it was asked for, and a failure to now.
-        let mut latest =
-            answers.iter().map(|answer| if answer.result.is_ok() { answer.asked } else { now }).max();
+        let is_for_mark =
+            |name| self.slots.iter().any(|slot| slot.name == name && slot.schedule.is_for_mark());
+        let regular = answers.iter().filter(|answer| !is_for_mark(answer.task.name.clone()));
+        let mut latest = regular.map(|answer| if answer.result.is_ok() { answer.asked } else { now }).max();
         answers.into_iter().for_each(|answer| self.take(answer, shared, now));
         for slot in
             self.slots.iter_mut().filter(|slot| slot.schedule.expires().is_some_and(|expires| expires <= now))
@@ -169,18 +186,23 @@ impl Meters {
         {
             let health = ledger.health(&slot.name);
             match slot.schedule.due(health, self.demand(slot, &ledger, now)) {
-                (due, leeway) if due <= now + leeway => due_now.push((index, health.status())),
+                (due, leeway) if due <= now + leeway => due_now.push((index, health.status(), false)),
+                _ if self.mark.is_some_and(|at| slot.schedule.needs_reading_for_mark(at, now))
+                    && slot.serves_marks(&ledger) =>
+                {
+                    due_now.push((index, health.status(), true))
+                }
                 (due, _) => next = next.into_iter().chain([due]).min(),
             }
         }
         drop(ledger);
         // Closing a device may take time, so it is not done under the ledger's lock.
         drop(unneeded);
-        for (index, status) in due_now {
-            self.start_read(index, status, now);
+        for (index, status, is_for_mark) in due_now {
+            self.start_read(index, status, is_for_mark, now);
         }
         let expiries = self.slots.iter().filter_map(|slot| slot.schedule.expires());
-        let is_urgent = self.edge.is_some_and(|edge| now < edge + OVERDUE);
+        let is_urgent = self.edge.max(self.mark).is_some_and(|edge| now < edge + OVERDUE);
         expiries.chain(next).chain(self.workers.dispatch(now, is_urgent)).min()
     }
 
@@ -201,7 +223,7 @@ impl Meters {
         }
     }
 
-    fn start_read(&mut self, index: usize, status: Status, now: Moment) {
+    fn start_read(&mut self, index: usize, status: Status, is_for_mark: bool, now: Moment) {
         let slot = &mut self.slots[index];
         // A node's meter that does not work is probed anew: it may have changed, or its device may be gone.
         let keep =
@@ -217,7 +239,8 @@ impl Meters {
             matches!(slot.kind, Kind::Gpu | Kind::Family(GpuFamily { is_quick_to_find: false, .. }));
         let is_quick = slot.schedule.is_quicker_than(QUICK) && (slot.schedule.was_asked() || !may_be_slow);
         let hardware = self.hardware.clone();
-        slot.schedule.ask(now, hardware.settings.timeout + GRACE);
+        let ask = if is_for_mark { Schedule::ask_for_mark } else { Schedule::ask };
+        ask(&mut slot.schedule, now, hardware.settings.timeout + GRACE);
         self.workers.add(is_quick, move || task.run(&hardware));
     }
 
@@ -350,6 +373,14 @@ impl Slot {
         };
         let schedule = Schedule::new(link, hardware.settings.bmc_period, is_exact);
         Self { name: name.into(), kind, needed: true, schedule, meter: None, has_found: false }
+    }
+
+    /// Only a counter is read for a mark. If users chose when watts are sampled, they could choose their own total.
+    fn serves_marks(&self, ledger: &Ledger) -> bool {
+        let is_sound_counter = |meter: &MeterState| meter.is_counter() && meter.health.fault.is_none();
+        self.schedule.is_quick()
+            && ledger.needs_at_edges(&self.name)
+            && ledger.meter(&self.name).is_some_and(is_sound_counter)
     }
 
     /// Whether this GPU has been read since the idle check began at `since`, and its power is known.

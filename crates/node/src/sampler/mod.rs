@@ -3,7 +3,8 @@
 //! ```text
 //! launcher ─starts─▶ poller ◀─readings, surveys─▶ workers
 //!                     │  ▲
-//!                     │  └─requests and replies─▶ each step
+//!                     │  ├─requests and replies─▶ each step
+//!                     │  └─public ◀─marks─ users' processes
 //!                     ▼
 //!                  publisher ─▶ the state folder, the records
 //! ```
@@ -19,7 +20,7 @@ mod launcher;
 mod meters;
 mod period_timer;
 mod poller;
-mod public_socket;
+mod public;
 mod publisher;
 mod read_task;
 mod schedule;
@@ -37,7 +38,7 @@ use std::time::Duration;
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use parking_lot::{Condvar, Mutex};
-use sjoule_energy::Ledger;
+use sjoule_energy::{Ledger, Moment};
 
 pub use self::event_log::EventLog;
 pub use self::schedule::{BACKGROUND, OVERDUE};
@@ -69,6 +70,9 @@ struct Shared {
     /// Wakes the poller.
     waker: EventFd,
     inbox: Mutex<Vec<Message>>,
+    /// The latest mark for which the meters have been read, and what tells the thread of the public sockets so.
+    read_for_marks: Mutex<Moment>,
+    public_waker: EventFd,
     /// Whether each meter that could give the node's total has been tried once.
     probed: AtomicBool,
     stopping: Mutex<bool>,
@@ -82,6 +86,8 @@ enum Message {
     /// The sockets on which steps connect, in place of any earlier ones.
     Listeners(Vec<OwnedFd>),
     ReadingWanted,
+    /// A job wants the counters read for this moment, and no cut.
+    Mark(Moment),
 }
 
 impl Shared {
@@ -91,6 +97,8 @@ impl Shared {
             trace: TraceQueue::default(),
             waker: new_waker()?,
             inbox: Mutex::default(),
+            read_for_marks: Mutex::default(),
+            public_waker: new_waker()?,
             probed: AtomicBool::new(false),
             stopping: Mutex::new(false),
             stop: Condvar::new(),
@@ -100,6 +108,10 @@ impl Shared {
     fn wake(&self) {
         // It fails only after 2⁶⁴ writes that nobody has read.
         let _ = self.waker.write(1);
+    }
+
+    fn wake_public(&self) {
+        let _ = self.public_waker.write(1);
     }
 
     fn send(&self, message: Message) {

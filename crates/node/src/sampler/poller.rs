@@ -95,6 +95,10 @@ impl Poller {
         let next_read = self.meters.dispatch(&self.shared, now);
         // Most answers need no cut, and do not wait for it.
         self.answer(now);
+        if let Some(at) = self.meters.take_read_mark(&self.shared, now) {
+            *self.shared.read_for_marks.lock() = at;
+            self.shared.wake_public();
+        }
         let (was_cut, next_cut) = self.cuts.advance(&self.shared, &self.meters, &mut self.event_log);
         self.answer(os::now());
         let closing = self.periods.as_mut().and_then(|timer| timer.finish(|at| self.cuts.has_cut(at)));
@@ -141,6 +145,10 @@ impl Poller {
                         Message::Connection(socket) => _ = self.connections.add(socket, &self.epoll),
                         Message::Listeners(sockets) => self.connections.listen_on(sockets, &self.epoll)?,
                         Message::ReadingWanted => self.want_reading(now),
+                        Message::Mark(at) => {
+                            self.meters.want_reading_for_mark(at);
+                            self.changed.get_or_insert(now);
+                        }
                     }
                 }
             }

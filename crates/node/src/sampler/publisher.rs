@@ -17,7 +17,7 @@ use nix::sys::eventfd::EventFd;
 use parking_lot::Mutex;
 use sjoule_energy::{Moment, StepId};
 
-use super::public_socket::PublicSocket;
+use super::public::PublicServer;
 use super::state_files::{OpenError, Sockets, StateFiles};
 use super::{Message, Shared};
 use crate::config::Settings;
@@ -51,7 +51,7 @@ struct PublisherThread {
     shared: Arc<Shared>,
     dir: StateDir,
     recorder: Option<Recorder>,
-    public: Option<PublicSocket>,
+    public: Option<PublicServer>,
     /// `None` while the folder cannot be used.
     files: Option<StateFiles>,
     /// Whether the trouble with the folder has been logged.
@@ -174,10 +174,10 @@ impl PublisherThread {
 
     fn take_over(&mut self, opened: Result<(StateFiles, Sockets), OpenError>) {
         match opened {
-            Ok((files, Sockets { for_steps, refresh })) => {
+            Ok((files, Sockets { for_steps, public })) => {
                 self.shared.send(Message::Listeners(for_steps));
-                self.public = PublicSocket::serve(refresh, self.shared.clone()).ok();
                 self.find_steps(&files);
+                self.public = PublicServer::start(public, self.shared.clone()).ok();
                 self.files = Some(files);
             }
             Err(error) => {

@@ -67,6 +67,8 @@ pub struct Schedule {
     fixed_period: Option<Duration>,
     asked: Option<Moment>,
     answered: Moment,
+    /// If the last request was for a mark: the time of the last that was not. So marks move no periodic reading.
+    before_marks: Option<Moment>,
     /// While a request is running: when it next counts as a failure.
     expires: Option<Moment>,
     /// Whether the running request has been given up.
@@ -90,6 +92,7 @@ impl Schedule {
             fixed_period: bmc_period.filter(|_| link != Link::Kernel),
             asked: None,
             answered: Moment::BOOT,
+            before_marks: None,
             expires: None,
             abandoned: false,
             latency: Duration::ZERO,
@@ -123,6 +126,31 @@ impl Schedule {
     pub fn ask(&mut self, now: Moment, timeout: Duration) {
         (self.asked, self.expires, self.read_again) = (Some(now), Some(now + timeout), false);
         self.allowed = self.allowed.map(|allowed| allowed.max(now - (BURST - 1) * PACE) + PACE);
+        self.before_marks = None;
+    }
+
+    pub fn ask_for_mark(&mut self, now: Moment, timeout: Duration) {
+        let before_marks = self.before_marks.or(self.asked);
+        self.ask(now, timeout);
+        self.before_marks = before_marks;
+    }
+
+    pub fn is_for_mark(&self) -> bool {
+        self.before_marks.is_some()
+    }
+
+    /// Whether to read the meter now for a job's `mark`. A mark waits for no turn, and takes none that a step may need.
+    pub fn needs_reading_for_mark(&self, mark: Moment, now: Moment) -> bool {
+        let Some(asked) = self.asked else { return false };
+        match self.allowed {
+            Some(allowed) => asked + EXACT < mark && allowed + PACE <= now,
+            None => asked + FRESH < mark && self.requests == 1,
+        }
+    }
+
+    /// Whether it answers within the time that a step's end may wait.
+    pub fn is_quick(&self) -> bool {
+        self.link != Link::Network && self.latency <= SLOW
     }
 
     pub fn expires(&self) -> Option<Moment> {
@@ -170,7 +198,7 @@ impl Schedule {
             }
             // The time that the failed request took counts toward the pause, up to half of it.
             Some(pause) => ((asked + pause).max(self.answered + pause / 2), pause),
-            None => (asked + self.period(demand), self.period(demand)),
+            None => (self.before_marks.unwrap_or(asked) + self.period(demand), self.period(demand)),
         };
         (due.max(soonest), (period / 20).min(due.since(soonest)))
     }
@@ -196,9 +224,8 @@ impl Schedule {
         let is_coming = self
             .busy_since()
             .map_or_else(|| self.due(health, demand).0 < at + SLOW, |asked| now.since(asked) < OVERDUE);
-        let is_quick = self.link != Link::Network && self.latency <= SLOW;
         health.status() == Status::Present
-            && is_quick
+            && self.is_quick()
             && is_coming
             && (demand.confirm || !self.is_fresh(health, at))
     }

@@ -7,17 +7,19 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::os::unix::net::UnixDatagram;
 
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
-use nix::sys::socket::{self, Backlog, UnixAddr};
+use nix::sys::socket::{self, Backlog, SockFlag, UnixAddr};
 use sjoule_energy::{Ledger, Moment, Rules};
 
+use super::public::PublicSockets;
 use crate::state::dir::{
-    DIRECT_LEDGER, LEDGER, LOCK, LoadError, OpenDir, REFRESH_SOCKET, STEPS, STEPS_SOCKET, SUMMARY,
+    DIRECT_LEDGER, LEDGER, LOCK, LoadError, MARKS_SOCKET, OpenDir, REFRESH_SOCKET, STEPS, STEPS_SOCKET,
+    SUMMARY,
 };
 use crate::state::envelope::{self, Damage};
-use crate::state::{Lock, StateDir, format1, ledger_file, protocol};
+use crate::state::{Lock, StateDir, format1, job_messages, ledger_file, protocol};
 
-const ENTRIES: [&str; 7] =
-    [LOCK, LEDGER, SUMMARY, STEPS, STEPS_SOCKET, format1::STEPS_SOCKET, REFRESH_SOCKET];
+const ENTRIES: [&str; 8] =
+    [LOCK, LEDGER, SUMMARY, STEPS, STEPS_SOCKET, format1::STEPS_SOCKET, REFRESH_SOCKET, MARKS_SOCKET];
 /// Where a later release's ledger is moved, because this release would lose some of it by writing over it.
 const SET_ASIDE: &str = "ledger2.later";
 
@@ -35,8 +37,7 @@ pub struct StateFiles {
 pub struct Sockets {
     /// Root only, so no user can queue up in front of a step.
     pub for_steps: Vec<OwnedFd>,
-    /// Open to all users. Datagrams that are not read cost nothing.
-    pub refresh: UnixDatagram,
+    pub public: PublicSockets,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -58,7 +59,12 @@ impl StateFiles {
             socket::listen(&socket, Backlog::MAXCONN).map(|()| socket).map_err(io::Error::from)
         };
         let for_steps = vec![listen(STEPS_SOCKET)?, listen(format1::STEPS_SOCKET)?];
-        let refresh = bind(&dir, REFRESH_SOCKET, UnixDatagram::unbound()?.into(), 0o666)?.into();
+        let refresh = UnixDatagram::from(bind(&dir, REFRESH_SOCKET, UnixDatagram::unbound()?.into(), 0o666)?);
+        refresh.set_nonblocking(true)?;
+        let marks = bind(&dir, MARKS_SOCKET, job_messages::stream_socket(SockFlag::SOCK_NONBLOCK)?, 0o666)?;
+        // A longer queue would let a flood keep other users waiting for longer.
+        Backlog::new(1024).and_then(|backlog| socket::listen(&marks, backlog)).map_err(io::Error::from)?;
+        let public = PublicSockets { marks: marks.into(), refresh };
 
         let damage = AddWatchFlags::IN_DELETE
             | AddWatchFlags::IN_MOVE
@@ -69,7 +75,7 @@ impl StateFiles {
         let inodes = inodes(&dir);
         Ok((
             Self { dir, steps, ledger, summary, changes, inodes, _lock: lock },
-            Sockets { for_steps, refresh },
+            Sockets { for_steps, public },
         ))
     }
 

@@ -1,6 +1,8 @@
 //! The sampler with its threads, sockets and files. The counter moves only when a test moves it, or by
 //! a joule at each reading, so that no result depends on how fast the test runs.
 
+mod marks;
+
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::sync::atomic::Ordering::Relaxed;
@@ -153,8 +155,9 @@ fn a_folder_that_is_removed_is_made_anew_and_only_root_sees_the_ledger() {
     wait_until("the summary was back", || rig.published().is_some());
     let mode = |name| fs::metadata(rig.file(name)).unwrap().permissions().mode() & 0o777;
     assert_eq!(
-        ["ledger2", "lock", "steps", "steps2.sock", "steps.sock", "summary2", "refresh.sock"].map(mode),
-        [0o600, 0o600, 0o700, 0o600, 0o600, 0o644, 0o666]
+        ["ledger2", "lock", "steps", "steps2.sock", "steps.sock", "summary2", "refresh.sock", "marks.sock"]
+            .map(mode),
+        [0o600, 0o600, 0o700, 0o600, 0o600, 0o644, 0o666, 0o666]
     );
 }
 

@@ -31,6 +31,7 @@ pub const PERIODIC_LOCK: &str = "periodic.lock";
 pub const STEPS: &str = "steps";
 pub const STEPS_SOCKET: &str = "steps2.sock";
 pub const REFRESH_SOCKET: &str = "refresh.sock";
+pub const MARKS_SOCKET: &str = "marks.sock";
 
 /// Far more than the ledger of the largest node.
 const LARGEST_FILE: u64 = 64 << 20;

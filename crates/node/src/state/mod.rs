@@ -8,6 +8,7 @@ mod codec;
 pub mod dir;
 pub mod envelope;
 pub mod format1;
+pub mod job_messages;
 pub mod ledger_file;
 mod lock;
 pub mod protocol;

@@ -1,7 +1,7 @@
 //! The messages between a step and the sampler, and the sockets that carry them.
 
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::time::Duration;
 
 use nix::errno::Errno;
@@ -106,12 +106,12 @@ pub fn socket_pair() -> io::Result<(OwnedFd, OwnedFd)> {
 }
 
 /// Whether root, or this process's own user, is at the other end.
-pub fn has_trusted_peer(socket: &OwnedFd) -> bool {
+pub fn has_trusted_peer(socket: &impl AsFd) -> bool {
     socket::getsockopt(socket, sockopt::PeerCredentials).is_ok_and(|peer| is_trusted_user(peer.uid()))
 }
 
 /// Never blocks.
-pub fn send(socket: &OwnedFd, message: &[u8]) -> io::Result<()> {
+pub fn send(socket: &impl AsRawFd, message: &[u8]) -> io::Result<()> {
     socket::send(socket.as_raw_fd(), message, MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL)?;
     Ok(())
 }

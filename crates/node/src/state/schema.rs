@@ -9,7 +9,9 @@
     reason = "a variant's value is `()` or `(value)` in one macro"
 )]
 
-use sjoule_energy::accounts::job::{JobAccount, JobTotal};
+use sjoule_energy::accounts::job::{JobAccount, JobTotal, Measurement};
+use sjoule_energy::accounts::phases::{Mark, Phase, Phases};
+use sjoule_energy::accounts::piece::{GpuPiece, PieceUsage};
 use sjoule_energy::accounts::shares::ShareState;
 use sjoule_energy::accounts::split::{JobActivity, JobInterval};
 use sjoule_energy::accounts::{Accounts, IdlePower, NodeTotals, StepAccount};
@@ -64,8 +66,14 @@ structs! {
     ModelSummary { 0: gives_total, 1: fit, 2: response, 3: rapl_reads_high }
     MeterSummary { 0: name, 1: status, 2: fault, 3: coverage, 4: watts_only, 5: read_at }
     StepSummary { 0: name, 1: job, 2: began, 3: energy, 4: power }
-    JobSummary { 0: id, 1: energy, 2: power, 3: began, 4: usage }
-    JobUsage { 0: energy, 1: estimated, 2: cpu, 3: memory, 4: gpus, 5: peak, 6: timeline }
+    JobSummary { 0: id, 1: energy, 2: power, 3: began, 4: usage, 5: has_marks }
+    Measured { 0: time, 1: energy, 2: estimated, 3: components }
+    JobUsage { 0: energy, 1: estimated, 2: cpu, 3: memory, 4: gpus, 5: peak, 6: timeline, 7: phases }
+    Phases { 0: list, 1: marks }
+    Phase { 0: name, 1: usage }
+    Mark { 0: at, 1: phase }
+    PieceUsage { 0: time, 1: energy, 2: estimated, 3: cpu, 4: memory, 5: gpus }
+    GpuPiece { 0: energy, 1: idle, 2: idle_energy }
     GpuUsage { 0: key, 1: name, 2: energy, 3: idle, 4: idle_energy, 5: held }
     Fault { 0: kind, 1: cause, 2: remedy }
 }
@@ -161,8 +169,9 @@ structs! {
     StepAccount { 0: name, 1: job, 2: since, 3: energy, 4: asked, 5: suspended }
     JobAccount {
         0: began, 1: ended, 2: pauses, 3: running_since, 4: usage, 5: told, 6: share, 7: recorded,
-        8: recorded_to, 9: peak_in_period, 10: earlier,
+        8: recorded_to, 9: peak_in_period, 10: earlier, 11: measurements,
     }
+    Measurement { 0: id, 1: ended, 2: usage }
     JobTotal { 0: began, 1: usage }
     ShareState { 0: recent, 1: cpus, 2: confined_to, 3: using, 4: is_confined }
     JobInterval { 0: activity, 1: assumed }

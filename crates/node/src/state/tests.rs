@@ -195,6 +195,23 @@ fn every_struct_at_every_level_can_gain_a_field() {
 }
 
 #[test]
+fn phases_and_measurements_are_read_back() {
+    let (mut ledger, _) = full_ledger();
+    ledger.mark(1, "load", at(70.0));
+    ledger.begin_measurement(1, 9, at(70.5));
+    ledger.mark(1, "train", at(71.0));
+    rapl(&mut ledger, 75.0, 8500);
+    ledger.close_period(at(75.0), Duration::from_secs(1_800_000_035));
+    check_reads_back(&as_stored(&ledger));
+
+    let stored = decode::<Ledger>(fixture!("format-2/ledger-phases")).unwrap();
+    let phases = &stored.value.periods[1].jobs[0].usage.phases;
+    let seconds = Vec::from_iter(phases.list.iter().map(|phase| (&*phase.name, phase.usage.time.as_secs())));
+    assert_eq!(seconds, [("(start)", 30), ("(other)", 0), ("load", 1), ("train", 4)]);
+    assert!(stored.is_complete && stored.value.measurements(1).count() == 1);
+}
+
+#[test]
 fn the_ends_that_wait_for_their_period_are_read_back() {
     let (mut ledger, _) = full_ledger();
     let step = |pid, second| StepInfo::new(StepId { pid, began: at(second) }, "1.1".into(), Some(1));

@@ -19,13 +19,13 @@ pub(crate) use self::layout::Column;
 use self::layout::{Cells, Layout};
 pub(crate) use self::resizes::Resizes;
 pub use self::run::{Run, RunStep};
-pub(crate) use self::source::{of_file, of_job, of_period};
+pub(crate) use self::source::{of_file, of_job, of_period, of_user};
 use self::steps::Runs;
 use self::style::Style;
 use crate::input::lines::Lines;
 
 /// The fields that a report uses, as sacct's `--format` takes them. A saved file is safer without `JobName`.
-pub const FORMAT: &str = "JobID,JobIDRaw,User,Account,Partition,QOS,State,Start,End,ElapsedRaw,NNodes,AllocCPUS,NodeList,ConsumedEnergyRaw";
+pub const FORMAT: &str = "JobID,JobIDRaw,User,Account,Partition,QOS,State,Start,End,ElapsedRaw,NNodes,AllocCPUS,AllocTRES,NodeList,ConsumedEnergyRaw";
 
 /// Slurm's limit on a job's name.
 const LONGEST_NAME: usize = 1024;
@@ -38,6 +38,8 @@ pub struct Needs {
     pub(crate) columns: Vec<Column>,
     pub(crate) start: bool,
     pub(crate) end: bool,
+    /// Whether to keep what only a receipt shows: the rows of steps, and the model of the GPUs.
+    pub(crate) details: bool,
 }
 
 /// Passes each run of a job in `input` to `take`, and returns what the user should know about the input.
@@ -47,8 +49,14 @@ pub fn read(
     take: impl FnMut(Run) -> anyhow::Result<()>,
 ) -> anyhow::Result<Vec<String>> {
     let (lines, sample) = Lines::of(input, "sacct's output")?;
-    let mut reader =
-        Reader { lines, sample, needs, style: Style::new(), runs: Runs::new(take), strays: None };
+    let mut reader = Reader {
+        lines,
+        sample,
+        needs,
+        style: Style::new(),
+        runs: Runs::new(take, needs.details),
+        strays: None,
+    };
     let mut line = Vec::new();
     let mut layout: Option<Layout> = None;
     while reader.lines.replace(&mut line)? {

@@ -47,6 +47,7 @@ impl Resizes {
         let (mut run, first) = (row.clone(), &earlier.rows[0]);
         run.joules = run.joules.filter(|&joules| joules > 0).or(first.joules);
         run.steps.extend_from_slice(&first.steps);
+        run.step_rows.splice(..0, earlier.rows.iter().flat_map(|row| &row.step_rows).cloned());
         run.resized_rows = earlier.rows.iter().chain([row]).cloned().collect();
         earlier.is_joined = true;
         if row.is_running != Some(true) {

@@ -47,6 +47,11 @@ pub struct Run {
     pub suspended_seconds: u64,
     pub nodes: Option<u64>,
     pub cpus: Option<u64>,
+    /// How many GPUs it was given on all its nodes. That is 0 where the site's accounts do not count GPUs.
+    pub gpus: Option<u64>,
+    /// These two are kept only for a receipt. The models are as the site names them, such as `a100`.
+    pub gpu_models: Vec<String>,
+    pub step_rows: Vec<Run>,
     /// From its own row, or else from that of its extern step.
     pub joules: Option<u64>,
     /// Its other steps that have energy. They are kept only if its own row has none.
@@ -79,8 +84,8 @@ impl Run {
     ) -> Result<Option<Self>, String> {
         let cell = |column| layout.place(column).map(|place| text_of(&cells[place]));
         let text = |column| cell(column).unwrap_or_default();
-        let resource =
-            |name| cell(Column::AllocTres).map(|list| values::resource(&list, name).to_owned().into());
+        let resources = cell(Column::AllocTres);
+        let resource = |name| resources.as_ref().map(|list| values::resource(list, name).to_owned().into());
         let thousands = style.thousands;
         let count = |what: &str, text: &str| {
             values::count(text, thousands)
@@ -140,6 +145,7 @@ impl Run {
             cluster,
             node_list,
             cpus,
+            gpus: resources.as_deref().and_then(values::gpu_count),
             state: text(Column::State).split(' ').next().unwrap_or_default().into(),
             seconds,
             suspended_seconds: cell(Column::Suspended)
@@ -158,6 +164,12 @@ impl Run {
             run.set_times(&start.unwrap_or_default(), &end.unwrap_or_default(), style, needs)?;
             run.submitted =
                 cell(Column::Submit).and_then(|time| Some(style.instants("submission", &time).ok()??[0]));
+        } else if needs.details {
+            run.set_times(&start.unwrap_or_default(), &end.unwrap_or_default(), style, &Needs::default())?;
+        }
+        if let Some(list) = resources.filter(|_| needs.details && !is_step) {
+            let models = values::gpus(&list).map(|(model, _)| model).filter(|model| !model.is_empty());
+            run.gpu_models = models.map(String::from).collect();
         }
         Ok(Some(run))
     }
@@ -216,6 +228,11 @@ impl Run {
     /// Without an ID, a run cannot be told from another that looks the same.
     pub fn has_id(&self) -> bool {
         self.id.starts_with(|first: char| first.is_ascii_digit())
+    }
+
+    /// For the row of a step, what its ID has after the dot.
+    pub(crate) fn step_name(&self) -> Option<&str> {
+        self.id.split_once('.').map(|(_, name)| name)
     }
 
     /// Whether this row ended because the job changed its size. A later row has the job's energy.

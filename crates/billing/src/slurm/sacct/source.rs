@@ -62,7 +62,15 @@ pub fn of_period(
 
 /// The runs of every job that has had this `id`. Several may be joined with commas.
 pub fn of_job(id: &str, take: Take) -> anyhow::Result<Vec<String>> {
-    ask([format!("--jobs={id}")], JOB_TIMEOUT, &Needs { start: true, end: true, ..Needs::default() }, take)
+    let needs = Needs { start: true, end: true, details: true, ..Needs::default() };
+    ask([format!("--jobs={id}")], JOB_TIMEOUT, &needs, take)
+}
+
+/// The runs of the user `uid` since a time, without their steps.
+pub fn of_user(uid: u32, since: Timestamp, take: Take) -> anyhow::Result<Vec<String>> {
+    let options =
+        [format!("--user={uid}"), "--allocations".into(), format!("--starttime={}", for_sacct(since, -1))];
+    ask(options, JOB_TIMEOUT, &Needs::default(), take)
 }
 
 fn ask(

@@ -13,8 +13,10 @@ use crate::input::numbers::ungrouped;
 
 pub struct Runs<F> {
     take: F,
-    /// A run with no energy of its own, until its steps have been read.
+    /// A run until its steps have been read: one with no energy of its own, or with `keeps_rows` any.
     waiting: Option<Run>,
+    lacks_energy: bool,
+    keeps_rows: bool,
     last_job: String,
     /// Whether a spreadsheet had written the last job's id as `101.0`.
     last_had_decimals: bool,
@@ -33,10 +35,12 @@ pub struct Runs<F> {
 }
 
 impl<F: FnMut(Run) -> anyhow::Result<()>> Runs<F> {
-    pub fn new(take: F) -> Self {
+    pub fn new(take: F, keeps_rows: bool) -> Self {
         Self {
             take,
             waiting: None,
+            lacks_energy: false,
+            keeps_rows,
             last_job: String::new(),
             last_had_decimals: false,
             hasher: RandomState::new(),
@@ -83,7 +87,8 @@ impl<F: FnMut(Run) -> anyhow::Result<()>> Runs<F> {
         self.last_job.replace_range(.., &run.id);
         self.last_had_decimals = has_separator;
         run.number = run.number.or_else(|| run.id.parse().ok());
-        if run.joules > Some(0) {
+        self.lacks_energy = run.joules <= Some(0);
+        if !self.lacks_energy && !self.keeps_rows {
             return self.pass_on(run);
         }
         self.waiting = Some(run);
@@ -114,8 +119,11 @@ impl<F: FnMut(Run) -> anyhow::Result<()>> Runs<F> {
 
     fn add_step(&mut self, step: &Run, line: u64) -> anyhow::Result<()> {
         self.steps += 1;
-        let Some(joules @ 1..) = step.joules else { return Ok(()) };
         let (job, name) = step.id.split_once('.').unwrap_or((&step.id, "0"));
+        if let Some(run) = self.waiting.as_mut().filter(|_| self.keeps_rows && job == self.last_job) {
+            run.step_rows.push(step.clone());
+        }
+        let Some(joules @ 1..) = step.joules else { return Ok(()) };
         // Fixed columns cut the name short, as in `1234567.ext+`.
         let is_extern = name
             .strip_suffix('+')
@@ -126,7 +134,7 @@ impl<F: FnMut(Run) -> anyhow::Result<()>> Runs<F> {
             }
             return Ok(());
         }
-        let Some(run) = self.waiting.as_mut() else { return Ok(()) };
+        let Some(run) = self.waiting.as_mut().filter(|_| self.lacks_energy) else { return Ok(()) };
         if is_extern {
             ensure!(
                 run.joules <= Some(0) || run.joules == step.joules,

@@ -92,9 +92,34 @@ pub fn resource<'a>(list: &'a str, resource: &str) -> &'a str {
     pairs.find(|(name, _)| *name == resource).map_or("", |(_, amount)| amount)
 }
 
+/// The GPUs in a list of resources such as `cpu=8,gres/gpu:a100=2`, each count with its model or with "".
+pub fn gpus(list: &str) -> impl Iterator<Item = (&str, u64)> {
+    list.split(',').filter_map(|pair| {
+        let (name, count) = pair.strip_prefix("gres/gpu")?.split_once('=')?;
+        Some((if name.is_empty() { name } else { name.strip_prefix(':')? }, count.parse().ok()?))
+    })
+}
+
+/// A site may count all GPUs, those of each model, or both. `None` if the list is empty.
+pub fn gpu_count(list: &str) -> Option<u64> {
+    let (all, by_model) = gpus(list).fold((0, 0_u64), |(all, by_model), (model, count)| match model {
+        "" => (count, by_model),
+        _ => (all, by_model.saturating_add(count)),
+    });
+    (!list.is_empty()).then_some(all.max(by_model))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn gpus_are_counted_once_however_the_site_lists_them() {
+        let lists =
+            ["cpu=8,gres/gpu=2", "gres/gpu:a100=2,gres/gpu=2,gres/gpumem=9", "gres/gpu:a=1,gres/gpu:b=1"];
+        assert_eq!(lists.map(gpu_count), [Some(2); 3]);
+        assert_eq!(["cpu=8,gres/gpuutil=50", ""].map(gpu_count), [Some(0), None]);
+    }
 
     #[test]
     fn counts_are_exact_or_known_to_be_rounded() {

@@ -1,15 +1,18 @@
 //! Several receipts side by side, each against the first.
 
+use std::collections::HashSet;
+
 use sjoule_billing::receipt::Receipt;
 
-use super::page::{self, BOLD, COMPONENTS, POWER, fitted, styled};
+use super::text::{self, BOLD, COMPONENTS, POWER, padded, styled};
 use crate::ui::graph;
 use crate::ui::quantity::{self, percent, significant};
 
 const TITLE_WIDTH: usize = 12;
 /// More jobs than this go on in another table.
 const SIDE_BY_SIDE: usize = 3;
-const COLUMN_WIDTH: usize = (page::WIDTH - TITLE_WIDTH) / SIDE_BY_SIDE - 2;
+const COLUMN_WIDTH: usize = (text::WIDTH - TITLE_WIDTH) / SIDE_BY_SIDE - 2;
+const MOST_PHASES: usize = 16;
 const GRAPH_HEIGHT: usize = 3;
 
 /// A figure of a receipt, if it is known.
@@ -22,7 +25,7 @@ pub fn render(receipts: &[Receipt]) -> String {
     let notes = receipts
         .iter()
         .flat_map(|receipt| receipt.notes.iter().map(|note| format!("Job {}: {note}", receipt.job)));
-    let lines = [Vec::from_iter(tables).join(&String::new()), page::notes(notes)].concat();
+    let lines = [Vec::from_iter(tables).join(&String::new()), text::notes(notes)].concat();
     Vec::from_iter(lines.iter().map(|line| line.trim_end())).join("\n")
 }
 
@@ -56,9 +59,10 @@ impl Table<'_> {
             let joules = |receipt: &Receipt| receipt.components.named()[index].1.map(|joules| joules as f64);
             rows.push(self.figures(&format!("  {title}"), &joules, quantity::joules));
         }
+        rows.extend(self.phases());
         rows.extend([
-            self.figures("CO2e", &|receipt| receipt.co2e_kg, page::mass),
-            self.figures("Cost", &|receipt| receipt.cost, page::money),
+            self.figures("CO2e", &|receipt| receipt.co2e_kg, text::mass),
+            self.figures("Cost", &|receipt| receipt.cost, text::money),
             self.figures("Mean power", &Receipt::mean_watts, quantity::watts),
             self.figures(
                 "Peak power",
@@ -78,13 +82,29 @@ impl Table<'_> {
         rows.into_iter().flatten().chain(graph_rows).collect()
     }
 
+    /// A row for each of the jobs' first phases.
+    fn phases(&self) -> Vec<Option<String>> {
+        let (phases, mut seen) = (self.shown.iter().flat_map(|receipt| &receipt.phases), HashSet::new());
+        let names = phases.map(|phase| &phase.name).filter(|&name| seen.insert(name)).take(MOST_PHASES);
+        let mut rows = Vec::from_iter(names.map(|name| {
+            let joules = |receipt: &Receipt| {
+                Some(receipt.phases.iter().find(|phase| phase.name == *name)?.joules as f64)
+            };
+            self.figures(&format!("  {name}"), &joules, quantity::joules)
+        }));
+        rows.splice(..0, (!rows.is_empty()).then(|| Some("Phases".into())));
+        rows
+    }
+
     /// `None` if no job has anything to show in this row.
     fn words(&self, title: &str, cell: impl Fn(&Receipt) -> Option<String>) -> Option<String> {
         let cells = Vec::from_iter(self.shown.iter().map(cell));
-        let shown = cells
+        let shown =
+            cells.iter().map(|cell| format!("  {}", padded(cell.as_deref().unwrap_or("-"), COLUMN_WIDTH)));
+        cells
             .iter()
-            .map(|cell| format!("  {:COLUMN_WIDTH$}", fitted(cell.as_deref().unwrap_or("-"), COLUMN_WIDTH)));
-        cells.iter().any(Option::is_some).then(|| format!("{title:TITLE_WIDTH$}{}", String::from_iter(shown)))
+            .any(Option::is_some)
+            .then(|| format!("{}{}", padded(title, TITLE_WIDTH), String::from_iter(shown)))
     }
 
     /// Each job's figure, and how it differs from the first job's unless one of them is incomplete.

@@ -1,50 +1,79 @@
 //! `sjoule job`: a job's receipt, or several side by side.
 
+mod cite;
 mod comparison;
+mod csv;
+mod facts;
+mod html;
+mod labels;
 mod live;
 mod notes;
 mod page;
+mod parts;
+mod picture;
+mod text;
 
-use anyhow::bail;
+use std::path::PathBuf;
+
+use anyhow::{Context, bail};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use sjoule_billing::rates::Rates;
-use sjoule_billing::receipt::{self, Receipt, Sources};
+use sjoule_billing::receipt::{self, JobName, Receipt, Sources};
 use sjoule_billing::records::RecordDir;
 use sjoule_billing::time;
+use sjoule_energy::Attribution;
 
 use self::page::Page;
-use crate::options::{rates, record_dir, site};
+use crate::options::site::{Defaults, Key};
+use crate::options::{rates, record_dir};
 use crate::ui::output;
 use crate::{FAILURE, Outcome, SUCCESS, WRONG_USAGE, setup};
 
 const EXAMPLES: &str = "\
 Examples:
-  sjoule job 17                                     the receipt of job 17
-  sjoule job 17_3                                   of one task of an array; 17 is all of them
+  sjoule job --last                                 the receipt of your last job
+  sjoule job 17                                     of job 17, or of all tasks of array 17
+  sjoule job 17_3                                   of one task; '17_[1-3]' is three
+  sjoule job 17.2                                   of one step
   sjoule job 17 21                                  did the second run use less?
   sjoule job 17 --price 0.3 --carbon-intensity 250  with its cost and CO2e
+  sjoule job 17 --html receipt.html                 also as a page, with the power as a picture
+  sjoule job 17 21 --cite                           their sum, in sentences for a paper
   sjoule job                                        in a job's script: that job so far";
 
-/// Show a job's energy, cost and CO2e, its power over time, and its nodes and GPUs
+/// Show a job's energy, cost and CO2e, and its phases, steps, tasks, nodes and GPUs
 ///
 /// It reads sacct and the records in EnergyRecordDir. The runs of a requeued job are summed. Its
-/// energy is the same as in `sjoule report`. Without records it shows what Slurm knows.
+/// energy is the same as in `sjoule report`. Without records it shows what Slurm knows. `sjoule mark`
+/// divides a job into phases.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
-    /// Jobs as sacct takes them: 17, 17_3 or 17+1; by default the job that this runs in
-    #[arg(value_name = "ID", value_delimiter = ',', value_parser = job_id)]
-    ids: Vec<String>,
-    /// List every node and GPU
+    /// Jobs such as 17, 17_3, 17_[1-3] or 17+1, or steps such as 17.2; by default the job that this runs in
+    #[arg(value_name = "ID", value_parser = |text: &str| JobName::parse_list(text).map(Names))]
+    names: Vec<Names>,
+    /// Also take the job that you submitted last, of those that have started
+    #[arg(short, long)]
+    last: bool,
+    /// List every phase, step, task, node and GPU
     #[arg(short, long)]
     all: bool,
     /// Where a job's number came round again: take the job that was submitted before this date
     #[arg(long, value_name = "DATE", value_parser = time::parse_day_first)]
     before: Option<Timestamp>,
     /// Print JSON: an object for one job, and a list for several
-    #[arg(long)]
+    #[arg(long, group = "form")]
     json: bool,
+    /// Print CSV: a row for each job, phase, step, task, node and GPU
+    #[arg(long, group = "form")]
+    csv: bool,
+    /// Print a few sentences for a paper: the sum of the jobs, and how it was measured
+    #[arg(long, group = "form")]
+    cite: bool,
+    /// Also write the receipt to this file, as a page for a browser
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
     #[command(flatten)]
     rates: rates::Arguments,
     #[command(flatten)]
@@ -53,25 +82,19 @@ pub struct Arguments {
     files: setup::Files,
 }
 
-fn job_id(text: &str) -> Result<String, &'static str> {
-    let number = |text: &str| text.parse::<u32>().ok().filter(|_| !text.starts_with('+'));
-    let id = match text.find(['_', '+']) {
-        Some(at) => number(&text[..at])
-            .zip(number(&text[at + 1..]))
-            .map(|(job, part)| format!("{job}{}{part}", &text[at..=at])),
-        None => number(text).map(|job| job.to_string()),
-    };
-    id.ok_or(match text.contains('.') {
-        true => "that is a step; a receipt is for a whole job, and sacct has each step's ConsumedEnergy",
-        false => "give a job such as 17, an array's task such as 17_3, or a component such as 17+1",
-    })
-}
+/// The jobs in one argument.
+#[derive(Clone)]
+struct Names(Vec<JobName>);
 
 pub fn run(arguments: &Arguments) -> Outcome {
-    let own_id = receipt::own_id();
-    let ids = if arguments.ids.is_empty() { own_id.as_slice() } else { &arguments.ids };
-    if ids.is_empty() {
-        output::error("name a job, as in `sjoule job 17`; only inside a job can the ID be left out");
+    let mut names = Vec::from_iter(arguments.names.iter().flat_map(|Names(names)| names).cloned());
+    names.extend(arguments.last.then(|| receipt::last_job(Timestamp::now())).transpose()?);
+    let is_own_job = names.is_empty();
+    names.extend(receipt::own_job().filter(|_| is_own_job));
+    if names.is_empty() {
+        output::error(
+            "name a job, as in `sjoule job 17` or `sjoule job --last`; only inside a job can that be left out",
+        );
         return Ok(WRONG_USAGE);
     }
     let settings = arguments.files.quiet_settings();
@@ -79,15 +102,16 @@ pub fn run(arguments: &Arguments) -> Outcome {
         Some(path) => RecordDir::open(&path).map_err(|error| error.to_string()),
         None => Err("this cluster sets no EnergyRecordDir".to_owned()),
     };
-    let rates = arguments.rates.load(&site::Defaults::read())?;
+    let defaults = Defaults::read();
+    let rates = arguments.rates.load(&defaults)?;
     rates.doubts().iter().for_each(|doubt| output::note(format_args!("warning: {doubt}")));
     let sources = Sources::new(dir.as_ref().ok(), &rates, || live::jobs(&settings.state_dir));
 
     let (mut receipts, mut status) = (Vec::new(), SUCCESS);
-    for id in ids {
-        let mut receipt = sources.receipt(id, arguments.before)?;
+    for names in names.chunks(if arguments.cite { names.len() } else { 1 }) {
+        let mut receipt = sources.receipt(names, arguments.before)?;
         receipt.caveats.record_problems.iter().for_each(output::note);
-        require_energy(id, &receipt, &dir)?;
+        require_energy(&receipt, &dir)?;
         if let Some(gap) = &receipt.caveats.gap_in_rates {
             let lacks = |amount: Option<f64>, rate: &Option<_>| amount.is_none() && rate.is_some();
             let what =
@@ -96,21 +120,25 @@ pub fn run(arguments: &Arguments) -> Outcome {
                     (false, true) => "CO2e",
                     _ => "cost or CO2e",
                 };
-            output::error(format_args!("job {id} has no {what}: {gap}"));
+            output::error(format_args!("job {} has no {what}: {gap}", receipt.job));
             // As a script's last line, this command's status is the job's. A missing price must not fail the job.
-            status = if arguments.ids.is_empty() { SUCCESS } else { FAILURE };
+            status = if is_own_job { SUCCESS } else { FAILURE };
         }
-        receipt.notes = notes::of(&receipt, dir.as_ref().err());
+        receipt.notes = notes::of(&receipt, dir.as_ref().err(), settings.attribution == Attribution::Share);
         receipts.push(receipt);
     }
-    show(&receipts, arguments, &rates)?;
+    show(&receipts, arguments, &rates, defaults.text(Key::Site))?;
     Ok(status)
 }
 
 /// `dir` is the folder of records, or why there is none.
-fn require_energy(id: &str, receipt: &Receipt, dir: &Result<RecordDir, String>) -> anyhow::Result<()> {
+fn require_energy(receipt: &Receipt, dir: &Result<RecordDir, String>) -> anyhow::Result<()> {
+    let id = &receipt.job;
     match dir {
         _ if receipt.joules > 0 => Ok(()),
+        _ if receipt.caveats.is_step => {
+            bail!("Slurm has no energy of step {id}; while it runs, only its owner may ask")
+        }
         _ if receipt.caveats.impossible_runs > 0 => bail!(
             "Slurm has an impossible energy for job {id}, and no records have the job; other energy plugins leave such figures"
         ),
@@ -122,16 +150,34 @@ fn require_energy(id: &str, receipt: &Receipt, dir: &Result<RecordDir, String>) 
     }
 }
 
-fn show(receipts: &[Receipt], arguments: &Arguments, rates: &Rates) -> anyhow::Result<()> {
-    for receipt in receipts.iter().filter(|_| arguments.json) {
+fn show(
+    receipts: &[Receipt],
+    arguments: &Arguments,
+    rates: &Rates,
+    site: Option<&str>,
+) -> anyhow::Result<()> {
+    let &Arguments { json, csv, cite, all, .. } = arguments;
+    if let Some(path) = &arguments.html {
+        let page = html::render(receipts, rates, site, all)?;
+        std::fs::write(path, page).with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    for receipt in receipts.iter().filter(|_| json || csv || cite) {
         receipt.notes.iter().for_each(|note| output::note(format_args!("job {}: {note}", receipt.job)));
     }
-    match (receipts, arguments.json) {
-        ([receipt], true) => output::json(receipt),
-        (_, true) => output::json(&receipts),
-        ([receipt], false) => {
-            output::print(Page { receipt, rates, zone: &TimeZone::system(), all: arguments.all }.render())
+    match receipts {
+        [receipt] if json => output::json(receipt),
+        _ if json => output::json(&receipts),
+        _ if csv => output::print(csv::render(receipts)),
+        [receipt] if cite => {
+            if rates.carbon_intensity.is_none() {
+                output::note("for the emissions, give --carbon-intensity and --pue");
+            }
+            output::print(output::paragraph(&cite::render(receipt, rates, site), 0))
         }
-        (_, false) => output::print(comparison::render(receipts)),
+        [receipt] => {
+            let most_rows = if all { usize::MAX } else { text::SHORT_LIST };
+            output::print(Page { receipt, rates, zone: &TimeZone::system(), most_rows }.render())
+        }
+        _ => output::print(comparison::render(receipts)),
     }
 }

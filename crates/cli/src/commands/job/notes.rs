@@ -2,8 +2,8 @@
 
 use jiff::tz::TimeZone;
 use sjoule_billing::input::written;
-use sjoule_billing::receipt::{NodeUse, Receipt};
-use sjoule_billing::records::END_WRITTEN;
+use sjoule_billing::receipt::{NodeUse, Receipt, UNKNOWN};
+use sjoule_billing::records::{END_WRITTEN, GpuChoice};
 use sjoule_billing::run_energy::FigureSource;
 use sjoule_billing::time::{self, TimeRange};
 use sjoule_node::text::counted;
@@ -13,12 +13,24 @@ use crate::ui::quantity;
 /// A note names at most this many nodes.
 const NAMED: usize = 3;
 
-/// `no_records` says why no folder of records was read.
-pub fn of(receipt: &Receipt, no_records: Option<&String>) -> Vec<String> {
+/// `no_records` says why no folder of records was read. `has_shares` is true if the site is known to split nodes.
+pub fn of(receipt: &Receipt, no_records: Option<&String>, has_shares: bool) -> Vec<String> {
     let caveats = &receipt.caveats;
     let partial = nodes_where(receipt, |node| node.partial);
     let notes = [
-        gaps(receipt).filter(|_| no_records.is_none()),
+        sharing(receipt, has_shares),
+        gaps(receipt).filter(|_| no_records.is_none() && !caveats.is_step),
+        named(&caveats.unmarked_nodes).map(|nodes| {
+            format!("No marks were made on {nodes}, so the times of the first node's were used. That is approximate.")
+        }),
+        receipt.phases.iter().any(|phase| phase.name == UNKNOWN && caveats.is_running).then(|| {
+            format!("While the job runs, what the records lack so far is in the phase {UNKNOWN}.")
+        }),
+        gpus(receipt).map(String::from),
+        caveats.is_step.then(|| {
+            let graph = if receipt.timeline.is_empty() { "" } else { " The graph shows the job's power on the step's nodes." };
+            format!("A step has only Slurm's figure. Its job's receipt has the components.{graph}")
+        }),
         (!receipt.complete).then(|| "The job has used more than is shown.".into()),
         partial.map(|nodes| format!("Only a part of {nodes} has meters, so the true energy is higher.")),
         caveats.earlier_job.map(|time| {
@@ -27,13 +39,48 @@ pub fn of(receipt: &Receipt, no_records: Option<&String>) -> Vec<String> {
         }),
         caveats.is_waiting.then(|| "A part of the job is still waiting to run.".into()),
         caveats.sstat_error.as_ref().map(|error| format!("{error}.")),
-        no_records.filter(|_| !caveats.is_recorded).map(|why| {
+        no_records.filter(|_| !caveats.is_recorded && !caveats.is_step).map(|why| {
             format!(
                 "Components, nodes, GPUs and the power over time need records, and there are none: {why}."
             )
         }),
     ];
     disagreements(receipt).into_iter().chain(notes).flatten().collect()
+}
+
+/// That jobs which had a node together were each charged all of it.
+fn sharing(receipt: &Receipt, has_shares: bool) -> Option<String> {
+    let parts = if receipt.tasks.len() > 1 { "tasks" } else { "jobs" };
+    match receipt.joules_counted_once() {
+        Some(joules) => Some(format!(
+            "These {parts} shared nodes, and each was charged the whole node. With each node counted once, as in the \
+             power, they used {}.",
+            quantity::joules(joules)
+        )),
+        None if receipt.caveats.overlaps_itself && !has_shares => Some(format!(
+            "These {parts} shared nodes. Unless the site has set EnergyAttribution=share, each was charged the whole node."
+        )),
+        None => named(&receipt.caveats.shared_nodes).map(|nodes| {
+            format!(
+                "Other jobs ran on {nodes} too. Each was charged the whole node, so this includes their work."
+            )
+        }),
+    }
+}
+
+fn gpus(Receipt { caveats, gpus, .. }: &Receipt) -> Option<&'static str> {
+    match caveats.gpu_choice {
+        _ if caveats.is_step || !caveats.has_other_gpus => None,
+        GpuChoice::Guessed => Some(
+            "The job had only some of its nodes' GPUs, and the records do not say which. The busiest are listed.",
+        ),
+        _ if gpus.is_empty() => {
+            Some("Slurm shows no GPU for the job. The GPUs' energy is a part of its whole nodes.")
+        }
+        _ => Some(
+            "The GPU component includes the nodes' other GPUs, because a job is charged its whole nodes.",
+        ),
+    }
 }
 
 /// Where Slurm and the records differ, and which of them gave the total.
@@ -74,10 +121,12 @@ fn gaps(receipt: &Receipt) -> Option<String> {
     Some(format!("Up to {most} of the job are missing from the records of {nodes}.{why}"))
 }
 
-/// "n1, n2, n3 and 5 more nodes".
 fn nodes_where(receipt: &Receipt, is_meant: fn(&NodeUse) -> bool) -> Option<String> {
-    let names =
-        Vec::from_iter(receipt.nodes.iter().filter(|node| is_meant(node)).map(|node| node.name.as_str()));
+    named(&Vec::from_iter(receipt.nodes.iter().filter(|node| is_meant(node)).map(|node| node.name.clone())))
+}
+
+/// "n1, n2, n3 and 5 more nodes".
+fn named(names: &[String]) -> Option<String> {
     match names.len() {
         0 => None,
         1..=NAMED => Some(names.join(", ")),

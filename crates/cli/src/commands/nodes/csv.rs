@@ -3,19 +3,15 @@
 use sjoule_billing::overview::{NodeOverview, Overview};
 use sjoule_billing::rates::JOULES_PER_KWH;
 use sjoule_node::records::unix_seconds;
-use sjoule_node::text::spreadsheet_text;
 
 use super::table::status_word;
 use crate::ui::bill::figures::tidied;
+use crate::ui::csv::{known, text};
 
 const HEADER: &str = "name,meter,status,joules,kwh,estimated_joules,unallocated_joules,mean_watts,missing_seconds,last_seen,since,until";
 
 /// It has no row of totals, which a spreadsheet would add to its own sum.
 pub fn render(overview: &Overview) -> String {
-    fn known(figure: Option<impl ToString>) -> String {
-        figure.map(|figure| figure.to_string()).unwrap_or_default()
-    }
-    let text = |text: &str| format!("\"{}\"", spreadsheet_text(text));
     let time = |time: Option<_>| known(time.map(unix_seconds::of));
     let row = |node: &NodeOverview| {
         let cells = [

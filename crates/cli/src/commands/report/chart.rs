@@ -10,6 +10,7 @@ use sjoule_billing::pricing::PricedEnergy;
 use sjoule_billing::rates::JOULES_PER_KWH;
 
 use crate::ui::bill::figures::{decimals, grouped};
+use crate::ui::html::grid_step;
 
 /// The area of the bars, in the units of the picture.
 const LEFT: f64 = 56.0;
@@ -74,10 +75,4 @@ impl Chart {
         });
         Some(Self { grid: grid.collect(), bars: bars.collect(), bar_width, labels: labels.collect() })
     }
-}
-
-/// 1, 2 or 5 times a power of ten, so that four steps reach `most`.
-fn grid_step(most: f64) -> f64 {
-    let power = 10_f64.powf((most / 4.0).log10().floor());
-    [1.0, 2.0, 5.0].into_iter().find(|times| times * power * 4.0 >= most).unwrap_or(10.0) * power
 }

@@ -1,6 +1,4 @@
 //! A statement for a project: one HTML file that has no script and loads nothing else.
-//!
-//! The template escapes all text. Names also pass through `printable`, so they look as they do in a terminal.
 
 use std::path::Path;
 
@@ -10,7 +8,7 @@ use sjoule_billing::bill::{BillSummary, BillTerms, By, Largest, Sum, Tallied, To
 use sjoule_billing::input::written::shown;
 use sjoule_billing::rates::{Kind, Rate};
 use sjoule_billing::time::BillingPeriod;
-use sjoule_node::text::{printable, shortened};
+use sjoule_node::text::printable;
 
 use super::MOST_IDLE_OWNERS;
 use super::chart::Chart;
@@ -18,8 +16,7 @@ use crate::ui::bill::caveats::Caveats;
 use crate::ui::bill::facts::{self, Fact};
 use crate::ui::bill::figures::{Figures, decimals, grouped};
 use crate::ui::bill::rows::{Names, indented, is_filled};
-
-const LONGEST_NAME: usize = 48;
+use crate::ui::html::{Table, TableRow};
 
 pub struct HtmlStatement<'a> {
     pub site: Option<&'a str>,
@@ -58,26 +55,8 @@ struct Html {
     made: String,
 }
 
-struct Table {
-    heading: String,
-    titles: TableRow,
-    rows: Vec<TableRow>,
-    /// Whether the last row is the total.
-    has_total: bool,
-    caption: Option<String>,
-}
-
-struct TableRow {
-    names: Vec<String>,
-    figures: Vec<String>,
-}
-
-impl TableRow {
-    fn new(names: impl IntoIterator<Item: AsRef<str>>, figures: impl IntoIterator<Item = String>) -> Self {
-        let names =
-            names.into_iter().map(|name| printable(&shortened(name.as_ref(), LONGEST_NAME)).into_owned());
-        Self { names: names.collect(), figures: figures.into_iter().collect() }
-    }
+impl Html {
+    const TITLE: &str = "Energy statement";
 }
 
 impl HtmlStatement<'_> {

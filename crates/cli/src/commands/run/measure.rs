@@ -1,17 +1,21 @@
-//! Measures the node while some work runs.
+//! Measures the node, or a job's share of it, while some work runs.
 
+use std::io;
 use std::ops::Range;
 use std::time::Duration;
 
+use anyhow::bail;
 use serde::{Serialize, Serializer};
 use sjoule_energy::{
-    Component, Coverage, Energy, FRESH, Fraction, Moment, Power, Status, StepFigure, Summary,
+    Attribution, Component, Coverage, Energy, FRESH, Fraction, Measured, Moment, Power, Status, StepFigure,
+    Summary,
 };
 use sjoule_node::config::Settings;
 use sjoule_node::meter::Hardware;
 use sjoule_node::os;
 use sjoule_node::sampler::OVERDUE;
 use sjoule_node::state::StateDir;
+use sjoule_node::state::job_messages::{JobAnswer, JobRequest};
 use sjoule_node::state::protocol::Request;
 use sjoule_node::step::{SamplerClient, StepSession};
 
@@ -28,6 +32,8 @@ pub struct Measurement {
     pub seconds: f64,
     /// The meter that gave `joules`.
     pub source: Option<String>,
+    /// `node`, or `share` if the figures are the job's share of the node.
+    pub attribution: &'static str,
     /// The part of `joules` that bridges a gap in the readings.
     pub estimated_joules: Option<f64>,
     /// The name and the joules of each component.
@@ -40,14 +46,20 @@ fn as_object<S: Serializer>(pairs: &[(String, f64)], serializer: S) -> Result<S:
 }
 
 /// A measurement that has begun.
-///
-/// For root, and with the tool's own sampler, the work is measured exactly as a step is. Other users get whole
-/// joules from slurmd's summaries, whose readings may be up to a second late.
 pub struct Measuring {
-    step: Option<StepSession>,
+    method: Method,
     watch: Watch,
     began: Moment,
     before: Summary,
+}
+
+enum Method {
+    /// For root, and with the tool's own sampler: exactly as a step is measured.
+    Step(Box<StepSession>),
+    /// Inside a job, by the slurmd of this folder: as a phase is measured, and in whole joules.
+    InJob(StateDir),
+    /// For other users outside a job: from slurmd's summaries, whose readings may be up to a second late.
+    Summaries,
 }
 
 /// The energy of the node and of each component while the work ran.
@@ -65,9 +77,15 @@ impl Measuring {
             }
             Watch::Own(sampler) => (None, Some(sampler.connect()?)),
         };
+        let (is_shared, began) = (before.attribution == Attribution::Share, os::now());
+        if let Some(folder) =
+            folder.clone().filter(|folder| (is_shared || client.is_none()) && begin_in_job(folder, is_shared))
+        {
+            return Ok(Self { method: Method::InJob(folder), watch, began, before });
+        }
         let Some(mut client) = client else {
             let before = watch.fresh_summary()?;
-            return Ok(Self { step: None, watch, began: os::now(), before });
+            return Ok(Self { method: Method::Summaries, watch, began: os::now(), before });
         };
         let request = Request::fresh(None, os::now());
         client.ask(&request, request.deadline + FRESH)?;
@@ -76,14 +94,14 @@ impl Measuring {
         let began = step.began();
         // The sampler answers a start at once, unless it is short of CPU.
         before.components = step.await_start(began + OVERDUE).statement.components.clone();
-        Ok(Self { step: Some(step), watch, began, before })
+        Ok(Self { method: Method::Step(step.into()), watch, began, before })
     }
 
     /// Call this about once a second. Otherwise slurmd reads a meter of watts only every 30 s on an empty node.
     pub fn tick(&self) {
         let Summary { meters, gpus_added, .. } = &self.before;
         let adds_watts = *gpus_added && meters.iter().any(|meter| meter.watts_only);
-        if self.step.is_none() && (adds_watts || node_meter_gives_watts(&self.before)) {
+        if matches!(self.method, Method::Summaries) && (adds_watts || node_meter_gives_watts(&self.before)) {
             self.watch.request_reading();
         }
     }
@@ -92,15 +110,32 @@ impl Measuring {
     pub fn finish(mut self) -> anyhow::Result<Measurement> {
         let (work, before) = (self.began..os::now(), &self.before);
         let seconds = work.end.since(work.start).as_secs_f64();
-        let ((energy, components), after) = match &mut self.step {
-            Some(step) => (used_by_step(step, before, work), self.watch.summary()?),
-            None => {
-                let after = self.watch.fresh_summary()?;
-                (used_between(before, &after, work), after)
-            }
+        let is_share = matches!(self.method, Method::InJob(_)) && before.attribution == Attribution::Share;
+        let mut estimated = None;
+        let used = match &mut self.method {
+            Method::Step(step) => Some(used_by_step(step, before, work.clone())),
+            Method::InJob(folder) => match end_in_job(folder, work.clone()) {
+                Ok(measured) => {
+                    estimated = Some(measured.estimated);
+                    Some((measured.energy, measured.components))
+                }
+                Err(error) if is_share => bail!("slurmd did not give the job's share: {error}"),
+                Err(_) => None,
+            },
+            Method::Summaries => None,
         };
+        let after = if used.is_some() { self.watch.summary()? } else { self.watch.fresh_summary()? };
+        let (energy, mut components) = used.unwrap_or_else(|| used_between(before, &after, work.clone()));
+        if estimated.is_some() && !is_share {
+            // A job's account does not have the other parts that the node's meter shows, such as sensors' labels.
+            let (_, mut others) = used_between(before, &after, work);
+            others.retain(|other| components.iter().all(|own| own.name != other.name));
+            components.extend(others);
+        }
         watch::faults(&after).for_each(output::note);
-        if unread_gpus(&after).any(|name| components.iter().all(|part| part.name != *name)) {
+        if estimated.is_none()
+            && unread_gpus(&after).any(|name| components.iter().all(|part| part.name != *name))
+        {
             output::note(
                 "the GPUs were not read, because no job runs on this node; run this in a job, or as root",
             );
@@ -108,8 +143,13 @@ impl Measuring {
         Ok(Measurement {
             joules: Some(energy.as_f64()),
             seconds,
+            attribution: if is_share { "share" } else { "node" },
             estimated_joules: Some(
-                (after.estimated - before.estimated).min(energy).max(Energy::ZERO).as_f64(),
+                estimated
+                    .unwrap_or(after.estimated - before.estimated)
+                    .min(energy)
+                    .max(Energy::ZERO)
+                    .as_f64(),
             ),
             source: after.active.or_else(|| before.active.clone()),
             components: components.into_iter().map(|part| (part.name, part.energy.as_f64())).collect(),
@@ -117,10 +157,37 @@ impl Measuring {
     }
 }
 
-fn used_by_step(step: &mut StepSession, before: &Summary, work: Range<Moment>) -> Used {
-    // A meter may need two ticks to move. Shorter work gets its fraction of the time that was measured.
+/// False if this process is in no job, or slurmd does not measure for it.
+fn begin_in_job(folder: &StateDir, is_shared: bool) -> bool {
+    let why = match folder.ask_as_job(&JobRequest::Begin) {
+        Ok(JobAnswer::Ok(_)) => return true,
+        Ok(JobAnswer::Warning(why) | JobAnswer::Error(why)) => why,
+        Err(error) => format!("slurmd did not answer: {error}"),
+    };
+    if is_shared && std::env::var_os("SLURM_JOB_ID").is_some() {
+        output::note(format_args!("the figure is the whole node's, and not the job's share: {why}"));
+    }
+    false
+}
+
+fn end_in_job(folder: &StateDir, work: Range<Moment>) -> io::Result<Measured> {
+    let part = Fraction::of_time(work.end.since(work.start), wait_for_meters(&work).since(work.start));
+    let mut measured: Measured = folder.ask_as_job(&JobRequest::End)?.value()?;
+    let components = measured.components.iter_mut().map(|component| &mut component.energy);
+    for energy in components.chain([&mut measured.energy, &mut measured.estimated]) {
+        *energy = (*energy * part).rounded();
+    }
+    Ok(measured)
+}
+
+/// A meter may need two ticks to move. Shorter work gets its fraction of the time up to the moment that this returns.
+fn wait_for_meters(work: &Range<Moment>) -> Moment {
     std::thread::sleep((work.start + 2 * FRESH).since(os::now()));
-    let asked = os::now();
+    os::now()
+}
+
+fn used_by_step(step: &mut StepSession, before: &Summary, work: Range<Moment>) -> Used {
+    let asked = wait_for_meters(&work);
     let StepFigure { energy, statement } = step.charge();
     let part = Fraction::of_time(work.end.since(work.start), statement.at.max(asked).since(work.start));
     (*energy * part, rises(&before.components, statement.components.iter(), |_, rise| rise * part))

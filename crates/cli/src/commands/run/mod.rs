@@ -31,7 +31,8 @@ The exit status is the command's: 126 if it cannot be run, and 127 if it is not 
 ///
 /// The summary goes to stderr, so the command keeps stdout. Signals and the exit status pass through.
 /// It needs no Slurm, but where no slurmd runs the plugin, most meters need root. Without a meter the
-/// command still runs, and its energy is unknown.
+/// command still runs, and its energy is unknown. Inside a job, at a site that splits shared nodes, it
+/// gives that job's share.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
@@ -65,7 +66,8 @@ pub fn run(arguments: &Arguments) -> Outcome {
     let began = Instant::now();
     let status =
         child::run(Command::new(program).args(its_arguments), &|| measuring.iter().for_each(Measuring::tick));
-    let unknown = Measurement { seconds: began.elapsed().as_secs_f64(), ..Measurement::default() };
+    let unknown =
+        Measurement { seconds: began.elapsed().as_secs_f64(), attribution: "node", ..Measurement::default() };
     let status = match status {
         Ok(status) => status,
         Err(error) => {
@@ -92,12 +94,14 @@ pub fn run(arguments: &Arguments) -> Outcome {
 }
 
 fn summary(command: &[OsString], measurement: &Measurement) -> String {
-    let Measurement { joules, seconds, source, estimated_joules, components } = measurement;
+    let Measurement { joules, seconds, source, attribution, estimated_joules, components } = measurement;
+    let (title, whole) =
+        if *attribution == "share" { ("This job's share", "share") } else { ("Energy", "node") };
     let line = |joules: f64, what: String| {
         [cell(format!("{joules:.1} J")), cell(format!("{:.1} W", joules / seconds.max(1e-6))), cell(what)]
     };
     let mut rows = vec![match joules.zip(source.as_ref()) {
-        Some((joules, source)) => line(joules, format!("node, by {source}")),
+        Some((joules, source)) => line(joules, format!("{whole}, by {source}")),
         None => [cell("unknown"), cell(""), cell("node")],
     }];
     rows.extend(components.iter().map(|(name, joules)| line(*joules, format!("  {name}"))));
@@ -109,5 +113,5 @@ fn summary(command: &[OsString], measurement: &Measurement) -> String {
 
     let words: Vec<_> = command.iter().map(|word| word.to_string_lossy()).collect();
     let table = output::table(&[">", ">", ""], rows).replace('\n', "\n    ");
-    format!("\n Energy of the node during '{}':\n\n    {table}\n", printable(&words.join(" ")))
+    format!("\n {title} of the node during '{}':\n\n    {table}\n", printable(&words.join(" ")))
 }

@@ -84,6 +84,14 @@ pub fn from_records(totals: &Totals, summary: &BillSummary, digits: Digits) -> V
             ),
         ),
         (
+            "Idle GPUs",
+            jobs(
+                totals.jobs(Remark::UnknownGpus),
+                "for which every GPU of the nodes counts, for lack of AllocTRES",
+                digits,
+            ),
+        ),
+        (
             "Overhead",
             summary.overhead.map(|overhead| {
                 format!(

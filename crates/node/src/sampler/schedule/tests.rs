@@ -66,6 +66,26 @@ fn edges_share_a_fresh_reading_and_cause_at_most_twenty_a_second() {
     assert_eq!([0.04, 0.06].map(|seconds| is_awaited(&meter, seconds)), [false, true]);
 }
 
+#[test]
+fn marks_move_no_periodic_reading_and_leave_a_step_its_own() {
+    for (mut meter, between) in [(rapl(), 0.003), (on_bmc(0.0), 0.051)] {
+        let mut readings = 0;
+        for now in (1..=6).map(|count| at(0.5 + f64::from(count) * between)) {
+            let (schedule, health) = &mut meter;
+            if schedule.needs_reading_for_mark(now, now) {
+                schedule.ask_for_mark(now, TIMEOUT);
+                schedule.answer(now, now, Some((&counter(), 1)));
+                health.succeed(now);
+                readings += 1;
+            }
+        }
+        // The last mark took the BMC's reading of this tick. RAPL is read anew, and at once.
+        let step = 0.5 + 6.0 * between + 0.004;
+        assert_eq!((due(&meter, BUSY), due(&meter, edge(step)) <= step), (1.0, between < 0.01));
+        assert_eq!(readings, if between < 0.01 { 3 } else { 6 });
+    }
+}
+
 fn rapl() -> (Schedule, Health) {
     let source = crate::meter::source("rapl").unwrap();
     read(Schedule::new(source.link, None, source.is_exact), &counter(), 0.0)
