@@ -141,7 +141,7 @@ impl ModelSummary {
 
 impl Summary {
     /// Rounds to whole joules and watts. Users other than root may see no more, because finer readings of power leak
-    /// what the processor is computing. The phases are left out: their names are for the job and for readers of records.
+    /// what the processor is computing.
     pub fn coarse(mut self) -> Self {
         let components = self.components.iter_mut().map(|part| (&mut part.energy, &mut part.power));
         let steps = self.steps.iter_mut().map(|step| (&mut step.energy, &mut step.power));
@@ -149,10 +149,7 @@ impl Summary {
         for (energy, power) in components.chain(steps).chain(node) {
             (*energy, *power) = (energy.rounded(), power.map(Power::rounded));
         }
-        for job in &mut self.jobs {
-            job.usage.phases = Default::default();
-            *job = std::mem::take(job).rounded();
-        }
+        self.jobs = self.jobs.into_iter().map(JobSummary::rounded).collect();
         self.model = self.model.map(ModelSummary::coarse);
         self.unattributed = self.unattributed.map(Energy::rounded);
         self.idle_power = self.idle_power.map(Power::rounded);

@@ -17,6 +17,11 @@ pub fn now() -> Moment {
     Moment::BOOT + ClockId::CLOCK_MONOTONIC.now().map_or(Duration::ZERO, Duration::from)
 }
 
+/// The processor time that this thread has used.
+pub fn thread_time() -> Duration {
+    ClockId::CLOCK_THREAD_CPUTIME_ID.now().map_or(Duration::ZERO, Duration::from)
+}
+
 /// The wall clock's time since the epoch.
 pub fn wall_clock() -> Duration {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()

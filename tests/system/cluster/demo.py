@@ -100,8 +100,8 @@ def main() -> int:
             " This takes about two minutes.\n"
         )
         print(_ROW.format("Job", "Step", "True energy", "In sacct", "Error", "The BMC alone"), flush=True)
-        load = Part("load", "10 s of loading data", Work(150, duty=1.0), 10)
-        on_gpu = Part("train", "50 s of training on one of two GPUs", _GPU_TRAINING, 50)
+        load = Part("load", "6 s of loading data", Work(150, duty=1.0), 6)
+        on_gpu = Part("train", "55 s of training on one of two GPUs", _GPU_TRAINING, 55)
         light = Part("save", "3 s of light work, right after that", LIGHT, 3)
         jobs = [
             _job(slurm, Part("train", "2 s of training, as the node's first job", TRAINING, 2)),

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use super::phases::Marked;
+use super::phases::{MOST_NAMES, Marked};
 use super::piece::{GpuPiece, PieceUsage};
 use super::shares::ShareState;
 use super::span::{JobCharge, Span};
@@ -187,7 +187,7 @@ impl JobAccount {
         }
     }
 
-    /// Starts the phase `name` at `at`. The job may have `allowance` names, and as many marks after `settled`.
+    /// Starts the phase `name` at `at`. `allowance` limits the job's names and marks.
     pub fn mark(&mut self, name: &str, at: Moment, settled: Moment, allowance: usize) -> Marked {
         self.usage.begin_phases(self.began, settled);
         self.recorded.begin_phases(self.began, self.recorded_to);
@@ -230,6 +230,7 @@ impl JobAccount {
         let from = std::mem::replace(&mut self.recorded_to, to);
         let mut usage = usage.rounded().take_new(&mut self.recorded);
         usage.phases = usage.phases.with_marks_of(from..to);
+        usage.phases.keep_names(MOST_NAMES);
         let ended = self.ended.is_some_and(|ended| ended <= now);
         // However short a whole job is, its peak is not below its mean.
         let has_mean = to.since(from) >= EXACT_MEAN || (ended && from <= self.running_since);

@@ -2,7 +2,9 @@
 //!
 //! They only divide what the job is charged. No charge is ever worked out from them.
 
+use std::cmp::Reverse;
 use std::ops::Range;
+use std::time::Duration;
 
 use super::piece::PieceUsage;
 use crate::{Energy, Fraction, Moment};
@@ -13,12 +15,15 @@ pub const START: &str = "(start)";
 pub const OTHER: &str = "(other)";
 const OTHER_PLACE: u8 = 1;
 
-/// In bytes.
+/// In bytes. A control character counts as the six that it takes in a record.
 pub const LONGEST_NAME: usize = 64;
 /// How many names a job may have on a node, besides those two.
 pub const MOST_NAMES: usize = 64;
 /// How many marks' times an entry keeps. An account keeps as many of its settled time.
 pub const MOST_MARKS: usize = 64;
+/// A job's allowance of marks is for any time of this length. It may have `MOST_WINDOWS` of them that are not settled.
+const WINDOW: Duration = Duration::from_secs(3);
+const MOST_WINDOWS: usize = 48;
 
 /// Both lists are empty until the job's first mark.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -70,23 +75,26 @@ impl Phases {
         self.list.is_empty()
     }
 
-    /// Starts the phase `name` at `at`. The job may have `allowance` names, and as many marks after `settled`.
+    /// Starts the phase `name` at `at`. The job may have `allowance` names, and as many marks in a [`WINDOW`].
     pub(super) fn mark(&mut self, name: &str, at: Moment, settled: Moment, allowance: usize) -> Marked {
         let found = self.place_for(name, allowance);
         let (phase, last) = (found.unwrap_or(OTHER_PLACE), self.marks.last().copied().unwrap_or_default());
         let starts_phase = last.phase != phase;
         if starts_phase {
             self.marks.push(Mark { at: at.max(last.at).max(settled), phase });
-            let open = self.marks.partition_point(|mark| mark.at <= settled);
-            self.join_marks(open..self.marks.len(), allowance);
+            for (since, most) in [(settled.max(at - WINDOW), allowance), (settled, MOST_WINDOWS * allowance)]
+            {
+                self.join_marks(self.marks.partition_point(|mark| mark.at <= since)..self.marks.len(), most);
+            }
         }
         Marked { starts_phase, beyond: found.err() }
     }
 
     fn place_for(&mut self, name: &str, most_names: usize) -> Result<u8, Limit> {
+        let length: usize = name.bytes().map(|byte| if byte < b' ' { 6 } else { 1 }).sum();
         match self.list.iter().position(|phase| phase.name == name) {
             Some(place) => Ok(place as u8),
-            None if name.len() > LONGEST_NAME => Err(Limit::LengthOfName),
+            None if length > LONGEST_NAME => Err(Limit::LengthOfName),
             None if self.list.len() >= [START, OTHER].len() + most_names => Err(Limit::Names(most_names)),
             None => {
                 self.list.push(Phase { name: name.into(), usage: PieceUsage::default() });
@@ -104,21 +112,49 @@ impl Phases {
         self.join_marks(0..count - dropped, MOST_MARKS);
     }
 
-    /// Leaves at most `most` of the marks in `places`, and always the last. It joins the neighbours for which the least
-    /// time loses its name.
+    /// Leaves at most `most` of the marks in `places`: the last, those of the longest phases, and one of [`OTHER`] for
+    /// each run of the rest.
     fn join_marks(&mut self, places: Range<usize>, most: usize) {
-        let named = |marks: &[Mark]| match marks[0].phase {
-            OTHER_PLACE => Default::default(),
-            _ => marks[1].at.since(marks[0].at),
+        if places.len() <= most {
+            return;
+        }
+        let marks = &self.marks[places.clone()];
+        let mut longest =
+            Vec::from_iter((0..marks.len() - 1).filter(|&place| marks[place].phase != OTHER_PLACE));
+        longest.sort_by_key(|&place| Reverse(marks[place + 1].at.since(marks[place].at)));
+        let (mut is_kept, mut count) = (vec![false; marks.len()], 2);
+        is_kept[marks.len() - 1] = true;
+        for place in longest {
+            // Each neighbour that is not kept stays a run of its own.
+            let more = usize::from(place > 0 && !is_kept[place - 1]) + usize::from(!is_kept[place + 1]);
+            if count + more <= most {
+                (is_kept[place], count) = (true, count + more);
+            }
+        }
+        let joined = marks.iter().enumerate().filter_map(|(place, &mark)| match is_kept[place] {
+            true => Some(mark),
+            false => (place == 0 || is_kept[place - 1]).then_some(Mark { phase: OTHER_PLACE, ..mark }),
+        });
+        self.marks.splice(places, Vec::from_iter(joined));
+    }
+
+    /// For an entry: drops the names that have nothing in it, and adds all but the `most` largest to [`OTHER`].
+    pub(crate) fn keep_names(&mut self, most: usize) {
+        let first = usize::from(OTHER_PLACE) + 1;
+        let has_mark = |place| self.marks.iter().any(|mark| usize::from(mark.phase) == place);
+        let is_used = |&place: &usize| {
+            let usage = &self.list[place].usage;
+            !usage.time.is_zero() || usage.energy != Energy::ZERO || has_mark(place)
         };
-        for end in (places.start + most + 1..=places.end).rev() {
-            let neighbours = (places.start..).zip(self.marks[places.start..end].windows(3));
-            let Some((place, _)) = neighbours.min_by_key(|(_, marks)| named(marks) + named(&marks[1..]))
-            else {
-                return;
-            };
-            self.marks[place].phase = OTHER_PLACE;
-            self.marks.remove(place + 1);
+        let mut kept = Vec::from_iter((first..self.list.len()).filter(is_used));
+        kept.sort_by_key(|&place| Reverse(self.list[place].usage.energy));
+        kept.truncate(most);
+        for place in (first..self.list.len()).rev().filter(|place| !kept.contains(place)) {
+            let dropped = self.list.remove(place);
+            self.list[usize::from(OTHER_PLACE)].usage += &dropped.usage;
+            for mark in self.marks.iter_mut().filter(|mark| usize::from(mark.phase) >= place) {
+                mark.phase = if usize::from(mark.phase) == place { OTHER_PLACE } else { mark.phase - 1 };
+            }
         }
     }
 

@@ -13,10 +13,10 @@ use crate::{
 };
 
 impl Ledger {
-    /// The accounts as they would be if all were settled up to `until`.
-    pub(super) fn projected(&self, until: Moment) -> Accounts {
+    /// The accounts as they would be if all were settled up to `until`. Their phases are right only `with_phases`.
+    pub(super) fn projected(&self, until: Moment, with_phases: bool) -> Accounts {
         let mut accounts = self.accounts.clone();
-        self.spans_to_book(until).iter().for_each(|span| accounts.book(span));
+        self.spans_to_book(until, |_| with_phases).iter().for_each(|span| accounts.book(span));
         accounts
     }
 
@@ -28,7 +28,7 @@ impl Ledger {
     ) -> BTreeMap<JobId, JobAccount> {
         let mut jobs =
             BTreeMap::from_iter(ids.filter_map(|id| Some((id, self.accounts.jobs.get(&id)?.clone()))));
-        for span in self.spans_to_book(until) {
+        for span in self.spans_to_book(until, |id| jobs.contains_key(&id)) {
             for running in span.running() {
                 jobs.entry(running.job).and_modify(|job| job.book(&span, span.job_charge(running)));
             }
@@ -136,9 +136,9 @@ impl Ledger {
     }
 
     /// All its energies are counted up to the same moment as the node's total, so that the parts never exceed the
-    /// whole.
+    /// whole. It has no phases: their names are only for their job, for root and for readers of the records.
     pub fn summary(&self, now: Moment) -> Summary {
-        let (power, accounts) = (self.power(now), self.projected(self.shown_until(now).min(now)));
+        let (power, accounts) = (self.power(now), self.projected(self.shown_until(now).min(now), false));
         let likely_part = self.likely_parts();
         let power_of = |job| power.map(|power| power * likely_part(job));
         let steps = accounts.steps.into_iter().map(|(id, step)| StepSummary {
@@ -149,7 +149,11 @@ impl Ledger {
             power: power_of(step.job),
         });
         let running = accounts.jobs.into_iter().filter(|(_, job)| job.ended.is_none());
-        let jobs = running.map(|(id, job)| job.summary(id, power_of(Some(id))));
+        let jobs = running.map(|(id, job)| {
+            let mut job = job.summary(id, power_of(Some(id)));
+            job.usage.phases = Default::default();
+            job
+        });
         let (basis, learned) = (&self.node.basis, &self.node.learned);
         Summary {
             at: now,

@@ -7,9 +7,9 @@ use std::collections::BTreeMap;
 use super::Ledger;
 use crate::accounts::job::{JobAccount, Measurement};
 use crate::accounts::phases::{MOST_NAMES, Marked};
-use crate::{Component, FRESH, JobId, JobSummary, Measured, Moment, StepId};
+use crate::{Component, FRESH, JobId, JobPeriod, JobSummary, Measured, Moment, StepId};
 
-/// A job may have so many names, as many marks that are not settled, and as many measurements. On a crowded node the
+/// A job may have so many names, as many marks in three seconds, and as many measurements. On a crowded node the
 /// jobs divide `NODE_ALLOWANCE`, which bounds the ledger and the work of settling it.
 const JOB_ALLOWANCE: [usize; 2] = [8, MOST_NAMES];
 const NODE_ALLOWANCE: usize = 2048;
@@ -26,6 +26,18 @@ impl Ledger {
         let allowance = NODE_ALLOWANCE / self.accounts.jobs.len().max(1);
         let job = self.accounts.jobs.get_mut(&id).filter(|job| job.ended.is_none())?;
         Some((job, allowance.clamp(JOB_ALLOWANCE[0], JOB_ALLOWANCE[1])))
+    }
+
+    /// Bounds the phases of the entries that wait, to which `entry` is about to be added. A job without an extern step
+    /// makes one for each of its steps.
+    pub(super) fn make_room_for(&mut self, entry: &mut JobPeriod) {
+        let phases: usize = self.waiting.iter().map(|waiting| waiting.entry.usage.phases.list.len()).sum();
+        if phases > 2 * NODE_ALLOWANCE {
+            entry.usage.phases.keep_names(JOB_ALLOWANCE[0]);
+        }
+        // Only a job's last total is used again.
+        let earlier = self.waiting.iter_mut().filter(|waiting| waiting.entry.id == entry.id);
+        earlier.for_each(|waiting| waiting.total.usage.phases = Default::default());
     }
 
     /// Starts the phase `name` of a job, and ends the one before. `None` if the job does not run here.

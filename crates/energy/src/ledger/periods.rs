@@ -81,9 +81,12 @@ impl Ledger {
         let Some(until) = chosen.clone().filter_map(|(_, job)| job.ended).max() else { return };
         for (id, mut projected) in self.projected_jobs(chosen.map(|(&id, _)| id), until) {
             let Some(job) = self.accounts.jobs.get_mut(&id) else { continue };
-            let Some(entry) = job.take_entry(id, projected.usage.clone(), until) else { continue };
+            let Some(mut entry) = job.take_entry(id, projected.usage.clone(), until) else { continue };
             projected.usage =
                 JobUsage { energy: job.recorded.energy, timeline: Vec::new(), ..projected.usage };
+            if !entry.usage.phases.is_empty() {
+                self.make_room_for(&mut entry);
+            }
             self.waiting.push(WaitingEntry { entry, total: projected.into_total() });
         }
     }
@@ -110,7 +113,7 @@ impl Ledger {
 
     fn take_period(&mut self, now: Moment, wall: Duration) -> Option<Period> {
         let Recorded { to: from, mut totals } = self.recorded.filter(|recorded| recorded.to < now)?;
-        let (projected, mut jobs) = (self.projected(now), self.take_waiting(now));
+        let (projected, mut jobs) = (self.projected(now, true), self.take_waiting(now));
         let accounts = self.accounts.jobs.iter_mut().zip(projected.jobs.into_values());
         jobs.extend(accounts.filter_map(|((&id, job), projected)| job.take_entry(id, projected.usage, now)));
         jobs.sort_by_key(|job| job.id);

@@ -140,7 +140,7 @@ impl Ledger {
         let Some(until) = self.open[..count].last().map(|interval| interval.to) else { return };
         self.extend_load_history(until);
         let (from, mut charged) = (self.settled, Charged::default());
-        for span in self.spans_to_book(until) {
+        for span in self.spans_to_book(until, |_| true) {
             self.accounts.book(&span);
             charged.energy += span.energy.times(1.0 / self.rules.calibration);
             charged.gpus += span.gpus.iter().map(|gpu| gpu.energy).sum();

@@ -90,8 +90,9 @@ impl Ledger {
         self.spans_of(&self.segments(since, until), since, until).collect()
     }
 
-    /// The open time up to `until`, also divided at each step's start, as the accounts need it.
-    pub(super) fn spans_to_book(&self, until: Moment) -> Vec<Span> {
+    /// The open time up to `until`, also divided at each step's start, as the accounts need it. The spans
+    /// have pieces only for the jobs whose phases are wanted.
+    pub(super) fn spans_to_book(&self, until: Moment, wants_phases: impl Fn(JobId) -> bool) -> Vec<Span> {
         let starts = self.open_edges(self.accounts.steps.values().map(|step| step.since));
         let mut spans = Vec::new();
         for segment in self.segments(self.settled, until) {
@@ -99,7 +100,7 @@ impl Ledger {
                 divided(segment.from, segment.to, &starts).map(|(from, to)| self.span(&segment, from, to)),
             );
         }
-        for (&id, job) in &self.accounts.jobs {
+        for (&id, job) in self.accounts.jobs.iter().filter(|&(&id, _)| wants_phases(id)) {
             self.divide_for_job(id, &self.open_edges(job.divisions()), &mut spans);
         }
         spans

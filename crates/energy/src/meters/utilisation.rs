@@ -11,6 +11,8 @@ use crate::{Energy, Fraction, Moment, Power};
 const BUSY_FACTOR: f64 = 1.25;
 /// After this long without work, a GPU's recent power includes none of it.
 const QUIET: Duration = Duration::from_secs(3);
+/// The utilisation shows new work within this time. The power shows it sooner.
+const LAG: Duration = Duration::from_millis(1900);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Utilisation {
@@ -21,6 +23,8 @@ pub struct Utilisation {
     /// Its power when it was last without work, or any lower one since. That can be far above the lowest that it has
     /// had, because a GPU that a process has opened does not sleep.
     pub idle_power: Option<Power>,
+    /// Its power at a quiet moment, which becomes `idle_power` if no work shows for `LAG` after that moment.
+    pub unconfirmed: Option<(Power, Moment)>,
 }
 
 /// A GPU's state in one interval.
@@ -40,8 +44,10 @@ impl Utilisation {
             self.worked_at = at;
         }
         let is_quiet = busy.is_some() && at.since(self.worked_at) >= QUIET;
-        let kept = self.idle_power.filter(|_| !is_quiet || power.is_none());
-        self.idle_power = kept.into_iter().chain(power).min();
+        let ended = self.unconfirmed.take_if(|&mut (_, since)| !is_quiet || at.since(since) >= LAG);
+        let confirmed = ended.filter(|_| is_quiet).map(|(power, _)| power);
+        self.idle_power = confirmed.or(self.idle_power).into_iter().chain(power).min();
+        self.unconfirmed = self.unconfirmed.or(power.filter(|_| is_quiet).map(|power| (power, at)));
     }
 
     /// `power` is the GPU's recent power.
@@ -89,13 +95,17 @@ mod tests {
     #[test]
     fn work_that_the_drivers_sample_missed_is_not_idle_energy() {
         assert_eq!(last_second(&[(Some(0), 60), (Some(50), 300), (Some(0), 250)]), (1000, 60));
+        for quiet in 2..6 {
+            let late = [vec![(Some(0), 60); quiet], vec![(Some(0), 185), (Some(25), 185), (Some(25), 185)]];
+            assert_eq!(last_second(&late.concat()), (750, 45));
+        }
     }
 
     #[test]
     fn a_gpu_that_is_awake_and_waits_is_idle_with_all_that_it_draws() {
         let (asleep, at_work, awake) = ((Some(0), 15), (Some(90), 400), (Some(0), 110));
-        assert_eq!(last_second(&[asleep, at_work, awake, awake, awake]), (1000, 110));
-        assert_eq!(last_second(&[asleep, awake, (Some(50), 255)]), (500, 55));
+        assert_eq!(last_second(&[asleep, at_work, awake, awake, awake, awake, awake]), (1000, 110));
+        assert_eq!(last_second(&[asleep, awake, awake, awake, awake, (Some(50), 255)]), (500, 55));
     }
 
     #[test]

@@ -144,6 +144,8 @@ impl PublisherThread {
             if now >= self.check_steps_at {
                 self.reap_ended_steps(now);
             }
+            // No mark must be taken after the last publication.
+            self.public.take_if(|_| stop);
             if publish || is_inspected {
                 self.publish();
             }

@@ -69,6 +69,9 @@ pub struct Schedule {
     answered: Moment,
     /// If the last request was for a mark: the time of the last that was not. So marks move no periodic reading.
     before_marks: Option<Moment>,
+    marked_at: Moment,
+    /// The least time that a good reading has taken.
+    fastest: Duration,
     /// While a request is running: when it next counts as a failure.
     expires: Option<Moment>,
     /// Whether the running request has been given up.
@@ -93,6 +96,8 @@ impl Schedule {
             asked: None,
             answered: Moment::BOOT,
             before_marks: None,
+            marked_at: Moment::BOOT,
+            fastest: Duration::MAX,
             expires: None,
             abandoned: false,
             latency: Duration::ZERO,
@@ -132,7 +137,7 @@ impl Schedule {
     pub fn ask_for_mark(&mut self, now: Moment, timeout: Duration) {
         let before_marks = self.before_marks.or(self.asked);
         self.ask(now, timeout);
-        self.before_marks = before_marks;
+        (self.before_marks, self.marked_at) = (before_marks, now);
     }
 
     pub fn is_for_mark(&self) -> bool {
@@ -144,7 +149,12 @@ impl Schedule {
         let Some(asked) = self.asked else { return false };
         match self.allowed {
             Some(allowed) => asked + EXACT < mark && allowed + PACE <= now,
-            None => asked + FRESH < mark && self.requests == 1,
+            // A step shares a reading that began within `FRESH`. Behind a slower one it would wait, so those are rare.
+            None => {
+                let is_brief = self.fastest <= FRESH && self.requests == 1;
+                asked + FRESH * self.requests < mark
+                    && (is_brief || self.marked_at + WHILE_BUSY <= now + FRESH)
+            }
         }
     }
 
@@ -169,6 +179,7 @@ impl Schedule {
         let abandoned = std::mem::take(&mut self.abandoned);
         (self.asked, self.answered, self.expires, self.latency) = (Some(asked), now, None, took);
         let Some((reading, requests)) = reading else { return !abandoned };
+        self.fastest = self.fastest.min(took);
         let is_much_slower =
             self.read_latency.replace(took).is_some_and(|usual| took > 2 * usual + 2 * OVERDUE);
         let wrap_times = reading.samples.iter().filter_map(|sample| match sample.value {

@@ -3,9 +3,11 @@
 use std::io;
 use std::os::unix::net::UnixDatagram;
 
-use sjoule_energy::Summary;
+use sjoule_energy::{JobSummary, Summary};
 
 use super::dir::{REFRESH_SOCKET, SUMMARY, StateDir};
+use super::envelope::Decoded;
+use super::job_messages::{JobAnswer, JobRequest};
 use super::{envelope, format1, ledger_file};
 use crate::os;
 
@@ -20,6 +22,17 @@ impl StateDir {
         socket.set_nonblocking(true)?;
         socket.connect(self.open()?.path_of(REFRESH_SOCKET))?;
         Ok(socket)
+    }
+
+    /// The running jobs whose phases this process may see: all for root, and otherwise the one that it runs in.
+    pub fn jobs_with_phases(&self) -> Vec<JobSummary> {
+        match self.open().ok().and_then(|dir| ledger_file::current(&dir)) {
+            Some(Decoded { value: ledger, .. }) => {
+                let views = ledger.job_views(ledger.steps().filter_map(|(_, job)| job), os::now());
+                views.into_values().map(|view| view.job).collect()
+            }
+            None => self.ask_as_job(&JobRequest::Job).and_then(JobAnswer::value).into_iter().collect(),
+        }
     }
 
     /// The figures as last published: from the ledger for root, and in whole joules for others.

@@ -132,7 +132,7 @@ structs! {
 // Its meters.
 structs! {
     MeterState { 0: name, 1: coverage, 2: health, 3: channels, 4: window, 6: frozen_at, 7: utilisation } [retired 5]
-    Utilisation { 0: busy, 1: worked_at, 2: idle_power }
+    Utilisation { 0: busy, 1: worked_at, 2: idle_power, 3: unconfirmed }
     Health { 0: last_good, 1: fault, 2: failures }
     Channel {
         0: key, 1: part, 2: counted, 3: history, 4: power, 5: lowest, 6: highest, 7: counter,

@@ -20,6 +20,8 @@ struct TestNode {
     used: [u64; 2],
     /// The ticks of the last second in which the GPU worked.
     busy: Vec<u32>,
+    /// Whether the node's counter gives no reading.
+    is_silent: bool,
 }
 
 impl TestNode {
@@ -27,7 +29,8 @@ impl TestNode {
     fn new(attribution: Attribution, jobs: JobId) -> Self {
         let mut ledger = Ledger::new(Rules { attribution, idle: Some(watts(140)), ..default_rules() });
         ledger.keep_periods(true, at(0.0));
-        let mut node = Self { ledger, tick: 0, load: [0; 2], used: [0; 2], busy: Vec::new() };
+        let mut node =
+            Self { ledger, tick: 0, load: [0; 2], used: [0; 2], busy: Vec::new(), is_silent: false };
         node.pass(3.0);
         for job in 1..=jobs {
             let gpus = Vec::from_iter((job == 1).then_some(GpuDevice(0)));
@@ -54,6 +57,9 @@ impl TestNode {
         for (meter, reading) in
             [("xcc", Reading::whole_node(counter(200, cpu + gpu))), ("rapl", rapl), ("gpu0", gpu0)]
         {
+            if self.is_silent && meter == "xcc" {
+                continue;
+            }
             self.ledger.record(meter, &reading, now, now);
             if self.ledger.meter(meter).unwrap().awaits_confirmation() {
                 self.ledger.record(meter, &reading, now, now);
@@ -174,7 +180,7 @@ fn a_measurement_has_its_own_time_and_no_correction_of_the_time_before() {
 fn names_beyond_the_limits_go_into_one_last_phase() {
     let mut node = TestNode::new(Attribution::Node, 1);
     (0..MOST_NAMES).for_each(|number| node.phase(&format!("{number:064}"), 1.0, [0; 2]));
-    for (name, limit) in [("a".repeat(65), Limit::LengthOfName), ("b".into(), Limit::Names(MOST_NAMES))] {
+    for (name, limit) in [("\u{1}".repeat(11), Limit::LengthOfName), ("b".into(), Limit::Names(MOST_NAMES))] {
         assert_eq!(node.ledger.mark(1, &name, node.now()).unwrap().beyond, Some(limit));
         node.pass(1.0);
     }
@@ -212,6 +218,38 @@ fn a_long_loop_keeps_its_sums_and_a_line_keeps_the_times_of_the_longest_phases()
 }
 
 #[test]
+fn a_loop_keeps_its_sums_while_a_silent_meter_keeps_the_time_open() {
+    let mut node = TestNode::new(Attribution::Node, 128);
+    node.is_silent = true;
+    for _ in 0..40 {
+        node.phase("forward", 0.4, [0; 2]);
+        node.phase("backward", 0.6, [0; 2]);
+    }
+    assert!(node.ledger.settled <= at(3.0));
+    assert_eq!(node.joules(), named([("forward", 3200), ("backward", 4800)]));
+}
+
+#[test]
+fn a_job_that_ends_again_and_again_fills_no_line_with_its_phases() {
+    let mut node = TestNode::new(Attribution::Node, 1);
+    for pid in 2..300 {
+        let step = StepInfo::new(StepId { pid, began: node.now() }, String::new(), Some(2));
+        node.ledger.open_account(&step, node.now());
+        for name in 0..MOST_NAMES {
+            node.ledger.mark(2, &name.to_string(), node.now());
+            node.pass(0.05);
+        }
+        node.ledger.close_account(step.id, node.now());
+        node.pass(0.01);
+    }
+    let lists = node.ledger.waiting.iter().flat_map(|waiting| [&waiting.entry.usage, &waiting.total.usage]);
+    assert!(lists.map(|usage| usage.phases.list.len()).sum::<usize>() < 2 * NODE_ALLOWANCE + 10 * 300);
+    let last = &node.ledger.waiting.last().unwrap().entry.usage;
+    let sum: Energy = last.phases.list.iter().map(|phase| phase.usage.energy).sum();
+    assert_eq!((last.phases.list.len(), sum), (10, last.energy));
+}
+
+#[test]
 fn a_flood_of_marks_does_not_grow_the_ledger_or_spoil_the_next_phase() {
     let mut node = TestNode::new(Attribution::Node, 1);
     for count in 0..50_000_u32 {
@@ -224,7 +262,7 @@ fn a_flood_of_marks_does_not_grow_the_ledger_or_spoil_the_next_phase() {
     }
     node.phase("train", 1.0, [0; 2]);
     node.phase("save", 9.0, [0; 2]);
-    assert!(node.ledger.accounts.jobs[&1].usage.phases.marks.len() <= MOST_MARKS + MOST_NAMES);
+    assert!(node.ledger.accounts.jobs[&1].usage.phases.marks.len() <= MOST_MARKS + 2 * MOST_NAMES);
     assert!(node.joules()[OTHER] > 0 && node.joules()["train"] == 200, "{:?}", node.joules());
 }
 
@@ -246,7 +284,7 @@ fn an_entry_that_ends_after_its_period_gives_each_line_its_own_phases() {
 fn other_users_see_no_name_and_whole_joules() {
     let mut node = TestNode::new(Attribution::Node, 1);
     node.phase("secret", 1.37, [33, 0]);
-    let job = &node.ledger.summary(node.now()).coarse().jobs[0];
+    let job = &node.ledger.summary(node.now()).jobs[0];
     assert!(job.has_marks && job.usage.phases.is_empty());
     assert!(
         node.job().usage.phases.list.iter().all(|phase| phase.usage.energy == phase.usage.energy.rounded())
@@ -262,14 +300,16 @@ proptest! {
         is_shared: bool,
     ) {
         let attribution = if is_shared { Attribution::Share } else { Attribution::Node };
-        let [marked, plain] = [true, false].map(|marks| {
+        let [marked, only_read, plain] = [(true, true), (false, true), (false, false)].map(|(marks, reads)| {
             let mut node = TestNode::new(attribution, 2);
             for &(name, ticks, cpu, gpu, event) in &phases {
                 if marks {
                     node.ledger.mark(1, &name.to_string(), node.now());
                     node.ledger.begin_measurement(2, name.into(), node.now());
                 }
-                node.read();
+                if reads {
+                    node.read();
+                }
                 node.load = [cpu, gpu];
                 node.pass(f64::from(ticks) / 100.0);
                 match event {
@@ -286,7 +326,10 @@ proptest! {
             let jobs = ledger.accounts.jobs.values().map(|job| (job.usage.energy, job.usage.gpus.clone(), job.share.clone()));
             (Vec::from_iter(jobs), ledger.accounts.steps.clone(), ledger.accounts.node, ledger.open.clone())
         };
-        prop_assert_eq!(charges(&marked), charges(&plain));
+        prop_assert_eq!(charges(&marked), charges(&only_read));
+        // Nor do their readings change a charge.
+        let joules = |ledger: &Ledger| Vec::from_iter(ledger.accounts.jobs.values().map(|job| job.usage.energy.whole()));
+        prop_assert!(joules(&marked).iter().zip(joules(&plain)).all(|(one, other)| one.abs_diff(other) <= 1));
         let entries = || marked.periods.iter().map(|period| &period.jobs[0].usage);
         let in_phases: Energy = entries().flat_map(|usage| &usage.phases.list).map(|phase| phase.usage.energy).sum();
         // Each phase is rounded to a joule.

@@ -29,8 +29,10 @@ use crate::state::job_messages::JobAnswer;
 const PAUSE: Duration = Duration::from_secs(1);
 /// No socket queues more datagrams than this, unless someone keeps refilling it.
 const LONGEST_QUEUE: usize = 1024;
-/// One user's requests are served for this long, before new connections are accepted.
-const TURN: Duration = Duration::from_millis(10);
+/// A user's requests get one part in `SHARE` of a processor. What she has not used in the last `SAVED` is hers to spend
+/// at once, as when every rank of a job sends a mark.
+const SHARE: u32 = 10;
+const SAVED: Duration = Duration::from_millis(500);
 const TIME_TO_STOP: Duration = Duration::from_millis(100);
 
 /// Neither blocks.
@@ -54,6 +56,8 @@ struct ServerThread {
     /// In the order in which they came.
     clients: Vec<Client>,
     requests: Requests,
+    /// By user: the time up to which her share of the processor is spent.
+    served_until: BTreeMap<u32, Moment>,
 }
 
 impl PublicServer {
@@ -65,6 +69,7 @@ impl PublicServer {
             paused: Default::default(),
             clients: Vec::new(),
             requests,
+            served_until: BTreeMap::new(),
         };
         let must_stop = stop.clone();
         let thread = os::spawn("public", move || {
@@ -86,21 +91,26 @@ impl Drop for PublicServer {
 }
 
 impl ServerThread {
-    /// Gives each user a turn. Returns when there is more to do.
+    /// Serves the requests that may be served now. Returns when there is more to do.
     fn work(&mut self) -> Option<Moment> {
-        let (now, mut spent, mut due) = (os::now(), BTreeMap::<u32, Duration>::new(), Vec::new());
+        let (now, mut due) = (os::now(), Vec::new());
+        self.served_until.retain(|_, until| *until + SAVED > now);
         for client in &mut self.clients {
             match &client.state {
                 State::Asking(_, deadline) if *deadline > now => due.push(*deadline),
                 State::Asking(..) => client.answer(&JobAnswer::Error("no whole line came within 2 s".into())),
-                State::Queued(_) if spent.get(&client.caller.uid) >= Some(&TURN) => due.push(now),
                 State::Queued(request) => {
-                    let began = os::now();
+                    let until = self.served_until.entry(client.caller.uid).or_insert(now - SAVED);
+                    if *until > now {
+                        due.push(*until);
+                        continue;
+                    }
+                    let began = os::thread_time();
                     match self.requests.begin(client.caller, request) {
                         Ok(pending) => client.state = State::Waiting(pending),
                         Err(why) => client.answer(&JobAnswer::Error(why.into())),
                     }
-                    *spent.entry(client.caller.uid).or_default() += os::now().since(began);
+                    *until = *until + SHARE * os::thread_time().saturating_sub(began);
                 }
                 State::Waiting(_) | State::Done => {}
             }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use sjoule_energy::accounts::phases::{LONGEST_NAME, Limit, OTHER};
 use sjoule_energy::{JobId, Moment};
 
+use super::SHARE;
 use super::clients::{Client, State};
 use super::quota::Quota;
 use crate::jobs::caller::Caller;
@@ -114,8 +115,10 @@ impl Requests {
             }
         }
         if !wanting_figures.is_empty() {
+            let began = os::thread_time();
             self.answer_with_figures(wanting_figures);
-            self.next_figures = os::now() + FIGURES_EVERY;
+            self.next_figures =
+                os::now() + FIGURES_EVERY.max(SHARE * os::thread_time().saturating_sub(began));
         }
         next
     }

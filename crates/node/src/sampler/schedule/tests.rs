@@ -86,6 +86,15 @@ fn marks_move_no_periodic_reading_and_leave_a_step_its_own() {
     }
 }
 
+#[test]
+fn a_slow_counter_is_read_for_one_mark_a_second() {
+    let (mut schedule, _) = on_bmc(0.12);
+    assert!(schedule.needs_reading_for_mark(at(0.2), at(0.2)));
+    schedule.ask_for_mark(at(0.2), TIMEOUT);
+    schedule.answer(at(0.2), at(0.32), Some((&counter(), 1)));
+    assert_eq!([0.9, 1.2].map(|now| schedule.needs_reading_for_mark(at(now), at(now))), [false, true]);
+}
+
 fn rapl() -> (Schedule, Health) {
     let source = crate::meter::source("rapl").unwrap();
     read(Schedule::new(source.link, None, source.is_exact), &counter(), 0.0)
