@@ -176,6 +176,7 @@ fn entry(job: u32, node: u32, span: Range<i64>, ended: bool) -> JobEntry {
     let (millis, watts) = (span.end - span.start, watts(job));
     let joules = (watts * millis / 1000) as u64;
     let gpu = |gpu| GpuEntry {
+        held: None,
         name: format!("gpu{gpu}"),
         uuid: format!("GPU-5f2c1a90-77d3-4b81-8e02-{node:011}{gpu}"),
         joules: joules / 8,
@@ -184,6 +185,7 @@ fn entry(job: u32, node: u32, span: Range<i64>, ended: bool) -> JobEntry {
     };
     let [cpu, memory, gpus] = [joules / 5, joules / 30, joules / 8 * 4];
     JobEntry {
+        phases: Vec::new(),
         job,
         start: from_unix_millis(span.start),
         end: from_unix_millis(span.end),
@@ -212,7 +214,7 @@ fn write_jobs(folder: &Path, groups: &[Group], days: i64) -> io::Result<usize> {
     let mut file = BufWriter::new(File::create(folder.join("sacct.txt"))?);
     writeln!(
         file,
-        "JobID|JobIDRaw|User|Account|Partition|QOS|State|Start|End|ElapsedRaw|NNodes|AllocCPUS|NodeList|ConsumedEnergyRaw"
+        "JobID|JobIDRaw|User|Account|Partition|QOS|State|Start|End|ElapsedRaw|NNodes|AllocCPUS|AllocTRES|NodeList|ConsumedEnergyRaw"
     )?;
     for &job in &jobs {
         let (Range { start: first, end: beyond }, span, user) =
@@ -228,7 +230,9 @@ fn write_jobs(folder: &Path, groups: &[Group], days: i64) -> io::Result<usize> {
             "{job}|{job}|user{user}|project{account}|batch|normal|{state}|{start}|{end}|{}",
             millis / 1000
         )?;
-        writeln!(file, "|{nodes}|{}|{list}|{joules}", 64 * nodes)?;
+        // Every other job has only half of its nodes' GPUs, and the records do not say which.
+        let (cpus, gpus) = (64 * nodes, nodes * if job % 2 == 0 { 4 } else { 2 });
+        writeln!(file, "|{nodes}|{cpus}|cpu={cpus},gres/gpu={gpus},node={nodes}|{list}|{joules}")?;
     }
     file.flush().map(|()| jobs.len())
 }

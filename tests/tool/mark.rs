@@ -6,6 +6,7 @@ use crate::{Ran, ran, sjoule, sjoule_unprivileged};
 fn without_slurmd_a_mark_warns_and_succeeds() {
     let node = Node::new();
     ran(&node, "mark epoch -1").ended(0, "warning: no phase was started: no slurmd");
+    ran(&node, "mark --lr=0.1").ended(0, "no phase was started");
     ran(&node, "mark load --node n9").ended(0, "no slurmd called n9");
     ran(&node, "mark").ended(2, "<NAME>");
 }

@@ -123,7 +123,8 @@ fn a_node_with_its_own_marks_keeps_them_and_lost_records_are_a_phase_of_their_ow
         (&joules["(unknown)"], sum(&receipt["phases"], "joules")),
         (&receipt["unrecorded_joules"], JOULES)
     );
-    assert!(!receipt["notes"].to_string().contains("approximate"));
+    let notes = receipt["notes"].to_string();
+    assert!(!notes.contains("approximate") && notes.contains("were not marked on n2"), "{notes}");
 }
 
 #[test]
@@ -168,7 +169,7 @@ fn a_job_is_told_and_billed_only_of_gpus_that_it_was_given_or_used() {
     let node = login_node("");
     for (tres, is_alone, listed, idle_joules, note) in [
         ("cpu=2", false, &[][..], 0, "Slurm shows no GPU"),
-        ("cpu=2", true, &["gpu1"], 3750, "the nodes' other GPUs"),
+        ("cpu=2", true, &["gpu1"], 3750, "only those that worked"),
         ("cpu=2,gres/gpu=1", true, &["gpu1"], 3750, "the nodes' other GPUs"),
         ("cpu=2,gres/gpu=1", false, &["gpu1"], 3750, "do not say which"),
         ("cpu=2,gres/gpu=2", true, &["gpu0", "gpu1"], 8750, "do not say which"),
@@ -238,7 +239,9 @@ fn an_array_on_one_node_ranks_its_tasks_and_counts_the_nodes_power_once() {
         [500, 390_000, 60_000]
     );
     assert!(on_terminal(&node, "job 30 --all").contains("30_6 "));
-    job(&node, "30 --cite").ended(0, "counting each node once, they used 0.0167 kWh");
+    job(&node, "30 --cite").ended(0, "and used 0.0167 kWh.");
+    job(&node, "30 --cite --pue 2 --carbon-intensity 300").ended(0, "that is 10.0 g CO2e");
+    job(&node, "30 --cite --records nowhere").ended(0, "may be counted several times");
     job(&node, "30 --records nowhere").ended(0, "Unless the site has set EnergyAttribution=share");
 
     let some = job(&node, "30_[1-2,4],30_[12] --json").json();
@@ -248,6 +251,29 @@ fn an_array_on_one_node_ranks_its_tasks_and_counts_the_nodes_power_once() {
         (["30_4", "30_2", "30_1"].map(Value::from).iter().collect(), &json!(60_000))
     );
     job(&node, "30_[13-20]").ended(1, "sacct knows no job 30_[13-20]");
+}
+
+#[test]
+fn tasks_that_run_together_are_each_taken_to_have_another_gpu() {
+    let task = |task: u32| {
+        row(&format!("30_{task}"), &(30 + task).to_string(), "a", [0, 100], "n1", "gres/gpu=1", 50_000)
+    };
+    let node = login_node(&String::from_iter((1..=3).map(task)));
+    write_line(&node, 100, &[(31, 100), (32, 100), (33, 100)], &[1.0, 0.0, 0.5]);
+    let gpus = &job(&node, "30 --json").json()["gpus"];
+    assert_eq!(by_name(gpus, "idle_joules"), json!({"gpu0": 0, "gpu1": 5000, "gpu2": 2500}));
+}
+
+#[test]
+fn a_step_has_its_own_power_and_its_jobs_caveats() {
+    let rows = [("5", 100), ("5.0", 10), ("5.1", 2)]
+        .map(|(id, seconds)| row(id, id, "a", [0, seconds], "n1", "", 500 * seconds as u64));
+    let node = login_node(&rows.concat());
+    write_line(&node, 100, &[(5, 100), (6, 100)], &[]);
+    job(&node, "5.0").ended(0, "Power     500 W ");
+    job(&node, "5.0").ended(0, "Other jobs ran on n1 too");
+    job(&node, "5.0 5.1 --cite").ended(0, "These steps overlap");
+    assert!(!job(&node, "5.1").stdout.contains("on average"));
 }
 
 #[test]

@@ -5,7 +5,7 @@ import re
 import time
 from pathlib import Path
 
-from .jobs import Job, span_bounds
+from .jobs import Job, Step, span_bounds
 from .node import IDLE_WATTS, Node
 from .records import record_lines, recording, whole_receipt
 from .slurm import Cluster, wait_for
@@ -61,6 +61,8 @@ def test_phases_of_the_manuals_script_span_two_nodes_and_a_crash_of_slurmd() -> 
         assert sum(phase["joules"] for phase in found["phases"]) == found["joules"], found
         assert any("No marks were made on n2" in note for note in found["notes"]), found
         assert [step["name"] for step in found["steps"]] == ["batch", "extern", "train"], found
+        assert json.loads(slurm.run(f"{_AS_USER} sjoule job --last --json 2>/dev/null"))["job"] == job
+        assert json.loads(slurm.run(f"sjoule job {job}.0 --json 2>/dev/null"))["joules"] == found["steps"][2]["joules"]
         # The first node's own figures are exact.
         entries = [entry for line in record_lines(slurm) if line["node"] == "n1" for entry in line["jobs"]]
         sums: dict[str, int] = {}
@@ -94,6 +96,16 @@ def test_phases_from_python_and_a_measured_command_get_the_jobs_share() -> None:
         for part in (phases["train"], phases["evaluate"], measured):
             assert 0.3 < part["joules"] / part["seconds"] / IDLE_WATTS < 0.7, f"{part} in {found}"
         assert not slurm.errors(node)
+
+
+def test_the_first_marks_of_many_steps_that_start_at_once_are_all_taken() -> None:
+    with recording(Node()) as slurm:
+        job = Job(slurm)
+        steps = [Step(job, f"sjoule mark part{number}", 0) for number in range(20)]
+        assert [step.finish().output for step in steps] == [""] * 20
+        slurm.run(f"scancel {job.id}")
+        names = {phase["name"] for phase in whole_receipt(slurm, job.id, "CANCELLED")["phases"]}
+        assert names >= {f"part{number}" for number in range(20)}, names
 
 
 def test_a_user_marks_only_her_own_job_and_her_flood_of_marks_changes_no_step() -> None:

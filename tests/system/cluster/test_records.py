@@ -67,6 +67,7 @@ def test_records_of_an_array_and_of_a_heterogeneous_job_add_up() -> None:
         _assert_agrees(slurm, whole)
         tasks = [whole_receipt(slurm, f"{array}_{task}", "COMPLETED") for task in range(2)]
         assert sum(task["joules"] for task in tasks) == whole["joules"]
+        assert [task["id"] for task in whole_receipt(slurm, f"{array}_[1-5]", "COMPLETED")["tasks"]] == [f"{array}_1"]
         for number, task in enumerate(tasks):
             live = json.loads(slurm.run(f"cat /tmp/task{number}"))
             assert live["job"] == task["job"] and 900 <= live["joules"] <= task["joules"] + 1, f"{live} before {task}"

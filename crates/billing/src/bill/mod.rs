@@ -35,7 +35,7 @@ pub use self::terms::{BillTerms, Cluster};
 use self::totals::Remarks;
 pub use self::totals::{BilledRun, Examples, Remark, Totals};
 use crate::pricing::{Portion, Portions, PricedEnergy, PricedRun, Pricing, UsagePart, UsageParts};
-use crate::records::{GpuChoice, RecordedRun, RunRecords};
+use crate::records::{GpuChoice, RecordedRun, RunRecords, TakenGpus};
 use crate::run_energy::{FigureSource, NoEnergy, RunEnergy, run_energy};
 use crate::slurm::hostlist::MOST_NAMES;
 use crate::slurm::sacct::{Resizes, Run};
@@ -165,7 +165,7 @@ impl<'a> Bill<'a> {
             run.id
         );
         let mut recorded = recorded.unwrap_or_default();
-        let gpus = recorded.keep_own_gpus(run.first_row().gpus);
+        let gpus = recorded.keep_own_gpus(run.first_row().gpus, &mut TakenGpus::new());
         let energy = run_energy(run, &recorded, self.terms.max_watts);
         if energy.is_ok_and(|energy| energy.source == FigureSource::Records) {
             self.repeats.note_energy(run);
@@ -194,6 +194,7 @@ impl<'a> Bill<'a> {
         let mut remarks = self.remarks(run, energy, &recorded, &parts);
         let has_idle_gpus = || parts.iter().any(|part| part.usage.breakdown.idle_gpu_joules > 0.0);
         remarks.extend((gpus == GpuChoice::All && has_idle_gpus()).then_some(Remark::UnknownGpus));
+        remarks.extend((gpus == GpuChoice::Unlisted).then_some(Remark::UnlistedGpus));
         remarks.extend((is_unmatched && run.has_id()).then_some(Remark::Unmatched));
         remarks.extend((!self.add_embodied(run, &mut priced.portions)).then_some(Remark::NoEmbodied));
         // Only its earlier rows are in the period, and they bear nothing.

@@ -45,6 +45,8 @@ pub enum Remark {
     Overcharged,
     /// Neither the input nor the records say which GPUs it was given, so all of its nodes' count as its own.
     UnknownGpus,
+    /// It used GPUs that the input does not show, so one that it was given and never used would be missed.
+    UnlistedGpus,
     /// Its embodied emissions were asked for, and are unknown.
     NoEmbodied,
 }

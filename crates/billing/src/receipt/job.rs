@@ -22,6 +22,7 @@ const REQUEUE_AFTER_END: Duration = Duration::from_secs(300);
 const SAME_JOB: Duration = Duration::from_secs(86_400);
 /// A user's last job is looked for in so many days. A short search is much quicker for slurmdbd.
 const LAST_JOB_DAYS: [u64; 3] = [1, 30, 366];
+const MOST_RUNS_WITH_STEPS: usize = 1000;
 
 pub struct Job {
     /// Those that have started, in the order of their starts. There is at least one. One that still runs ends now.
@@ -48,16 +49,22 @@ fn pause(run: &Run, later: &Run) -> Duration {
 
 /// The job or the array that this user submitted last, of those that have started.
 pub fn last_job(now: Timestamp) -> anyhow::Result<JobName> {
-    for days in LAST_JOB_DAYS {
+    let last_since = |since| {
         let mut last = None;
-        sacct::of_user(getuid().as_raw(), now - Duration::from_secs(days * 86_400), &mut |run| {
+        sacct::of_user(getuid().as_raw(), since, &mut |run| {
             let job = run.id.split(['_', '+']).next().and_then(|job| job.parse::<u32>().ok());
             last = last.max(job.filter(|_| !run.never_started).map(|job| (submitted(run), job)));
             Ok(())
         })?;
-        if let Some(name) = last.and_then(|(_, job)| JobName::parse(&job.to_string())) {
-            return Ok(name);
+        anyhow::Ok(last)
+    };
+    for since in LAST_JOB_DAYS.map(|days| now - Duration::from_secs(days * 86_400)) {
+        let Some(mut last) = last_since(since)? else { continue };
+        // A job that was submitted after this one may have ended before `since`.
+        if last.0 < since {
+            last = last_since(last.0)?.unwrap_or(last);
         }
+        return Ok(JobName::of_number(last.1));
     }
     bail!("sacct knows no job of yours that has run in the last year")
 }
@@ -111,12 +118,21 @@ impl Job {
         now: Timestamp,
     ) -> anyhow::Result<Self> {
         let (mut known, mut resizes) = (Vec::new(), Resizes::default());
+        // The steps of a large array would fill the memory, so only one that is asked for is kept.
+        let drop_other_steps = |run: &mut Run| {
+            run.step_rows.retain(|step| step.step_name() == name.step.as_deref());
+            run.step_rows.shrink_to_fit();
+        };
         let asked = sacct::of_job(&name.job, &mut |run| {
             known.extend(resizes.join(run).filter(|run| name.includes(run)).map(Cow::into_owned));
+            known.iter_mut().skip(MOST_RUNS_WITH_STEPS).next_back().into_iter().for_each(drop_other_steps);
             Ok(())
         });
         if own.is_none() {
             asked?;
+        }
+        if known.len() > MOST_RUNS_WITH_STEPS {
+            known.iter_mut().for_each(drop_other_steps);
         }
         Self::among(&name.of_job().to_string(), known, before, own, now)
     }

@@ -21,11 +21,14 @@ pub(crate) use self::job::Job;
 pub use self::job::{last_job, own_job};
 pub use self::name::JobName;
 pub use self::parts::{PartUse, Resources};
-pub use self::phases::{PhaseStart, PhaseUse, UNKNOWN};
+pub use self::phases::{PhaseStart, PhaseUse};
 pub use self::sources::Sources;
 use crate::records::{GpuChoice, PowerPoint, mean_watts};
 use crate::run_energy::FigureSource;
 use crate::time::TimeRange;
+
+/// sacct's seconds are whole, which is too coarse for the power of anything shorter.
+const LEAST_TIMED_SECONDS: u64 = 10;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Receipt {
@@ -97,12 +100,14 @@ pub struct Caveats {
     /// Whether the receipt is for a step, of which the records have no figure.
     pub is_step: bool,
     /// The nodes that made no marks, and were split at the times of another's.
-    pub unmarked_nodes: Vec<String>,
+    pub unmarked_nodes: BTreeSet<String>,
+    /// The nodes whose own marks leave out some of the first node's phases.
+    pub nodes_with_other_phases: BTreeSet<String>,
     pub gpu_choice: GpuChoice,
     /// Whether it was charged for GPUs that were not its own, as a part of its whole nodes.
     pub has_other_gpus: bool,
     /// The nodes that it was charged in whole while another job ran there too.
-    pub shared_nodes: Vec<String>,
+    pub shared_nodes: BTreeSet<String>,
     /// Whether its own runs had a node at the same time. Without records, that does not say how they were charged.
     pub overlaps_itself: bool,
     pub sstat_error: Option<anyhow::Error>,
@@ -146,17 +151,22 @@ impl GpuUse {
 }
 
 impl Receipt {
-    /// `None` if some of the energy is unknown.
+    /// `None` if some of the energy is unknown, or may be counted several times.
     pub fn mean_watts(&self) -> Option<f64> {
-        // sacct's seconds are whole, which is too coarse for a short job.
+        let Caveats { is_step, overlaps_itself, .. } = self.caveats;
+        // sacct's seconds are whole, which is too coarse for a short job. A step has no others.
         let recorded: f64 = self.timeline.iter().map(|point| point.seconds).sum();
-        let seconds =
-            if (recorded - self.seconds as f64).abs() <= 2.0 { recorded } else { self.seconds as f64 };
-        let joules = self.joules_counted_once().unwrap_or(self.joules as f64);
-        (self.complete && seconds > 0.0).then(|| joules / seconds)
+        let is_recorded = !is_step && (recorded - self.seconds as f64).abs() <= 2.0;
+        let seconds = if is_recorded { recorded } else { self.seconds as f64 };
+        let joules = match overlaps_itself {
+            true => self.joules_counted_once().filter(|_| self.unrecorded_joules == 0)?,
+            false => self.joules as f64,
+        };
+        (self.complete && seconds > 0.0 && !(is_step && self.seconds < LEAST_TIMED_SECONDS))
+            .then(|| joules / seconds)
     }
 
-    /// What the nodes used, if `joules` has some of that several times because each run was charged a whole node.
+    /// What the records show that the nodes used, if `joules` has some of that several times.
     pub fn joules_counted_once(&self) -> Option<f64> {
         let is_multiple = self.caveats.overlaps_itself && self.attribution.is_some();
         is_multiple.then(|| self.timeline.iter().map(|point| point.watts * point.seconds).sum())

@@ -37,6 +37,10 @@ fn task_ranges(text: &str) -> Option<Vec<TaskRange>> {
 }
 
 impl JobName {
+    pub(super) fn of_number(job: u32) -> Self {
+        Self { job: job.to_string(), tasks: None, step: None }
+    }
+
     /// Reads names that are joined by commas.
     pub fn parse_list(text: &str) -> Result<Vec<Self>, &'static str> {
         let mut is_in_brackets = false;

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
+use super::LEAST_TIMED_SECONDS;
 use crate::run_energy::{DEFAULT_MAX_WATTS, own_joules};
 use crate::slurm::sacct::Run;
 
@@ -33,6 +34,12 @@ impl PartUse {
     fn of(row: &Run, joules: Option<u64>) -> Self {
         let [id, name, state] = [&row.id, &row.name, &row.state].map(ToString::to_string);
         Self { id, name, state, seconds: row.elapsed_seconds().unwrap_or(0), joules }
+    }
+
+    pub fn mean_watts(&self) -> Option<f64> {
+        self.joules
+            .filter(|_| self.seconds >= LEAST_TIMED_SECONDS)
+            .map(|joules| joules as f64 / self.seconds as f64)
     }
 
     /// Whether it is a step that lasts as long as its job, and so overlaps all others.

@@ -5,21 +5,19 @@ use std::ops::{AddAssign, Mul};
 
 use jiff::Timestamp;
 use serde::Serialize;
-use sjoule_energy::accounts::phases::{OTHER, START};
+use sjoule_energy::accounts::phases::{OTHER, START, UNKNOWN};
 use sjoule_node::records::{Components, PhaseEntry, unix_seconds};
 
 use crate::records::{JobTotals, RunOnNode, scale_together};
 use crate::time::TimeRange;
 
-/// The phase of the energy that the records lack, or whose marks this user cannot see yet.
-pub const UNKNOWN: &str = "(unknown)";
 /// The tasks of an array may each have their own names. Further ones count as [`OTHER`].
 const MOST_NAMES: usize = 1000;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct PhaseUse {
     pub name: String,
-    /// On the first node that has it, summed over the job's runs and tasks.
+    /// On the node where it was longest, summed over the job's runs and tasks.
     pub seconds: f64,
     pub joules: u64,
     pub components: Components,
@@ -126,26 +124,21 @@ impl PhaseSums {
         self.list[place].1 += figures;
     }
 
-    /// Adds the phases of a node, scaled to its `joules`. Nodes run at one time, so a phase keeps its first seconds.
+    /// Adds the phases of a node, scaled to its `joules`. Nodes run at one time, so a phase gets its longest time.
     pub fn add_node(&mut self, node: &Self, joules: u64) {
         let all: f64 = node.list.iter().map(|(_, figures)| figures.joules.max(0.0)).sum();
         for (name, figures) in &node.list {
             let place = self.place_of(name);
-            let (sum, factor) =
-                (&mut self.list[place].1, if figures.joules > 0.0 { joules as f64 / all } else { 0.0 });
-            *sum += Figures {
-                seconds: if sum.seconds > 0.0 { 0.0 } else { figures.seconds },
-                ..*figures * factor
-            };
+            let factor = if figures.joules > 0.0 { joules as f64 / all } else { 0.0 };
+            let sum = &mut self.list[place].1;
+            *sum += Figures { seconds: (figures.seconds - sum.seconds).max(0.0), ..*figures * factor };
         }
     }
 
-    /// The same phases with only their seconds.
-    pub fn times(&self) -> Self {
-        let times = self.list.iter().map(|(name, figures)| {
-            (name.clone(), Figures { seconds: figures.seconds, ..Figures::default() })
-        });
-        Self { list: times.collect(), places: HashMap::new() }
+    /// The same phases in the same order, with nothing in them.
+    pub fn without_figures(&self) -> Self {
+        let list = self.list.iter().map(|(name, _)| (name.clone(), Figures::default()));
+        Self { list: list.collect(), places: self.places.clone() }
     }
 
     pub fn add_run(&mut self, run: &Self) {
@@ -238,6 +231,11 @@ impl MarkedNode {
         &self.sums
     }
 
+    pub fn lacks_phase_of(&self, other: &Self) -> bool {
+        let mut names = other.sums.places.keys().filter(|name| ![OTHER, UNKNOWN].contains(&name.as_str()));
+        names.any(|name| !self.sums.places.contains_key(name))
+    }
+
     /// Its marks, after one for the run's `start`.
     pub fn starts(&self, start: Timestamp) -> impl Iterator<Item = PhaseStart> {
         let start = self.marks.first().map_or(start, |&(first, _)| first.min(start));
@@ -248,8 +246,7 @@ impl MarkedNode {
     /// The phases of another node that has no marks, and these `totals`. Its power over time is split at these marks.
     /// The records do not have its components over time, so those are taken to change as they do here.
     pub fn split(&self, totals: &JobTotals) -> PhaseSums {
-        let mut list =
-            Vec::from_iter(self.sums.list.iter().map(|(name, _)| (name.clone(), Figures::default())));
+        let PhaseSums { mut list, places } = self.sums.without_figures();
         for (span, watts) in totals.timeline() {
             let first = self.marks.partition_point(|&(time, _)| time <= span.start);
             let (mut from, mut place) =
@@ -288,6 +285,6 @@ impl MarkedNode {
             let parts = [parts[0][at], parts[1][at], parts[2][at], idle_watts * idle_seconds];
             *figures = Figures { joules: joules[at], parts, gpu_seconds, idle_seconds, ..*figures };
         }
-        PhaseSums { list, places: HashMap::new() }
+        PhaseSums { list, places }
     }
 }

@@ -11,7 +11,7 @@ use super::job::{self, Job, time_of};
 use super::{Caveats, JobName, Receipt, sum};
 use crate::pricing::Pricing;
 use crate::rates::Rates;
-use crate::records::{LiveJob, OneJob, RecordDir, RecordedRun, RunRecords};
+use crate::records::{LiveJob, OneJob, RecordDir, RecordedRun, RunRecords, TakenGpus};
 use crate::slurm::queries;
 use crate::slurm::sacct::{Run, RunStep};
 
@@ -85,9 +85,10 @@ impl<'a> Sources<'a> {
         live.iter().for_each(|live| self.add_live(live.clone(), &runs, &mut records));
         let sstat_error = add_running_steps(&mut runs, &records, ask_sstat).err();
 
-        let caveats = &mut found.caveats;
+        let (caveats, mut taken) = (&mut found.caveats, TakenGpus::new());
         for (run, recorded) in runs.iter().zip(&mut records) {
-            caveats.gpu_choice = caveats.gpu_choice.max(recorded.keep_own_gpus(run.first_row().gpus));
+            caveats.gpu_choice =
+                caveats.gpu_choice.max(recorded.keep_own_gpus(run.first_row().gpus, &mut taken));
         }
         caveats.is_waiting |= is_waiting;
         caveats.earlier_job = caveats.earlier_job.max(earlier_job);

@@ -17,10 +17,14 @@ use crate::time::TimeRange;
 /// The seconds for each point of the timeline. A job takes the first that gives few enough points.
 const RESOLUTIONS: [u64; 8] = [1, 2, 5, 10, 60, 300, 900, 3600];
 const MOST_POINTS: u64 = 1500;
+/// Each run has a timeline on each node. Together they have at most the points of this many full ones.
+const MOST_FULL_TIMELINES: u64 = 1000;
 
 /// The resolution of the timeline of a job with these runs.
 pub fn resolution(runs: &[Run]) -> Duration {
-    let seconds = busy_seconds(runs);
+    let node_seconds =
+        runs.iter().map(|run| time_of(run).length().as_secs().saturating_mul(run.node_names().len() as u64));
+    let seconds = busy_seconds(runs).max(node_seconds.fold(0, u64::saturating_add) / MOST_FULL_TIMELINES);
     let fine_enough = RESOLUTIONS.into_iter().find(|resolution| seconds <= resolution * MOST_POINTS);
     Duration::from_secs(fine_enough.unwrap_or(seconds / MOST_POINTS))
 }
@@ -73,10 +77,9 @@ fn note_sharing(receipt: &mut Receipt, runs: &[Run], records: &[RecordedRun], re
         BTreeSet::from_iter(nodes().flat_map(|(_, node)| node.stays()).map(|(_, stay)| stay.is_shared));
     receipt.attribution =
         kinds.into_iter().map(|is_shared| if is_shared { "share" } else { "node" }).reduce(|_, _| "mixed");
-    let shared =
-        BTreeSet::from_iter(nodes().filter(|(_, node)| node.has_company()).map(|(name, _)| name.to_string()));
-    receipt.caveats.shared_nodes = shared.into_iter().collect();
-    (receipt.timeline, receipt.caveats.overlaps_itself) = timeline::of(records, resolution);
+    receipt.caveats.shared_nodes =
+        nodes().filter(|(_, node)| node.has_company()).map(|(name, _)| name.to_string()).collect();
+    (receipt.timeline, receipt.caveats.overlaps_itself) = timeline::of(runs, records, resolution);
     if receipt.attribution.is_none() {
         let mut sharing = Sharing::default();
         runs.iter().for_each(|run| sharing.add(run, true, |_| receipt.caveats.overlaps_itself = true));
@@ -180,14 +183,18 @@ impl RunSum {
         });
         self.receipt.marks.extend(first.iter().flat_map(|first| first.starts(time_of(runs[0].0).start)));
         self.has_marks |= first.is_some();
-        let (has_marks, first, mut phases) =
-            (first.is_some(), first.unwrap_or_else(MarkedNode::unmarked), PhaseSums::default());
-        // This gives the phases their order and their seconds.
-        phases.add_node(&first.sums().times(), 0);
+        let (has_marks, first) = (first.is_some(), first.unwrap_or_else(MarkedNode::unmarked));
+        let mut phases = first.sums().without_figures();
         for (&(run, recorded), joules) in runs.iter().zip(joules) {
             for (name, on_node, totals) in recorded.totals(joules, self.resolution) {
                 match MarkedNode::of(on_node, most_seconds(run)) {
-                    Some(marked) => phases.add_node(marked.sums(), totals.joules),
+                    Some(marked) => {
+                        phases.add_node(marked.sums(), totals.joules);
+                        self.receipt
+                            .caveats
+                            .nodes_with_other_phases
+                            .extend(marked.lacks_phase_of(&first).then(|| name.into()));
+                    }
                     None => {
                         phases.add_node(&first.split(&totals), totals.joules);
                         self.receipt
@@ -230,15 +237,13 @@ impl RunSum {
     }
 
     fn finish(self, pricing: &Pricing) -> Receipt {
-        let Self { mut receipt, totals, amounts, nodes, gpus, phases, has_marks, .. } = self;
+        let Self { receipt, totals, amounts, nodes, gpus, phases, has_marks, .. } = self;
         // The nodes' own peaks need not have come at one time, so they are not added.
         let peak = receipt.timeline.iter().map(|point| point.watts as u64).fold(totals.peak_watts, u64::max);
         let mut gpus =
             Vec::from_iter(gpus.into_iter().map(|((node, uuid), gpu)| GpuUse { node, uuid, ..gpu }));
         gpus.sort_by_cached_key(|gpu| (gpu.node.clone(), gpu.name.len(), gpu.name.clone()));
         let figures = PricedEnergy { joules: receipt.joules, ..amounts }.figures(pricing.rates, None);
-        receipt.caveats.unmarked_nodes.sort();
-        receipt.caveats.unmarked_nodes.dedup();
         let phases =
             has_marks.then(|| phases.finish(receipt.joules, receipt.unrecorded_joules, totals.components));
         Receipt {

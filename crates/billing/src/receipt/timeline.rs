@@ -4,25 +4,26 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::records::{JobTotals, PowerPoint, RecordedRun};
+use crate::slurm::sacct::Run;
 use crate::time::TimeRange;
 
 /// A job leaves a node up to a second after Slurm has given it to the next.
 const HANDOVER: Duration = Duration::from_secs(1);
 
-/// The timeline of runs with these `records`, and whether several of them were charged one whole node at one time.
-pub fn of(records: &[RecordedRun], resolution: Duration) -> (Vec<PowerPoint>, bool) {
+/// The timeline of `runs` with these `records`, and whether several of them were charged for the same energy: for a
+/// whole node, or as steps for one job's share of it.
+pub fn of(runs: &[Run], records: &[RecordedRun], resolution: Duration) -> (Vec<PowerPoint>, bool) {
     let (mut sum, mut has_overlap) = (JobTotals::new(resolution), false);
-    let mut whole_nodes = BTreeMap::<&str, Vec<&JobTotals>>::new();
-    for (name, node) in records.iter().flat_map(|recorded| &recorded.nodes) {
-        for (_, stay) in node.stays() {
-            if stay.is_shared {
-                sum.merge_timeline(stay)
-            } else {
-                whole_nodes.entry(name).or_default().push(stay)
+    let mut charged_alike = BTreeMap::<_, Vec<&JobTotals>>::new();
+    for (run, recorded) in runs.iter().zip(records) {
+        for (name, node) in &recorded.nodes {
+            for (_, stay) in node.stays() {
+                let job = run.id.split('.').next().filter(|_| stay.is_shared);
+                charged_alike.entry((name, job)).or_default().push(stay);
             }
         }
     }
-    for stays in whole_nodes.into_values() {
+    for stays in charged_alike.into_values() {
         let mut times = Vec::from_iter(stays.iter().filter_map(|stay| stay.time.extent()));
         times.sort_by_key(|time| time.start);
         let overlaps = times.iter().scan(None, |reached, time| {

@@ -28,6 +28,7 @@ pub use file::NodeReader;
 pub use node_day::NodeSums;
 pub use nodes::{RecordedNode, RecordedNodes};
 pub use own_gpus::GpuChoice;
+pub(crate) use own_gpus::TakenGpus;
 pub use period::{Gaps, RecordedPeriod};
 pub use power::{PowerPoint, mean_watts};
 pub use problems::Problems;

@@ -4,16 +4,23 @@
 //! only how many the run was given. Then it gets those that it used, and beyond them those that wasted the least. So no
 //! job is blamed for a GPU that another left idle.
 
+use std::collections::HashMap;
+
+use compact_str::CompactString;
+use jiff::Timestamp;
 use sjoule_node::records::JobEntry;
 use smallvec::SmallVec;
 
 use super::RecordedRun;
+use super::runs::ROUNDING;
 use super::stay::Stay;
 use crate::pricing::idle_joules;
 use crate::time::TimeRange;
 
 /// A GPU's utilisation still shows the job before for about a second. More seconds of work are this job's.
 const LEAST_WORK: f64 = 1.5;
+/// A monitoring program can keep it busy for less than this part of the time.
+const LEAST_BUSY: f64 = 0.01;
 
 /// A GPU of the node that may or may not be the job's.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -30,11 +37,16 @@ pub type Candidates = SmallVec<[Candidate; 4]>;
 pub enum GpuChoice {
     #[default]
     Certain,
+    /// It used GPUs, and sacct shows none. The site's accounts may not count them.
+    Unlisted,
     /// It was given fewer than its nodes have, and its work does not show which.
     Guessed,
     /// sacct's output does not say how many it was given, so all count.
     All,
 }
+
+/// The GPUs that a job's earlier runs were taken to have, by node and place, each with the end of that run.
+pub type TakenGpus = HashMap<(CompactString, usize), Timestamp>;
 
 impl Stay {
     /// Notes the GPUs of an entry that does not say which were its job's.
@@ -48,7 +60,8 @@ impl Stay {
             let idle = idle_joules(entry, gpu);
             // Time in which the job was suspended, or the GPU unread, is not idle either. But it has no energy.
             let has_work_energy = (gpu.joules as f64 - idle) * gpu.idle_seconds >= LEAST_WORK * idle;
-            candidate.has_worked |= seconds - gpu.idle_seconds > LEAST_WORK && has_work_energy;
+            candidate.has_worked |=
+                seconds - gpu.idle_seconds > LEAST_WORK.max(LEAST_BUSY * seconds) && has_work_energy;
             candidate.idle_joules = candidate.idle_joules.saturating_add(idle as u64);
         }
     }
@@ -71,7 +84,8 @@ impl Stay {
 
 impl RecordedRun {
     /// Leaves the GPUs that were not its own out of the idle GPUs and the lists. It was `given` so many in all.
-    pub fn keep_own_gpus(&mut self, given: Option<u64>) -> GpuChoice {
+    /// It avoids those that are `taken`, and adds its own to them.
+    pub fn keep_own_gpus(&mut self, given: Option<u64>, taken: &mut TakenGpus) -> GpuChoice {
         let of_node = |stays: &[Stay]| stays.iter().map(|stay| stay.candidates.len()).max().unwrap_or(0);
         let count: usize = self.nodes.values().map(|node| of_node(&node.stays)).sum();
         let Some(given) = given else { return if count > 0 { GpuChoice::All } else { GpuChoice::Certain } };
@@ -83,27 +97,35 @@ impl RecordedRun {
         }
         // Slurm gives each node the same number as a rule, so each node's first choice comes before any second.
         let mut ranked = Vec::with_capacity(count);
-        for (index, node) in self.nodes.values().enumerate() {
+        for (index, (name, node)) in self.nodes.iter().enumerate() {
+            let start = node.stays.first().map(|stay| stay.span.start + ROUNDING);
             let is_alone = !node.has_company();
             let mut gpus = Vec::from_iter((0..of_node(&node.stays)).map(|place| {
                 let seen = || node.stays.iter().filter_map(|stay| stay.candidates.get(place));
                 let idle = seen().map(|gpu| gpu.idle_joules).fold(0, u64::saturating_add);
-                (!seen().any(|gpu| gpu.has_worked), idle, place)
+                let is_taken = taken.get(&(name.clone(), place)).copied() > start;
+                (is_taken, !seen().any(|gpu| gpu.has_worked), idle, place)
             }));
             gpus.sort_unstable();
-            let rank = |(rank, (is_unused, _, place))| (is_unused || !is_alone, rank, index, place);
+            let rank = |(rank, (_, is_unused, _, place))| (is_unused || !is_alone, rank, index, place);
             ranked.extend(gpus.into_iter().enumerate().map(rank));
         }
         ranked.sort_unstable();
         let used = ranked.partition_point(|&(is_doubtful, ..)| !is_doubtful);
         let mut own = vec![Vec::new(); self.nodes.len()];
         ranked[..given.max(used)].iter().for_each(|&(.., index, place)| own[index].push(place));
-        for (node, own) in self.nodes.values_mut().zip(own) {
+        for ((name, node), own) in self.nodes.iter_mut().zip(own) {
+            let end = node.stays.last().map(|stay| stay.span.end).unwrap_or_default();
+            taken.extend(own.iter().map(|&place| ((name.clone(), place), end)));
             node.stays
                 .iter_mut()
                 .filter(|stay| !stay.candidates.is_empty())
                 .for_each(|stay| stay.keep_gpus(&own));
         }
-        if given > used { GpuChoice::Guessed } else { GpuChoice::Certain }
+        match (given, used) {
+            (0, 1..) => GpuChoice::Unlisted,
+            _ if given > used => GpuChoice::Guessed,
+            _ => GpuChoice::Certain,
+        }
     }
 }

@@ -36,6 +36,8 @@ pub struct RunOnNode {
     pub(super) stays: Vec<Stay>,
     /// Whether the last stay is live, and its phases are hidden.
     pub hides_phases: bool,
+    /// For a step, whose stays have no energy: whether its job [had company](Self::has_company).
+    pub(super) job_had_company: bool,
 }
 
 /// A job that runs on this host, as its slurmd has it now.
@@ -67,7 +69,7 @@ impl RunOnNode {
 
     /// Whether the run was charged the whole node while another job ran there too.
     pub fn has_company(&self) -> bool {
-        self.stays.iter().any(Stay::has_company)
+        self.job_had_company || self.stays.iter().any(Stay::has_company)
     }
 
     /// The time and the totals of each stay. Only a receipt has them.
@@ -137,14 +139,11 @@ impl RecordedRun {
             ..Stay::default()
         };
         let nodes = named.into_iter().map(|name| {
-            let RunOnNode { meter, stays, .. } = &self.nodes[name.as_str()];
+            let node = &self.nodes[name.as_str()];
+            let (meter, stays) = (node.meter.clone(), node.stays.iter().map(stay).collect());
             (
                 name.into(),
-                RunOnNode {
-                    meter: meter.clone(),
-                    stays: stays.iter().map(stay).collect(),
-                    ..RunOnNode::default()
-                },
+                RunOnNode { meter, stays, job_had_company: node.has_company(), ..RunOnNode::default() },
             )
         });
         Self { nodes: nodes.collect(), absent }

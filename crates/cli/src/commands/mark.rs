@@ -24,9 +24,12 @@ It never fails a job: outside one, or without slurmd, it warns and succeeds.";
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
-    /// The name of the phase, of up to 64 bytes; several words are joined
-    #[arg(required = true, allow_negative_numbers = true)]
-    name: Vec<OsString>,
+    /// The name of the phase, of up to 64 bytes
+    #[arg(allow_hyphen_values = true)]
+    name: OsString,
+    /// More words of the name
+    #[arg(allow_negative_numbers = true)]
+    words: Vec<OsString>,
     #[command(flatten)]
     state: setup::State,
 }
@@ -41,9 +44,11 @@ pub fn run(arguments: &Arguments) -> Outcome {
 }
 
 /// Returns the sampler's warning, if it has one. Where a host runs several slurmds, the job's own takes the mark.
-fn mark(Arguments { name, state }: &Arguments) -> anyhow::Result<Option<String>> {
-    let request = JobRequest::Mark(Vec::from_iter(name.iter().map(|word| word.to_string_lossy())).join(" "));
-    let (dir, folders) = state.all_folders(&state.files.quiet_settings())?;
+fn mark(Arguments { name, words, state }: &Arguments) -> anyhow::Result<Option<String>> {
+    let words = [name].into_iter().chain(words);
+    let request = JobRequest::Mark(Vec::from_iter(words.map(|word| word.to_string_lossy())).join(" "));
+    let (dir, mut folders) = state.all_folders(&state.files.quiet_settings())?;
+    folders.sort_by_key(|folder| std::env::var_os("SLURMD_NODENAME").as_deref() != folder.path().file_name());
     let mut refusal = None;
     for folder in folders {
         match folder.ask_as_job(&request) {

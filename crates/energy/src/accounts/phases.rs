@@ -14,6 +14,8 @@ pub const START: &str = "(start)";
 /// The phase that takes all that is beyond the limits.
 pub const OTHER: &str = "(other)";
 const OTHER_PLACE: u8 = 1;
+/// On a receipt, the phase of the energy that the records lack, or whose marks its reader cannot see yet.
+pub const UNKNOWN: &str = "(unknown)";
 
 /// In bytes. A control character counts as the six that it takes in a record.
 pub const LONGEST_NAME: usize = 64;
@@ -77,7 +79,7 @@ impl Phases {
 
     /// Starts the phase `name` at `at`. The job may have `allowance` names, and as many marks in a [`WINDOW`].
     pub(super) fn mark(&mut self, name: &str, at: Moment, settled: Moment, allowance: usize) -> Marked {
-        let found = self.place_for(name, allowance);
+        let found = self.place_for(if [START, UNKNOWN].contains(&name) { OTHER } else { name }, allowance);
         let (phase, last) = (found.unwrap_or(OTHER_PLACE), self.marks.last().copied().unwrap_or_default());
         let starts_phase = last.phase != phase;
         if starts_phase {

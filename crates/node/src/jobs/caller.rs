@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use sjoule_energy::{JobId, StepId};
+use sjoule_energy::{JobId, Moment, StepId};
 
 use super::{cgroup, read, tree};
 
@@ -33,6 +33,14 @@ impl Caller {
         by_parents.or_else(by_cgroup).filter(|_| self.is_its_user(root)).map(|&(_, job)| job)
     }
 
+    /// Whether it descends from a slurmstepd that began after `since`. Any process can take that name.
+    pub fn has_new_step(self, root: &Path, since: Moment) -> bool {
+        tree::ancestors(root, self.pid).any(|pid| {
+            read(&root.join(format!("proc/{pid}/comm"))).is_some_and(|name| name == "slurmstepd\n")
+                && !tree::has_run_since(root, pid, since)
+        })
+    }
+
     fn is_its_user(self, root: &Path) -> bool {
         let status = read(&root.join(format!("proc/{}/status", self.pid))).unwrap_or_default();
         let uids = status.lines().find_map(|line| line.strip_prefix("Uid:"));
@@ -43,8 +51,6 @@ impl Caller {
 #[cfg(test)]
 mod tests {
     use std::time::Duration;
-
-    use sjoule_energy::Moment;
 
     use super::*;
     use crate::testing::put;
@@ -71,6 +77,11 @@ mod tests {
         add(root, 11, 10, 200, 500, 0);
         add(root, 12, 11, 300, 500, 0);
         assert_eq!(job(12, 500), Some(7));
+        put(root, "proc/10/comm", "slurmstepd\n");
+        assert_eq!(
+            [Moment::BOOT, began].map(|since| Caller { pid: 12, uid: 500 }.has_new_step(root, since)),
+            [true, false]
+        );
         // A daemon has left its parents, and is still in its job's cgroup.
         add(root, 20, 1, 90, 0, 8);
         add(root, 21, 1, 200, 501, 8);

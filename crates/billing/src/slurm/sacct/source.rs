@@ -90,10 +90,11 @@ fn ask(
     Ok([messages, notes].concat())
 }
 
-/// sacct takes only local times. When clocks go back, a time comes twice. Such a time is moved by
+/// sacct takes only local times, in whole seconds. When clocks go back, a time comes twice. Such a time is moved by
 /// `outwards` hours, so that no job is left out.
 fn for_sacct(time: Timestamp, outwards: i64) -> String {
     let zone = TimeZone::system();
+    let time = Timestamp::from_second(time.as_second()).unwrap_or(time);
     let civil = zone.to_datetime(time.max(Timestamp::UNIX_EPOCH + SignedDuration::from_hours(24)));
     let [earlier, later] = WrittenTime { civil, offset: None }.instants(&zone);
     let civil = civil.saturating_add(SignedDuration::from_hours(if earlier == later { 0 } else { outwards }));

@@ -6,7 +6,7 @@ use sjoule_billing::receipt::Receipt;
 
 use super::text::{self, BOLD, COMPONENTS, POWER, padded, styled};
 use crate::ui::graph;
-use crate::ui::quantity::{self, percent, significant};
+use crate::ui::quantity::{self, percent};
 
 const TITLE_WIDTH: usize = 12;
 /// More jobs than this go on in another table.
@@ -53,7 +53,7 @@ impl Table<'_> {
             self.figures("Time", &|receipt| Some(receipt.seconds as f64), |seconds| {
                 quantity::duration(seconds as u64)
             }),
-            self.figures("Energy", &|receipt| Some(receipt.kwh), |kwh| format!("{} kWh", significant(kwh))),
+            self.figures("Energy", &|receipt| Some(receipt.kwh), text::kwh),
         ];
         for (index, (title, _)) in COMPONENTS.iter().enumerate() {
             let joules = |receipt: &Receipt| receipt.components.named()[index].1.map(|joules| joules as f64);
@@ -77,9 +77,15 @@ impl Table<'_> {
         let graph_rows = (0..GRAPH_HEIGHT).filter(|_| top > 0.0).map(|line| {
             let title = [quantity::watts(top), String::new(), "0 W".into()][line].clone();
             let cells = String::from_iter(graphs.iter().map(|graph| format!("  {}", graph[line])));
-            format!("{title:>TITLE_WIDTH$}{}", styled(POWER, cells.trim_end()))
+            format!("{title:>0$}", self.title_width()) + &styled(POWER, cells.trim_end())
         });
         rows.into_iter().flatten().chain(graph_rows).collect()
+    }
+
+    /// The phases' names may take the room that fewer jobs leave.
+    fn title_width(&self) -> usize {
+        let names = self.shown.iter().flat_map(|receipt| &receipt.phases).map(|phase| 2 + phase.name.len());
+        names.fold(TITLE_WIDTH, usize::max).min(text::WIDTH - self.shown.len() * (COLUMN_WIDTH + 2))
     }
 
     /// A row for each of the jobs' first phases.
@@ -104,7 +110,7 @@ impl Table<'_> {
         cells
             .iter()
             .any(Option::is_some)
-            .then(|| format!("{}{}", padded(title, TITLE_WIDTH), String::from_iter(shown)))
+            .then(|| format!("{}{}", padded(title, self.title_width()), String::from_iter(shown)))
     }
 
     /// Each job's figure, and how it differs from the first job's unless one of them is incomplete.

@@ -7,8 +7,8 @@ use sjoule_billing::receipt::{NodeUse, Receipt};
 use sjoule_billing::run_energy::FigureSource;
 use sjoule_node::text::counted;
 
-use super::text::{COMPONENTS, fitted, mass, money};
-use crate::ui::quantity::{self, percent, significant};
+use super::text::{COMPONENTS, fitted, kwh, mass, money};
+use crate::ui::quantity::{self, percent};
 
 pub struct Total {
     pub title: &'static str,
@@ -60,7 +60,6 @@ fn joules_and_their_origin(receipt: &Receipt) -> String {
 pub fn totals(receipt: &Receipt, rates: &Rates) -> Vec<Total> {
     let at_least = if receipt.complete { "" } else { "over " };
     let total = |title, value: String, remark| Total { title, value: format!("{at_least}{value}"), remark };
-    let kwh = |kwh| format!("{} kWh", significant(kwh));
     let rate = |rate: &Option<Rate>, unit: &str| match rate {
         Some(Rate::Flat(value)) => format!("at {value} {unit}"),
         Some(Rate::Varying { file, .. }) => format!("from {}", file.rsplit('/').next().unwrap_or(file)),

@@ -24,6 +24,7 @@ use sjoule_billing::records::RecordDir;
 use sjoule_billing::time;
 use sjoule_energy::Attribution;
 
+use self::cite::Citation;
 use self::page::Page;
 use crate::options::site::{Defaults, Key};
 use crate::options::{rates, record_dir};
@@ -107,7 +108,8 @@ pub fn run(arguments: &Arguments) -> Outcome {
     rates.doubts().iter().for_each(|doubt| output::note(format_args!("warning: {doubt}")));
     let sources = Sources::new(dir.as_ref().ok(), &rates, || live::jobs(&settings.state_dir));
 
-    let (mut receipts, mut status) = (Vec::new(), SUCCESS);
+    let (mut receipts, mut status, has_shares) =
+        (Vec::new(), SUCCESS, settings.attribution == Attribution::Share);
     for names in names.chunks(if arguments.cite { names.len() } else { 1 }) {
         let mut receipt = sources.receipt(names, arguments.before)?;
         receipt.caveats.record_problems.iter().for_each(output::note);
@@ -124,10 +126,10 @@ pub fn run(arguments: &Arguments) -> Outcome {
             // As a script's last line, this command's status is the job's. A missing price must not fail the job.
             status = if is_own_job { SUCCESS } else { FAILURE };
         }
-        receipt.notes = notes::of(&receipt, dir.as_ref().err(), settings.attribution == Attribution::Share);
+        receipt.notes = notes::of(&receipt, dir.as_ref().err(), has_shares);
         receipts.push(receipt);
     }
-    show(&receipts, arguments, &rates, defaults.text(Key::Site))?;
+    show(&receipts, arguments, &rates, defaults.text(Key::Site), has_shares)?;
     Ok(status)
 }
 
@@ -136,9 +138,10 @@ fn require_energy(receipt: &Receipt, dir: &Result<RecordDir, String>) -> anyhow:
     let id = &receipt.job;
     match dir {
         _ if receipt.joules > 0 => Ok(()),
-        _ if receipt.caveats.is_step => {
-            bail!("Slurm has no energy of step {id}; while it runs, only its owner may ask")
+        _ if receipt.caveats.is_step && receipt.caveats.is_running => {
+            bail!("sstat gave no energy of step {id}; while it runs, only its owner may ask")
         }
+        _ if receipt.caveats.is_step => bail!("Slurm has no energy of step {id}"),
         _ if receipt.caveats.impossible_runs > 0 => bail!(
             "Slurm has an impossible energy for job {id}, and no records have the job; other energy plugins leave such figures"
         ),
@@ -155,6 +158,7 @@ fn show(
     arguments: &Arguments,
     rates: &Rates,
     site: Option<&str>,
+    has_shares: bool,
 ) -> anyhow::Result<()> {
     let &Arguments { json, csv, cite, all, .. } = arguments;
     if let Some(path) = &arguments.html {
@@ -172,7 +176,7 @@ fn show(
             if rates.carbon_intensity.is_none() {
                 output::note("for the emissions, give --carbon-intensity and --pue");
             }
-            output::print(output::paragraph(&cite::render(receipt, rates, site), 0))
+            output::print(output::paragraph(&Citation { receipt, rates, site, has_shares }.render(), 0))
         }
         [receipt] => {
             let most_rows = if all { usize::MAX } else { text::SHORT_LIST };

@@ -2,10 +2,11 @@
 
 use jiff::tz::TimeZone;
 use sjoule_billing::input::written;
-use sjoule_billing::receipt::{NodeUse, Receipt, UNKNOWN};
+use sjoule_billing::receipt::{NodeUse, Receipt};
 use sjoule_billing::records::{END_WRITTEN, GpuChoice};
 use sjoule_billing::run_energy::FigureSource;
 use sjoule_billing::time::{self, TimeRange};
+use sjoule_energy::accounts::phases::UNKNOWN;
 use sjoule_node::text::counted;
 
 use crate::ui::quantity;
@@ -22,6 +23,9 @@ pub fn of(receipt: &Receipt, no_records: Option<&String>, has_shares: bool) -> V
         gaps(receipt).filter(|_| no_records.is_none() && !caveats.is_step),
         named(&caveats.unmarked_nodes).map(|nodes| {
             format!("No marks were made on {nodes}, so the times of the first node's were used. That is approximate.")
+        }),
+        named(&caveats.nodes_with_other_phases).map(|nodes| {
+            format!("Some of the first node's phases were not marked on {nodes}, so that energy is in other phases.")
         }),
         receipt.phases.iter().any(|phase| phase.name == UNKNOWN && caveats.is_running).then(|| {
             format!("While the job runs, what the records lack so far is in the phase {UNKNOWN}.")
@@ -51,16 +55,20 @@ pub fn of(receipt: &Receipt, no_records: Option<&String>, has_shares: bool) -> V
 /// That jobs which had a node together were each charged all of it.
 fn sharing(receipt: &Receipt, has_shares: bool) -> Option<String> {
     let parts = if receipt.tasks.len() > 1 { "tasks" } else { "jobs" };
-    match receipt.joules_counted_once() {
-        Some(joules) => Some(format!(
+    match (receipt.caveats.overlaps_itself, receipt.joules_counted_once()) {
+        (true, _) if receipt.caveats.is_step => {
+            Some("These steps overlap, so their sum has some energy twice.".into())
+        }
+        (true, Some(joules)) => Some(format!(
             "These {parts} shared nodes, and each was charged the whole node. With each node counted once, as in the \
-             power, they used {}.",
+             power, they used {}{}.",
+            if receipt.caveats.is_recorded { "" } else { "at least " },
             quantity::joules(joules)
         )),
-        None if receipt.caveats.overlaps_itself && !has_shares => Some(format!(
+        (true, None) if !has_shares => Some(format!(
             "These {parts} shared nodes. Unless the site has set EnergyAttribution=share, each was charged the whole node."
         )),
-        None => named(&receipt.caveats.shared_nodes).map(|nodes| {
+        _ => named(&receipt.caveats.shared_nodes).map(|nodes| {
             format!(
                 "Other jobs ran on {nodes} too. Each was charged the whole node, so this includes their work."
             )
@@ -71,6 +79,7 @@ fn sharing(receipt: &Receipt, has_shares: bool) -> Option<String> {
 fn gpus(Receipt { caveats, gpus, .. }: &Receipt) -> Option<&'static str> {
     match caveats.gpu_choice {
         _ if caveats.is_step || !caveats.has_other_gpus => None,
+        GpuChoice::Unlisted => Some("Slurm shows no GPU for the job, so only those that worked are listed."),
         GpuChoice::Guessed => Some(
             "The job had only some of its nodes' GPUs, and the records do not say which. The busiest are listed.",
         ),
@@ -122,11 +131,12 @@ fn gaps(receipt: &Receipt) -> Option<String> {
 }
 
 fn nodes_where(receipt: &Receipt, is_meant: fn(&NodeUse) -> bool) -> Option<String> {
-    named(&Vec::from_iter(receipt.nodes.iter().filter(|node| is_meant(node)).map(|node| node.name.clone())))
+    named(receipt.nodes.iter().filter(|node| is_meant(node)).map(|node| &node.name))
 }
 
 /// "n1, n2, n3 and 5 more nodes".
-fn named(names: &[String]) -> Option<String> {
+fn named<'a>(names: impl IntoIterator<Item = &'a String>) -> Option<String> {
+    let names = Vec::from_iter(names.into_iter().map(String::as_str));
     match names.len() {
         0 => None,
         1..=NAMED => Some(names.join(", ")),

@@ -99,9 +99,6 @@ fn part_row(parts: &[PartUse]) -> impl Fn(&PartUse) -> String {
     let name_width = width_of(parts.iter().map(name), room.min(24));
     let largest = parts.iter().filter_map(|part| part.joules).fold(1, u64::max);
     move |part| {
-        // sacct's seconds are whole, which is too coarse for the power of a brief one.
-        let watts =
-            part.joules.filter(|_| part.seconds >= 10).map(|joules| joules as f64 / part.seconds as f64);
         format!(
             "  {}{}{}{}{:>13}{:>9}{:>9}",
             padded(&part.id, id_width),
@@ -109,7 +106,7 @@ fn part_row(parts: &[PartUse]) -> impl Fn(&PartUse) -> String {
             styled(WARNING, padded(&state(part), state_width)),
             bar(part.joules, largest, room - name_width),
             quantity::duration(part.seconds),
-            watts.map_or("-".into(), quantity::power),
+            part.mean_watts().map_or("-".into(), quantity::power),
             text::joules(part.joules)
         )
     }

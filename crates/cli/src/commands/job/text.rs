@@ -83,6 +83,10 @@ pub fn left_out(count: usize, noun: &str) -> Option<String> {
     (count > 0).then(|| styled(DIM, format!("  and {}; --all lists them", counted(count, noun))))
 }
 
+pub fn kwh(kwh: f64) -> String {
+    format!("{} kWh", significant(kwh))
+}
+
 /// "12.4 g", "3.10 kg".
 pub fn mass(kg: f64) -> String {
     if kg < 0.9995 { format!("{} g", significant(kg * 1000.0)) } else { format!("{} kg", significant(kg)) }

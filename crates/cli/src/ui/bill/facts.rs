@@ -92,6 +92,12 @@ pub fn from_records(totals: &Totals, summary: &BillSummary, digits: Digits) -> V
             ),
         ),
         (
+            "Unlisted GPUs",
+            jobs(totals.jobs(Remark::UnlistedGpus), "used GPUs that sacct does not show", digits).map(
+                |jobs| format!("{jobs}; unused GPUs are found only if AccountingStorageTRES has gres/gpu"),
+            ),
+        ),
+        (
             "Overhead",
             summary.overhead.map(|overhead| {
                 format!(

@@ -184,7 +184,8 @@ fn names_beyond_the_limits_go_into_one_last_phase() {
         assert_eq!(node.ledger.mark(1, &name, node.now()).unwrap().beyond, Some(limit));
         node.pass(1.0);
     }
-    assert_eq!((node.joules().len(), node.joules()[OTHER]), (MOST_NAMES + 1, 400));
+    node.phase(START, 1.0, [0; 2]);
+    assert_eq!((node.joules().len(), node.joules()[OTHER]), (MOST_NAMES + 1, 600));
     assert_eq!(node.ledger.mark(9, "a", node.now()), None);
 }
 

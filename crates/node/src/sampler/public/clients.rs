@@ -28,10 +28,16 @@ pub struct Client {
 pub enum State {
     /// With the start of its request, and the time by which the rest must come.
     Asking(Vec<u8>, Moment),
-    /// With its whole request.
-    Queued(Vec<u8>),
+    /// With its whole request, and how often that has been tried.
+    Queued(Vec<u8>, Tries),
     Waiting(Pending),
     Done,
+}
+
+#[derive(Default)]
+pub struct Tries {
+    pub count: u32,
+    pub next: Moment,
 }
 
 impl Client {
@@ -42,7 +48,7 @@ impl Client {
         // This ends without an error when the client has sent all, or the request has no more room.
         let read = (&self.stream).take(room as u64).read_to_end(request);
         if request.contains(&b'\n') || !read.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
-            self.state = State::Queued(std::mem::take(request));
+            self.state = State::Queued(std::mem::take(request), Tries::default());
         }
     }
 

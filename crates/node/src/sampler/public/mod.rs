@@ -19,8 +19,8 @@ use std::time::Duration;
 use nix::poll::{PollFd, PollFlags, PollTimeout};
 use sjoule_energy::Moment;
 
-use self::clients::{Client, State};
-use self::requests::Requests;
+use self::clients::{Client, State, Tries};
+use self::requests::{NO_JOB, Requests};
 use super::Shared;
 use crate::os::{self, Thread};
 use crate::state::job_messages::JobAnswer;
@@ -33,6 +33,9 @@ const LONGEST_QUEUE: usize = 1024;
 /// at once, as when every rank of a job sends a mark.
 const SHARE: u32 = 10;
 const SAVED: Duration = Duration::from_millis(500);
+/// A request from a step that is not known yet is tried again after this time, which doubles.
+const FIRST_RETRY: Duration = Duration::from_millis(2);
+const RETRIES: u32 = 7;
 const TIME_TO_STOP: Duration = Duration::from_millis(100);
 
 /// Neither blocks.
@@ -96,18 +99,26 @@ impl ServerThread {
         let (now, mut due) = (os::now(), Vec::new());
         self.served_until.retain(|_, until| *until + SAVED > now);
         for client in &mut self.clients {
-            match &client.state {
+            match &mut client.state {
                 State::Asking(_, deadline) if *deadline > now => due.push(*deadline),
                 State::Asking(..) => client.answer(&JobAnswer::Error("no whole line came within 2 s".into())),
-                State::Queued(request) => {
+                State::Queued(request, tries) => {
                     let until = self.served_until.entry(client.caller.uid).or_insert(now - SAVED);
-                    if *until > now {
-                        due.push(*until);
+                    if tries.next.max(*until) > now {
+                        due.push(tries.next.max(*until));
                         continue;
                     }
                     let began = os::thread_time();
                     match self.requests.begin(client.caller, request) {
-                        Ok(pending) => client.state = State::Waiting(pending),
+                        Ok(Some(pending)) => client.state = State::Waiting(pending),
+                        Ok(None) if tries.count < RETRIES => {
+                            *tries = Tries {
+                                count: tries.count + 1,
+                                next: now + FIRST_RETRY * (1 << tries.count),
+                            };
+                            due.push(tries.next);
+                        }
+                        Ok(None) => client.answer(&JobAnswer::Error(NO_JOB.into())),
                         Err(why) => client.answer(&JobAnswer::Error(why.into())),
                     }
                     *until = *until + SHARE * os::thread_time().saturating_sub(began);

@@ -19,7 +19,9 @@ use crate::state::protocol::LONGEST_WAIT;
 
 /// Working out figures holds the ledger's lock. So it is done for all who wait at once, and at most this often.
 const FIGURES_EVERY: Duration = Duration::from_millis(50);
-const NO_JOB: &str = "this process is not part of a job on this node";
+/// A step does not wait for the poller to hear of it. On a busy node, its first mark can come before that.
+const NEW_STEP: Duration = Duration::from_secs(2);
+pub const NO_JOB: &str = "this process is not part of a job on this node";
 
 pub struct Requests {
     shared: Arc<Shared>,
@@ -59,12 +61,14 @@ impl Requests {
         self.quota.take(job, jobs, now)
     }
 
-    /// Carries out the request in `bytes`, or says why not.
-    pub fn begin(&mut self, caller: Caller, bytes: &[u8]) -> Result<Pending, &'static str> {
+    /// Carries out the request in `bytes`, or says why not. `None` if the caller's step may not be known yet.
+    pub fn begin(&mut self, caller: Caller, bytes: &[u8]) -> Result<Option<Pending>, &'static str> {
         let request = JobRequest::parse(bytes)?;
         let steps =
             Vec::from_iter(self.shared.ledger.lock().steps().filter_map(|(step, job)| Some((step, job?))));
-        let job = caller.job(Path::new("/"), &steps).ok_or(NO_JOB)?;
+        let Some(job) = caller.job(Path::new("/"), &steps) else {
+            return caller.has_new_step(Path::new("/"), os::now() - NEW_STEP).then_some(None).ok_or(NO_JOB);
+        };
         if request == JobRequest::Begin {
             self.drop_abandoned_measurements(job);
         }
@@ -86,7 +90,7 @@ impl Requests {
         if is_reading {
             self.shared.send(Message::Mark(at));
         }
-        Ok(Pending { job, at, is_reading, owed })
+        Ok(Some(Pending { job, at, is_reading, owed }))
     }
 
     fn drop_abandoned_measurements(&self, job: JobId) {
