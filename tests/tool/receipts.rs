@@ -128,6 +128,22 @@ fn a_node_with_its_own_marks_keeps_them_and_lost_records_are_a_phase_of_their_ow
 }
 
 #[test]
+fn a_total_that_slurm_added_up_from_steps_is_explained() {
+    let node = job_21(|_, lines| lines);
+    let notes = |joules, step: &str| {
+        let rows = [("21", joules), (step, JOULES)]
+            .map(|(id, joules)| row(id, id, "x", [0, 1800], "n[1-2]", "", joules));
+        set_rows(&node, &rows.concat());
+        job(&node, "21 --json").json()["notes"].to_string()
+    };
+    for joules in [2_978_400, 2 * JOULES] {
+        assert!(notes(joules, "21.batch").contains("lacks PrologFlags=Contain"), "{joules}");
+        assert!(!notes(joules, "21.extern").contains("PrologFlags"), "{joules}");
+    }
+    assert!(!notes(JOULES, "21.batch").contains("PrologFlags"));
+}
+
+#[test]
 fn names_stay_text_in_every_form() {
     let name = "=1+1\u{1b}[2J<script>\"計算計算計算計算計算計算計算計算";
     let node = job_21(|_, lines| lines.replace("\"train\"", &json!(name).to_string()));

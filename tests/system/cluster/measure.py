@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import process
 from .bmc import SENSOR_RECORD
@@ -31,12 +31,13 @@ class Setup(NamedTuple):
     period: int | None = None
 
     @contextmanager
-    def cluster(self, nodes: int = 1) -> Iterator[Cluster]:
+    def cluster(self, nodes: int = 1, **slurm_conf: Any) -> Iterator[Cluster]:
         with cluster(
             *(self.node(f"n{number + 1}") for number in range(nodes)),
             plugin=self.plugin,
             acct_gather=self.acct_gather + (f"\nEnergyIPMIFrequency={self.period}" if self.period else ""),
             JobAcctGatherFrequency=f"task={self.period or 30}",
+            **slurm_conf,
         ) as slurm:
             if self.plugin is Plugin.STOCK_IPMI:
                 # Our nodes share /tmp, where FreeIPMI caches the SDR, and those that start together spoil it for
@@ -132,7 +133,7 @@ def restless_step_errors(setup: Setup, lengths: Sequence[float], budget: float, 
 
 def phase_errors(setup: Setup, lengths: Sequence[float], budget: float, earlier: int) -> dict[str, Errors]:
     """Of light work and training loops in turn, after `earlier` seconds of loops. Each is a phase with one step."""
-    with setup.cluster(len(lengths)) as slurm, ThreadPoolExecutor(len(lengths)) as pool:
+    with setup.cluster(len(lengths), PrologFlags="Contain") as slurm, ThreadPoolExecutor(len(lengths)) as pool:
 
         def errors(node: Node, length: float) -> list[list[float]]:
             labels = [f"part{number}" for number in range(2 * len(_pauses(2 * length, 10, budget)))]

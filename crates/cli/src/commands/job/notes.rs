@@ -93,9 +93,11 @@ fn gpus(Receipt { caveats, gpus, .. }: &Receipt) -> Option<&'static str> {
 }
 
 /// Where Slurm and the records differ, and which of them gave the total.
-fn disagreements(receipt: &Receipt) -> [Option<String>; 5] {
-    let Receipt { joules, unrecorded_joules, sources, caveats, .. } = receipt;
+fn disagreements(receipt: &Receipt) -> [Option<String>; 6] {
+    let Receipt { joules, unrecorded_joules, sources, steps, caveats, .. } = receipt;
     let shown = |joules: u64| quantity::joules(joules as f64);
+    let differs = caveats.excess_joules > 0 || (*unrecorded_joules > 0 && caveats.is_recorded);
+    let lacks_extern = !steps.is_empty() && !steps.iter().any(|step| step.id.ends_with(".extern"));
     let is_finished_with = |source| sources.contains(&source) && !caveats.is_running;
     [
         is_finished_with(FigureSource::Records).then(|| {
@@ -113,6 +115,11 @@ fn disagreements(receipt: &Receipt) -> [Option<String>; 5] {
         (caveats.excess_joules > 0).then(|| {
             let excess = shown(caveats.excess_joules);
             format!("The records have {excess} more than Slurm does. The total is Slurm's, and its parts are scaled to it.")
+        }),
+        (differs && lacks_extern && !caveats.is_step).then(|| {
+            "The site lacks PrologFlags=Contain, so Slurm adds up the steps. That can miss the batch script's work, \
+             and counts parallel steps twice."
+                .into()
         }),
     ]
 }
