@@ -5,10 +5,11 @@ use crate::{Ran, ran, sjoule, sjoule_unprivileged};
 #[test]
 fn without_slurmd_a_mark_warns_and_succeeds() {
     let node = Node::new();
-    ran(&node, "mark epoch -1").ended(0, "warning: no phase was started: no slurmd");
-    ran(&node, "mark --lr=0.1").ended(0, "no phase was started");
+    for name in ["epoch -1", "--lr=0.1", "train --lr=0.1", "lr -1e-3 -x"] {
+        ran(&node, &format!("mark {name}")).ended(0, "warning: no phase was started: no slurmd");
+    }
     ran(&node, "mark load --node n9").ended(0, "no slurmd called n9");
-    ran(&node, "mark").ended(2, "<NAME>");
+    ran(&node, "mark").ended(0, "give it a name");
 }
 
 #[test]

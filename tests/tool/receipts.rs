@@ -28,14 +28,14 @@ fn row(
     format!("{id}|{raw}|{name}|{user}|COMPLETED|{times}|{nodes}|{tres}|{joules}|kestrel\n")
 }
 
-/// A login node whose sacct gives `rows`, whatever it is asked.
+/// A login node whose sacct gives those of `rows` that begin with the job that it is asked for.
 fn login_node(rows: &str) -> Node {
     let node = Node::new();
     configure(&node, &format!("EnergyRecordDir={}", node.path("records").display()));
     fs::create_dir(node.path("records")).unwrap();
     set_rows(&node, rows);
-    let script =
-        r#"for word; do case $word in --delimiter=*) mark=${word#*=};; esac; done; sed "s/|/$mark/g" rows"#;
+    let script = r#"for word; do case $word in --delimiter=*) mark=${word#*=};; --jobs=*) id=${word#*=};; esac; done
+        grep "^JobID\|^$id" rows | sed "s/|/$mark/g""#;
     install_script(&node, "sacct", script);
     node
 }
@@ -124,7 +124,9 @@ fn a_node_with_its_own_marks_keeps_them_and_lost_records_are_a_phase_of_their_ow
         (&receipt["unrecorded_joules"], JOULES)
     );
     let notes = receipt["notes"].to_string();
-    assert!(!notes.contains("approximate") && notes.contains("were not marked on n2"), "{notes}");
+    assert!(!notes.contains("approximate") && !notes.contains("not marked"), "{notes}");
+    let node = job_21(|name, lines| if name == "n2" { own.clone() } else { lines });
+    job(&node, "21").ended(0, "were not marked on n2");
 }
 
 #[test]
@@ -209,6 +211,17 @@ fn a_job_is_told_and_billed_only_of_gpus_that_it_was_given_or_used() {
 }
 
 #[test]
+fn a_gpu_that_was_barely_used_is_taken_before_one_that_was_not() {
+    let node = login_node(&row("5", "5", "a", [0, 900], "n1", "gres/gpu=1", 450_000));
+    write_line(&node, 900, &[(5, 900)], &[0.0, 0.008]);
+    // It stays awake, and so wastes more than the other.
+    let path = "records/2026-03-03/n1.jsonl";
+    let line = fs::read_to_string(node.path(path)).unwrap();
+    node.write(path, line.replace("45000,", "13500,").replace("45000}", "13500}"));
+    assert_eq!(by_name(&job(&node, "5 --json").json()["gpus"], "idle_joules"), json!({"gpu1": 44_640}));
+}
+
+#[test]
 fn the_records_word_on_a_gpu_counts_before_saccts() {
     let node = job_21(|_, lines| lines.replace(r#""held":true}]"#, r#""held":false}]"#));
     let (receipt, bill) = (job(&node, "21 --json").json(), ran(&node, "report -S 2026-03-03 --json").json());
@@ -270,6 +283,15 @@ fn an_array_on_one_node_ranks_its_tasks_and_counts_the_nodes_power_once() {
 }
 
 #[test]
+fn a_sum_that_counts_a_node_once_keeps_what_the_records_lack() {
+    let node = array(2);
+    let rows = fs::read_to_string(node.path("rows")).unwrap();
+    node.write("rows", rows + &row("7", "7", "a", [0, 3600], "n2", "", 36_000_000));
+    job(&node, "7 30 --cite").ended(0, "and used 10.0 kWh.");
+    job(&node, "7 30 --cite").ended(0, "except in the 10.0 kWh");
+}
+
+#[test]
 fn tasks_that_run_together_are_each_taken_to_have_another_gpu() {
     let task = |task: u32| {
         row(&format!("30_{task}"), &(30 + task).to_string(), "a", [0, 100], "n1", "gres/gpu=1", 50_000)
@@ -289,6 +311,7 @@ fn a_step_has_its_own_power_and_its_jobs_caveats() {
     job(&node, "5.0").ended(0, "Power     500 W ");
     job(&node, "5.0").ended(0, "Other jobs ran on n1 too");
     job(&node, "5.0 5.1 --cite").ended(0, "These steps overlap");
+    job(&node, "5.0 5.1 --cite").ended(0, "and used 0.00167 kWh.");
     assert!(!job(&node, "5.1").stdout.contains("on average"));
 }
 
@@ -300,9 +323,6 @@ fn the_last_job_is_the_one_submitted_last_that_has_started() {
     let rows =
         [row("8_1", "7", "b", [50, 9], "n1", "", 70), row("4", "4", "a", [0, 90], "n1", "", 50), pending];
     set_rows(&node, &rows.concat());
-    let script = r#"for word; do case $word in --delimiter=*) mark=${word#*=};; --jobs=*) id=${word#*=};; esac; done
-        grep "^JobID\|^$id" rows | sed "s/|/$mark/g""#;
-    install_script(&node, "sacct", script);
     let receipt = job(&node, "--last --json").json();
     assert_eq!((&receipt["job"], &receipt["joules"]), (&json!("8"), &json!(70)));
 }

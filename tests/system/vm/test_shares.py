@@ -162,5 +162,5 @@ def test_without_shares_a_job_is_told_only_of_the_gpu_that_it_may_open_and_its_o
             return [entry for line in lines for entry in line["jobs"] if str(entry["job"]) == job.id and entry["ended"]]
 
         entry = wait_for("the job's record", entries, 120)[-1]
-        assert [gpu["held"] for gpu in entry["gpus"]] == [False, True], entry
+        assert {gpu["name"]: gpu["held"] for gpu in entry["gpus"]} == {"gpu0": False, "gpu1": True}, entry
         assert entry["phases"][-1]["name"] == "orphan", entry

@@ -166,10 +166,12 @@ impl Receipt {
             .then(|| joules / seconds)
     }
 
-    /// What the records show that the nodes used, if `joules` has some of that several times.
+    /// What the nodes used, if `joules` has some of that several times. What the records lack counts as it was charged.
+    /// The records do not tell steps apart.
     pub fn joules_counted_once(&self) -> Option<f64> {
-        let is_multiple = self.caveats.overlaps_itself && self.attribution.is_some();
-        is_multiple.then(|| self.timeline.iter().map(|point| point.watts * point.seconds).sum())
+        let is_multiple = self.caveats.overlaps_itself && self.attribution.is_some() && !self.caveats.is_step;
+        let recorded: f64 = self.timeline.iter().map(|point| point.watts * point.seconds).sum();
+        is_multiple.then(|| (recorded + self.unrecorded_joules as f64).min(self.joules as f64))
     }
 
     pub fn idle_gpu_joules(&self) -> Option<u64> {

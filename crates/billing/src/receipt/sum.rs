@@ -190,10 +190,9 @@ impl RunSum {
                 match MarkedNode::of(on_node, most_seconds(run)) {
                     Some(marked) => {
                         phases.add_node(marked.sums(), totals.joules);
-                        self.receipt
-                            .caveats
-                            .nodes_with_other_phases
-                            .extend(marked.lacks_phase_of(&first).then(|| name.into()));
+                        // The phase may be in the records that are missing.
+                        let differs = on_node.missing.is_zero() && marked.lacks_phase_of(&first);
+                        self.receipt.caveats.nodes_with_other_phases.extend(differs.then(|| name.into()));
                     }
                     None => {
                         phases.add_node(&first.split(&totals), totals.joules);

@@ -4,10 +4,12 @@
 //! only how many the run was given. Then it gets those that it used, and beyond them those that wasted the least. So no
 //! job is blamed for a GPU that another left idle.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use compact_str::CompactString;
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 use sjoule_node::records::JobEntry;
 use smallvec::SmallVec;
 
@@ -23,10 +25,20 @@ const LEAST_WORK: f64 = 1.5;
 const LEAST_BUSY: f64 = 0.01;
 
 /// A GPU of the node that may or may not be the job's.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Candidate {
-    pub has_worked: bool,
+    pub work: Work,
     pub idle_joules: u64,
+}
+
+/// The most that a GPU did in any entry.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Work {
+    #[default]
+    None,
+    /// Less than [`LEAST_BUSY`]. That only decides among GPUs of which the job was given some.
+    Little,
+    Real,
 }
 
 /// In the order of an entry's GPUs.
@@ -60,8 +72,11 @@ impl Stay {
             let idle = idle_joules(entry, gpu);
             // Time in which the job was suspended, or the GPU unread, is not idle either. But it has no energy.
             let has_work_energy = (gpu.joules as f64 - idle) * gpu.idle_seconds >= LEAST_WORK * idle;
-            candidate.has_worked |=
-                seconds - gpu.idle_seconds > LEAST_WORK.max(LEAST_BUSY * seconds) && has_work_energy;
+            candidate.work = candidate.work.max(match seconds - gpu.idle_seconds {
+                busy if busy <= LEAST_WORK || !has_work_energy => Work::None,
+                busy if busy <= LEAST_BUSY * seconds => Work::Little,
+                _ => Work::Real,
+            });
             candidate.idle_joules = candidate.idle_joules.saturating_add(idle as u64);
         }
     }
@@ -104,10 +119,12 @@ impl RecordedRun {
                 let seen = || node.stays.iter().filter_map(|stay| stay.candidates.get(place));
                 let idle = seen().map(|gpu| gpu.idle_joules).fold(0, u64::saturating_add);
                 let is_taken = taken.get(&(name.clone(), place)).copied() > start;
-                (is_taken, !seen().any(|gpu| gpu.has_worked), idle, place)
+                (is_taken, Reverse(seen().map(|gpu| gpu.work).max()), idle, place)
             }));
             gpus.sort_unstable();
-            let rank = |(rank, (_, is_unused, _, place))| (is_unused || !is_alone, rank, index, place);
+            let rank = |(rank, (_, Reverse(work), _, place))| {
+                (work < Some(Work::Real) || !is_alone, rank, index, place)
+            };
             ranked.extend(gpus.into_iter().enumerate().map(rank));
         }
         ranked.sort_unstable();

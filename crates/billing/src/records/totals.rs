@@ -1,5 +1,6 @@
 //! The sum of a job's entries, with its components, GPUs and timeline.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
@@ -101,24 +102,30 @@ impl JobTotals {
         }
     }
 
-    /// Adds the power over time of one node, all of which was charged to each of `stays`.
+    /// Adds the power over time of one node, all of which was charged to each of `stays`. In each interval, the stay
+    /// with the most energy counts in whole, and each other only for the time that those before it leave.
     pub(crate) fn merge_timeline_once(&mut self, stays: &[&Self]) {
-        let (mut time, mut highest) = (TimeSet::default(), BTreeMap::<i64, f64>::new());
+        let mut by_interval = BTreeMap::<i64, Vec<_>>::new();
         for stay in stays {
-            time.merge(&stay.time);
+            self.time.merge(&stay.time);
             let mut own = Self { interval_ms: self.interval_ms, ..Self::default() };
             own.merge_timeline(stay);
             for (span, watts) in own.timeline() {
-                let known = highest.entry(span.start.as_millisecond() / self.interval_ms).or_default();
-                *known = known.max(watts);
+                by_interval
+                    .entry(span.start.as_millisecond() / self.interval_ms)
+                    .or_default()
+                    .push((span, watts));
             }
         }
-        for (number, watts) in highest {
-            let seconds: f64 =
-                time.within(self.interval(number)).map(|span| span.length().as_secs_f64()).sum();
-            self.add_to_interval(number, watts * seconds);
+        for (number, mut spans) in by_interval {
+            spans.sort_by_key(|(span, watts)| Reverse((watts * span.length().as_secs_f64()) as u64));
+            let mut counted = TimeSet::default();
+            for (span, watts) in spans {
+                let seconds: f64 = counted.gaps(span.clone()).map(|gap| gap.length().as_secs_f64()).sum();
+                self.add_to_interval(number, watts * seconds);
+                counted.insert(span);
+            }
         }
-        self.time.merge(&time);
     }
 
     /// Totals that have only the power over `time`.
@@ -216,5 +223,43 @@ pub fn scale_together<'a>(parts: impl Iterator<Item = &'a mut u64>, factor: f64)
         exact += *part as f64 * factor;
         *part = exact.round() as u64 - rounded;
         rounded += *part;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// With the node's `watts` in each of these `minutes`, in intervals of five.
+    fn stay(watts: &[u32], minutes: Range<usize>) -> JobTotals {
+        let [start, end] =
+            [minutes.start, minutes.end].map(|minute| from_unix_millis(60_000 * minute as i64));
+        let mut totals = JobTotals::new(Duration::from_secs(300));
+        totals.add(&JobEntry {
+            start,
+            end,
+            interval: 60,
+            watts: watts[minutes].into(),
+            ..JobEntry::default()
+        });
+        totals
+    }
+
+    proptest! {
+        #![proptest_config(sjoule_energy::testing::seeded())]
+
+        #[test]
+        fn a_node_counts_once_whatever_its_short_stays_drew(
+            watts in prop::collection::vec(200..900_u32, 30), short in prop::collection::vec((0..25_usize, 1..6_usize), 1..9),
+        ) {
+            let times = short.into_iter().map(|(start, length)| start..start + length).chain(std::iter::once(0..30));
+            let stays = Vec::from_iter(times.map(|minutes| stay(&watts, minutes)));
+            let mut sum = JobTotals::new(Duration::from_secs(300));
+            sum.merge_timeline_once(&Vec::from_iter(&stays));
+            let joules: f64 = sum.intervals.iter().map(|&(_, joules)| joules).sum();
+            prop_assert!((joules - 60.0 * f64::from(watts.iter().sum::<u32>())).abs() < 1.0, "{}", joules);
+        }
     }
 }

@@ -12,7 +12,7 @@ use sjoule_node::records::from_unix_millis;
 use smallvec::SmallVec;
 
 use super::JobTotals;
-use super::own_gpus::Candidate;
+use super::own_gpus::Candidates;
 use super::stay::Stay;
 use crate::pricing::{Breakdown, Usage, UsagePart};
 use crate::rates::Charge;
@@ -45,7 +45,7 @@ struct PackedStay<'a> {
     joules: u64,
     flags: [bool; 3],
     parts: SmallVec<[PackedPart; 1]>,
-    candidates: SmallVec<[(bool, u64); 4]>,
+    candidates: Candidates,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -147,7 +147,7 @@ impl<'a> PackedStay<'a> {
             joules: stay.joules,
             flags: [stay.has_ended, stay.left_others, stay.is_partial],
             parts: stay.parts.iter().map(part).collect(),
-            candidates: stay.candidates.iter().map(|gpu| (gpu.has_worked, gpu.idle_joules)).collect(),
+            candidates: stay.candidates.clone(),
         }
     }
 
@@ -181,11 +181,7 @@ impl<'a> PackedStay<'a> {
             is_partial,
             meter: self.meter.map(Into::into),
             parts: self.parts.iter().map(part).collect(),
-            candidates: self
-                .candidates
-                .iter()
-                .map(|&(has_worked, idle_joules)| Candidate { has_worked, idle_joules })
-                .collect(),
+            candidates: self.candidates.clone(),
             totals: None,
         }
     }
@@ -196,6 +192,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::records::own_gpus::{Candidate, Work};
 
     fn any_stay() -> impl Strategy<Value = (u32, Stay)> {
         let span = || {
@@ -233,7 +230,10 @@ mod tests {
                             meter: Some(meter),
                             parts,
                             candidates: vec![
-                                Candidate { has_worked: has_ended, idle_joules: end };
+                                Candidate {
+                                    work: if has_ended { Work::Real } else { Work::Little },
+                                    idle_joules: end
+                                };
                                 job as usize
                             ]
                             .into(),

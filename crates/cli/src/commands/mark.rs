@@ -26,9 +26,9 @@ It never fails a job: outside one, or without slurmd, it warns and succeeds.";
 pub struct Arguments {
     /// The name of the phase, of up to 64 bytes
     #[arg(allow_hyphen_values = true)]
-    name: OsString,
+    name: Option<OsString>,
     /// More words of the name
-    #[arg(allow_negative_numbers = true)]
+    #[arg(allow_hyphen_values = true)]
     words: Vec<OsString>,
     #[command(flatten)]
     state: setup::State,
@@ -45,6 +45,8 @@ pub fn run(arguments: &Arguments) -> Outcome {
 
 /// Returns the sampler's warning, if it has one. Where a host runs several slurmds, the job's own takes the mark.
 fn mark(Arguments { name, words, state }: &Arguments) -> anyhow::Result<Option<String>> {
+    // An empty variable in a script must not fail the job, as wrong usage would.
+    let Some(name) = name else { bail!("give it a name, as in `sjoule mark train`") };
     let words = [name].into_iter().chain(words);
     let request = JobRequest::Mark(Vec::from_iter(words.map(|word| word.to_string_lossy())).join(" "));
     let (dir, mut folders) = state.all_folders(&state.files.quiet_settings())?;

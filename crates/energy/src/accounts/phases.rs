@@ -77,6 +77,11 @@ impl Phases {
         self.list.is_empty()
     }
 
+    /// How many names it has besides [`START`] and [`OTHER`].
+    pub(crate) fn own_names(&self) -> usize {
+        self.list.len().saturating_sub([START, OTHER].len())
+    }
+
     /// Starts the phase `name` at `at`. The job may have `allowance` names, and as many marks in a [`WINDOW`].
     pub(super) fn mark(&mut self, name: &str, at: Moment, settled: Moment, allowance: usize) -> Marked {
         let found = self.place_for(if [START, UNKNOWN].contains(&name) { OTHER } else { name }, allowance);
@@ -97,7 +102,7 @@ impl Phases {
         match self.list.iter().position(|phase| phase.name == name) {
             Some(place) => Ok(place as u8),
             None if length > LONGEST_NAME => Err(Limit::LengthOfName),
-            None if self.list.len() >= [START, OTHER].len() + most_names => Err(Limit::Names(most_names)),
+            None if self.own_names() >= most_names => Err(Limit::Names(most_names)),
             None => {
                 self.list.push(Phase { name: name.into(), usage: PieceUsage::default() });
                 Ok((self.list.len() - 1) as u8)

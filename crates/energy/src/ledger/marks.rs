@@ -29,10 +29,12 @@ impl Ledger {
     }
 
     /// Bounds the phases of the entries that wait, to which `entry` is about to be added. A job without an extern step
-    /// makes one for each of its steps.
+    /// makes one for each of its steps. It may take only a part of the node's room, so that it leaves other jobs theirs.
     pub(super) fn make_room_for(&mut self, entry: &mut JobPeriod) {
-        let phases: usize = self.waiting.iter().map(|waiting| waiting.entry.usage.phases.list.len()).sum();
-        if phases > 2 * NODE_ALLOWANCE {
+        let entries = || self.waiting.iter().map(|waiting| &waiting.entry);
+        let names = |entry: &JobPeriod| entry.usage.phases.own_names().saturating_sub(JOB_ALLOWANCE[0]);
+        let own: usize = entries().filter(|earlier| earlier.id == entry.id).map(names).sum();
+        if own > NODE_ALLOWANCE / 4 || entries().map(names).sum::<usize>() > 2 * NODE_ALLOWANCE {
             entry.usage.phases.keep_names(JOB_ALLOWANCE[0]);
         }
         // Only a job's last total is used again.

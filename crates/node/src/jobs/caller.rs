@@ -77,7 +77,7 @@ mod tests {
         add(root, 11, 10, 200, 500, 0);
         add(root, 12, 11, 300, 500, 0);
         assert_eq!(job(12, 500), Some(7));
-        put(root, "proc/10/comm", "slurmstepd\n");
+        put(root, "proc/10/comm", "slurmstepd");
         assert_eq!(
             [Moment::BOOT, began].map(|since| Caller { pid: 12, uid: 500 }.has_new_step(root, since)),
             [true, false]

@@ -43,9 +43,7 @@ impl Citation<'_> {
     /// An amount of the receipt as the nodes really used it, which is less where it has a node several times.
     fn used(&self, amount: f64, shown: fn(f64) -> String) -> String {
         let (receipt, once) = (self.receipt, self.receipt.joules_counted_once());
-        let is_whole = receipt.complete
-            && !receipt.nodes.iter().any(|node| node.partial)
-            && (once.is_none() || receipt.caveats.is_recorded);
+        let is_whole = receipt.complete && !receipt.nodes.iter().any(|node| node.partial);
         let amount = amount * once.map_or(1.0, |once| once / receipt.joules as f64);
         format!("{}{}", if is_whole { "" } else { "at least " }, shown(amount))
     }
@@ -106,8 +104,14 @@ impl Citation<'_> {
     }
 
     fn attribution(&self) -> Option<String> {
-        let Receipt { attribution, caveats, joules, .. } = self.receipt;
+        let Receipt { attribution, caveats, joules, unrecorded_joules, .. } = self.receipt;
+        let in_kwh = |joules: u64| kwh(joules as f64 / JOULES_PER_KWH);
         let how = match attribution {
+            _ if caveats.is_step && caveats.overlaps_itself => {
+                return Some(
+                    "Some of the steps ran together, so some energy is counted several times.".into(),
+                );
+            }
             Some("node") => "Each job was charged its whole nodes",
             Some("share") => {
                 "Each job was charged its share of its nodes, by its GPUs, its CPU time and its allocated CPUs"
@@ -123,8 +127,12 @@ impl Citation<'_> {
         };
         let sharing = match caveats.overlaps_itself {
             true => format!(
-                ", which sums to {}; the figures here count each node once",
-                kwh(*joules as f64 / JOULES_PER_KWH)
+                ", which sums to {}; the figures here count each node once{}",
+                in_kwh(*joules),
+                match *unrecorded_joules {
+                    0 => String::new(),
+                    lacking => format!(", except in the {} that the nodes' records lack", in_kwh(lacking)),
+                }
             ),
             false if caveats.shared_nodes.is_empty() => String::new(),
             false => ", so the figure includes other jobs that ran on them".into(),

@@ -62,7 +62,7 @@ fn sharing(receipt: &Receipt, has_shares: bool) -> Option<String> {
         (true, Some(joules)) => Some(format!(
             "These {parts} shared nodes, and each was charged the whole node. With each node counted once, as in the \
              power, they used {}{}.",
-            if receipt.caveats.is_recorded { "" } else { "at least " },
+            if receipt.caveats.is_recorded { "" } else { "about " },
             quantity::joules(joules)
         )),
         (true, None) if !has_shares => Some(format!(

@@ -231,23 +231,30 @@ fn a_loop_keeps_its_sums_while_a_silent_meter_keeps_the_time_open() {
 }
 
 #[test]
-fn a_job_that_ends_again_and_again_fills_no_line_with_its_phases() {
-    let mut node = TestNode::new(Attribution::Node, 1);
-    for pid in 2..300 {
-        let step = StepInfo::new(StepId { pid, began: node.now() }, String::new(), Some(2));
-        node.ledger.open_account(&step, node.now());
-        for name in 0..MOST_NAMES {
-            node.ledger.mark(2, &name.to_string(), node.now());
-            node.pass(0.05);
+fn steps_that_end_again_and_again_fill_no_line_and_one_jobs_take_no_phase_from_another() {
+    // The last step is of a new job. Those before it are all of one job, or each of its own.
+    for (is_one_job, kept) in [(true, MOST_NAMES), (false, 8)] {
+        let mut node = TestNode::new(Attribution::Node, 1);
+        for pid in 2..=200 {
+            let job = if is_one_job && pid < 200 { 2 } else { pid };
+            let step = StepInfo::new(StepId { pid, began: node.now() }, String::new(), Some(job));
+            node.ledger.open_account(&step, node.now());
+            for name in 0..MOST_NAMES {
+                node.ledger.mark(job, &name.to_string(), node.now());
+                node.pass(0.05);
+            }
+            node.ledger.close_account(step.id, node.now());
+            node.pass(0.01);
         }
-        node.ledger.close_account(step.id, node.now());
-        node.pass(0.01);
+        node.pass(2.0);
+        let entries = || node.ledger.waiting.iter().map(|waiting| &waiting.entry.usage);
+        assert!(
+            entries().map(|usage| usage.phases.own_names()).sum::<usize>() < 2 * NODE_ALLOWANCE + 9 * 200
+        );
+        let last = entries().next_back().unwrap();
+        let sum: Energy = last.phases.list.iter().map(|phase| phase.usage.energy).sum();
+        assert_eq!((last.phases.own_names(), sum), (kept, last.energy));
     }
-    let lists = node.ledger.waiting.iter().flat_map(|waiting| [&waiting.entry.usage, &waiting.total.usage]);
-    assert!(lists.map(|usage| usage.phases.list.len()).sum::<usize>() < 2 * NODE_ALLOWANCE + 10 * 300);
-    let last = &node.ledger.waiting.last().unwrap().entry.usage;
-    let sum: Energy = last.phases.list.iter().map(|phase| phase.usage.energy).sum();
-    assert_eq!((last.phases.list.len(), sum), (10, last.energy));
 }
 
 #[test]
