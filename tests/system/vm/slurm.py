@@ -97,6 +97,13 @@ class VmCluster(Cluster):
         )
         wait_for("the guest to register", lambda: self.node_field(self.node, "State") == "IDLE", 120)
 
+    def guest_threads(self) -> str:
+        """What each thread of the guest's programs waits for, which shows the cause of a hang."""
+        try:
+            return self.guest.run("ps -N --ppid 2 -L -o pid,stat,wchan:30,comm") if hasattr(self, "guest") else ""
+        except (Failure, OSError) as error:
+            return f"The guest does not list its threads: {error}"
+
     def await_watts(self, watts: float, within: float = 0.05) -> None:
         """Waits until `scontrol show node` is `within` a fraction of `watts`."""
 
@@ -113,11 +120,13 @@ def vm_cluster(
 ) -> Iterator[VmCluster]:
     node = Node()
     sandbox = Sandbox([node], guest_root())
+    slurm = None
     try:
-        yield VmCluster(sandbox, node, acct_gather, cgroups, systemd, {"AcctGatherNodeFreq": "1"} | slurm_conf)
+        slurm = VmCluster(sandbox, node, acct_gather, cgroups, systemd, {"AcctGatherNodeFreq": "1"} | slurm_conf)
+        yield slurm
     except (Failure, AssertionError) as error:
         logs = sandbox.run(f"head -n 20 /var/log/qemu.log {CONSOLE}; tail -n 20 /var/log/slurm[cd]*.log", check=False)
-        raise Failure(f"{error}\n{logs}") from error
+        raise Failure(f"{error}\n{logs}\n{slurm.guest_threads() if slurm else ''}") from error
     finally:
         sandbox.close()
 
