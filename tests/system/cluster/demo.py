@@ -60,8 +60,8 @@ def _job(slurm: Cluster, *parts: Part, kills_slurmd: bool = False) -> tuple[str,
         joules, truth = charged[name] or 0, node.power.between(began, ended)
         errors = f"{joules / truth - 1:+.1%}", f"{_error_of_the_bmc_alone(node, began, ended):+.0%}"
         print(_ROW.format(job, what, f"{truth:.0f} J", f"{joules} J", *errors), flush=True)
-        low, high = span_bounds(node, (began - _LAUNCH, ended + _LAUNCH), [began, ended])
-        are_right &= low * (1 - OVERHEAD - FANS) <= joules <= high * (1 + OVERHEAD + FANS)
+        bounds = span_bounds(node, (began - _LAUNCH, ended + _LAUNCH), [began, ended])
+        are_right &= bounds.widened(OVERHEAD + FANS).admit(joules)
     return job, are_right
 
 

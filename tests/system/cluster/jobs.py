@@ -39,6 +39,9 @@ class Bounds(NamedTuple):
     def total(parts: Iterable[Bounds]) -> Bounds:
         return Bounds(*map(sum, zip(*parts, strict=True)))
 
+    def widened(self, part: float) -> Bounds:
+        return Bounds(self.low * (1 - part), self.high * (1 + part))
+
     def admit(self, joules: int | None) -> bool:
         return joules is not None and self.low <= joules <= self.high
 
@@ -138,10 +141,9 @@ class Step:
         The figure may be off by the `unseen` part of the power, which no quick meter shows.
         """
         span = self.launched, self.returned
-        low, high = Bounds.total(
+        return Bounds.total(
             span_bounds(node, span, node.marks[self.label], resolution) for node in nodes or self.job.nodes
-        )
-        return Bounds(low * (1 - unseen), high * (1 + unseen))
+        ).widened(unseen)
 
     def check(self, *nodes: Node, resolution: float = TICK, unseen: float = 0.0) -> None:
         """Finishes the step, and requires that sacct charges it the energy of its nodes."""

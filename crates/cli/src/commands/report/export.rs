@@ -13,6 +13,7 @@ use sjoule_node::text::spreadsheet_text;
 use crate::ui::bill::caveats::{self, Caveats};
 use crate::ui::bill::facts::{self, iso};
 use crate::ui::bill::figures::{Figures, tidied};
+use crate::ui::csv;
 use crate::ui::output::WRITE_FAILED;
 
 /// Programs rely on this order. A new column goes last.
@@ -71,9 +72,7 @@ impl<'a> Export<'a> {
         let rate = |rate: &Option<Rate>| match rate {
             None => String::new(),
             Some(Rate::Flat(rate)) => rate.to_string(),
-            Some(Rate::Varying { file, column, .. }) => {
-                format!("\"{}\"", spreadsheet_text(&format!("{file}:{column}")))
-            }
+            Some(Rate::Varying { file, column, .. }) => csv::text(&format!("{file}:{column}")),
         };
         let cells = [
             time(terms.period.since),
