@@ -176,6 +176,7 @@ fn entry(job: u32, node: u32, span: Range<i64>, ended: bool) -> JobEntry {
     let (millis, watts) = (span.end - span.start, watts(job));
     let joules = (watts * millis / 1000) as u64;
     let gpu = |gpu| GpuEntry {
+        power_limit_watts: Some(400),
         held: None,
         name: format!("gpu{gpu}"),
         uuid: format!("GPU-5f2c1a90-77d3-4b81-8e02-{node:011}{gpu}"),

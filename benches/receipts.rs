@@ -91,6 +91,7 @@ fn write_day(folder: &Path, node: u64, marks: bool, jobs: &[(u32, Quarters)]) ->
     let (joules, mut text) = (WATTS * QUARTER, Vec::new());
     let time = |quarter: u64| from_unix_millis(1000 * (START + quarter * QUARTER) as i64);
     let gpus = Vec::from_iter((0..GPUS).map(|gpu| GpuEntry {
+        power_limit_watts: Some(400),
         name: format!("gpu{gpu}"),
         uuid: format!("GPU-5f2c1a90-77d3-4b81-8e02-{node:011}{gpu}"),
         joules: 270_000,

@@ -99,6 +99,45 @@ enum sj_log_level {
     SJ_LOG_DEBUG2 = 6,
 };
 
+/* What spank_context returns. */
+enum sj_spank_context {
+    SJ_SPANK_CONTEXT_REMOTE = 2, /* slurmstepd */
+    SJ_SPANK_CONTEXT_SLURMD = 4,
+};
+
+/* spank_get_item: an int, the task's number on this node. */
+#define SJ_SPANK_TASK_ID 11
+
+/* struct spank_option. */
+typedef struct {
+    const char *name;
+    const char *arginfo;
+    const char *usage;
+    int has_arg;
+    int val;
+    int (*cb)(int val, const char *value, int is_remote);
+} sj_spank_option_t;
+
+/* The start of gres_device_t up to 21.08. It is private, and those series no longer change. */
+typedef struct {
+    int index;
+    int alloc;
+    int dev_num;
+    const char *rule; /* such as "c 195:0 rwm", or NULL */
+} sj_gres_device_2011_t;
+
+/* The same from 22.05. Its pointers come later and have moved since, so only these numbers are read. */
+typedef struct {
+    int index;
+    int alloc;
+    uint32_t major;
+    uint32_t minor;
+    uint32_t type;
+    int dev_num;
+} sj_gres_device_2205_t;
+
+#define SJ_GRES_DEVICE_CHAR 2
+
 /* What the plugin exports, besides plugin_name, plugin_type (char arrays) and plugin_version
  * (uint32_t: major << 16 | minor << 8 | micro). */
 int init(void);
@@ -109,5 +148,7 @@ int acct_gather_energy_p_set_data(int type, void *data);
 void acct_gather_energy_p_conf_options(void **options, int *count);
 void acct_gather_energy_p_conf_set(int context_id, void *table);
 void acct_gather_energy_p_conf_values(void **list);
+/* It also exports these hooks, as <slurm/spank.h> declares them: slurm_spank_init, _init_post_opt,
+ * _task_init, _exit, _job_prolog, _job_epilog and _slurmd_exit. */
 
 #endif

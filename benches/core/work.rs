@@ -2,6 +2,7 @@
 
 use std::hint::black_box;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -16,6 +17,7 @@ use sjoule_node::jobs::{RunningJobs, Surveyor};
 use sjoule_node::meter::Hardware;
 use sjoule_node::os;
 use sjoule_node::sampler::Sampler;
+use sjoule_node::slurm::gpus::SlurmGpus;
 use sjoule_node::state::{StateDir, envelope};
 use sjoule_node::testing::put;
 
@@ -30,6 +32,10 @@ impl Host for FakeSlurm<'_> {
 
     fn replaces_bmc_plugin(&self) -> bool {
         false
+    }
+
+    fn gpus(&self) -> Arc<SlurmGpus> {
+        Arc::default()
     }
 
     fn is_profiling_energy(&self) -> bool {

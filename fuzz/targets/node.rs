@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use serde_json::Value as Json;
+use sjoule_energy::limits::{Answer, Limiter, Policy, Seen};
 use sjoule_energy::{Energy, Fault, Ledger, Moment, Reading, StepId, StepInfo, Summary, Value};
 use sjoule_node::config::Settings;
 use sjoule_node::ipmi::{self, Bmc, Request};
 use sjoule_node::jobs::{cgroup, tree};
+use sjoule_node::limits::messages::{LimitReply, LimitRequest};
 use sjoule_node::meter::{self, Hardware};
 use sjoule_node::records::{BootTime, Line};
 use sjoule_node::redfish::discovery::{Identity, Search};
@@ -73,6 +75,13 @@ pub fn stored_state(bytes: &[u8]) {
     let rules = Settings::parse(|key| (key == "EnergyAttribution").then(|| "share".into())).0.rules();
     let now = Moment::BOOT + Duration::from_secs(4000);
     let stored = envelope::decode(&seal(b'L', 2)).or_else(|_| format1::decode_ledger(&seal(b'L', 1)));
+    let _ = (envelope::value::<LimitRequest>(&seal(b'A', 2)), envelope::value::<LimitReply>(&seal(b'B', 2)));
+    let limits = envelope::value(&seal(b'G', 2)).unwrap_or_default();
+    let mut limiter = Limiter::resume(limits, Policy { is_on: true, ..Policy::default() }, Moment::BOOT);
+    for call in limiter.calls(now) {
+        limiter.answer(call.gpu, Ok(Answer { seen: Seen::default(), read_back: None }), now);
+    }
+    limiter.calls(now);
     let mut ledger =
         stored.map_or_else(|_| Ledger::new(rules.clone()), |ledger| ledger.value).resume(rules, now);
     envelope::decode::<StepInfo>(&seal(b'C', 2))
@@ -105,6 +114,7 @@ pub fn job_requests(bytes: &[u8]) {
             Ok(JobRequest::Begin) => _ = ledger.begin_measurement(1, 2, now),
             Ok(JobRequest::End) => _ = ledger.end_measurement(1, 2, now),
             Ok(JobRequest::Job) => assert_eq!(ledger.job_views([1].into_iter(), now).len(), 1),
+            Ok(JobRequest::Limit(limit)) => assert!((1..=100_000).contains(&limit.whole())),
             Err(_) => ledger.cut(now, None),
         }
         ledger.record("xcc", &Reading::whole_node(Value::counter(Energy(now.0 as i64 * 300))), now, now);

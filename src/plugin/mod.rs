@@ -1,14 +1,19 @@
 //! What the plugin does in each of Slurm's daemons. It knows Slurm only as a [`Host`].
 #![forbid(unsafe_code)]
 
+pub mod gpu_limit;
 mod profile;
 mod settings;
 mod slurmd;
 mod slurmstepd;
 
+use std::io;
+use std::sync::Arc;
+
 use sjoule_energy::{Energy, Moment, Power};
 use sjoule_node::config::{Settings, handover};
 use sjoule_node::meter::Hardware;
+use sjoule_node::slurm::gpus::SlurmGpus;
 use sjoule_node::state::StateDir;
 pub use sjoule_node::step::SuspensionFlag;
 
@@ -30,6 +35,9 @@ pub trait Host {
 
     /// Whether the plugin's file has the name of a stock plugin that reads the BMC.
     fn replaces_bmc_plugin(&self) -> bool;
+
+    /// slurmd's list of GPUs. It is empty without the line in plugstack.conf.
+    fn gpus(&self) -> Arc<SlurmGpus>;
 
     fn is_profiling_energy(&self) -> bool;
 
@@ -121,6 +129,11 @@ impl Plugin {
         if let Mode::Slurmstepd(step) = &mut self.mode {
             step.begin();
         }
+    }
+
+    /// What a step's user is to be told of the job's power limit. `None` outside a step.
+    pub fn ask_about_limit(&mut self, wish: Option<Power>) -> Option<io::Result<Vec<String>>> {
+        if let Mode::Slurmstepd(step) = &mut self.mode { Some(step.ask_about_limit(wish)) } else { None }
     }
 
     pub fn add_profile_row(&mut self, host: &impl Host) {

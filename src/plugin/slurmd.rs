@@ -10,6 +10,7 @@ use sjoule_node::gpu::nvml;
 use sjoule_node::meter::Hardware;
 use sjoule_node::os;
 use sjoule_node::sampler::{self, Sampler};
+use sjoule_node::slurm::gpus::SlurmGpus;
 use sjoule_node::state::StateDir;
 
 use super::settings::{self, Pending, StepUpdate};
@@ -30,6 +31,7 @@ pub struct Slurmd {
 
 struct Running {
     settings: Settings,
+    gpus: Arc<SlurmGpus>,
     sampler: Option<Sampler>,
     update: Option<StepUpdate>,
 }
@@ -44,8 +46,9 @@ impl Slurmd {
             table.set(key, &value);
         }
         nvml::reap_inherited_children();
-        let sampler = start_sampler(&settings);
-        let running = Arc::new(Mutex::new(Some(Running { settings, sampler, update })));
+        let gpus = host.gpus();
+        let sampler = start_sampler(&settings, &gpus);
+        let running = Arc::new(Mutex::new(Some(Running { settings, gpus, sampler, update })));
         if let Some(pending) = pending {
             let running = Arc::downgrade(&running);
             let _ =
@@ -87,15 +90,15 @@ impl Drop for Slurmd {
     }
 }
 
-fn start_sampler(settings: &Settings) -> Option<Sampler> {
+fn start_sampler(settings: &Settings, gpus: &Arc<SlurmGpus>) -> Option<Sampler> {
     if !settings.needless.is_empty() {
         log::info!(
             "these keys have no effect, since the kernel's IPMI driver is used: {}",
             settings.needless.join(", ")
         );
     }
-    let sampler =
-        Sampler::start(Hardware::new(settings.clone()), Some(StateDir::new(settings::folder(settings))));
+    let hardware = Hardware { slurm_gpus: gpus.clone(), ..Hardware::new(settings.clone()) };
+    let sampler = Sampler::start(hardware, Some(StateDir::new(settings::folder(settings))));
     sampler.inspect_err(|error| log::error!("cannot start the sampler: {error}; restart slurmd")).ok()
 }
 
@@ -110,7 +113,7 @@ fn apply_late(pending: Pending, running: &Weak<Mutex<Option<Running>>>) {
             .iter_mut()
             .try_for_each(|update| update.write(&settings))
             .inspect_err(report_late_failure);
-        replaced = std::mem::replace(&mut running.sampler, start_sampler(&settings));
+        replaced = std::mem::replace(&mut running.sampler, start_sampler(&settings, &running.gpus));
         running.settings = settings;
     }
     drop(replaced);

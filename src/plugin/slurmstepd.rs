@@ -1,6 +1,8 @@
 //! In slurmstepd, the plugin measures one step.
 
-use sjoule_energy::{FRESH, Statement, StepFigure};
+use std::io;
+
+use sjoule_energy::{FRESH, Power, Statement, StepFigure};
 use sjoule_node::jobs::devices;
 use sjoule_node::meter::Hardware;
 use sjoule_node::os;
@@ -38,6 +40,13 @@ impl Slurmstepd {
                 .unwrap_or((format!("pid {pid}"), u32::MAX - pid));
             StepSession::begin(name, Some(job), self.hardware.clone(), self.dir.clone(), self.is_suspended)
         })
+    }
+
+    /// The extern step has no stderr, so the job's next step is told.
+    pub fn ask_about_limit(&mut self, wish: Option<Power>) -> io::Result<Vec<String>> {
+        let step = identity::step_name(&os::command_line().join(" "));
+        let is_extern = step.is_some_and(|(name, _)| name.contains(".extern"));
+        if is_extern { Ok(Vec::new()) } else { self.begin().ask_about_limit(wish) }
     }
 
     pub fn figures(&mut self) -> Figures {

@@ -2,7 +2,7 @@
 #![allow(non_upper_case_globals)]
 
 use std::ffi::{c_int, c_void};
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use parking_lot::Mutex;
 use sjoule_node::config::{handover, key_names};
@@ -14,8 +14,9 @@ use super::host::{self, Slurm};
 use super::{loader, logger, record};
 use crate::plugin::{Daemon, Host, Plugin};
 
-const SUCCESS: c_int = abi::SJ_SUCCESS as c_int;
+pub const SUCCESS: c_int = abi::SJ_SUCCESS as c_int;
 
+/// It never changes: Slurm makes it a part of the variable that carries `--gpu-power-limit` to the node.
 #[unsafe(no_mangle)]
 static plugin_name: [u8; 32] = *b"sjoule energy accounting plugin\0";
 
@@ -37,61 +38,91 @@ static CONSTRUCTOR: extern "C" fn() = {
     take_host_version
 };
 
-/// Set from `init` to `fini`, unless the release is one that we cannot work with.
-static LOADED: Mutex<Option<(Slurm, Plugin)>> = Mutex::new(None);
+/// Whether `init` has been called since the last `fini`. SPANK calls both too, also in sbatch, and in a slurmd that has
+/// yet to become a daemon. So `init` does nothing else, and the first call as an energy plugin starts the work.
+static IS_OPEN: AtomicBool = AtomicBool::new(false);
+static IS_SPANK_CLOSING: AtomicBool = AtomicBool::new(false);
 
-/// The process that called `init`. A forked child has its locks and none of its threads, so it takes none.
+/// The process that made that first call. A forked child has its locks and none of its threads, so it takes none.
 static OWNER: AtomicU32 = AtomicU32::new(0);
 
+/// Set from that call to `fini`, unless the release is one that we cannot work with.
+static LOADED: Mutex<Option<(Slurm, Plugin)>> = Mutex::new(None);
+
+pub fn host_version() -> Version {
+    Version::from_number(plugin_version.load(Ordering::Relaxed))
+}
+
 /// The boundary that no panic crosses.
-fn guard(call: impl FnOnce(&mut Option<(Slurm, Plugin)>) -> Option<()>) -> c_int {
-    if OWNER.load(Ordering::Relaxed) != std::process::id() {
-        return SJ_ERROR;
+fn guard<T>(call: impl FnOnce(&mut Option<(Slurm, Plugin)>) -> Option<T>) -> Option<T> {
+    (OWNER.load(Ordering::Relaxed) == std::process::id()).then_some(())?;
+    os::catch_panic(|| call(&mut LOADED.lock())).inspect_err(|message| log::error!("{message}")).ok()?
+}
+
+/// Starts the work, if this is the first call as an energy plugin. It succeeds on any release, or the daemon would stop.
+fn load() {
+    let claim = || OWNER.compare_exchange(0, std::process::id(), Ordering::Relaxed, Ordering::Relaxed);
+    if IS_OPEN.load(Ordering::Relaxed) && claim().is_ok() {
+        guard(|loaded| {
+            logger::install();
+            match find_slurm() {
+                Ok(slurm) => *loaded = Some((slurm, Plugin::default())),
+                // slurmd has said so, and a step's log is its user's terminal.
+                Err(_) if host::daemon() == Daemon::Slurmstepd => {}
+                Err(cause) => {
+                    log::error!(
+                        "{cause}, so no energy is recorded; install a release of sjoule that supports it"
+                    )
+                }
+            }
+            Some(())
+        });
     }
-    let outcome =
-        os::catch_panic(|| call(&mut LOADED.lock())).inspect_err(|message| log::error!("{message}"));
-    if outcome == Ok(Some(())) { SUCCESS } else { SJ_ERROR }
 }
 
 fn with_plugin(call: impl FnOnce(&Slurm, &mut Plugin) -> Option<()>) -> c_int {
+    load();
     guard(|loaded| loaded.as_mut().and_then(|(slurm, plugin)| call(slurm, plugin)))
+        .map_or(SJ_ERROR, |()| SUCCESS)
+}
+
+/// For SPANK's hooks. `None` unless this process uses the file as its energy plugin too.
+pub fn in_plugin<T>(call: impl FnOnce(&mut Plugin) -> Option<T>) -> Option<T> {
+    guard(|loaded| call(&mut loaded.as_mut()?.1))
+}
+
+/// SPANK calls its last hook and then `fini`, while the energy plugin may still be in use.
+pub fn ignore_next_fini() -> c_int {
+    IS_SPANK_CLOSING.store(true, Ordering::Relaxed);
+    SUCCESS
 }
 
 /// The error says why the plugin cannot work with this Slurm.
 fn find_slurm() -> Result<Slurm, String> {
-    let version = Version::from_number(plugin_version.load(Ordering::Relaxed));
+    let version = host_version();
     if !version.is_supported() {
         return Err(format!("Slurm {version} is not supported, only {SUPPORTED}"));
     }
     Slurm::find(version).map_err(|name| format!("Slurm {version} lacks the function {name:?}"))
 }
 
-/// Succeeds on any release, because a daemon stops if its plugin fails here.
 #[unsafe(no_mangle)]
 extern "C" fn init() -> c_int {
-    let _ = OWNER.compare_exchange(0, std::process::id(), Ordering::Relaxed, Ordering::Relaxed);
-    guard(|loaded| {
-        logger::install();
-        match find_slurm() {
-            Ok(slurm) => _ = loaded.get_or_insert((slurm, Plugin::default())),
-            // slurmd has said so, and a step's log is its user's terminal.
-            Err(_) if host::daemon() == Daemon::Slurmstepd => {}
-            Err(cause) => {
-                log::error!("{cause}, so no energy is recorded; install a release of sjoule that supports it")
-            }
-        }
-        Some(())
-    })
+    IS_OPEN.store(true, Ordering::Relaxed);
+    SUCCESS
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn fini() {
-    let unload = |loaded: &mut Option<_>| {
-        *loaded = None;
-        Some(())
-    };
-    if guard(unload) == SUCCESS {
-        OWNER.store(0, Ordering::Relaxed);
+    if !IS_SPANK_CLOSING.swap(false, Ordering::Relaxed) {
+        IS_OPEN.store(false, Ordering::Relaxed);
+        let unload = |loaded: &mut Option<_>| {
+            *loaded = None;
+            Some(())
+        };
+        if guard(unload).is_some() {
+            OWNER.store(0, Ordering::Relaxed);
+        }
     }
 }
 
@@ -149,6 +180,7 @@ extern "C" fn acct_gather_energy_p_set_data(kind: c_int, _data: *mut c_void) -> 
 /// `options` and `count` must be Slurm's array of keys and its length.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn acct_gather_energy_p_conf_options(options: *mut *mut c_void, count: *mut c_int) {
+    load();
     if !options.is_null() && !count.is_null() {
         // SAFETY: as the caller promises.
         guard(|_| unsafe { host::register_keys(key_names().chain(handover::KEYS), options, count) });

@@ -5,7 +5,9 @@
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr;
+use std::sync::Arc;
 
+use sjoule_node::slurm::gpus::SlurmGpus;
 use sjoule_node::slurm::version::Version;
 
 use super::bindings::{self as abi, sj_key_pair_t, sj_option_t, sj_profile_field_t};
@@ -125,6 +127,10 @@ impl Host for Slurm {
     fn replaces_bmc_plugin(&self) -> bool {
         let file = loader::file_of(c_string as *const c_void).unwrap_or_default();
         file.ends_with("acct_gather_energy_xcc.so") || file.ends_with("acct_gather_energy_ipmi.so")
+    }
+
+    fn gpus(&self) -> Arc<SlurmGpus> {
+        super::spank::gpus()
     }
 
     fn is_profiling_energy(&self) -> bool {

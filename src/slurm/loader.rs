@@ -87,7 +87,7 @@ fn plugin_version(file: &Path, flags: c_int) -> Option<Version> {
 }
 
 /// The loaded objects that may be plugins.
-fn loaded_files() -> Vec<PathBuf> {
+pub fn loaded_files() -> Vec<PathBuf> {
     unsafe extern "C" fn note(info: *mut libc::dl_phdr_info, _: usize, files: *mut c_void) -> c_int {
         // SAFETY: the loader passes a valid record, and the vector that it was given below.
         unsafe { (*files.cast::<Vec<PathBuf>>()).extend(path_from((*info).dlpi_name)) };

@@ -5,10 +5,12 @@
 #[rustfmt::skip]
 mod bindings;
 mod exports;
+mod gres;
 mod host;
 mod loader;
 mod logger;
 mod record;
+mod spank;
 
 #[cfg(all(test, feature = "bindgen"))]
 #[test]

@@ -67,6 +67,13 @@ fn the_plugin_exports_slurms_interface_and_nothing_else() {
         "plugin_name",
         "plugin_type",
         "plugin_version",
+        "slurm_spank_exit",
+        "slurm_spank_init",
+        "slurm_spank_init_post_opt",
+        "slurm_spank_job_epilog",
+        "slurm_spank_job_prolog",
+        "slurm_spank_slurmd_exit",
+        "slurm_spank_task_init",
     ];
     assert_eq!(Vec::from_iter(symbols(&plugin(), &["--dynamic", "--defined-only"])), expected);
 }

@@ -1,6 +1,7 @@
 /* Compiles only if our header agrees with Slurm's own. Prints the release that it was checked against. */
 #include <slurm/slurm.h>
 #include <slurm/slurm_errno.h>
+#include <slurm/spank.h>
 #include <stddef.h>
 #include <stdio.h>
 
@@ -47,6 +48,17 @@ SAME(ENERGY_DATA_NODE_ENERGY_UP);
 SAME(ENERGY_DATA_STEP_PTR);
 _Static_assert(SJ_SUCCESS == SLURM_SUCCESS && SJ_ERROR == SLURM_ERROR, "status");
 _Static_assert(SJ_PROFILE_ENERGY == ACCT_GATHER_PROFILE_ENERGY, "profile mask");
+
+_Static_assert((int)SJ_SPANK_CONTEXT_REMOTE == (int)S_CTX_REMOTE, "remote context");
+_Static_assert((int)SJ_SPANK_CONTEXT_SLURMD == (int)S_CTX_SLURMD, "slurmd context");
+_Static_assert(SJ_SPANK_TASK_ID == S_TASK_ID, "task id");
+#define SAME_PLACE(field) _Static_assert(offsetof(sj_spank_option_t, field) == offsetof(struct spank_option, field), #field)
+SAME_PLACE(name);
+SAME_PLACE(arginfo);
+SAME_PLACE(usage);
+SAME_PLACE(has_arg);
+SAME_PLACE(val);
+SAME_PLACE(cb);
 
 int main(void)
 {

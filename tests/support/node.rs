@@ -221,7 +221,7 @@ impl NvmlStatus {
 }
 
 /// What a new GPU answers. `nvml.c` shows which call reads each setting.
-const A100: [(&str, &str); 19] = [
+const A100: [(&str, &str); 20] = [
     ("name", "NVIDIA A100-SXM4-40GB"),
     ("memory", "42949672960 1073741824"),
     ("capability", "8.0"),
@@ -230,6 +230,7 @@ const A100: [(&str, &str); 19] = [
     ("max_clocks", "1410 1410 1215 1290"),
     ("utilization", "97 40"),
     ("limit_milliwatts", "400000"),
+    ("limit_range", "100000 400000"),
     ("ecc", "1 1"),
     ("corrected_errors", "0"),
     ("uncorrected_errors", "0"),

@@ -111,10 +111,32 @@ CALL(nvmlDeviceGetMinorNumber(gpu_t gpu, unsigned *out), gpu, "minor", "%u", out
 CALL(nvmlDeviceGetNumGpuCores(gpu_t gpu, unsigned *out), gpu, "cores", "%u", out)
 CALL(nvmlDeviceGetComputeMode(gpu_t gpu, unsigned *out), gpu, "compute_mode", "%u", out)
 CALL(nvmlDeviceGetEnforcedPowerLimit(gpu_t gpu, unsigned *out), gpu, "limit_milliwatts", "%u", out)
+CALL(nvmlDeviceGetPowerManagementLimit(gpu_t gpu, unsigned *out), gpu, "limit_milliwatts", "%u", out)
+CALL(nvmlDeviceGetPowerManagementLimitConstraints(gpu_t gpu, unsigned *least, unsigned *most), gpu, "limit_range", "%u %u", least, most)
+CALL(nvmlDeviceGetPowerManagementDefaultLimit(gpu_t gpu, unsigned *out), gpu, "limit_range", "%*u %u", out)
 CALL(nvmlDeviceGetCudaComputeCapability(gpu_t gpu, int *major, int *minor), gpu, "capability", "%d.%d", major, minor)
 CALL(nvmlDeviceGetUtilizationRates(gpu_t gpu, unsigned *out), gpu, "utilization", "%u %u", out, out + 1)
 CALL(nvmlDeviceGetEccMode(gpu_t gpu, unsigned *now, unsigned *pending), gpu, "ecc", "%u %u", now, pending)
 CALL(nvmlDeviceGetMigMode(gpu_t gpu, unsigned *now, unsigned *pending), gpu, "mig", "%u %u", now, pending)
+
+/* The setting `set_limit` makes only this call fail or block. Each value is also added to `limits_set`. */
+int nvmlDeviceSetPowerManagementLimit(gpu_t gpu, unsigned milliwatts)
+{
+    unsigned least, most;
+    SCAN(gpu, "limit_range", "%u %u", &least, &most);
+    char line[SETTING_MAX], from[PATH_MAX], to[PATH_MAX];
+    int refusal = status_of(gpu, "set_limit", line, SUCCESS);
+    if (refusal || milliwatts < least || milliwatts > most)
+        return refusal ? refusal : INVALID_ARGUMENT;
+    snprintf(line, sizeof line, "%u\n", milliwatts);
+    write_setting(gpu, "limits_set", O_APPEND, line);
+    write_setting(gpu, "next_limit", O_TRUNC, line);
+    snprintf(from, sizeof from, "%s/%s/next_limit", node_root(), gpu);
+    snprintf(to, sizeof to, "%s/%s/limit_milliwatts", node_root(), gpu);
+    if (rename(from, to))
+        abort();
+    return SUCCESS;
+}
 
 /* Clocks are listed as NVML numbers them: graphics, SM, memory, video. */
 static int clock_of(gpu_t gpu, const char *name, unsigned kind, unsigned *out)

@@ -17,7 +17,7 @@ static const char *const HARDWARE[] = {
     "/sys/class/powercap", "/sys/cray", "/sys/devices/virtual/powercap", "/sys/module",
     "/sys/bus/acpi/devices", "/sys/firmware/dmi", "/etc/sjoule.conf",
     "/dev/dri", "/sys/bus/pci", "/sys/class/drm", "/sys/class/kfd", "/sys/kernel/debug",
-    "/sys/fs/cgroup/cgroup.procs", "/var/lib/sjoule",
+    "/sys/fs/cgroup/cgroup.procs", "/var/lib/sjoule", "/run/sjoule",
 };
 
 static bool starts_with(const char *text, const char *start)

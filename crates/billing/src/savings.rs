@@ -47,6 +47,16 @@ pub type Failures = BTreeMap<Failure, Sum>;
 pub struct Savings {
     all: [Saving; 3],
     failures: Failures,
+    busy_gpus: Largest,
+}
+
+pub struct Ranked {
+    /// The largest first.
+    pub savings: Vec<Saving>,
+    pub failures: Failures,
+    /// The runs whose GPUs used the most for their work, with the labels of [`Kind::IdleGpus`]. That is no waste, but
+    /// a power limit may lower it.
+    pub busy_gpus: Largest,
 }
 
 impl Kind {
@@ -78,6 +88,7 @@ impl Savings {
         Self {
             all: [Kind::IdleNodes, Kind::IdleGpus, Kind::FailedJobs].map(saving),
             failures: BTreeMap::new(),
+            busy_gpus: Largest::new(cases, false),
         }
     }
 
@@ -85,6 +96,11 @@ impl Savings {
         let (run, whole) = (billed.run, billed.whole.amounts);
         let failure =
             FAILED.iter().find(|(state, _)| run.state.starts_with(state)).map(|&(_, failure)| failure);
+        let work = whole.breakdown.map_or(0.0, |parts| parts.gpu_joules - parts.idle_gpu_joules);
+        if failure.is_none() && work >= 1.0 {
+            let (labels, sum) = (&Kind::OF_JOB.map(|by| by.text(run)), &Sum::of_run(None, whole.part(work)));
+            self.busy_gpus.offer(&BillRow { labels, above: &[], sum });
+        }
         let Some(wasted) =
             failure.map(|_| whole).or_else(|| billed.idle_gpus()).filter(|wasted| wasted.joules > 0)
         else {
@@ -108,10 +124,10 @@ impl Savings {
         }
     }
 
-    /// The kinds, the largest first, and the parts of the failed jobs.
-    pub fn ranked(mut self) -> (Vec<Saving>, Failures) {
+    pub fn ranked(mut self) -> Ranked {
+        self.busy_gpus.trim();
         self.all.iter_mut().for_each(|saving| saving.largest.trim());
         self.all.sort_by_key(|saving| (Reverse(saving.sum.amounts.joules), saving.kind));
-        (self.all.into(), self.failures)
+        Ranked { savings: self.all.into(), failures: self.failures, busy_gpus: self.busy_gpus }
     }
 }

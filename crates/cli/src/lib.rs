@@ -20,7 +20,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 pub use self::commands::replay;
 use self::commands::{
     budget, compare, doctor, generate, gpus, job, mark, metrics, nodes, power_restore, probe, report, run,
-    savings, top, trace,
+    savings, top, trace, tune,
 };
 use self::ui::output;
 
@@ -42,6 +42,7 @@ Examples:
   sjoule run -- ./solver      what does this command use?
   sjoule job 17               what did this job use?
   sjoule mark train           in a job: what does this part of it use?
+  sjoule tune -- ./train      in a job: which GPU power limit saves?
   sjoule report --by account  who used the cluster's energy?
   sjoule budget               will this project's allowance last?
   sjoule savings              what should we change first?
@@ -66,6 +67,7 @@ enum Command {
     Top(top::Arguments),
     Job(job::Arguments),
     Mark(mark::Arguments),
+    Tune(tune::Arguments),
     Nodes(nodes::Arguments),
     Metrics(metrics::Arguments),
     Report(report::Arguments),
@@ -89,6 +91,7 @@ pub fn main() -> ! {
         Command::Top(arguments) => top::run(&arguments),
         Command::Job(arguments) => job::run(&arguments),
         Command::Mark(arguments) => mark::run(&arguments),
+        Command::Tune(arguments) => tune::run(&arguments),
         Command::Nodes(arguments) => nodes::run(&arguments),
         Command::Metrics(arguments) => metrics::run(&arguments),
         Command::Report(arguments) => report::run(&arguments),

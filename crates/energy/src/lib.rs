@@ -19,6 +19,7 @@ pub mod accounts;
 pub mod estimator;
 mod fault;
 pub mod ledger;
+pub mod limits;
 pub mod meters;
 pub mod model;
 pub mod node;
@@ -34,7 +35,7 @@ mod units;
 
 use std::time::Duration;
 
-pub use accounts::usage::{GpuUsage, JobPeriod, JobUsage, Period, PowerSpan};
+pub use accounts::usage::{GpuUsage, JobPeriod, JobUsage, Period, PowerSpan, UsualLimit};
 pub use accounts::{JobId, JobUse, Pause, StepId, StepInfo};
 pub use estimator::learned::{Fit, Gain, Response};
 pub use fault::{Fault, FaultKind};

@@ -16,13 +16,15 @@ pub struct Reading {
     pub pids: Vec<u32>,
     /// The part of the last second or so in which a GPU was at work, if its driver reports that.
     pub busy: Option<Fraction>,
+    /// A GPU's power limit, if its driver reports that. It may be [`NO_LIMIT`](crate::limits::NO_LIMIT).
+    pub limit: Option<Power>,
     /// The time over which the meter averages its watts, if it reports that.
     pub window: Option<Duration>,
 }
 
 impl Reading {
     pub fn new(coverage: Coverage, samples: Vec<Sample>) -> Self {
-        Self { coverage, samples, warning: None, pids: Vec::new(), busy: None, window: None }
+        Self { coverage, samples, warning: None, pids: Vec::new(), busy: None, limit: None, window: None }
     }
 
     /// The reading of a meter that has one value, for the whole node.
@@ -58,6 +60,19 @@ pub enum Coverage {
 /// numbers do not collide.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct GpuDevice(pub u8);
+
+impl GpuDevice {
+    pub fn is_nvidia(self) -> bool {
+        self.0 < 128
+    }
+}
+
+/// The path of its device file.
+impl fmt::Display for GpuDevice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "/dev/{}{}", if self.is_nvidia() { "nvidia" } else { "dri/renderD" }, self.0)
+    }
+}
 
 /// One channel's part of a reading.
 #[derive(Clone, Debug, PartialEq)]

@@ -73,6 +73,8 @@ pub struct MeterSummary {
     pub coverage: Option<Coverage>,
     pub watts_only: bool,
     pub read_at: Option<Moment>,
+    /// A GPU's power limit, while it is being read and has one.
+    pub limit: Option<Power>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

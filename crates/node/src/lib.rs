@@ -4,6 +4,7 @@ pub mod config;
 pub mod gpu;
 pub mod ipmi;
 pub mod jobs;
+pub mod limits;
 mod logging;
 pub mod meter;
 pub mod os;

@@ -10,6 +10,8 @@ from .power import Power
 SETTINGS = "/dev/gpus"
 LIBRARY = "/usr/lib/libnvidia-ml.so.1"
 GPU_IDLE_WATTS = 50
+#: The range of an A100's power limit. It starts at the top.
+LEAST_LIMIT, DEFAULT_LIMIT = 100, 400
 
 
 def build_library(file: Path) -> None:
@@ -27,9 +29,29 @@ class Gpu:
         identity = {"index": index, "minor": minor, "uuid": uuid, "name": "NVIDIA A100", "pci": f"0:{index + 1}:0"}
         for name, value in (identity | {"energy": "", "power": "", "pids": ""}).items():
             _write(self._folder / name, value)
+        self.set("limit_range", f"{1000 * LEAST_LIMIT} {1000 * DEFAULT_LIMIT}")
+        self.set("limits_set", "")
+        self.limit = DEFAULT_LIMIT
         _write(settings / "nvml/driver", "550.54.15")
         _write(settings / "nvml/count", index + 1)
         self.publish(time.monotonic())
+
+    @property
+    def limit(self) -> int:
+        """In watts."""
+        return int((self._folder / "limit_milliwatts").read_text()) // 1000
+
+    @limit.setter
+    def limit(self, watts: int) -> None:
+        self.set("limit_milliwatts", 1000 * watts)
+
+    @property
+    def limits_set(self) -> list[int]:
+        """All that NVML has been given."""
+        return [int(line) // 1000 for line in (self._folder / "limits_set").read_text().split()]
+
+    def set(self, name: str, value: object) -> None:
+        _write(self._folder / name, value)
 
     def publish(self, now: float) -> None:
         """Tells the stand-in the present power."""

@@ -68,7 +68,9 @@ class Node:
         self._fans = Power(0)
         self._idle_watts = self.power.watts(time.monotonic())
         self.gpu_count = gpus
-        self._gpus: list[Gpu] = []
+        #: What follows the GPUs in its `Gres`, such as ",shard:2".
+        self.other_gres = ""
+        self.gpus: list[Gpu] = []
         self._has_bmc, self._has_rapl, self._overhead = kind is not None, rapl, overhead
 
     @staticmethod
@@ -90,15 +92,15 @@ class Node:
 
     def fit_gpus(self, root: Path) -> None:
         """Adds the GPUs' files to the node's view, which this process finds at `root`."""
-        self._gpus = [Gpu(root / SETTINGS.lstrip("/"), index, index) for index in range(self.gpu_count)]
-        for name in ("ctl", *range(self.gpu_count)):
-            # Slurm wants devices. These are /dev/null's numbers.
-            os.mknod(root / f"dev/nvidia{name}", stat.S_IFCHR | 0o666, os.makedev(1, 3))
+        self.gpus = [Gpu(root / SETTINGS.lstrip("/"), index, index) for index in range(self.gpu_count)]
+        for name, minor in (("ctl", 0xFF), *((index, index) for index in range(self.gpu_count))):
+            # Slurm wants devices. This major number is kept for local use, so none of them is a real GPU.
+            os.mknod(root / f"dev/nvidia{name}", stat.S_IFCHR | 0o666, os.makedev(60, minor))
 
     def load_gpu(self, index: int, watts: int) -> None:
         """That GPU draws `watts` more from now on (less, if negative)."""
         self.power.add(watts * (1 + self._overhead))
-        self._gpus[index].publish(self._gpus[index].power.add(watts))
+        self.gpus[index].publish(self.gpus[index].power.add(watts))
 
     def switch(self, label: str, watts: float) -> None:
         """Notes that a command under `label` begins or ends, and starts or stops its work."""
@@ -135,7 +137,7 @@ class Node:
     def _rapl_microjoules(self, part: float) -> int:
         now = time.monotonic()
         seen = (self.power.joules(now) - self._fans.joules(now)) / (1 + self._overhead)
-        joules = seen - sum(gpu.power.joules(now) for gpu in self._gpus)
+        joules = seen - sum(gpu.power.joules(now) for gpu in self.gpus)
         return int(joules * part * 1e6) % _RAPL_RANGE
 
 

@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
@@ -19,6 +19,8 @@ from .sandbox import HEAD, Failure, Sandbox
 BUILD = Path(os.environ.get("SJOULE_TEST_BUILD") or Path(__file__).parents[3] / "target/release")
 PLUGIN_FILE = "libacct_gather_energy_sjoule.so"
 CPUS = 256
+#: For the `files` of a cluster.
+SPANK_LINE = {"plugstack.conf": "optional acct_gather_energy_sjoule.so\n"}
 _PLUGIN_FOLDER = "/usr/local/lib/slurm"
 _MARIADB_PORT, _SLURMDBD_PORT, _SLURMCTLD_PORT, _FIRST_SLURMD_PORT = 3306, 6819, 6817, 7001
 
@@ -51,13 +53,20 @@ def wait_for(what: str, find: Callable[[], T | None], seconds: float = 60) -> T:
 
 @contextmanager
 def cluster(
-    *nodes: Node, plugin: Plugin = Plugin.SJOULE, plugin_from: Path = BUILD, acct_gather: str = "", **slurm_conf: str
+    *nodes: Node,
+    plugin: Plugin = Plugin.SJOULE,
+    plugin_from: Path = BUILD,
+    acct_gather: str = "",
+    files: Mapping[str, str] | None = None,
+    **slurm_conf: str,
 ) -> Iterator[Cluster]:
-    """A running cluster of `nodes`. A failure inside it gains the ends of the daemons' logs."""
+    """A running cluster of `nodes`, with `files` beside slurm.conf. A failure gains the ends of the daemons' logs."""
     sandbox = Sandbox(nodes)
     try:
         running = Cluster(sandbox, nodes, plugin)
         running.configure(acct_gather, slurm_conf)
+        for name, text in (files or {}).items():
+            sandbox.write(f"/etc/slurm/{name}", text)
         if plugin in (Plugin.SJOULE, Plugin.DROP_IN):
             running.install(plugin_from)
         running.start()
@@ -106,7 +115,7 @@ class Cluster:
         settings |= slurm_conf
         lines = [f"{key}={value}" for key, value in settings.items()]
         for port, node in enumerate(self.nodes, _FIRST_SLURMD_PORT):
-            gpus = f" Gres=gpu:{node.gpu_count}" if node.gpu_count else ""
+            gpus = f" Gres=gpu:{node.gpu_count}{node.other_gres}" if node.gpu_count else ""
             lines.append(f"NodeName={node.name} NodeHostname={HEAD} Port={port} CPUs={CPUS} RealMemory=1000{gpus}")
         lines.append("PartitionName=all Nodes=ALL Default=YES\n")
 

@@ -20,6 +20,8 @@ pub struct PricedEnergy {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Breakdown {
     pub estimated_joules: f64,
+    /// Of the job's own GPUs: all that they used, and what they used without work.
+    pub gpu_joules: f64,
     pub idle_gpu_joules: f64,
     /// From meters that cover only a part of their node.
     pub partial_joules: f64,
@@ -72,14 +74,20 @@ impl PricedEnergy {
 }
 
 impl Breakdown {
-    pub(crate) fn to_array(self) -> [f64; 4] {
-        [self.estimated_joules, self.idle_gpu_joules, self.partial_joules, self.excess_joules]
+    pub(crate) fn to_array(self) -> [f64; 5] {
+        [
+            self.estimated_joules,
+            self.gpu_joules,
+            self.idle_gpu_joules,
+            self.partial_joules,
+            self.excess_joules,
+        ]
     }
 
     pub(crate) fn from_array(
-        [estimated_joules, idle_gpu_joules, partial_joules, excess_joules]: [f64; 4],
+        [estimated_joules, gpu_joules, idle_gpu_joules, partial_joules, excess_joules]: [f64; 5],
     ) -> Self {
-        Self { estimated_joules, idle_gpu_joules, partial_joules, excess_joules }
+        Self { estimated_joules, gpu_joules, idle_gpu_joules, partial_joules, excess_joules }
     }
 }
 

@@ -52,6 +52,7 @@ impl Usage {
         let own_gpus = entry.gpus.iter().filter(|gpu| gpu.may_be_held());
         let breakdown = Breakdown {
             estimated_joules: entry.estimated_joules as f64,
+            gpu_joules: own_gpus.clone().fold(0.0, |sum, gpu| sum + gpu.joules as f64),
             idle_gpu_joules: own_gpus.fold(0.0, |sum, gpu| sum + idle_joules(entry, gpu)),
             partial_joules: if is_partial { joules } else { 0.0 },
             excess_joules: joules * excess,

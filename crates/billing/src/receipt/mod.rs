@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::Serialize;
+use sjoule_energy::UsualLimit;
 use sjoule_node::records::{Components, unix_seconds};
 
 #[cfg(test)]
@@ -138,6 +139,12 @@ pub struct GpuUse {
     pub idle_joules: u64,
     /// How long the job had it.
     pub seconds: f64,
+    #[serde(rename = "power_limit_watts", serialize_with = "watts")]
+    pub limit: UsualLimit,
+}
+
+fn watts<S: serde::Serializer>(limit: &UsualLimit, serializer: S) -> Result<S::Ok, S::Error> {
+    limit.watts().serialize(serializer)
 }
 
 impl GpuUse {

@@ -229,6 +229,7 @@ impl RunSum {
             gpu.idle_joules = gpu.idle_joules.saturating_add(entry.idle_joules.unwrap_or(0));
             gpu.idle_seconds += entry.idle_seconds;
             gpu.seconds += seconds;
+            gpu.limit.note_watts(entry.power_limit_watts, totals.time.length());
         }
         let mut all_gpus = on_node.stays().flat_map(|(_, stay)| &stay.gpus);
         self.receipt.caveats.has_other_gpus |= all_gpus.any(|gpu| !gpu.may_be_held());

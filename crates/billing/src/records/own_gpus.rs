@@ -16,7 +16,7 @@ use smallvec::SmallVec;
 use super::RecordedRun;
 use super::runs::ROUNDING;
 use super::stay::Stay;
-use crate::pricing::idle_joules;
+use crate::pricing::{Breakdown, idle_joules};
 use crate::time::TimeRange;
 
 /// A GPU's utilisation still shows the job before for about a second. More seconds of work are this job's.
@@ -28,6 +28,7 @@ const LEAST_BUSY: f64 = 0.01;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Candidate {
     pub work: Work,
+    pub joules: u64,
     pub idle_joules: u64,
 }
 
@@ -77,6 +78,7 @@ impl Stay {
                 busy if busy <= LEAST_BUSY * seconds => Work::Little,
                 _ => Work::Real,
             });
+            candidate.joules = candidate.joules.saturating_add(gpu.joules);
             candidate.idle_joules = candidate.idle_joules.saturating_add(idle as u64);
         }
     }
@@ -84,10 +86,14 @@ impl Stay {
     /// Leaves out the candidates whose place is not in `own`.
     fn keep_gpus(&mut self, own: &[usize]) {
         let others = self.candidates.iter().enumerate().filter(|(place, _)| !own.contains(place));
-        let dropped: f64 = others.clone().map(|(_, gpu)| gpu.idle_joules as f64).sum();
-        let all: f64 = self.parts.iter().map(|part| part.usage.breakdown.idle_gpu_joules).sum();
-        let kept = if own.is_empty() { 0.0 } else { 1.0 - (dropped / all).min(1.0) };
-        self.parts.iter_mut().for_each(|part| part.usage.breakdown.idle_gpu_joules *= kept);
+        let mut drop_others = |of_gpu: fn(&Candidate) -> u64, of_part: fn(&mut Breakdown) -> &mut f64| {
+            let dropped: f64 = others.clone().map(|(_, gpu)| of_gpu(gpu) as f64).sum();
+            let all: f64 = self.parts.iter_mut().map(|part| *of_part(&mut part.usage.breakdown)).sum();
+            let kept = if own.is_empty() { 0.0 } else { 1.0 - (dropped / all).min(1.0) };
+            self.parts.iter_mut().for_each(|part| *of_part(&mut part.usage.breakdown) *= kept);
+        };
+        drop_others(|gpu| gpu.joules, |parts| &mut parts.gpu_joules);
+        drop_others(|gpu| gpu.idle_joules, |parts| &mut parts.idle_gpu_joules);
         for (place, _) in others {
             self.totals
                 .iter_mut()

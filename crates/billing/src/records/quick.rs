@@ -86,6 +86,7 @@ fn gpu(text: &mut Rest, gpu: &mut GpuEntry) -> Option<()> {
     gpu.idle_seconds = text.after(r#","idle_seconds":"#)?.real()?;
     gpu.idle_joules = text.optional(r#","idle_joules":"#, Rest::whole)?;
     gpu.held = text.optional(r#","held":"#, Rest::boolean)?;
+    gpu.power_limit_watts = text.optional(r#","power_limit_watts":"#, Rest::whole)?;
     text.after("}").map(drop)
 }
 
@@ -234,14 +235,18 @@ mod tests {
             0..900_000_u32,
             option::of(joules()),
             any::<Option<bool>>(),
+            option::of(joules()),
         )
-            .prop_map(|(name, uuid, joules, millis, idle_joules, held)| GpuEntry {
-                held,
-                name,
-                uuid,
-                joules,
-                idle_seconds: f64::from(millis) / 1000.0,
-                idle_joules,
+            .prop_map(|(name, uuid, joules, millis, idle_joules, held, power_limit_watts)| {
+                GpuEntry {
+                    power_limit_watts,
+                    held,
+                    name,
+                    uuid,
+                    joules,
+                    idle_seconds: f64::from(millis) / 1000.0,
+                    idle_joules,
+                }
             });
         let parts = prop::array::uniform4(option::of(joules()));
         let lists = (

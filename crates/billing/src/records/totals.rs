@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use sjoule_energy::UsualLimit;
 use sjoule_node::records::{Components, GpuEntry, JobEntry, from_unix_millis};
 
 use super::TimeSet;
@@ -23,6 +24,8 @@ pub struct JobTotals {
     pub components: Components,
     /// In the order in which they were first seen.
     pub gpus: Vec<GpuEntry>,
+    /// For each of those, what its `power_limit_watts` rests on.
+    limits: Vec<UsualLimit>,
     /// The highest of any one entry.
     pub peak_watts: u64,
     /// [`Self::merge`] leaves out these two.
@@ -56,7 +59,10 @@ impl JobTotals {
     /// Of its marks, it takes those within `time`.
     pub(super) fn add_without_timeline(&mut self, entry: &JobEntry, time: &Range<Timestamp>) {
         self.add_figures([entry.joules, entry.estimated_joules, entry.peak_watts], entry.components);
-        entry.gpus.iter().for_each(|gpu| self.add_gpu(gpu, idle_joules(entry, gpu).round() as u64));
+        entry
+            .gpus
+            .iter()
+            .for_each(|gpu| self.add_gpu(gpu, idle_joules(entry, gpu).round() as u64, entry.span().length()));
         self.phases.add(entry, time);
     }
 
@@ -83,7 +89,7 @@ impl JobTotals {
     pub(crate) fn merge(&mut self, other: &Self) {
         self.merge_figures(other);
         let own = other.gpus.iter().filter(|gpu| gpu.may_be_held());
-        own.for_each(|gpu| self.add_gpu(gpu, gpu.idle_joules.unwrap_or(0)));
+        own.for_each(|gpu| self.add_gpu(gpu, gpu.idle_joules.unwrap_or(0), other.time.length()));
         self.merge_timeline(other);
     }
 
@@ -194,9 +200,13 @@ impl JobTotals {
         self.components += components;
     }
 
-    fn add_gpu(&mut self, gpu: &GpuEntry, idle_joules: u64) {
-        match self.gpus.iter_mut().find(|known| known.uuid == gpu.uuid) {
+    fn add_gpu(&mut self, gpu: &GpuEntry, idle_joules: u64, time: Duration) {
+        let place = self.gpus.iter().position(|known| known.uuid == gpu.uuid).unwrap_or(self.gpus.len());
+        self.limits.resize(self.limits.len().max(place + 1), UsualLimit::default());
+        self.limits[place].note_watts(gpu.power_limit_watts, time);
+        match self.gpus.get_mut(place) {
             Some(known) => {
+                known.power_limit_watts = self.limits[place].watts();
                 known.joules = known.joules.saturating_add(gpu.joules);
                 known.idle_seconds += gpu.idle_seconds;
                 known.idle_joules = known.idle_joules.map(|known| known.saturating_add(idle_joules));

@@ -52,7 +52,7 @@ struct PackedStay<'a> {
 struct PackedPart {
     span: [i64; 2],
     joules: u64,
-    breakdown: [u64; 4],
+    breakdown: [u64; 5],
     charge: [u64; 2],
     unpriced_joules: [u64; 2],
 }
@@ -199,9 +199,9 @@ mod tests {
             [0..1_i64 << 42, 0..1_i64 << 42]
                 .prop_map(|[start, end]| from_unix_millis(start)..from_unix_millis(end))
         };
-        let part = (span(), prop::array::uniform9(-1e12..1e12)).prop_map(
-            |(span, [joules, co2e_kg, cost, a, b, c, d, e, f])| {
-                let (breakdown, charge) = (Breakdown::from_array([a, b, c, d]), Charge { co2e_kg, cost });
+        let part = (span(), prop::array::uniform10(-1e12..1e12)).prop_map(
+            |(span, [joules, co2e_kg, cost, a, b, c, d, e, f, g])| {
+                let (breakdown, charge) = (Breakdown::from_array([a, b, c, d, g]), Charge { co2e_kg, cost });
                 UsagePart { span, usage: Usage { joules, breakdown, charge, unpriced_joules: [e, f] } }
             },
         );
@@ -232,6 +232,7 @@ mod tests {
                             candidates: vec![
                                 Candidate {
                                     work: if has_ended { Work::Real } else { Work::Little },
+                                    joules: start,
                                     idle_joules: end
                                 };
                                 job as usize

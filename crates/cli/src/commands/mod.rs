@@ -17,3 +17,4 @@ pub mod run;
 pub mod savings;
 pub mod top;
 pub mod trace;
+pub mod tune;

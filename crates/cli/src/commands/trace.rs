@@ -12,7 +12,8 @@ use nix::sys::socket::{self, Shutdown};
 use nix::unistd::{self, geteuid};
 use sjoule_energy::Moment;
 use sjoule_node::state::dir::STEPS_SOCKET;
-use sjoule_node::state::trace_messages::{self, MOST_TRACES, TraceReply, TraceRequest};
+use sjoule_node::state::envelope;
+use sjoule_node::state::trace_messages::{MOST_TRACES, TraceReply, TraceRequest};
 use sjoule_node::state::{StateDir, format1, protocol};
 use sjoule_node::{os, trace};
 
@@ -78,7 +79,7 @@ pub fn run(arguments: &Arguments) -> Outcome {
 
 fn connect(folder: &StateDir, origin: Moment) -> io::Result<OwnedFd> {
     let socket = protocol::connect(&folder.open()?, STEPS_SOCKET)?;
-    protocol::send(&socket, &trace_messages::encode(&TraceRequest { origin }))?;
+    protocol::send(&socket, &envelope::message(&TraceRequest { origin }))?;
     Ok(socket)
 }
 
@@ -133,7 +134,7 @@ impl Tracing {
     }
 
     fn print(&mut self, message: &[u8]) -> anyhow::Result<()> {
-        let TraceReply { mut rows, is_refused } = trace_messages::decode(message).context(TOO_OLD)?;
+        let TraceReply { mut rows, is_refused } = envelope::value(message).context(TOO_OLD)?;
         ensure!(!is_refused, "slurmd already serves {MOST_TRACES} traces; end one of them first");
         if !std::mem::replace(&mut self.has_header, true) {
             rows.insert_str(0, &trace::header());

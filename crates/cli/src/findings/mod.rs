@@ -13,7 +13,7 @@ use sjoule_node::text::Unusable;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Severity {
-    /// Jobs get no energy or a wrong one, or slurmd will not start.
+    /// Jobs get no energy or a wrong one, a GPU has a wrong power limit, or slurmd will not start.
     Error,
     /// The figures may not be what the site expects, or something could not be checked.
     Warning,

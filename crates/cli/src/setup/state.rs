@@ -34,6 +34,11 @@ impl State {
         Ok((settings, folder?))
     }
 
+    /// Whether the options say which folder is meant.
+    pub fn names_folder(&self) -> bool {
+        self.node.is_some() || self.state_dir.is_some()
+    }
+
     /// `EnergyStateDir`, and in it the folder of `--node`, or else that of each slurmd.
     pub fn all_folders(&self, settings: &Settings) -> anyhow::Result<(PathBuf, Vec<StateDir>)> {
         let dir = self.state_dir.as_ref().unwrap_or(&settings.state_dir).clone();

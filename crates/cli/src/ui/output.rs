@@ -1,7 +1,9 @@
 //! Results on stdout and messages on stderr: colour, tables, JSON, and text that cannot be trusted.
 
 use std::fmt::Display;
+use std::fs::File;
 use std::io::{self, Write};
+use std::path::Path;
 
 use anyhow::Context;
 use comfy_table::{
@@ -26,6 +28,17 @@ pub fn print(text: impl Display) -> anyhow::Result<()> {
 /// Prints a result for programs.
 pub fn json(value: &impl Serialize) -> anyhow::Result<()> {
     print(serde_json::to_string_pretty(value)?)
+}
+
+/// Where a result goes while a user's command has stdout: into `file`, or to stderr. Call this first, so that a wrong
+/// name is reported before hours of work.
+pub fn beside_command(file: Option<&Path>) -> anyhow::Result<Box<dyn Write>> {
+    Ok(match file {
+        Some(path) => {
+            Box::new(File::create(path).with_context(|| format!("cannot write {}", path.display()))?)
+        }
+        None => Box::new(anstream::stderr()),
+    })
 }
 
 /// Tells the user something that is not part of the result.

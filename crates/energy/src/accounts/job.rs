@@ -151,6 +151,9 @@ impl JobAccount {
             known.idle_energy += idle_energy;
             let device = gpu.device.filter(|_| self.share.is_confined && span.pools.is_none());
             known.held = device.map(|device| self.share.confined_to.contains(&device));
+            if let Some(&(_, limit)) = span.segment.gpu_limits.iter().find(|(name, _)| *name == gpu.name) {
+                known.limit.note(limit, span.duration());
+            }
             if is_divided {
                 piece.gpus.resize(usage.gpus.len(), GpuPiece::default());
                 piece.gpus[place] = GpuPiece { energy, idle, idle_energy };
@@ -241,6 +244,7 @@ impl JobAccount {
         usage.timeline.iter_mut().for_each(|span| span.power = span.power.min(peak));
         usage.peak = Some(peak);
         self.usage.timeline.clear();
+        self.usage.gpus.iter_mut().for_each(|gpu| gpu.limit.lead = Duration::ZERO);
         Some(JobPeriod { id, from, to, ended, usage: usage.fitted() })
     }
 }

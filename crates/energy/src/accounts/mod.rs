@@ -37,9 +37,9 @@ pub struct StepInfo {
     pub name: String,
     /// `None` for a command outside Slurm, which is charged the whole node and takes no job's share.
     pub job: Option<JobId>,
-    /// The GPUs to which Slurm confines it.
+    /// The GPUs that Slurm gave its job, as `ConstrainDevices` or the prolog shows.
     pub gpus: Vec<GpuDevice>,
-    /// Whether Slurm keeps it from all other GPUs.
+    /// Whether those are known.
     pub is_confined: bool,
     /// The last charge that it was told, and for when.
     pub known: (Energy, Moment),

@@ -26,9 +26,9 @@ pub struct ShareState {
     /// Its part of the node in the last few seconds. It stands in for times that no survey covers.
     pub recent: Option<Fraction>,
     pub cpus: Option<Fraction>,
-    /// The GPUs to which Slurm confines it.
+    /// The GPUs that Slurm gave it.
     pub confined_to: Vec<GpuDevice>,
-    /// Whether Slurm keeps it from all other GPUs.
+    /// Whether those are known.
     pub is_confined: bool,
     /// The GPUs on which it was the last to have a process.
     pub using: Vec<GpuDevice>,
@@ -41,11 +41,15 @@ pub fn survey(
 ) -> BTreeMap<JobId, JobInterval> {
     let Some(uses) = uses else { return assume(jobs) };
     let in_use: Vec<_> = uses.iter().flat_map(|usage| &usage.gpus).collect();
+    let running = jobs.values().filter(|job| job.is_running());
+    let given = Vec::from_iter(running.flat_map(|job| job.share.confined_to.iter().copied()));
     let uses: BTreeMap<_, _> = uses.iter().map(|usage| (usage.job, usage)).collect();
     let job_intervals = jobs.iter_mut().map(|(&id, job)| {
         let (state, usage) = (&mut job.share, uses.get(&id));
         state.using.retain(|gpu| !in_use.contains(&gpu));
         state.using.extend(usage.iter().flat_map(|usage| &usage.gpus));
+        // A process on a GPU that Slurm gave to a job proves nothing, unless its own job's GPUs are unknown.
+        state.using.retain(|gpu| !(state.is_confined && given.contains(gpu)));
         state.cpus = usage.and_then(|usage| usage.cpus).or(state.cpus);
         // A job that the survey missed has only just begun, or has ended.
         let cpu_time = usage.map_or(Some(Duration::ZERO), |usage| usage.cpu_time);
@@ -95,8 +99,30 @@ impl ShareState {
 
 #[cfg(test)]
 mod tests {
+    use super::{JobAccount, survey};
     use crate::testing::{at, default_rules, joules, watts};
     use crate::*;
+
+    #[test]
+    fn a_process_takes_no_gpu_that_slurm_gave_to_another_job_unless_its_own_are_unknown() {
+        let job = |gpus: Option<&[u8]>| {
+            let (mut job, gpus) =
+                (JobAccount::new(at(0.0)), gpus.map(|gpus| gpus.iter().copied().map(GpuDevice).collect()));
+            (job.share.is_confined, job.share.confined_to) = (gpus.is_some(), gpus.unwrap_or_default());
+            job
+        };
+        let mut jobs = [(1, job(Some(&[0]))), (2, job(Some(&[]))), (3, job(None))].into();
+        let uses = [2, 3].map(|job| JobUse {
+            job,
+            cpus: None,
+            cpu_time: None,
+            gpus: vec![GpuDevice(0), GpuDevice(1)],
+        });
+        let held = survey(&mut jobs, Some(&uses))
+            .into_values()
+            .map(|job| Vec::from_iter(job.activity.gpus.iter().map(|gpu| gpu.0)));
+        assert_eq!(Vec::from_iter(held), [vec![0], vec![1], vec![0, 1]]);
+    }
 
     #[test]
     fn a_job_pays_for_its_own_cpus_also_in_the_time_before_the_kernel_showed_them() {

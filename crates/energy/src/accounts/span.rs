@@ -9,7 +9,7 @@ use super::JobId;
 use super::split::{JobInterval, Pools, Split};
 use crate::meters::utilisation::Idleness;
 use crate::model::Model;
-use crate::{Energy, Fraction, GpuDevice, Moment};
+use crate::{Energy, Fraction, GpuDevice, Moment, Power};
 
 /// A part of an interval in which no job starts, ends or pauses. Each step's start divides it into spans.
 #[derive(Debug)]
@@ -18,6 +18,7 @@ pub struct Segment {
     pub to: Moment,
     pub model: Option<Model>,
     pub idle_gpus: Rc<[(String, Idleness)]>,
+    pub gpu_limits: Rc<[(String, Power)]>,
     /// When each job ran in the whole interval, sorted by job and then by time.
     pub job_times: Rc<[JobTime]>,
     /// Of the jobs that ran in this segment.

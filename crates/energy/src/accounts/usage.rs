@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::phases::Phases;
 use super::piece::PieceUsage;
+use crate::limits::NO_LIMIT;
 use crate::{Attribution, Energy, Fraction, JobId, Moment, Power, Status};
 
 /// A job's energy on this node.
@@ -33,8 +34,38 @@ pub struct GpuUsage {
     /// The time in which it did no work, and the part of `energy` that it used then.
     pub idle: Duration,
     pub idle_energy: Energy,
-    /// Without shares: whether Slurm gave it to the job, if the kernel shows that.
+    /// Without shares: whether Slurm gave it to the job, if the node knows that.
     pub held: Option<bool>,
+    pub limit: UsualLimit,
+}
+
+/// Finds the power limit that a GPU had for most of the time, by Boyer and Moore's majority vote. If no limit held
+/// for more than half of the time, it gives one of the later ones.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct UsualLimit {
+    pub limit: Option<Power>,
+    /// How much longer that has held than the others.
+    pub lead: Duration,
+}
+
+impl UsualLimit {
+    pub fn note(&mut self, limit: Power, time: Duration) {
+        *self = match self.lead.checked_sub(time) {
+            _ if self.limit == Some(limit) => Self { lead: self.lead.saturating_add(time), ..*self },
+            Some(lead) if self.limit.is_some() => Self { lead, ..*self },
+            _ => Self { limit: Some(limit), lead: time.saturating_sub(self.lead) },
+        };
+    }
+
+    /// The same, for a figure of [`watts`](Self::watts).
+    pub fn note_watts(&mut self, watts: Option<u64>, time: Duration) {
+        self.note(watts.map_or(NO_LIMIT, Power::from_whole), time);
+    }
+
+    /// `None` if it is unknown, or switched off.
+    pub fn watts(self) -> Option<u64> {
+        self.limit.filter(|&limit| limit != NO_LIMIT).map(Power::whole)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -203,4 +234,29 @@ pub fn take_new(total: Energy, taken: &mut Energy) -> Energy {
     let new = (total - *taken).max(Energy::ZERO);
     *taken += new;
     new
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::{seeded, watts};
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn the_limit_that_held_for_most_of_the_time_is_found(
+            spans in prop::collection::vec((1..4_u64, 0..100_u64), 1..12),
+        ) {
+            let mut usual = UsualLimit::default();
+            spans.iter().for_each(|&(limit, seconds)| usual.note(watts(limit), Duration::from_secs(seconds)));
+            let time = |of: Option<u64>| -> u64 {
+                spans.iter().filter(|span| of.is_none_or(|limit| span.0 == limit)).map(|span| span.1).sum()
+            };
+            let most = (1..4).find(|&limit| 2 * time(Some(limit)) > time(None));
+            prop_assert!(usual.watts().is_some() && (most.is_none() || usual.watts() == most));
+        }
+    }
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::Ledger;
 use crate::accounts::Accounts;
 use crate::accounts::job::{JobAccount, JobTotal};
+use crate::limits::NO_LIMIT;
 use crate::meters::MeterState;
 use crate::meters::channel::Channel;
 use crate::{
@@ -210,6 +211,7 @@ impl MeterState {
             coverage: self.coverage,
             watts_only: self.coverage.is_some() && !self.is_counter(),
             read_at: self.health.last_good,
+            limit: self.current_limit().filter(|&limit| limit != NO_LIMIT),
         }
     }
 }

@@ -12,7 +12,7 @@ use crate::accounts::split::JobInterval;
 use crate::meters::channel::Channel;
 use crate::meters::utilisation::Idleness;
 use crate::model::Model;
-use crate::{Attribution, Energy, Fraction, JobId, JobUse, Moment, POWER_WINDOW, node};
+use crate::{Attribution, Energy, Fraction, JobId, JobUse, Moment, POWER_WINDOW, Power, node};
 
 /// A reading can be taken back by one that comes this much later.
 const SETTLE_AFTER: Duration = Duration::from_secs(2);
@@ -31,6 +31,8 @@ pub struct Interval {
     pub model: Option<Model>,
     /// The GPUs that were not at work all the time, by their meters' names.
     pub idle_gpus: Vec<(String, Idleness)>,
+    /// The power limit of each GPU that shows one, by its meter's name.
+    pub gpu_limits: Vec<(String, Power)>,
     /// Only with shares.
     pub job_intervals: BTreeMap<JobId, JobInterval>,
 }
@@ -92,7 +94,12 @@ impl Ledger {
         let gpus = self.meters.iter().filter(|meter| meter.is_gpu()).map(|gpu| (&gpu.name, gpu.idleness(to)));
         let idle = gpus.filter(|(_, idleness)| idleness.part > Fraction::default());
         let idle_gpus = idle.map(|(name, idleness)| (name.clone(), idleness)).collect();
-        Interval { to, model: self.node.model, idle_gpus, job_intervals: BTreeMap::new() }
+        let gpu_limits = self
+            .meters
+            .iter()
+            .filter_map(|gpu| gpu.current_limit().map(|limit| (gpu.name.clone(), limit)))
+            .collect();
+        Interval { to, model: self.node.model, idle_gpus, gpu_limits, job_intervals: BTreeMap::new() }
     }
 
     /// The time from the last cut to `to`, in which the jobs keep their recent parts.

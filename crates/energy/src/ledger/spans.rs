@@ -41,6 +41,7 @@ impl Ledger {
             }
             let job_times = self.job_times(start, interval);
             let idle_gpus = Rc::<[_]>::from(&interval.idle_gpus[..]);
+            let gpu_limits = Rc::<[_]>::from(&interval.gpu_limits[..]);
             let changes =
                 job_times.iter().flat_map(|job| [(job.time.start, 1, job), (job.time.end, -1, job)]);
             let mut changes = Vec::from_iter(changes.filter(|&(at, ..)| at < end));
@@ -50,9 +51,9 @@ impl Ledger {
                 while let Some((_, sign, job)) = changes.next_if(|&(at, ..)| at <= from) {
                     split.count(&job.split_by, sign);
                 }
-                let (model, idle_gpus) = (interval.model, idle_gpus.clone());
+                let (model, idle_gpus, gpu_limits) = (interval.model, idle_gpus.clone(), gpu_limits.clone());
                 let (job_times, split) = (job_times.clone(), split.clone());
-                segments.push(Rc::new(Segment { from, to, model, idle_gpus, job_times, split }));
+                segments.push(Rc::new(Segment { from, to, model, idle_gpus, gpu_limits, job_times, split }));
             }
         }
         segments

@@ -35,6 +35,8 @@ pub struct MeterState {
     pub window: Option<Duration>,
     /// Only for a GPU.
     pub utilisation: Utilisation,
+    /// `Reading::limit` of the last reading.
+    pub limit: Option<Power>,
     /// The watts at which the meter was stuck while the load changed. Readings near them count as failures.
     pub frozen_at: Option<Power>,
 }
@@ -118,7 +120,7 @@ impl MeterState {
                 .chain(change)
                 .map(|kind| self.event(None, kind)),
         );
-        (self.coverage, self.window) = (Some(reading.coverage), reading.window);
+        (self.coverage, self.window, self.limit) = (Some(reading.coverage), reading.window, reading.limit);
         if self.is_gpu() {
             self.utilisation.note(reading.busy, self.power(at), at);
         }
@@ -244,8 +246,16 @@ impl MeterState {
     /// How idle a GPU is. The work that its last reading showed is over if it has been released since.
     pub fn idleness(&self, now: Moment) -> Idleness {
         let idleness = self.utilisation.idleness(self.power(now));
-        let is_released = self.counted().any(|channel| channel.released);
-        Idleness { part: if is_released { Fraction::ONE } else { idleness.part }, ..idleness }
+        Idleness { part: if self.is_released() { Fraction::ONE } else { idleness.part }, ..idleness }
+    }
+
+    /// A GPU's power limit. It is unknown once the GPU has been released, since its job's limit is put back then.
+    pub fn current_limit(&self) -> Option<Power> {
+        self.limit.filter(|_| !self.is_released())
+    }
+
+    fn is_released(&self) -> bool {
+        self.counted().any(|channel| channel.released)
     }
 
     pub fn event(&self, channel: Option<&str>, kind: EventKind) -> Event {

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::values::{self, ATTRIBUTIONS, BOOLEANS, GPU_POLICIES};
-use super::{Fingerprint, PowerSensors, RedfishSensor, Settings, redfish, sources};
+use super::{DEFAULT_STATE_DIR, Fingerprint, PowerSensors, RedfishSensor, Settings, redfish, sources};
 
 pub struct Key {
     pub name: &'static str,
@@ -51,6 +51,11 @@ pub const KEYS: &[Key] = &[
         show: |settings| settings.names_meters().then(|| settings.order().join(",")),
     },
     choice!("EnergyGPUs", gpus, GPU_POLICIES, "auto", "auto, included, separate or ignore"),
+    choice!("EnergyGPULimits", gpu_limits, BOOLEANS, "no", "yes or no"),
+    optional! {
+        "EnergyGPUDefaultLimit", default_gpu_limit, values::gpu_limit, |limit| limit.whole().to_string(),
+        "none", "whole watts from 1 to 100000"
+    },
     choice!("EnergyAttribution", attribution, ATTRIBUTIONS, "node", "node or share"),
     optional! {
         "EnergyIdleWatts", idle, |text| values::watts(text, 0.0), |idle| idle.as_f64().to_string(),
@@ -65,7 +70,7 @@ pub const KEYS: &[Key] = &[
     },
     Key {
         name: "EnergyStateDir",
-        default: "/run/sjoule",
+        default: DEFAULT_STATE_DIR,
         allowed: "an absolute path",
         set: |settings, text| values::path(text).map(|path| settings.state_dir = path),
         show: |settings| Some(show_path(&settings.state_dir)),

@@ -22,12 +22,18 @@ pub use redfish::{Fingerprint, RedfishSensor, RedfishSettings};
 pub use sensors::{NodeSensors, PowerSensors};
 use sjoule_energy::{Attribution, GPUS_ALONE, GpuPolicy, Power, Rules};
 pub use sources::{FAKE, Link, SOURCES, Source, SourceId};
+pub use values::{GPU_LIMITS, gpu_limit};
+
+pub const DEFAULT_STATE_DIR: &str = "/run/sjoule";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
     /// `EnergySource`; `None` for `auto`.
     pub sources: Option<Vec<&'static str>>,
     pub gpus: GpuPolicy,
+    /// Whether the GPUs' power may be limited, and the limit of a job that names none.
+    pub gpu_limits: bool,
+    pub default_gpu_limit: Option<Power>,
     pub attribution: Attribution,
     /// `EnergyIdleWatts`; `None` for `learned`.
     pub idle: Option<Power>,
@@ -59,10 +65,12 @@ impl Default for Settings {
         Self {
             sources: None,
             gpus: GpuPolicy::Auto,
+            gpu_limits: false,
+            default_gpu_limit: None,
             attribution: Attribution::Node,
             idle: None,
             limit: Power::from_whole(30_000),
-            state_dir: "/run/sjoule".into(),
+            state_dir: DEFAULT_STATE_DIR.into(),
             calibration: 1.0,
             fusion: true,
             record_dir: None,

@@ -66,6 +66,14 @@ pub fn watts(text: &str, least: f64) -> Option<Power> {
     number(text.strip_suffix(['w', 'W']).unwrap_or(text).trim_end(), least..=1e6).map(Power::from_watts)
 }
 
+/// What [`gpu_limit`] takes.
+pub const GPU_LIMITS: &str = "whole watts from 1 to 100000, such as 250";
+
+/// Every driver can hold whole watts exactly.
+pub fn gpu_limit(text: &str) -> Option<Power> {
+    watts(text.trim(), 1.0).filter(|&limit| limit == limit.rounded() && limit.whole() <= 100_000)
+}
+
 pub fn number(text: &str, allowed: RangeInclusive<f64>) -> Option<f64> {
     text.parse().ok().filter(|number| allowed.contains(number))
 }

@@ -76,7 +76,8 @@ impl Card {
     }
 }
 
-pub(super) fn render_node_of(device: &Path) -> Option<GpuDevice> {
+/// The render node of the PCI device in this folder.
+pub fn render_node_of(device: &Path) -> Option<GpuDevice> {
     let nodes = sysfs::names(&device.join("drm"));
     nodes.iter().find_map(|node| node.strip_prefix("renderD")?.parse().ok()).map(GpuDevice)
 }

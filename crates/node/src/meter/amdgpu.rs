@@ -6,7 +6,7 @@ use sjoule_energy::{Attribution, Coverage, Fault, GpuDevice, Part, Power, Readin
 
 use super::{Gpus, Hardware, Meter};
 use crate::gpu::amd::{self, Sensor, kfd};
-use crate::gpu::{Card, ProcessList};
+use crate::gpu::{Card, LimitFile, ProcessList};
 
 struct AmdGpu {
     card: Card,
@@ -15,6 +15,7 @@ struct AmdGpu {
     sensors: Vec<Sensor>,
     /// Which of those dies it is.
     die: usize,
+    limit: Option<LimitFile>,
     processes: Option<Arc<ProcessList>>,
 }
 
@@ -25,7 +26,8 @@ pub fn find(hardware: &Hardware) -> Result<Gpus, Fault> {
     for dies in amd::boards(&hardware.root) {
         for (die, card) in dies.iter().enumerate() {
             let sensors = dies.iter().cloned().map(Sensor::new).collect();
-            let gpu = AmdGpu { card: card.clone(), device: None, sensors, die, processes: processes.clone() };
+            let (limit, processes) = (LimitFile::of_amd(&dies), processes.clone());
+            let gpu = AmdGpu { card: card.clone(), device: None, sensors, die, limit, processes };
             gpus.push((card.name.clone(), Box::new(gpu)));
         }
     }
@@ -62,7 +64,9 @@ impl Meter for AmdGpu {
         };
         self.device = self.device.or_else(|| self.card.render_node());
         let sample = Sample::counted(&self.card.key, Part::Gpu(self.card.name.clone()), Ok(value));
+        let is_awake = !self.sensors.iter_mut().any(Sensor::is_asleep);
         Ok(Reading {
+            limit: self.limit.as_mut().filter(|_| is_awake).and_then(|file| file.read().ok()),
             busy: self.sensors[self.die].busy(),
             pids: self.processes.as_ref().map(|list| list.on(self.device)).unwrap_or_default(),
             warning: self.sensors.iter_mut().find_map(Sensor::take_warning),

@@ -6,12 +6,13 @@ use sjoule_energy::{Attribution, Coverage, Fault, GpuDevice, Part, Reading, Samp
 
 use super::{Gpus, Hardware, Meter};
 use crate::gpu::intel::{self, Counter};
-use crate::gpu::{Card, ProcessList};
+use crate::gpu::{Card, LimitFile, ProcessList};
 
 struct IntelGpu {
     card: Card,
     device: Option<GpuDevice>,
     counter: Counter,
+    limit: Option<LimitFile>,
     processes: Option<Arc<ProcessList>>,
 }
 
@@ -20,7 +21,8 @@ pub fn find(hardware: &Hardware) -> Result<Gpus, Fault> {
     let processes = shares.then(|| Arc::new(intel::processes(&hardware.root)));
     let gpus = intel::cards(&hardware.root).into_iter().filter_map(|card| {
         let (name, counter) = (card.name.clone(), Counter::of(&card)?);
-        let gpu = IntelGpu { card, device: None, counter, processes: processes.clone() };
+        let limit = LimitFile::of_intel(&card);
+        let gpu = IntelGpu { card, device: None, counter, limit, processes: processes.clone() };
         Some((name, Box::new(gpu) as Box<dyn Meter>))
     });
     Some(gpus.collect::<Gpus>())
@@ -34,6 +36,7 @@ impl Meter for IntelGpu {
         self.device = self.device.or_else(|| self.card.render_node());
         let sample = Sample::counted(&self.card.key, Part::Gpu(self.card.name.clone()), Ok(value));
         Ok(Reading {
+            limit: self.limit.as_mut().and_then(|file| file.read().ok()),
             pids: self.processes.as_ref().map(|list| list.on(self.device)).unwrap_or_default(),
             ..Reading::new(Coverage::Gpu(self.device), vec![sample])
         })

@@ -32,8 +32,10 @@ use sjoule_energy::{Fault, FaultKind, Power, Reading};
 
 pub use crate::config::{Link, SOURCES, Source};
 use crate::config::{Settings, SourceId};
+use crate::gpu::nvml::SharedNvml;
 use crate::ipmi::Bmc;
 use crate::ipmi::repository::RecordCache;
+use crate::slurm::gpus::SlurmGpus;
 
 pub trait Meter: Send {
     /// Asks the hardware. This may block for any time, so it is called only on a thread of its own.
@@ -113,6 +115,9 @@ pub struct Hardware {
     pub bmc: Arc<Bmc>,
     pub sdr_cache: Arc<RecordCache>,
     pub redfish: Arc<crate::redfish::Memory>,
+    pub nvml: Arc<SharedNvml>,
+    /// Empty unless slurmd has loaded the plugin through plugstack.conf too.
+    pub slurm_gpus: Arc<SlurmGpus>,
     /// Whether the meter is known to be a working counter, so that `open` need not test it.
     pub known_counter: bool,
 }
@@ -127,6 +132,8 @@ impl Hardware {
             bmc,
             sdr_cache: Arc::default(),
             redfish: Arc::default(),
+            nvml: Arc::default(),
+            slurm_gpus: Arc::default(),
             known_counter: false,
         }
     }

@@ -8,11 +8,8 @@ use sjoule_energy::{
 };
 
 use super::{Gpus, Hardware, Meter};
-use crate::gpu::nvml::{self, Figure, Measurement, Nvml, Options};
+use crate::gpu::nvml::{self, Figure, MOST_GPUS, Measurement, Nvml, Options};
 use crate::sysfs;
-
-/// More than any node has. It limits the threads that a wrong count from the driver can start.
-const MOST_GPUS: u32 = 64;
 
 struct NvidiaGpu {
     nvml: Arc<Nvml>,
@@ -28,7 +25,7 @@ pub fn find(hardware: &Hardware) -> Result<Gpus, Fault> {
     if !nvml::has_device_files(&hardware.root.join("dev")) {
         return Err(Fault::absent("there is no /dev/nvidia*"));
     }
-    let nvml = Arc::new(Nvml::default());
+    let nvml = hardware.nvml.get();
     let count = nvml.driver(nvml::START_TIMEOUT)?.gpus;
     if count == 0 {
         return Err(Fault::absent("the NVIDIA driver has no GPU"));
@@ -55,7 +52,7 @@ fn has_module_meter(hardware: &Hardware) -> bool {
 
 impl Meter for NvidiaGpu {
     fn read(&mut self) -> Result<Reading, Fault> {
-        let Measurement { uuid, minor, figure, busy_percent, pids } =
+        let Measurement { uuid, minor, figure, busy_percent, limit_milliwatts, pids } =
             self.nvml.measure(self.index, self.options, self.timeout)?;
         // NVML had to start first, so the figure may have been taken seconds after the time that it would get.
         if std::mem::replace(&mut self.generation, self.nvml.generation()) != self.generation {
@@ -71,7 +68,8 @@ impl Meter for NvidiaGpu {
         let device = minor.and_then(|minor| minor.try_into().ok()).map(GpuDevice);
         let sample = Sample::counted(uuid, Part::Gpu(self.name.clone()), Ok(value));
         let busy = busy_percent.map(|percent| Fraction::new(percent.into(), 100));
-        let mut reading = Reading { busy, ..Reading::new(Coverage::Gpu(device), vec![sample]) };
+        let limit = limit_milliwatts.filter(|&count| count > 0).map(|count| Power::from_milli(count.into()));
+        let mut reading = Reading { busy, limit, ..Reading::new(Coverage::Gpu(device), vec![sample]) };
         match pids.map_err(Fault::from) {
             Ok(pids) => reading.pids = pids,
             Err(fault) => reading.warning = Some(format!("cannot list its processes for shares: {fault}")),

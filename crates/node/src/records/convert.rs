@@ -73,6 +73,7 @@ impl JobEntry {
             idle_seconds: seconds(gpu.idle),
             idle_joules: Some(gpu.idle_energy.whole()),
             held: gpu.held,
+            power_limit_watts: gpu.limit.watts(),
         }));
         let (cpu, memory) = (usage.cpu.map(&mut part), usage.memory.map(&mut part));
         let gpu = gpus.iter().map(|gpu| gpu.joules).reduce(|sum, more| sum + more);

@@ -179,6 +179,9 @@ pub struct GpuEntry {
     /// Without shares: whether Slurm gave it to the job, if the node knows that.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub held: Option<bool>,
+    /// The limit that it had for most of the entry, if it shows one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub power_limit_watts: Option<u64>,
 }
 
 impl GpuEntry {

@@ -9,8 +9,10 @@ use std::time::Duration;
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 use sjoule_energy::{Moment, StepId};
 
+use crate::limits::messages::LimitRequest;
+use crate::state::envelope;
 use crate::state::protocol::{self, Format, Reply, Request};
-use crate::state::trace_messages::{self, TraceRequest};
+use crate::state::trace_messages::TraceRequest;
 
 /// The poller's token for all listeners. Connections take those above it.
 pub const LISTENERS: u64 = 1;
@@ -54,6 +56,8 @@ pub enum Received {
     End(StepId),
     /// The peer is `sjoule trace`, not a step. Its socket is handed over, and stays registered with epoll.
     Trace(TraceRequest, OwnedFd),
+    /// The peer asks about power limits. Its socket is handed over, and is no longer polled.
+    Limits(LimitRequest, OwnedFd),
 }
 
 impl Connections {
@@ -116,8 +120,12 @@ impl Connections {
         };
         let message = message?;
         let Some((mut request, format)) = Request::decode(&message) else {
-            if let Some(request) = trace_messages::decode(&message).filter(|_| connection.step.is_none()) {
+            if let Some(request) = envelope::value(&message).filter(|_| connection.step.is_none()) {
                 return Some(Received::Trace(request, self.open.remove(&token)?.socket));
+            }
+            if let Some(request) = envelope::value(&message).filter(|_| connection.step.is_none()) {
+                let _ = epoll.delete(&connection.socket);
+                return Some(Received::Limits(request, self.open.remove(&token)?.socket));
             }
             let _ = protocol::send(&connection.socket, &protocol::unsupported());
             return None;

@@ -100,9 +100,8 @@ fn start(
             files => break files,
         }
     };
-    let settings = &hardware.settings;
     let publisher =
-        dir.zip(files).map(|(dir, files)| Publisher::start(dir, files, settings, &shared)).transpose();
+        dir.zip(files).map(|(dir, files)| Publisher::start(dir, files, &hardware, &shared)).transpose();
     if outcome.set(Outcome::Started).is_ok() {
         let _ = progress.send(());
         if let Err(error) = publisher.and_then(|publisher| Poller::new(shared, hardware, publisher)?.run()) {

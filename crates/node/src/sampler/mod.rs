@@ -1,7 +1,7 @@
 //! The sampler, which runs in slurmd. It reads the meters into the ledger, answers the steps, and publishes.
 //!
 //! ```text
-//! launcher ─starts─▶ poller ◀─readings, surveys─▶ workers
+//! launcher ─starts─▶ poller ◀─readings, surveys, limits─▶ workers
 //!                     │  ▲
 //!                     │  ├─requests and replies─▶ each step
 //!                     │  └─public ◀─marks─ users' processes
@@ -17,6 +17,8 @@ mod cuts;
 mod event_log;
 mod gpu_access;
 mod launcher;
+mod limits;
+mod limits_store;
 mod meters;
 mod period_timer;
 mod poller;
@@ -38,6 +40,7 @@ use std::time::Duration;
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use parking_lot::{Condvar, Mutex};
+use sjoule_energy::limits::Limiter;
 use sjoule_energy::{Ledger, Moment};
 
 pub use self::event_log::EventLog;
@@ -66,6 +69,8 @@ pub struct Sampler {
 struct Shared {
     /// Never held across I/O, logging or a call into Slurm.
     ledger: Mutex<Ledger>,
+    /// The same holds for this one, and the two are never held together.
+    limiter: Mutex<Limiter>,
     trace: TraceQueue,
     /// Wakes the poller.
     waker: EventFd,
@@ -94,6 +99,7 @@ impl Shared {
     fn new(settings: &Settings) -> io::Result<Arc<Self>> {
         Ok(Arc::new(Shared {
             ledger: Mutex::new(Ledger::new(settings.rules())),
+            limiter: Mutex::default(),
             trace: TraceQueue::default(),
             waker: new_waker()?,
             inbox: Mutex::default(),

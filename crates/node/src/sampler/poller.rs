@@ -12,6 +12,7 @@ use sjoule_energy::{Moment, StepId};
 use super::connections::{Connections, LISTENERS, Received};
 use super::cuts::Cuts;
 use super::event_log::EventLog;
+use super::limits::Limits;
 use super::meters::Meters;
 use super::period_timer::PeriodTimer;
 use super::publisher::Publisher;
@@ -37,6 +38,7 @@ pub struct Poller {
     tracers: Tracers,
     meters: Meters,
     cuts: Cuts,
+    limits: Limits,
     /// Only where records are kept.
     periods: Option<PeriodTimer>,
     selection_log: SelectionLog,
@@ -54,6 +56,7 @@ impl Poller {
         let keeps_records = shared.ledger.lock().recorded.is_some();
         Ok(Self {
             cuts: Cuts::new(hardware.root.clone(), &shared),
+            limits: Limits::new(&hardware, &shared),
             meters: Meters::new(hardware, &shared, publisher.is_none(), now),
             periods: keeps_records.then(|| PeriodTimer::new(now, os::wall_clock())),
             publisher,
@@ -92,6 +95,7 @@ impl Poller {
         let now = os::now();
         self.connections.resume_if_due(&self.epoll, now)?;
         self.advance_records(now);
+        let next_limit = self.limits.advance(self.publisher.as_ref(), now);
         let next_read = self.meters.dispatch(&self.shared, now);
         // Most answers need no cut, and do not wait for it.
         self.answer(now);
@@ -119,7 +123,7 @@ impl Poller {
         // Another job may have ended while the period was closing.
         let next_period = closing.map(|_| now).or(self.periods.as_ref().and_then(PeriodTimer::next_deadline));
         let publish_at = self.changed.map(|changed| changed + ROUND);
-        Ok([next_read, next_cut, next_period, publish_at, self.connections.next_deadline()]
+        Ok([next_read, next_limit, next_cut, next_period, publish_at, self.connections.next_deadline()]
             .into_iter()
             .flatten()
             .min())
@@ -166,7 +170,8 @@ impl Poller {
 
     fn receive(&mut self, token: u64, now: Moment) {
         match self.connections.receive(token, &self.epoll, now) {
-            Some(Received::Request(request)) => {
+            Some(Received::Request(mut request)) => {
+                request.info.iter_mut().for_each(|info| self.limits.add_gpus(info));
                 let Shared { ledger, trace, .. } = &*self.shared;
                 if request.info.is_some_and(|info| trace.open_account(&mut ledger.lock(), &info, request.at))
                 {
@@ -178,6 +183,7 @@ impl Poller {
             Some(Received::Trace(request, socket)) => {
                 self.tracers.add(token, socket, request.origin, &self.epoll)
             }
+            Some(Received::Limits(request, socket)) => self.limits.receive(request, socket, now),
             None => {}
         }
     }

@@ -1,7 +1,7 @@
 //! The thread that does all of the sampler's work on files, so that a disk that stalls holds up no step.
 //!
-//! It publishes the ledger, hands closed periods to the recorder, finds the steps that began before this sampler,
-//! and makes the state folder anew if it is damaged.
+//! It publishes the ledger, saves the power limits, hands closed periods to the recorder, finds the steps that began
+//! before this sampler, and makes the state folder anew if it is damaged.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -17,11 +17,12 @@ use nix::sys::eventfd::EventFd;
 use parking_lot::Mutex;
 use sjoule_energy::{Moment, StepId};
 
+use super::limits_store::LimitsStore;
 use super::public::PublicServer;
 use super::state_files::{OpenError, Sockets, StateFiles};
 use super::{Message, Shared};
-use crate::config::Settings;
 use crate::jobs::tree;
+use crate::meter::Hardware;
 use crate::os;
 use crate::records::Recorder;
 use crate::state::{StateDir, envelope, format1, step_file};
@@ -51,6 +52,7 @@ struct PublisherThread {
     shared: Arc<Shared>,
     dir: StateDir,
     recorder: Option<Recorder>,
+    limits: LimitsStore,
     public: Option<PublicServer>,
     /// `None` while the folder cannot be used.
     files: Option<StateFiles>,
@@ -72,9 +74,10 @@ impl Publisher {
     pub fn start(
         dir: StateDir,
         mut opened: Result<(StateFiles, Sockets), OpenError>,
-        settings: &Settings,
+        hardware: &Hardware,
         shared: &Arc<Shared>,
     ) -> io::Result<Self> {
+        let settings = &hardware.settings;
         if let Ok((files, _)) = &mut opened {
             let ledger = files.inherit(settings.rules(), os::now())?;
             *shared.ledger.lock() = ledger;
@@ -87,6 +90,7 @@ impl Publisher {
                 .map(|records| Recorder::start(records, dir.clone()))
                 .transpose()?,
             dir,
+            limits: LimitsStore::new(hardware, shared),
             public: None,
             files: None,
             has_complained: false,
@@ -110,6 +114,11 @@ impl Publisher {
 
     pub fn publish(&self) {
         self.orders.0.lock().publish = true;
+        self.wake();
+    }
+
+    /// Has it save the power limits, if they have changed.
+    pub fn wake(&self) {
         let _ = self.orders.1.write(1);
     }
 
@@ -140,7 +149,10 @@ impl PublisherThread {
             if is_inspected && !self.files.as_ref().is_some_and(|files| files.is_intact(&self.dir)) {
                 (self.public, self.files, self.format1_ledger) = (None, None, None);
                 self.take_over(StateFiles::open(&self.dir));
+            } else if let Some(files) = self.files.as_ref().filter(|_| is_inspected) {
+                self.limits.take_over(&self.dir, &files.dir);
             }
+            self.limits.save(self.files.as_ref().map(|files| &files.dir));
             if now >= self.check_steps_at {
                 self.reap_ended_steps(now);
             }
@@ -177,6 +189,7 @@ impl PublisherThread {
     fn take_over(&mut self, opened: Result<(StateFiles, Sockets), OpenError>) {
         match opened {
             Ok((files, Sockets { for_steps, public })) => {
+                self.limits.take_over(&self.dir, &files.dir);
                 self.shared.send(Message::Listeners(for_steps));
                 self.find_steps(&files);
                 self.public = PublicServer::start(public, self.shared.clone()).ok();

@@ -10,8 +10,9 @@ use sjoule_energy::Moment;
 use super::{Shared, trace_queue};
 use crate::config::Settings;
 use crate::os;
+use crate::state::envelope;
 use crate::state::protocol;
-use crate::state::trace_messages::{self, MOST_TRACES, TraceReply};
+use crate::state::trace_messages::{MOST_TRACES, TraceReply};
 use crate::trace::{self, Entry, Item};
 
 /// The bytes that may wait for one reader: about a quarter of an hour of a node with eight GPUs.
@@ -51,7 +52,7 @@ impl Tracers {
             self.open.insert(token, tracer);
         } else {
             let refusal = TraceReply { is_refused: true, ..TraceReply::default() };
-            let _ = protocol::send(&socket, &trace_messages::encode(&refusal));
+            let _ = protocol::send(&socket, &envelope::message(&refusal));
             let _ = epoll.delete(&socket);
         }
     }
@@ -127,7 +128,7 @@ impl Tracer {
     fn flush(&mut self) -> io::Result<()> {
         while let Some(rows) = self.waiting.front() {
             let reply = TraceReply { rows: rows.clone(), is_refused: false };
-            match protocol::send(&self.socket, &trace_messages::encode(&reply)) {
+            match protocol::send(&self.socket, &envelope::message(&reply)) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
                 sent => sent?,
             }

@@ -1,5 +1,6 @@
-//! Slurm's version, node name and step name, found without calling Slurm.
+//! Slurm's version, node name, step name and GPUs. Nothing here calls Slurm.
 #![forbid(unsafe_code)]
 
+pub mod gpus;
 pub mod identity;
 pub mod version;

@@ -116,9 +116,9 @@ macro_rules! numbers {
     )*};
 }
 
-pub(super) use enums;
-pub(super) use numbers;
-pub(super) use structs;
+pub(crate) use enums;
+pub(crate) use numbers;
+pub(crate) use structs;
 
 macro_rules! primitives {
     ($($name:ident),*) => {$(

@@ -27,6 +27,8 @@ pub const DIRECT_LEDGER: &str = "direct2";
 pub const DIRECT_LOCK: &str = "direct.lock";
 /// Locked by the one step that reads the meters periodically while no sampler runs.
 pub const PERIODIC_LOCK: &str = "periodic.lock";
+/// The GPUs of each job, and the power limits that are to be put back.
+pub const LIMITS: &str = "limits";
 /// A folder with a file for each running step.
 pub const STEPS: &str = "steps";
 pub const STEPS_SOCKET: &str = "steps2.sock";
@@ -71,6 +73,10 @@ impl StateDir {
 
     /// Makes the folder and those above it where they are missing, and opens it.
     pub fn create(&self) -> io::Result<OpenDir> {
+        self.create_parent()?.create_child(self.name()?, 0o755)
+    }
+
+    pub fn create_parent(&self) -> io::Result<OpenDir> {
         let missing: Vec<_> = self.0.ancestors().skip(1).take_while(|folder| !folder.exists()).collect();
         for folder in missing.into_iter().rev() {
             resolve_trusted(folder.parent().unwrap_or(folder))?;
@@ -79,7 +85,7 @@ impl StateDir {
                 made => made.and_then(|()| fs::set_permissions(folder, Permissions::from_mode(0o755)))?,
             }
         }
-        self.parent()?.create_child(self.name()?, 0o755)
+        self.parent()
     }
 
     pub fn open_for_reading(&self, name: &str) -> io::Result<File> {
@@ -90,7 +96,7 @@ impl StateDir {
         self.open()?.writable(name, mode)
     }
 
-    fn parent(&self) -> io::Result<OpenDir> {
+    pub fn parent(&self) -> io::Result<OpenDir> {
         let path = resolve_trusted(self.0.parent().unwrap_or(&self.0))?;
         let folder = File::options()
             .read(true)
@@ -99,7 +105,7 @@ impl StateDir {
         Ok(OpenDir { path, folder })
     }
 
-    fn name(&self) -> io::Result<&str> {
+    pub fn name(&self) -> io::Result<&str> {
         self.0.file_name().and_then(|name| name.to_str()).ok_or_else(|| io::ErrorKind::InvalidInput.into())
     }
 }
@@ -149,6 +155,20 @@ impl OpenDir {
         let file = self.open_at(name, OFlag::O_WRONLY | OFlag::O_CREAT, mode)?;
         set_mode(&file, mode)?;
         Ok(file)
+    }
+
+    /// Gives the file `name`, which anyone may read, these bytes. It has either all of them or its old ones, also
+    /// after a crash, and they are on the disk when this returns.
+    pub fn replace(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
+        let is_same = self.load(name, |old| Ok(old == bytes)).unwrap_or(false);
+        if !is_same {
+            let new = format!("{name}.new");
+            self.remove(&new)?;
+            let file = self.writable(&new, 0o644)?;
+            file.write_all_at(bytes, 0).and_then(|()| file.sync_all())?;
+            self.rename(&new, name)?;
+        }
+        self.open_at(".", OFlag::O_DIRECTORY, 0)?.sync_all()
     }
 
     /// Reads and decodes a file.

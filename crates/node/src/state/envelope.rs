@@ -120,6 +120,16 @@ pub fn encode<T: Stored>(value: &T, boot: BootId) -> Vec<u8> {
     bytes
 }
 
+/// A message carries no boot id: the connection itself shows that both ends are of one boot.
+pub fn message(value: &impl Stored) -> Vec<u8> {
+    encode(value, BootId::default())
+}
+
+/// The value in a message, if it is of this kind.
+pub fn value<T: Stored>(message: &[u8]) -> Option<T> {
+    decode(message).ok().map(|message| message.value)
+}
+
 /// Replaces `bytes`, and keeps their memory. The ledger of a node with many jobs is large, and is written each second.
 pub fn encode_into<T: Stored>(bytes: &mut Vec<u8>, value: &T, boot: BootId) {
     seal_into(bytes, [T::KIND, VERSION], boot, |bytes| {

@@ -8,11 +8,14 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr};
-use sjoule_energy::{JobSummary, Measured};
+use sjoule_energy::limits::{self, Range};
+use sjoule_energy::{JobSummary, Measured, Power};
 
+use super::codec::{Codec, Error, Reader, Writer, structs};
 use super::dir::MARKS_SOCKET;
-use super::envelope::{self, BootId, Stored};
+use super::envelope::{self, Stored};
 use super::{StateDir, protocol};
+use crate::config;
 use crate::text::{printable, shortened};
 
 /// In bytes, with its newline.
@@ -31,6 +34,21 @@ pub enum JobRequest {
     End,
     /// Asks for the [`JobSummary`] of the caller's job, with its phases.
     Job,
+    /// Limits the power of the job's GPUs until the caller hangs up. The answer has the [`TrialLimits`].
+    Limit(Power),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct TrialLimits {
+    pub gpus: Vec<Range>,
+}
+
+structs! {
+    TrialLimits { 0: gpus }
+}
+
+impl Stored for TrialLimits {
+    const KIND: u8 = b'N';
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -65,6 +83,9 @@ impl JobRequest {
             ("begin", "") => Ok(Self::Begin),
             ("end", "") => Ok(Self::End),
             ("job", "") => Ok(Self::Job),
+            ("limit", watts) => {
+                config::gpu_limit(watts).map(Self::Limit).ok_or("the limit is not whole watts")
+            }
             _ => Err("unsupported; send `mark NAME` and a newline"),
         }
     }
@@ -76,13 +97,14 @@ impl JobRequest {
             Self::Begin => "begin\n".into(),
             Self::End => "end\n".into(),
             Self::Job => "job\n".into(),
+            Self::Limit(limit) => format!("limit {}\n", limit.whole()),
         }
     }
 }
 
 impl JobAnswer {
     pub fn with(value: &impl Stored) -> Self {
-        Self::Ok(envelope::encode(value, BootId::default()))
+        Self::Ok(envelope::message(value))
     }
 
     /// The value that came with it, or why none did.
@@ -113,7 +135,17 @@ impl JobAnswer {
 impl StateDir {
     /// Asks the sampler on behalf of the job that this process runs in.
     pub fn ask_as_job(&self, request: &JobRequest) -> io::Result<JobAnswer> {
-        let patience = PATIENCE + if *request == JobRequest::End { LONGEST_END } else { Duration::ZERO };
+        self.ask_and_stay(request).map(|(answer, _)| answer)
+    }
+
+    /// The same, but it also returns the connection.
+    pub fn ask_and_stay(&self, request: &JobRequest) -> io::Result<(JobAnswer, UnixStream)> {
+        let patience = PATIENCE
+            + match request {
+                JobRequest::End => LONGEST_END,
+                JobRequest::Limit(_) => limits::TRIAL_PERIOD + limits::LONGEST_WAIT,
+                _ => Duration::ZERO,
+            };
         let stream = UnixStream::from(stream_socket(SockFlag::empty())?);
         // This also bounds `connect`, which waits while the sampler's queue is full.
         stream.set_write_timeout(Some(patience))?;
@@ -125,7 +157,7 @@ impl StateDir {
         protocol::send(&stream, request.line().as_bytes())?;
         let mut answer = Vec::new();
         (&stream).read_to_end(&mut answer)?;
-        JobAnswer::decode(&answer).ok_or_else(|| io::ErrorKind::UnexpectedEof.into())
+        Ok((JobAnswer::decode(&answer).ok_or(io::ErrorKind::UnexpectedEof)?, stream))
     }
 }
 

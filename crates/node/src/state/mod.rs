@@ -4,7 +4,7 @@
 //! for all time: never write over what you could not fully read, and answer an unknown message with "unsupported".
 #![forbid(unsafe_code)]
 
-mod codec;
+pub(crate) mod codec;
 pub mod dir;
 pub mod envelope;
 pub mod format1;

@@ -58,7 +58,6 @@ pub fn unsupported() -> Vec<u8> {
     envelope::seal(b'U', 2, BootId::default(), &[])
 }
 
-// A message carries no boot id: the connection itself shows that both ends are of one boot.
 impl Request {
     pub fn fresh(info: Option<StepInfo>, at: Moment) -> Self {
         Self { info, at, deadline: at + (LONGEST_WAIT - TIME_TO_ANSWER) }
@@ -67,7 +66,7 @@ impl Request {
     pub fn encode(&self, format: Format) -> Vec<u8> {
         match format {
             Format::One => format1::encode_request(self),
-            Format::Two => envelope::encode(self, BootId::default()),
+            Format::Two => envelope::message(self),
         }
     }
 
@@ -81,7 +80,7 @@ impl Reply {
     pub fn encode(&self, format: Format) -> Vec<u8> {
         match format {
             Format::One => format1::encode_reply(self),
-            Format::Two => envelope::encode(self, BootId::default()),
+            Format::Two => envelope::message(self),
         }
     }
 

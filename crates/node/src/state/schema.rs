@@ -18,6 +18,7 @@ use sjoule_energy::accounts::{Accounts, IdlePower, NodeTotals, StepAccount};
 use sjoule_energy::estimator::learned::{GpuCoverage, Learned};
 use sjoule_energy::ledger::periods::{Recorded, WaitingEntry};
 use sjoule_energy::ledger::settling::Interval;
+use sjoule_energy::limits::{Grant, Range, Saved, StoredLimits};
 use sjoule_energy::meters::MeterState;
 use sjoule_energy::meters::channel::{Booked, Channel};
 use sjoule_energy::meters::counter::CounterTracker;
@@ -56,6 +57,14 @@ structs! {
     Component { 0: name, 1: energy, 2: power }
 }
 
+// The GPUs' power limits.
+structs! {
+    StoredLimits { 0: grants, 1: saved, 2: knows_gpus }
+    Grant { 0: gpus, 1: runs_under, 2: may_limit, 3: overruled, 4: wish, 5: is_default }
+    Saved { 0: before, 1: last, 2: next, 3: job }
+    Range { 0: gpu, 1: limit, 2: least, 3: most }
+}
+
 // The summary.
 structs! {
     Summary {
@@ -64,7 +73,7 @@ structs! {
         15: began, 16: partial, 17: follows_gpus, 19: model, 20: counted_to,
     } [retired 18]
     ModelSummary { 0: gives_total, 1: fit, 2: response, 3: rapl_reads_high }
-    MeterSummary { 0: name, 1: status, 2: fault, 3: coverage, 4: watts_only, 5: read_at }
+    MeterSummary { 0: name, 1: status, 2: fault, 3: coverage, 4: watts_only, 5: read_at, 6: limit }
     StepSummary { 0: name, 1: job, 2: began, 3: energy, 4: power }
     JobSummary { 0: id, 1: energy, 2: power, 3: began, 4: usage, 5: has_marks }
     Measured { 0: time, 1: energy, 2: estimated, 3: components }
@@ -74,7 +83,8 @@ structs! {
     Mark { 0: at, 1: phase }
     PieceUsage { 0: time, 1: energy, 2: estimated, 3: cpu, 4: memory, 5: gpus }
     GpuPiece { 0: energy, 1: idle, 2: idle_energy }
-    GpuUsage { 0: key, 1: name, 2: energy, 3: idle, 4: idle_energy, 5: held }
+    GpuUsage { 0: key, 1: name, 2: energy, 3: idle, 4: idle_energy, 5: held, 6: limit }
+    UsualLimit { 0: limit, 1: lead }
     Fault { 0: kind, 1: cause, 2: remedy }
 }
 
@@ -118,7 +128,7 @@ structs! {
         19: waiting, ..estimator, ..verdicts, ..events, ..past_shares,
     } [retired 3 => release02::node, 10 => release02::booked, 11, 12]
     Rules { 0: order, 1: gpus, 2: attribution, 3: idle, 4: limit, 5: extrapolate, 6: calibration, 7: fusion }
-    Interval { 0: to, 3: job_intervals, 4: model, 5: idle_gpus } [retired 1 => release02::level, 2]
+    Interval { 0: to, 3: job_intervals, 4: model, 5: idle_gpus, 6: gpu_limits } [retired 1 => release02::level, 2]
     Idleness { 0: part, 1: power }
     Recorded { 0: to, 1: totals }
     WaitingEntry { 0: entry, 1: total }
@@ -131,7 +141,9 @@ structs! {
 
 // Its meters.
 structs! {
-    MeterState { 0: name, 1: coverage, 2: health, 3: channels, 4: window, 6: frozen_at, 7: utilisation } [retired 5]
+    MeterState {
+        0: name, 1: coverage, 2: health, 3: channels, 4: window, 6: frozen_at, 7: utilisation, 8: limit,
+    } [retired 5]
     Utilisation { 0: busy, 1: worked_at, 2: idle_power, 3: unconfirmed }
     Health { 0: last_good, 1: fault, 2: failures }
     Channel {

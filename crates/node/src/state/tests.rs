@@ -5,6 +5,7 @@ use std::time::Duration;
 use minicbor::Decoder;
 use minicbor::data::Type;
 use proptest::prelude::*;
+use sjoule_energy::limits::{Grant, Saved, StoredLimits};
 use sjoule_energy::testing::{as_stored, at, joules, seeded, watts};
 use sjoule_energy::*;
 
@@ -12,6 +13,7 @@ use super::codec::Writer;
 use super::envelope::{Stored, decode, encode};
 use super::protocol::{Format, Reply, Request};
 use super::*;
+use crate::limits::messages::{Asker, LimitReply, LimitRequest};
 
 /// Each format's files were written by the release that introduced it. Never regenerate them: they are what is on
 /// a node's disk, and in its running steps, during an upgrade.
@@ -117,7 +119,8 @@ fn full_ledger() -> (Ledger, StepInfo) {
         }
         rapl(&mut ledger, second as f64, 1000 + 100 * second);
         let gpu = Sample::counted("GPU-0", Part::Gpu("gpu0".into()), Ok(Value::watts(watts(60))));
-        ledger.record("gpu0", &Reading::new(Coverage::Gpu(Some(GpuDevice(0))), vec![gpu]), now, now);
+        let gpu = Reading::new(Coverage::Gpu(Some(GpuDevice(0))), vec![gpu]);
+        ledger.record("gpu0", &Reading { limit: Some(watts(250)), ..gpu }, now, now);
         ledger.record("dcmi", &Reading::whole_node(Value::watts(watts(200))), now, now);
         match second {
             0..5 => {
@@ -192,6 +195,21 @@ fn every_struct_at_every_level_can_gain_a_field() {
     check_reads_back(&ledger.summary(at(70.0)));
     check_reads_back(&Reply { at: at(70.0), statement: ledger.statement(info.id, at(70.0)) });
     check_reads_back(&Request::fresh(Some(info), at(70.0)));
+}
+
+#[test]
+fn the_limits_and_their_messages_are_read_as_they_were_first_written() {
+    let (gpu, other) = (GpuDevice(1), GpuDevice(128));
+    let (gpus, runs_under, may_limit, overruled) =
+        (vec![gpu, GpuDevice(129)], vec![gpu, other], vec![gpu], vec![other]);
+    let grant = Grant { gpus, runs_under, may_limit, overruled, wish: Some(watts(250)), is_default: true };
+    let saved = Saved { before: watts(600), last: watts(400), next: Some(watts(250)), job: Some(7) };
+    let stored = StoredLimits { grants: [(7, grant)].into(), saved: [(gpu, saved)].into(), knows_gpus: true };
+    let request = LimitRequest { asker: Asker::Prolog, job: 7, wish: Some(watts(250)), gpus: vec![0, 2] };
+    let reply = LimitReply { is_waiting: true, lines: vec!["why".into()] };
+    assert_eq!(envelope::value(fixture!("format-2/limits")), Some(stored));
+    assert_eq!(envelope::value(fixture!("format-2/limit-request")), Some(request));
+    assert_eq!(envelope::value(fixture!("format-2/limit-reply")), Some(reply));
 }
 
 #[test]

@@ -6,7 +6,7 @@
 use sjoule_energy::Moment;
 
 use super::codec::{Codec, Error, Reader, Writer, structs};
-use super::envelope::{self, BootId, Stored};
+use super::envelope::Stored;
 
 /// The most traces that a sampler serves at once.
 pub const MOST_TRACES: usize = 4;
@@ -36,12 +36,4 @@ impl Stored for TraceRequest {
 
 impl Stored for TraceReply {
     const KIND: u8 = b'W';
-}
-
-pub fn encode(message: &impl Stored) -> Vec<u8> {
-    envelope::encode(message, BootId::default())
-}
-
-pub fn decode<T: Stored>(bytes: &[u8]) -> Option<T> {
-    envelope::decode(bytes).ok().map(|message| message.value)
 }

@@ -14,9 +14,9 @@ use super::direct::DirectReader;
 use super::{SamplerClient, Shared, SuspensionFlag};
 use crate::meter::Hardware;
 use crate::os;
-use crate::state::StateDir;
-use crate::state::dir::OpenDir;
+use crate::state::dir::{OpenDir, STEPS_SOCKET};
 use crate::state::step_file::StepFile;
+use crate::state::{StateDir, protocol};
 
 /// Slurm does not call the plugin when it suspends or resumes a step, so its flag is polled. A suspended step
 /// does that more often: it disturbs no work of its own then, and its processes continue at once when it resumes.
@@ -36,6 +36,8 @@ pub enum Task {
     Connect { at: Moment, until: Moment },
     /// Takes a statement from the published ledger, which may be newer than the sampler's last answer.
     ReadPublished(Moment),
+    /// Makes a connection for a question about power limits.
+    ConnectForLimits,
     /// Brings the step's file up to date.
     Save,
 }
@@ -128,6 +130,10 @@ impl StepThread {
                 let (mut reader, info) = (DirectReader::new(&self.hardware), self.shared.lock().info.clone());
                 reader.load(self.dir.open().ok().as_ref(), &info, at);
                 self.shared.lock().news = reader.statement(&info, at);
+            }
+            Task::ConnectForLimits => {
+                let socket = self.dir.open().and_then(|dir| protocol::connect(&dir, STEPS_SOCKET));
+                self.shared.lock().for_limits = Some(socket);
             }
             Task::Save => self.save(None),
         }

@@ -8,14 +8,19 @@ mod background;
 mod client;
 mod direct;
 
+use std::io;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use sjoule_energy::{Energy, FRESH, GpuDevice, JobId, Moment, Statement, StepFigure, StepId, StepInfo};
+use sjoule_energy::{
+    Energy, FRESH, GpuDevice, JobId, Moment, Power, Statement, StepFigure, StepId, StepInfo,
+};
 
 use self::background::{Background, Task};
 pub use self::client::{SamplerClient, WaitBudget};
+use crate::limits::messages::{Asker, LimitRequest};
 use crate::meter::Hardware;
 use crate::os;
 use crate::state::StateDir;
@@ -50,6 +55,7 @@ struct Shared {
     client: Option<SamplerClient>,
     /// A statement that has come, and that the figure does not have yet.
     news: Option<Statement>,
+    for_limits: Option<io::Result<OwnedFd>>,
 }
 
 impl Shared {
@@ -97,7 +103,7 @@ impl StepSession {
         let began = os::now();
         let info = StepInfo::new(StepId { pid: std::process::id(), began }, name, job);
         Self {
-            shared: Arc::new(Mutex::new(Shared { info, client: None, news: None })),
+            shared: Arc::new(Mutex::new(Shared { info, client: None, news: None, for_limits: None })),
             background: None,
             began,
             extrapolate,
@@ -116,6 +122,24 @@ impl StepSession {
             (info.gpus, info.is_confined) = (gpus, true);
         }
         self.tell_start();
+    }
+
+    /// What to tell the user of the job's power limit. `wish` is the step's own option. Only a job that is to be limited
+    /// waits for a GPU.
+    pub fn ask_about_limit(&mut self, wish: Option<Power>) -> io::Result<Vec<String>> {
+        let now = os::now();
+        let until = self.budget.begin(now);
+        self.run(Task::ConnectForLimits, until);
+        let (job, socket) = {
+            let mut shared = self.shared.lock();
+            (shared.info.job.unwrap_or_default(), shared.for_limits.take())
+        };
+        let request = LimitRequest { asker: Asker::Step, job, wish, gpus: Vec::new() };
+        let lines = socket
+            .unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into()))
+            .and_then(|socket| request.ask(&socket, until));
+        self.budget.end(now, os::now());
+        lines
     }
 
     /// The connection is made before this returns, because slurmstepd drops root's rights for moments afterwards.

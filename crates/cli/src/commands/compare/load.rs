@@ -28,7 +28,8 @@ pub enum Ending {
 
 /// Runs the user's command. Its stdout goes to stderr, so that ours holds only the result.
 pub fn run_command(program: &OsString, arguments: &[OsString]) -> io::Result<Ending> {
-    let status = child::run(Command::new(program).args(arguments).stdout(io::stderr()), &|| ())?;
+    let status =
+        child::Runner::new()?.run(Command::new(program).args(arguments).stdout(io::stderr()), &|| ())?;
     Ok(match STOP_SIGNALS.into_iter().find(|&signal| status.signal() == Some(signal as i32)) {
         Some(signal) => Ending::Interrupted(signal),
         None if status.success() => Ending::Done,

@@ -96,6 +96,7 @@ fn is_gpu(meter: &MeterSummary) -> bool {
 fn probe(settings: &Settings, findings: &mut Findings) -> Option<Health> {
     let probes = probe_all(&Hardware::new(settings.clone()));
     let meters = probes.iter().map(|probe| MeterSummary {
+        limit: None,
         name: probe.name.clone(),
         status: probe.status(),
         fault: probe.outcome.as_ref().err().cloned(),

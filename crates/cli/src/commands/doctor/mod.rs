@@ -5,9 +5,11 @@ mod defaults;
 mod drivers;
 mod folders;
 mod keys;
+mod limits;
 mod meters;
 mod model;
 mod plugin;
+mod plugstack;
 mod release;
 mod sampler;
 mod slurm_conf;
@@ -41,8 +43,8 @@ The exit status is 1 if it finds an error, and with --strict also if it finds a 
 
 /// Check Slurm's configuration, the plugin and the meters, and say what to do
 ///
-/// An error means that jobs get no energy or a wrong one, or that slurmd will not start. A warning
-/// means that the figures may not be what you expect, or that something could not be checked.
+/// An error means that jobs get no energy or a wrong one, that a GPU has a wrong power limit, or that
+/// slurmd will not start. A warning means that the figures may not be what you expect, or that something could not be checked.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
@@ -62,17 +64,21 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Outcome {
     let mut findings = Findings::default();
     let slurm = read_slurm_conf(&arguments.state.files, &mut findings);
-    let settings = check_configuration(arguments, slurm.as_ref(), &mut findings);
+    let (path, program) = (arguments.state.files.slurm_conf(), release::find_program());
+    let has_spank_line =
+        slurm.as_ref().and_then(|slurm| plugstack::check(slurm, &path, program.as_deref(), &mut findings));
+    let settings =
+        check_configuration(arguments, slurm.as_ref(), program.as_deref(), has_spank_line, &mut findings);
     drivers::check_accelerators(&settings, &mut findings);
     let folder = arguments.state.folder(&settings)?;
     let meter = meters::check(&settings, folder.as_ref(), slurm.as_ref(), &mut findings);
+    folder.iter().for_each(|folder| limits::check_node(folder, has_spank_line, &mut findings));
     let learned = folder.and_then(|folder| LearnedFacts::of(&folder.summary().ok()?));
     learned.iter().for_each(|learned| model::check(learned, &mut findings));
 
     let Findings(mut findings) = findings;
     findings.sort_by_key(|finding| finding.severity);
     let passed = findings.iter().all(|finding| finding.severity == Severity::Warning && !arguments.strict);
-    let path = arguments.state.files.slurm_conf();
     if arguments.json {
         output::json(&json!({
             "passed": passed,
@@ -100,17 +106,22 @@ fn read_slurm_conf(files: &setup::Files, findings: &mut Findings) -> Option<Conf
 }
 
 /// Checks Slurm's release, the plugin's file and all configuration files. Returns the plugin's settings.
-fn check_configuration(arguments: &Arguments, slurm: Option<&Conf>, findings: &mut Findings) -> Settings {
+fn check_configuration(
+    arguments: &Arguments,
+    slurm: Option<&Conf>,
+    program: Option<&Path>,
+    has_spank_line: Option<bool>,
+    findings: &mut Findings,
+) -> Settings {
     let path = arguments.state.files.slurm_conf();
     let read_beside = |name, findings: &mut Findings| {
         let read = arguments.state.files.read_beside(name, slurm.unwrap_or(&Conf::default()));
         findings.read(&path.with_file_name(name), read)
     };
-    let program = release::find_program();
-    let version = release::check(program.as_deref(), findings);
+    let version = release::check(program, findings);
 
     let mut settings = Settings::default();
-    let stock = slurm.and_then(|slurm| plugin::check(slurm, program.as_deref(), findings));
+    let stock = slurm.and_then(|slurm| plugin::check(slurm, program, findings));
     let cluster_file = read_beside("acct_gather.conf", findings);
     if let Some(conf) = &cluster_file {
         keys::check_cluster_file(conf, slurm, stock.as_deref(), &mut settings, findings);
@@ -120,6 +131,7 @@ fn check_configuration(arguments: &Arguments, slurm: Option<&Conf>, findings: &m
     settings::check_fake_meter(&settings, findings);
     if knows_settings {
         folders::check(&settings, findings);
+        limits::check_settings(&settings, has_spank_line, findings);
     }
 
     let Some(slurm) = slurm else { return settings };
@@ -139,7 +151,7 @@ fn check_configuration(arguments: &Arguments, slurm: Option<&Conf>, findings: &m
             let is_old = version.is_some_and(|version| version < SHARES_BY_DEFAULT);
             slurm_conf::check_exclusive(slurm, if is_old { "linear" } else { "cons_tres" }, findings);
         }
-        Attribution::Share if counts_gpus(slurm, &settings) => {
+        Attribution::Share if counts_gpus(slurm, &settings) && has_spank_line != Some(true) => {
             if let Some(cgroup) = read_beside("cgroup.conf", findings) {
                 slurm_conf::check_devices_are_confined(slurm, &cgroup, findings);
             }

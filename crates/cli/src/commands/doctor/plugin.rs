@@ -29,10 +29,7 @@ pub fn check(slurm: &Conf, slurmd: Option<&Path>, findings: &mut Findings) -> Op
             slurm.get(ENERGY_TYPE).and_then(|setting| setting.items().pop()).unwrap_or("none".into()),
         );
     };
-    let folders: Vec<PathBuf> = match slurm.value("PluginDir") {
-        Some(list) => std::env::split_paths(list).collect(),
-        None => slurmd.and_then(default_folder).into_iter().collect(),
-    };
+    let folders = folders(slurm, slurmd);
     if folders.is_empty() {
         findings.warning(
             "plugin",
@@ -48,6 +45,14 @@ pub fn check(slurm: &Conf, slurmd: Option<&Path>, findings: &mut Findings) -> Op
         None => report_missing(&folders, &file, findings),
     }
     (name != "sjoule" && libraries.first().is_none_or(|used| !used.is_ours)).then(|| name.into())
+}
+
+/// Where Slurm looks for plugins.
+pub fn folders(slurm: &Conf, slurmd: Option<&Path>) -> Vec<PathBuf> {
+    match slurm.value("PluginDir") {
+        Some(list) => std::env::split_paths(list).collect(),
+        None => slurmd.and_then(default_folder).into_iter().collect(),
+    }
 }
 
 /// The undamaged libraries called `file`, in the order of `folders`. `None` if one cannot be read.

@@ -24,9 +24,14 @@ fn is_off(conf: &Conf, key: &str) -> bool {
 }
 
 /// The name under which Slurm may find our plugin: `sjoule`, or a stock plugin that it can replace.
+pub fn our_name(slurm: &Conf) -> Option<&'static str> {
+    ["sjoule", "xcc", "ipmi"].into_iter().find(|name| slurm.lists(ENERGY_TYPE, name))
+}
+
+/// Returns [`our_name`].
 pub fn check_energy_type(slurm: &Conf, findings: &mut Findings) -> Option<&'static str> {
     let listed = slurm.get(ENERGY_TYPE).map(Setting::items).unwrap_or_default();
-    let ours = ["sjoule", "xcc", "ipmi"].into_iter().find(|name| slurm.lists(ENERGY_TYPE, name));
+    let ours = our_name(slurm);
     let effect = match ours {
         _ if listed.len() > 1 => "lists several plugins, so Slurm adds their energy up again and again",
         _ if is_off(slurm, ENERGY_TYPE) => "so no energy is measured",

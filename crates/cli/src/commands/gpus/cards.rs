@@ -3,9 +3,10 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use sjoule_energy::limits::NO_LIMIT;
 use sjoule_energy::{Fault, Power};
 use sjoule_node::gpu::amd::Sensor;
-use sjoule_node::gpu::{Card, Description, Vendor, intel};
+use sjoule_node::gpu::{Card, Description, LimitFile, Vendor, intel};
 use sjoule_node::sysfs;
 
 /// Intel's drivers give no watts, so the power is the rise of the counter in this time.
@@ -51,7 +52,7 @@ fn describe_amd(card: &Card, gpu: &mut Description) -> Result<(), Fault> {
     // The second die of an MI250 has no figures of its own.
     gpu.power_watts = (power > Power::ZERO).then(|| power.as_f64());
     gpu.energy_joules = sensor.counter().map(|energy| energy.whole());
-    gpu.power_limit_watts = watts_in(card, "power1_cap");
+    gpu.power_limit_watts = watts_in(LimitFile::of_amd(std::slice::from_ref(card)));
     let megahertz = |file| (sysfs::number(card.chip_file(file))? / 1_000_000).try_into().ok();
     (gpu.clock_mhz, gpu.memory_clock_mhz) = (megahertz("freq1_input"), megahertz("freq2_input"));
     gpu.max_clock_mhz = highest_level(&card.device.join("pp_dpm_sclk"));
@@ -83,7 +84,7 @@ fn describe_intel(card: &Card, gpu: &mut Description) -> Result<(), Fault> {
     gpu.clock_mhz = megahertz("gt_act_freq_mhz", "act_freq");
     gpu.max_clock_mhz = megahertz("gt_RP0_freq_mhz", "rp0_freq");
     gpu.memory_bytes = sysfs::number(i915.join("lmem_total_bytes"));
-    gpu.power_limit_watts = ["power1_max", "power2_max"].into_iter().find_map(|file| watts_in(card, file));
+    gpu.power_limit_watts = watts_in(LimitFile::of_intel(card));
     let Some(mut counter) = intel::Counter::of(card) else { return Ok(()) };
     let (before, began) = (counter.read()?, Instant::now());
     std::thread::sleep(POWER_SPAN);
@@ -93,9 +94,6 @@ fn describe_intel(card: &Card, gpu: &mut Description) -> Result<(), Fault> {
     Ok(())
 }
 
-/// A limit of 0 is no limit.
-fn watts_in(card: &Card, file: &str) -> Option<f64> {
-    sysfs::number(card.chip_file(file))
-        .filter(|&micro| micro > 0)
-        .map(|micro| Power::from_micro(micro).as_f64())
+fn watts_in(file: Option<LimitFile>) -> Option<f64> {
+    file?.read().ok().filter(|&limit| limit != NO_LIMIT).map(Power::as_f64)
 }

@@ -5,6 +5,7 @@ mod check;
 mod display;
 mod ecs;
 mod inventory;
+mod restore;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -15,17 +16,18 @@ use sjoule_node::text::printable;
 use self::display::{details, overview};
 use self::inventory::Inventory;
 use crate::ui::{output, quantity};
-use crate::{FAILURE, Outcome, SUCCESS};
+use crate::{FAILURE, Outcome, SUCCESS, setup};
 
 const EXAMPLES: &str = "\
 Examples:
   sjoule gpus --verbose           all that each GPU reports
   sjoule gpus --pid 4242          the GPUs that process 4242 uses
   sjoule gpus --check --expect 8  for a node health check
+  sjoule gpus --restore-limits    take back the jobs' power limits
   sjoule gpus --write-ecs-info    before the Amazon ECS agent starts
 
 A list ends with status 0, even if it is empty or a GPU is failing. The status is 1 if the driver \
-fails, if a check fails, or if the process uses no GPU.";
+fails, if a check fails, if a limit cannot be restored, or if the process uses no GPU.";
 
 /// List or check the GPUs
 #[derive(clap::Args)]
@@ -43,6 +45,9 @@ pub struct Arguments {
     /// Write the file that the Amazon ECS agent reads, by default /var/lib/ecs/gpu/nvidia-gpu-info.json
     #[arg(long, value_name = "PATH", group = "mode", num_args = 0..=1, default_missing_value = ecs::DEFAULT_PATH)]
     write_ecs_info: Option<PathBuf>,
+    /// Put back each power limit that was set for a job, with or without slurmd. This needs root
+    #[arg(long, group = "mode", conflicts_with_all = ["verbose", "json", "expect"])]
+    restore_limits: bool,
     /// How long to wait for the driver, and for a GPU
     #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = quantity::seconds)]
     timeout: Duration,
@@ -52,9 +57,14 @@ pub struct Arguments {
     /// Print JSON
     #[arg(long, conflicts_with = "write_ecs_info")]
     json: bool,
+    #[command(flatten, next_help_heading = "With --restore-limits")]
+    state: setup::State,
 }
 
 pub fn run(arguments: &Arguments) -> Outcome {
+    if arguments.restore_limits {
+        return restore::run(&arguments.state, arguments.timeout);
+    }
     let root = Path::new("/");
     if let Some(path) = &arguments.write_ecs_info {
         return ecs::run(Inventory::of_nvidia(root, arguments.timeout)?.as_ref(), path);

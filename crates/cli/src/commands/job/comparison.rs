@@ -44,6 +44,13 @@ impl Table<'_> {
             let idle = receipt.gpus.iter().filter(|gpu| gpu.is_mostly_idle()).count();
             (!receipt.gpus.is_empty()).then(|| format!("{idle} of {}", receipt.gpus.len()))
         };
+        let limit = |receipt: &Receipt| {
+            let limits = receipt.gpus.iter().filter_map(|gpu| gpu.limit.watts());
+            limits.clone().min().zip(limits.max()).map(|(least, most)| match least == most {
+                true => format!("{most} W"),
+                false => format!("{least} to {most} W"),
+            })
+        };
         let mut rows = vec![
             self.words("Job", |receipt| Some(receipt.job.clone())).map(|row| styled(BOLD, row.trim_end())),
             self.words("Name", |receipt| Some(receipt.name.clone())),
@@ -71,6 +78,7 @@ impl Table<'_> {
             ),
             self.words("Estimated", estimated),
             self.words("Idle GPUs", idle),
+            self.words("GPU limit", limit),
         ]);
         let graph = |receipt: &Receipt| graph::lines(&receipt.columns(COLUMN_WIDTH), top, GRAPH_HEIGHT);
         let graphs = Vec::from_iter(self.shown.iter().map(graph));

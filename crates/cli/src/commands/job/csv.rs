@@ -10,7 +10,7 @@ use crate::ui::bill::figures::tidied;
 use crate::ui::csv::{known, text};
 
 const HEADER: &str = "job,kind,id,name,node,state,seconds,joules,kwh,cpu_joules,memory_joules,gpu_joules,other_joules,\
-    idle_gpu_joules,facility_kwh,co2e_kg,cost,complete";
+    idle_gpu_joules,facility_kwh,co2e_kg,cost,complete,power_limit_watts";
 
 #[derive(Default)]
 struct Row<'a> {
@@ -25,6 +25,7 @@ struct Row<'a> {
     idle_gpu_joules: Option<u64>,
     /// The facility's kWh, the CO2e and the cost.
     priced: [Option<f64>; 3],
+    power_limit_watts: Option<u64>,
 }
 
 pub fn render(receipts: &[Receipt]) -> String {
@@ -44,6 +45,7 @@ fn rows(receipt: &Receipt) -> impl Iterator<Item = Row<'_>> {
         components: receipt.components,
         idle_gpu_joules: receipt.idle_gpu_joules(),
         priced: [receipt.facility_kwh, receipt.co2e_kg, receipt.cost],
+        power_limit_watts: None,
     };
     let phases = receipt.phases.iter().map(|phase| Row {
         kind: "phase",
@@ -83,6 +85,7 @@ fn rows(receipt: &Receipt) -> impl Iterator<Item = Row<'_>> {
         seconds: Some(gpu.seconds),
         joules: Some(gpu.joules),
         idle_gpu_joules: Some(gpu.idle_joules),
+        power_limit_watts: gpu.limit.watts(),
         ..Row::default()
     });
     [whole].into_iter().chain(phases).chain(parts).chain(nodes).chain(gpus)
@@ -106,6 +109,6 @@ fn line(receipt: &Receipt, row: Row) -> String {
     cells.extend(row.components.named().map(|(_, joules)| known(joules)));
     cells.push(known(row.idle_gpu_joules));
     cells.extend(row.priced.map(real));
-    cells.push(receipt.complete.to_string());
+    cells.extend([receipt.complete.to_string(), known(row.power_limit_watts)]);
     cells.join(",")
 }

@@ -140,10 +140,16 @@ fn nodes(receipt: &Receipt) -> Table {
 
 fn gpus(receipt: &Receipt) -> Table {
     let rows = receipt.gpus.iter().map(|gpu| {
-        let figures =
-            [percent(gpu.idle_part()), text::joules(Some(gpu.idle_joules)), text::joules(Some(gpu.joules))];
+        let limit = gpu.limit.watts().map_or("-".into(), |watts| format!("{watts} W"));
+        let figures = [
+            limit,
+            percent(gpu.idle_part()),
+            text::joules(Some(gpu.idle_joules)),
+            text::joules(Some(gpu.joules)),
+        ];
         TableRow::new([&gpu.node, &gpu.name, &gpu.uuid], figures)
     });
-    let gpus = table("GPUs", &["Node", "GPU", "UUID"], &["Idle time", "Idle energy", "Energy"], rows);
+    let gpus =
+        table("GPUs", &["Node", "GPU", "UUID"], &["Power limit", "Idle time", "Idle energy", "Energy"], rows);
     Table { caption: facts::idle_gpus(receipt).map(|idle| printable(&idle).into()), ..gpus }
 }

@@ -112,11 +112,13 @@ impl Page<'_> {
         let mut rows = listed(&receipt.gpus, self.most_rows, "more GPU", rank, |gpu| {
             let (node, name, uuid) = (fitted(&gpu.node, width), fitted(&gpu.name, 8), fitted(&gpu.uuid, 13));
             let style = if gpu.is_mostly_idle() { WARNING } else { Style::new() };
-            let idle = styled(
-                style,
-                format!("{:>1$}", format!("idle {}", percent(gpu.idle_part())), 66 - 27 - width),
-            );
-            format!("  {node:width$}  {name:<8}  {uuid:<13}{idle}{:>14}", quantity::joules(gpu.joules as f64))
+            let limit = gpu.limit.watts().map(|watts| format!("  limit {watts} W")).unwrap_or_default();
+            let room = usize::saturating_sub(66 - 27, width + limit.len());
+            let idle = styled(style, format!("{:>room$}", format!(" idle {}", percent(gpu.idle_part()))));
+            format!(
+                "  {node:width$}  {name:<8}  {uuid:<13}{limit}{idle}{:>14}",
+                quantity::joules(gpu.joules as f64)
+            )
         });
         rows.extend(facts::idle_gpus(receipt).iter().flat_map(|idle| wrapped(idle, WARNING)));
         rows

@@ -63,6 +63,9 @@ impl Metrics<'_> {
             components.iter().map(|part| (label("component", &part.name), self.watts(part.power))),
         );
         self.add_labelled("component_power_watts", "Recent power of a part of the node.", watts);
+        let limits =
+            Vec::from_iter(meters.iter().map(|meter| (label("gpu", &meter.name), self.watts(meter.limit))));
+        self.add_labelled("gpu_power_limit_watts", "The power limit of a GPU, while any job runs.", limits);
     }
 
     fn add_jobs(&mut self) {

@@ -1,9 +1,8 @@
 //! `sjoule run`: the energy that the node uses while a command runs.
 
-mod measure;
+pub mod measure;
 
 use std::ffi::OsString;
-use std::fs::File;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::Command;
@@ -13,12 +12,9 @@ use anyhow::Context;
 use sjoule_node::text::printable;
 
 use self::measure::{Measurement, Measuring};
+use crate::child::Runner;
 use crate::ui::output::{self, cell};
 use crate::{FAILURE, Outcome, child, setup};
-
-/// What shells exit with for a command that they cannot run, and for one that they cannot find.
-const CANNOT_RUN: u8 = 126;
-const NOT_FOUND: u8 = 127;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -52,28 +48,20 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Outcome {
     let (program, its_arguments) = arguments.command.split_first().context("there is no command")?;
     let (settings, folder) = arguments.state.find()?;
-    // Opened first, so that a wrong name is reported before hours of work.
-    let mut out: Box<dyn Write> = match &arguments.output {
-        Some(path) => {
-            Box::new(File::create(path).with_context(|| format!("cannot write {}", path.display()))?)
-        }
-        None => Box::new(anstream::stderr()),
-    };
+    let mut out = output::beside_command(arguments.output.as_deref())?;
 
     // The command runs even if the meters do not work.
     let note_unknown = |why| output::note(format_args!("the energy is unknown: {why}"));
     let measuring = Measuring::start(&settings, folder).map_err(note_unknown).ok();
     let began = Instant::now();
-    let status =
-        child::run(Command::new(program).args(its_arguments), &|| measuring.iter().for_each(Measuring::tick));
+    let status = Runner::new().and_then(|mut runner| {
+        runner.run(Command::new(program).args(its_arguments), &|| measuring.iter().for_each(Measuring::tick))
+    });
     let unknown =
         Measurement { seconds: began.elapsed().as_secs_f64(), attribution: "node", ..Measurement::default() };
     let status = match status {
         Ok(status) => status,
-        Err(error) => {
-            output::error(format_args!("cannot run {}: {error}", program.to_string_lossy()));
-            return Ok(if error.kind() == io::ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN });
-        }
+        Err(error) => return Ok(child::report_failure(program, &error)),
     };
     let measured = measuring.and_then(|measuring| measuring.finish().map_err(note_unknown).ok());
     let measurement = measured.unwrap_or(unknown);

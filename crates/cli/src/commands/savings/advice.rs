@@ -17,6 +17,8 @@ const ASK_FOR_FEWER: &str = "Ask these users to request only the GPUs that they 
     Work that needs none belongs in a job of its own, joined with --dependency.";
 const LIMIT_GPUS: &str = "Give GPUs a price with TRESBillingWeights, limit interactive jobs with a QOS's MaxWall, \
     and let small jobs share a GPU with gres/shard or MIG.";
+pub const TUNE: &str = "A limit on the GPUs' power often saves a tenth of this, for a run that is a few percent longer. \
+    Ask these users to find theirs with `sjoule tune`. That needs EnergyGPULimits=yes.";
 
 pub fn of(kind: Kind, found: &Found) -> Vec<String> {
     match kind {

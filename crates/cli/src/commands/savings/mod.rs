@@ -7,8 +7,8 @@ use std::num::NonZeroUsize;
 
 use anyhow::bail;
 use serde_json::{Value, json};
-use sjoule_billing::bill::{By, Remark, Sum, Totals};
-use sjoule_billing::savings::{Failures, Kind, Saving, Savings};
+use sjoule_billing::bill::{By, Largest, Remark, Sum, Totals};
+use sjoule_billing::savings::{Failures, Kind, Ranked, Saving, Savings};
 
 use crate::options::jobs;
 use crate::options::site::Defaults;
@@ -30,6 +30,7 @@ Examples:
 ///
 /// There are three kinds: nodes that were idle, GPUs that jobs held and left idle, and jobs that failed,
 /// timed out, ran out of memory or lost a node. No joule is in two of them. The first two need records.
+/// It also names the jobs whose GPUs used the most, for `sjoule tune`.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
@@ -48,6 +49,7 @@ struct Found<'a> {
     /// The largest first.
     savings: Vec<Saving>,
     failures: Failures,
+    busy_gpus: Largest,
     /// The kinds that cannot be known, each with the reason.
     unknown: Vec<(Kind, &'static str)>,
     caveats: Caveats<'a>,
@@ -82,10 +84,10 @@ pub fn run(arguments: &Arguments) -> Outcome {
         unknown
             .push((Kind::IdleGpus, "some jobs cannot be found in the records; add JobIDRaw, Start and End"));
     }
-    let (mut savings, failures) = savings.ranked();
+    let Ranked { mut savings, failures, busy_gpus } = savings.ranked();
     savings.retain(|saving| unknown.iter().all(|(kind, _)| *kind != saving.kind));
     let caveats = Caveats { has_idle_energy, ..Caveats::new(&terms, &totals, &summary) };
-    let found = Found { savings, failures, unknown, caveats };
+    let found = Found { savings, failures, busy_gpus, unknown, caveats };
     found.caveats.note_details();
     if arguments.json {
         output::json(&found.json())?;
@@ -117,24 +119,20 @@ impl Found<'_> {
             value
         };
         let amounts = |sum: &Sum| Figures::plain(&terms.rates).amounts(&known(sum));
+        let cases = |kind: Kind, largest: &Largest| {
+            Value::from_iter(largest.rows().map(|case| {
+                let labels = kind.labels().into_iter().zip(&case.labels);
+                with(amounts(&case.sum), labels.map(|(name, label)| (name, json!(label))).collect())
+            }))
+        };
         let savings = self.savings.iter().map(|Saving { kind, sum, largest }| {
-            let cases = largest.rows().map(|case| {
-                with(
-                    amounts(&case.sum),
-                    kind.labels()
-                        .into_iter()
-                        .zip(&case.labels)
-                        .map(|(name, label)| (name, json!(label)))
-                        .collect(),
-                )
-            });
             let advice = json!(advice::of(*kind, self));
             with(
                 amounts(sum),
                 vec![
                     ("kind", kind.name().into()),
                     ("count", sum.jobs.into()),
-                    ("cases", cases.collect()),
+                    ("cases", cases(*kind, largest)),
                     ("advice", advice),
                 ],
             )
@@ -143,6 +141,7 @@ impl Found<'_> {
             self.unknown.iter().map(|(kind, reason)| json!({ "kind": kind.name(), "reason": reason }));
         json!({
             "savings": Vec::from_iter(savings),
+            "to_tune": { "cases": cases(Kind::IdleGpus, &self.busy_gpus), "advice": [advice::TUNE] },
             "unknown": Vec::from_iter(unknown),
             "all_joules": self.all_joules(),
             "period": facts::period_json(terms),

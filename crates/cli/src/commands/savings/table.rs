@@ -1,7 +1,7 @@
 //! The savings for people: a ranking, and for each kind its largest cases and what to do.
 
 use comfy_table::Color;
-use sjoule_billing::bill::Sum;
+use sjoule_billing::bill::{Largest, Sum};
 use sjoule_billing::savings::{Kind, Saving};
 use sjoule_node::text::{counted, printable, shortened};
 
@@ -23,7 +23,10 @@ pub fn render(found: &Found) -> String {
     let kinds = found.savings.iter().filter(|saving| saving.sum.jobs > 0).flat_map(|saving| {
         let advice =
             advice::of(saving.kind, found).into_iter().map(|line| output::paragraph(&format!("→ {line}"), 2));
-        [format!("{}\n{}", heading(saving), cases(saving, figures)), Vec::from_iter(advice).join("\n")]
+        [
+            format!("{}\n{}", heading(saving), cases(saving.kind, &saving.largest, &saving.sum, figures)),
+            Vec::from_iter(advice).join("\n"),
+        ]
     });
     let period = vec![("Period", facts::period(terms, terms.period))];
     let unknown =
@@ -34,7 +37,9 @@ pub fn render(found: &Found) -> String {
         ),
         facts::lines(unknown.chain(found.caveats.facts())),
     ];
-    output::sections([ranking(found, figures)].into_iter().chain(kinds).chain(closing))
+    output::sections(
+        [ranking(found, figures)].into_iter().chain(kinds).chain(to_tune(found, figures)).chain(closing),
+    )
 }
 
 fn ranking(found: &Found, figures: Figures) -> String {
@@ -77,12 +82,19 @@ fn heading(Saving { kind, sum, .. }: &Saving) -> String {
     output::paragraph(&format!("{}: {what}", kind.name()), 2)
 }
 
-fn cases(Saving { kind, sum: total, largest }: &Saving, figures: Figures) -> String {
+fn to_tune(Found { busy_gpus, .. }: &Found, figures: Figures) -> Vec<String> {
+    let Some(first) = busy_gpus.rows().next() else { return Vec::new() };
+    let heading = output::paragraph("Worth tuning: the jobs whose GPUs used the most for their work", 2);
+    let table = cases(Kind::IdleGpus, busy_gpus, &first.sum, figures);
+    vec![format!("{heading}\n{table}"), output::paragraph(&format!("→ {}", advice::TUNE), 2)]
+}
+
+fn cases(kind: Kind, largest: &Largest, total: &Sum, figures: Figures) -> String {
     let labels = kind.labels();
     // The JSON has all labels. These are enough to find a job, and fit a terminal.
     let names = Names::new(largest, labels.len(), |at| {
         labels[at] != "account"
-            && (labels[at] != "state" || *kind == Kind::FailedJobs)
+            && (labels[at] != "state" || kind == Kind::FailedJobs)
             && is_filled(largest, at)
     });
     let named = names.rows(ungrouped, |case, at| {

@@ -24,6 +24,9 @@ pub struct Row {
     pub name: String,
     pub watts: Option<f64>,
     pub joules: f64,
+    /// Only of a GPU.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub power_limit_watts: Option<u64>,
     /// From when `joules` is counted.
     #[serde(serialize_with = "unix_seconds::serialize_option")]
     pub since: Option<Timestamp>,
@@ -31,7 +34,11 @@ pub struct Row {
 
 impl Row {
     pub fn label(&self) -> String {
-        if self.kind == Kind::Job { format!("job {}", self.name) } else { self.name.clone() }
+        match self.power_limit_watts {
+            _ if self.kind == Kind::Job => format!("job {}", self.name),
+            Some(watts) => format!("{} ≤{watts} W", self.name),
+            None => self.name.clone(),
+        }
     }
 }
 
@@ -64,6 +71,12 @@ pub fn of(summary: &Summary, node: &str, clock: &Clock) -> Vec<Row> {
         name: name.into(),
         watts: power.map(Power::as_f64),
         joules: energy.as_f64(),
+        power_limit_watts: summary
+            .meters
+            .iter()
+            .find(|meter| kind == Kind::Component && meter.name == name)
+            .and_then(|meter| meter.limit)
+            .map(Power::whole),
         since: began.map(|began| clock.boot_time.time_of(began)),
     };
     let Summary { components, jobs, began, .. } = summary;

@@ -163,7 +163,7 @@ impl Screen {
         if rows.is_empty() {
             return frame.render_widget(Paragraph::new("none is running").dim().block(block), area);
         }
-        let longest_name = shown.iter().map(|row| row.label().len()).max().unwrap_or(0);
+        let longest_name = shown.iter().map(|row| row.label().chars().count()).max().unwrap_or(0);
         let name_width =
             u16::try_from(longest_name).unwrap_or(u16::MAX).min(inside.width / 2).max(NAME_WIDTH);
         // All components are counted from the same time, which the title shows.

@@ -87,7 +87,7 @@ impl Sensor {
 
     /// `None` while the GPU sleeps. Older kernels would wake it for the read, and newer ones refuse.
     pub fn watts(&mut self) -> Result<Option<Power>, Fault> {
-        if is_suspended(&mut self.runtime_status) == Some(true) {
+        if self.is_asleep() {
             return Ok(None);
         }
         let (mut is_zero, mut faults) = (false, Vec::new());
@@ -130,10 +130,14 @@ impl Sensor {
 
     /// The part of the time in which the GPU computes. One that sleeps is not woken to ask.
     pub fn busy(&mut self) -> Option<Fraction> {
-        if is_suspended(&mut self.runtime_status) == Some(true) {
+        if self.is_asleep() {
             return Some(Fraction::default());
         }
         Some(Fraction::new(self.busy_percent.get()?.number().ok()?, 100))
+    }
+
+    pub fn is_asleep(&mut self) -> bool {
+        is_suspended(&mut self.runtime_status) == Some(true)
     }
 
     fn hwmon_counter(&mut self) -> Option<Energy> {

@@ -39,8 +39,10 @@ impl Gpu {
         let figure = self.figure(&device)?;
         self.minor = self.minor.or_else(|| device.minor_number().ok());
         let busy_percent = device.utilization_rates().ok().map(|rates| rates.gpu);
+        let limit_milliwatts = device.enforced_power_limit().ok();
         let pids = if options.list_processes { processes::on(&device) } else { Ok(Vec::new()) };
-        Ok(Measurement { uuid, minor: self.minor, figure, busy_percent, pids: pids.map_err(Failure::from) })
+        let pids = pids.map_err(Failure::from);
+        Ok(Measurement { uuid, minor: self.minor, figure, busy_percent, limit_milliwatts, pids })
     }
 
     fn figure(&mut self, device: &Device) -> Result<Figure, Failure> {

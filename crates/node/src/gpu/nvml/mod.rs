@@ -6,6 +6,7 @@
 mod cgroup;
 mod children;
 mod describe;
+mod limit;
 mod measure;
 mod orphans;
 mod processes;
@@ -15,16 +16,21 @@ mod sockets;
 mod spawn;
 
 use std::path::Path;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use borsh::BorshDeserialize;
 pub use children::end_all as end_children;
 pub use orphans::reap_inherited as reap_inherited_children;
+use parking_lot::Mutex;
 use protocol::{Driver, Request, Subject};
-pub use protocol::{Figure, Measurement, Options, START_TIMEOUT};
+pub use protocol::{Figure, Limit, LimitCall, Measurement, Options, START_TIMEOUT};
 use sjoule_energy::Fault;
 
 use super::Description;
+
+/// More than any node has. It limits the work that a wrong count from the driver can cause.
+pub const MOST_GPUS: u32 = 64;
 
 /// Whether the folder `dev` holds any of the driver's device files. Without them, NVML is not to be loaded.
 pub fn has_device_files(dev: &Path) -> bool {
@@ -44,6 +50,19 @@ pub fn meter_name(index: u32) -> String {
 /// gets no other call until that one has returned.
 #[derive(Default)]
 pub struct Nvml(children::Handle);
+
+/// Gives the meters and the power limits the same child, which ends when neither has it.
+#[derive(Default)]
+pub struct SharedNvml(Mutex<Weak<Nvml>>);
+
+impl SharedNvml {
+    pub fn get(&self) -> Arc<Nvml> {
+        let mut shared = self.0.lock();
+        let nvml = shared.upgrade().unwrap_or_default();
+        *shared = Arc::downgrade(&nvml);
+        nvml
+    }
+}
 
 impl Nvml {
     /// Changes whenever the child is started.
@@ -73,6 +92,11 @@ impl Nvml {
     /// The GPUs among `others` whose memory `gpu` can read directly.
     pub fn peers(&self, gpu: u32, others: &[u32], timeout: Duration) -> Result<Vec<u32>, Fault> {
         self.call(Some(gpu), Request::Peers(others.into()), timeout)
+    }
+
+    /// `None` if this is another GPU than `call` means.
+    pub fn limit(&self, gpu: u32, call: LimitCall, timeout: Duration) -> Result<Option<Limit>, Fault> {
+        self.call(Some(gpu), Request::Limit(call), timeout)
     }
 
     fn call<T: BorshDeserialize>(

@@ -34,6 +34,26 @@ pub enum Request {
     Describe,
     /// Gives those of these GPUs whose memory the subject can read.
     Peers(Vec<u32>),
+    /// Gives an optional [`Limit`].
+    Limit(LimitCall),
+}
+
+#[derive(Clone, Copy, Debug, BorshSerialize, BorshDeserialize)]
+pub struct LimitCall {
+    /// The N of /dev/nvidiaN. Nothing is done to another GPU.
+    pub minor: u32,
+    /// If the limit is the first of these, the second is written. Both are in milliwatts.
+    pub write: Option<(u32, u32)>,
+}
+
+/// In milliwatts.
+#[derive(Debug, BorshSerialize, BorshDeserialize)]
+pub struct Limit {
+    /// From before the write.
+    pub limit: u32,
+    pub least: u32,
+    pub is_default: bool,
+    pub read_back: Option<u32>,
 }
 
 #[derive(Debug, BorshSerialize, BorshDeserialize)]
@@ -57,6 +77,8 @@ pub struct Measurement {
     pub minor: Option<u32>,
     pub figure: Figure,
     pub busy_percent: Option<u32>,
+    /// The limit that is enforced.
+    pub limit_milliwatts: Option<u32>,
     /// Empty unless they were asked for.
     pub pids: Result<Vec<u32>, Failure>,
 }

@@ -10,7 +10,7 @@ use nvml_wrapper::Nvml;
 use parking_lot::Mutex;
 
 use super::protocol::{Answer, Failure, PROCESS_NAME, Request, Subject};
-use super::{describe, measure, orphans, sockets};
+use super::{describe, limit, measure, orphans, sockets};
 use crate::os;
 
 /// Starts a thread for each socket that comes over the control socket, which is the standard input. This thread
@@ -47,6 +47,7 @@ fn answer(index: u32, gpu: &mut measure::Gpu, request: Request) -> Answer {
         Request::Identify => encode(describe::identity(library, index)?),
         Request::Describe => encode(describe::in_full(library, index)?),
         Request::Peers(others) => encode(describe::peers(library, index, &others)?),
+        Request::Limit(call) => encode(limit::call(library, index, call)?),
     }
 }
 

@@ -30,7 +30,7 @@ use crate::os;
 /// The environment variable that marks the child. It holds the parent's release.
 const MARKER: &str = "SJOULE_NVML_CHILD";
 /// Raise the protocol's number when the messages or the sockets change.
-const RELEASE: &str = concat!(env!("CARGO_PKG_VERSION"), ", protocol 2");
+const RELEASE: &str = concat!(env!("CARGO_PKG_VERSION"), ", protocol 3");
 /// Programs that do no harm if the plugin cannot be preloaded. Some systems have only the second.
 const HOSTS: [&str; 2] = ["/bin/true", "/usr/bin/env"];
 

@@ -6,10 +6,12 @@ use std::net::Shutdown;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::Duration;
 
+use nix::poll::PollFlags;
 use nix::sys::socket::{self, sockopt};
 use sjoule_energy::Moment;
 
 use super::requests::Pending;
+use super::trials::Trial;
 use crate::jobs::caller::Caller;
 use crate::state::job_messages::{JobAnswer, LONGEST_REQUEST};
 use crate::state::protocol;
@@ -31,6 +33,10 @@ pub enum State {
     /// With its whole request, and how often that has been tried.
     Queued(Vec<u8>, Tries),
     Waiting(Pending),
+    /// It has its answer, and its trial lasts until it hangs up.
+    Holding {
+        _trial: Trial,
+    },
     Done,
 }
 
@@ -41,8 +47,20 @@ pub struct Tries {
 }
 
 impl Client {
-    /// Takes in what it has sent.
+    /// What to poll its socket for, if it is polled. A hang-up is always reported.
+    pub fn interest(&self) -> Option<PollFlags> {
+        match self.state {
+            State::Asking(..) => Some(PollFlags::POLLIN),
+            State::Holding { .. } => Some(PollFlags::empty()),
+            _ => None,
+        }
+    }
+
+    /// Takes in what it has sent, or that it has hung up.
     pub fn receive(&mut self) {
+        if let State::Holding { .. } = self.state {
+            self.state = State::Done;
+        }
         let State::Asking(request, _) = &mut self.state else { return };
         let room = LONGEST_REQUEST - request.len();
         // This ends without an error when the client has sent all, or the request has no more room.
@@ -55,7 +73,14 @@ impl Client {
     /// Never blocks.
     pub fn answer(&mut self, answer: &JobAnswer) {
         let _ = protocol::send(&self.stream, &answer.encode());
-        self.state = State::Done;
+        if let (State::Waiting(pending), JobAnswer::Ok(_)) =
+            (std::mem::replace(&mut self.state, State::Done), answer)
+        {
+            if let Some(trial) = pending.into_trial() {
+                let _ = self.stream.shutdown(Shutdown::Write);
+                self.state = State::Holding { _trial: trial };
+            }
+        }
     }
 }
 

@@ -7,6 +7,7 @@
 mod clients;
 mod quota;
 mod requests;
+mod trials;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -20,7 +21,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout};
 use sjoule_energy::Moment;
 
 use self::clients::{Client, State, Tries};
-use self::requests::{NO_JOB, Requests};
+use self::requests::{NO_JOB, Requests, Unserved};
 use super::Shared;
 use crate::os::{self, Thread};
 use crate::state::job_messages::JobAnswer;
@@ -110,20 +111,24 @@ impl ServerThread {
                     }
                     let began = os::thread_time();
                     match self.requests.begin(client.caller, request) {
-                        Ok(Some(pending)) => client.state = State::Waiting(pending),
-                        Ok(None) if tries.count < RETRIES => {
+                        Ok(pending) => client.state = State::Waiting(pending),
+                        Err(Unserved::UnknownStep) if tries.count < RETRIES => {
                             *tries = Tries {
                                 count: tries.count + 1,
                                 next: now + FIRST_RETRY * (1 << tries.count),
                             };
                             due.push(tries.next);
                         }
-                        Ok(None) => client.answer(&JobAnswer::Error(NO_JOB.into())),
-                        Err(why) => client.answer(&JobAnswer::Error(why.into())),
+                        Err(Unserved::UnknownStep) => client.answer(&JobAnswer::Error(NO_JOB.into())),
+                        Err(Unserved::Until(turn)) => {
+                            tries.next = turn;
+                            due.push(turn);
+                        }
+                        Err(Unserved::Refused(why)) => client.answer(&JobAnswer::Error(why)),
                     }
                     *until = *until + SHARE * os::thread_time().saturating_sub(began);
                 }
-                State::Waiting(_) | State::Done => {}
+                State::Waiting(_) | State::Holding { .. } | State::Done => {}
             }
         }
         due.extend(self.requests.answer(&mut self.clients, os::now()));
@@ -134,21 +139,23 @@ impl ServerThread {
     /// Waits for anything to come, at most until `next`, and takes it in.
     fn wait(&mut self, next: Option<Moment>) {
         let (now, PublicSockets { marks, refresh }) = (os::now(), &self.sockets);
-        let is_asking = |client: &Client| matches!(client.state, State::Asking(..));
         let wanted = |is_wanted| if is_wanted { PollFlags::POLLIN } else { PollFlags::empty() };
         let mut sources = vec![
             PollFd::new(marks.as_fd(), wanted(self.paused[0] <= now)),
             PollFd::new(refresh.as_fd(), wanted(self.paused[1] <= now)),
             PollFd::new(self.shared.public_waker.as_fd(), PollFlags::POLLIN),
         ];
-        let asking = self.clients.iter().filter(|client| is_asking(client));
-        sources.extend(asking.map(|client| PollFd::new(client.stream.as_fd(), PollFlags::POLLIN)));
+        sources.extend(
+            self.clients
+                .iter()
+                .filter_map(|client| Some(PollFd::new(client.stream.as_fd(), client.interest()?))),
+        );
         let next = self.paused.into_iter().filter(|&until| until > now).chain(next).min();
         let _ = nix::poll::poll(&mut sources, next.map_or(PollTimeout::NONE, os::timeout_until));
         let is_ready = Vec::from_iter(sources.iter().map(|source| source.any() == Some(true)));
 
-        let asking = self.clients.iter_mut().filter(|client| is_asking(client));
-        asking
+        let polled = self.clients.iter_mut().filter(|client| client.interest().is_some());
+        polled
             .zip(&is_ready[3..])
             .filter(|(_, is_ready)| **is_ready)
             .for_each(|(client, _)| client.receive());

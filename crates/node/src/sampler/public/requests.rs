@@ -10,6 +10,7 @@ use sjoule_energy::{JobId, Moment};
 use super::SHARE;
 use super::clients::{Client, State};
 use super::quota::Quota;
+use super::trials::Trial;
 use crate::jobs::caller::Caller;
 use crate::jobs::tree;
 use crate::os;
@@ -19,6 +20,7 @@ use crate::state::protocol::LONGEST_WAIT;
 
 /// Working out figures holds the ledger's lock. So it is done for all who wait at once, and at most this often.
 const FIGURES_EVERY: Duration = Duration::from_millis(50);
+const TRIAL_POLL: Duration = Duration::from_millis(10);
 /// A step does not wait for the poller to hear of it. On a busy node, its first mark can come before that.
 const NEW_STEP: Duration = Duration::from_secs(2);
 pub const NO_JOB: &str = "this process is not part of a job on this node";
@@ -42,6 +44,27 @@ enum Owed {
     Answer(JobAnswer),
     Measured,
     Job,
+    Trial(Trial),
+}
+
+/// Why a request has not been carried out.
+pub enum Unserved {
+    Refused(String),
+    /// The caller's step may not be known yet.
+    UnknownStep,
+    Until(Moment),
+}
+
+impl From<&str> for Unserved {
+    fn from(why: &str) -> Self {
+        Self::Refused(why.into())
+    }
+}
+
+impl Pending {
+    pub fn into_trial(self) -> Option<Trial> {
+        if let Owed::Trial(trial) = self.owed { Some(trial) } else { None }
+    }
 }
 
 impl Requests {
@@ -61,14 +84,24 @@ impl Requests {
         self.quota.take(job, jobs, now)
     }
 
-    /// Carries out the request in `bytes`, or says why not. `None` if the caller's step may not be known yet.
-    pub fn begin(&mut self, caller: Caller, bytes: &[u8]) -> Result<Option<Pending>, &'static str> {
+    /// Carries out the request in `bytes`.
+    pub fn begin(&mut self, caller: Caller, bytes: &[u8]) -> Result<Pending, Unserved> {
         let request = JobRequest::parse(bytes)?;
         let steps =
             Vec::from_iter(self.shared.ledger.lock().steps().filter_map(|(step, job)| Some((step, job?))));
         let Some(job) = caller.job(Path::new("/"), &steps) else {
-            return caller.has_new_step(Path::new("/"), os::now() - NEW_STEP).then_some(None).ok_or(NO_JOB);
+            let may_be_new = caller.has_new_step(Path::new("/"), os::now() - NEW_STEP);
+            return Err(if may_be_new { Unserved::UnknownStep } else { NO_JOB.into() });
         };
+        if let JobRequest::Limit(limit) = request {
+            let at = os::now();
+            return Ok(Pending {
+                job,
+                at,
+                is_reading: false,
+                owed: Owed::Trial(Trial::begin(&self.shared, job, limit, at)?),
+            });
+        }
         if request == JobRequest::Begin {
             self.drop_abandoned_measurements(job);
         }
@@ -80,17 +113,17 @@ impl Requests {
                 (Owed::Answer(marked.beyond.map_or(ok, warning)), marked.starts_phase)
             }
             JobRequest::Begin if ledger.begin_measurement(job, caller.pid, at) => (Owed::Answer(ok), true),
-            JobRequest::Begin => return Err("the job measures too many commands at once"),
+            JobRequest::Begin => return Err("the job measures too many commands at once".into()),
             JobRequest::End if ledger.end_measurement(job, caller.pid, at) => (Owed::Measured, true),
-            JobRequest::End => return Err("slurmd has no measurement for this process"),
-            JobRequest::Job => (Owed::Job, false),
+            JobRequest::End => return Err("slurmd has no measurement for this process".into()),
+            JobRequest::Job | JobRequest::Limit(_) => (Owed::Job, false),
         };
         drop(ledger);
         let is_reading = wants_reading && self.take_quota(Some(job), at);
         if is_reading {
             self.shared.send(Message::Mark(at));
         }
-        Ok(Some(Pending { job, at, is_reading, owed }))
+        Ok(Pending { job, at, is_reading, owed })
     }
 
     fn drop_abandoned_measurements(&self, job: JobId) {
@@ -109,6 +142,10 @@ impl Requests {
             match owed {
                 _ if *is_reading && read < *at && now < *at + LONGEST_WAIT => wait(*at + LONGEST_WAIT),
                 Owed::Answer(answer) => client.answer(&answer.clone()),
+                Owed::Trial(trial) => match trial.answer(now) {
+                    Some(answer) => client.answer(&answer),
+                    None => wait(now + TRIAL_POLL),
+                },
                 _ if now < self.next_figures => wait(self.next_figures),
                 Owed::Measured
                     if now < *at + LONGEST_END && !self.shared.ledger.lock().knows_charges(*at) =>

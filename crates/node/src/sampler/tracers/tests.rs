@@ -46,7 +46,7 @@ impl Rig {
         loop {
             self.send();
             let Ok(Some(message)) = protocol::receive(reader) else { return rows };
-            rows += &trace_messages::decode::<TraceReply>(&message).unwrap().rows;
+            rows += &envelope::value::<TraceReply>(&message).unwrap().rows;
         }
     }
 }
@@ -106,9 +106,7 @@ fn a_fifth_trace_is_refused_until_one_has_ended() {
     let mut rig = Rig::new();
     let readers: Vec<_> = (0..MOST_TRACES).map(|_| rig.connect()).collect();
     let is_refused = |reader| {
-        trace_messages::decode::<TraceReply>(&protocol::receive(&reader).unwrap().unwrap())
-            .unwrap()
-            .is_refused
+        envelope::value::<TraceReply>(&protocol::receive(&reader).unwrap().unwrap()).unwrap().is_refused
     };
     assert!(is_refused(rig.connect()));
     hang_up(&readers[0]);

@@ -101,6 +101,7 @@ pub fn decode_summary(bytes: &[u8]) -> Result<Decoded<Summary>, Damage> {
             .copied();
         let kind = if status == Some(Status::Absent) { FaultKind::Absent } else { FaultKind::Failing };
         MeterSummary {
+            limit: None,
             name: old.name,
             status: status.unwrap_or_default(),
             fault: old.reason.map(|reason| Fault::new(kind, reason)),
