@@ -386,3 +386,27 @@ fn a_meter_that_fails_and_a_slurmd_that_dies_are_errors() {
     slurmd.kill();
     assert_finds(node, &["error stale-meter"]);
 }
+
+#[test]
+fn the_set_up_of_gpu_limits_is_checked() {
+    let (Slurm { node, .. }, _slurmd) = &sound_node();
+    configure(node, "EnergyGPUDefaultLimit=250");
+    assert_finds(node, &["warning gpu-limits"]);
+    configure(node, "EnergyGPULimits=yes");
+    assert_finds(node, &["error gpu-limits"]);
+    fs::copy(plugin(), node.path("stock/acct_gather_energy_sjoule.so")).unwrap();
+    let copy = format!("optional {}", node.path("stock/acct_gather_energy_sjoule.so").display());
+    node.write("etc/plugstack.conf", "# optional acct_gather_energy_sjoule.so\ninclude plug*.d/*.conf\n");
+    let unread = ["error plugstack", "error gpu-limits"];
+    for (line, expected) in [
+        ("\toptional  acct_gather_energy_sjoule.so # limits", &[][..]),
+        ("required acct_gather_energy_sjoule.so\n", &["warning plugstack"]),
+        (&copy, &["error plugstack"]),
+        ("optional acct_gather_energy_sjoule.so\r\n", &unread),
+        ("acct_gather_energy_sjoule.so", &unread),
+        ("include ../plugstack.conf", &["error gpu-limits"]),
+    ] {
+        node.write("etc/plugstack.d/sjoule.conf", line);
+        assert_finds(node, expected);
+    }
+}

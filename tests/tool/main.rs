@@ -11,6 +11,7 @@ mod doctor;
 mod gpus;
 mod install;
 mod job;
+mod limits;
 mod mark;
 mod metrics;
 mod monitoring;

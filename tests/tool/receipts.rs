@@ -326,3 +326,26 @@ fn the_last_job_is_the_one_submitted_last_that_has_started() {
     let receipt = job(&node, "--last --json").json();
     assert_eq!((&receipt["job"], &receipt["joules"]), (&json!("8"), &json!(70)));
 }
+
+#[test]
+fn each_gpu_has_the_limit_that_it_had_for_most_of_the_job_and_savings_names_the_job() {
+    // The job has two entries on each node. One GPU of n1 is limited in both.
+    let node = job_21(|name, lines| match name {
+        "n1" => lines.replace(r#""name":"gpu0","#, r#""name":"gpu0","power_limit_watts":250,"#),
+        _ => lines,
+    });
+    let gpus = job(&node, "21 --json").json()["gpus"].clone();
+    assert_eq!(crate::office::fields(&gpus, &["power_limit_watts"]), json!([[250], [null], [null], [null]]));
+    assert!(
+        on_terminal(&node, "job 21")
+            .lines()
+            .any(|line| line.contains("gpu0") && line.contains("  limit 250 W  "))
+    );
+    job(&node, "21 --csv").ended(0, ",24900,,,,true,250\n");
+
+    let savings = on_terminal(&node, "savings rows -S 2026-03-03 -E 2026-03-04");
+    insta::assert_snapshot!(
+        "to_tune",
+        savings[savings.find("Worth tuning").unwrap()..].split("\n\nPeriod").next().unwrap()
+    );
+}

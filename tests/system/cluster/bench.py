@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
-from . import measure, plot
+from . import measure, measure_limits, plot
 from .measure import COUNTER, NO_PLUGIN, STEP_WATTS, STOCK_IPMI, STOCK_XCC, USUAL, USUAL_RECORDING, Errors, Setup
 
 _PLOT = Path(__file__).parents[3] / "docs/bench.svg"
@@ -20,6 +20,7 @@ _PARTS = {
     "phases": "the error of phases beside that of steps, and the time of a mark",
     "sampler": "slurmd's CPU time while a step runs",
     "overhead": "the time and memory added to a step",
+    "limits": "the time that the line in plugstack.conf and a GPU power limit add to commands and jobs",
     "crowds": "many steps at once",
 }
 
@@ -113,7 +114,9 @@ def _waiting_parts(parts: Sequence[str], quick: bool, picture: Path | None) -> N
 
 def _overhead(quick: bool) -> None:
     rounds = 20 if quick else 120
-    results = measure.step_overhead((USUAL, USUAL_RECORDING, STOCK_IPMI, COUNTER, STOCK_XCC), rounds)
+    results = measure.step_overhead(
+        (USUAL, USUAL_RECORDING, measure.USUAL_GPUS, measure.USUAL_LIMITS, STOCK_IPMI, COUNTER, STOCK_XCC), rounds
+    )
     _table(
         f"Added to a step: the median of {rounds} paired runs, with its 95% interval. A BMC read takes 10 ms.",
         ["Node", "Plugin", "Time", "Private memory"],
@@ -121,6 +124,26 @@ def _overhead(quick: bool) -> None:
             [*_label(setup), f"{added.milliseconds:.1f} ± {added.uncertainty:.1f} ms", f"{added.private_kib:.0f} KiB"]
             for setup, added in results.items()
         ),
+    )
+
+
+def _limits(quick: bool) -> None:
+    def added(ours: Sequence[float], bare: Sequence[float]) -> str:
+        return "{:.1f} ± {:.1f} ms".format(*measure.added_milliseconds(ours, bare))
+
+    commands, jobs = (20, 5) if quick else (300, 60)
+    seconds = measure_limits.command_seconds(["sbatch --test-only --wrap true", "srun --test-only true"], commands)
+    times = measure_limits.job_seconds(jobs)
+    restored = f"{1000 * statistics.median(times.to_restore):.0f} ms, at most {1000 * max(times.to_restore):.0f}"
+    _table(
+        f"Medians of {commands} paired commands and {jobs} paired jobs of 4 GPUs, with their 95% intervals.",
+        ["", "Time"],
+        [
+            *([f"The line adds to `{command.split()[0]}`", added(*pair)] for command, pair in seconds.items()),
+            ["The line adds to a job's start", added(times.unlimited, times.without_line)],
+            ["A limit adds to that", added(times.limited, times.unlimited)],
+            ["From a job's end to the restored limit", restored],
+        ],
     )
 
 
@@ -164,6 +187,8 @@ def main() -> None:
         _phases(options.quick)
     if "overhead" in parts:
         _overhead(options.quick)
+    if "limits" in parts:
+        _limits(options.quick)
     if "crowds" in parts:
         _crowds(options.quick)
 

@@ -6,10 +6,11 @@ import time
 from typing import NamedTuple
 
 from .bmc import WINDOW
+from .gpu import DEFAULT_LIMIT, SETTINGS
 from .jobs import charges, span_bounds
 from .node import FANS, OVERHEAD, Node
 from .records import whole_receipt
-from .slurm import Cluster, cluster, wait_for
+from .slurm import SPANK_LINE, Cluster, cluster, wait_for
 from .work import LIGHT, TRAINING, Work
 
 _ROW = "{:<4} {:<40} {:>11}  {:>9} {:>7}  {:>13}"
@@ -65,8 +66,26 @@ def _job(slurm: Cluster, *parts: Part, kills_slurmd: bool = False) -> tuple[str,
     return job, are_right
 
 
-def _show(slurm: Cluster, command: str) -> None:
-    print(f"\n$ {command}\n{slurm.run(command, slurm.nodes[0].name)}", flush=True)
+def _show(slurm: Cluster, command: str) -> str:
+    output = slurm.run(command, slurm.nodes[0].name)
+    print(f"\n$ {command}\n{output}", flush=True)
+    return output
+
+
+def _show_a_limit(slurm: Cluster) -> None:
+    """Runs the same work without a limit and with one. As in published traces, 70% of the power is 6% slower."""
+    (node,) = slurm.nodes
+    node.work["steady"] = Work(DEFAULT_LIMIT, duty=1.0, gpu=0)
+    seconds = f"python3 -c 'print(15 * ({DEFAULT_LIMIT}e3 / int(input())) ** 0.16)' <{SETTINGS}/gpu0/limit_milliwatts"
+    slurm.sandbox.write(
+        "/tmp/train.sh", f"#!/bin/sh\n#SBATCH --exclusive -o /dev/null\nload steady 0 sleep $({seconds})\n"
+    )
+    jobs = []
+    for options in ("-J unlimited", "-J limited --gpu-power-limit=280"):
+        jobs.append(_show(slurm, f"sbatch -A {_ACCOUNT} --gres=gpu:1 {options} train.sh").split()[-1])
+        whole_receipt(slurm, jobs[-1], "COMPLETED")
+    _show(slurm, f"sjoule job {' '.join(jobs)}")
+    _show(slurm, f"grep -o 'sjoule: /dev.*' /var/log/slurmd.{node.name}.log")
 
 
 def _show_a_budget(slurm: Cluster) -> None:
@@ -85,8 +104,10 @@ def main() -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the cluster ends with this process
     node = Node.usual(gpus=2)
     print("Starting munge, MariaDB and Slurm in private namespaces", flush=True)
-    records = f"EnergyRecordDir={_RECORDS}"
-    started = cluster(node, acct_gather=records, PrologFlags="Contain", AccountingStorageEnforce="limits")
+    settings = f"EnergyRecordDir={_RECORDS}\nEnergyGPULimits=yes"
+    started = cluster(
+        node, acct_gather=settings, files=SPANK_LINE, PrologFlags="Contain", AccountingStorageEnforce="limits"
+    )
     with started as slurm, node.lagging_fans():
         slurm.run(
             f"mkdir -p {_RECORDS}; sacctmgr -i add account {_ACCOUNT}; sacctmgr -i add user root account={_ACCOUNT}"
@@ -97,7 +118,7 @@ def main() -> int:
             f" mean of the\nwatts, every {WINDOW:.0f} s. RAPL and the GPUs are quick, but the node draws"
             f" {OVERHEAD:.0%} more than they show,\nand its fans lag behind. sjoule learns that from any work."
             f" A training loop works for\n{TRAINING.duty:.0%} of each {TRAINING.period} s, with noise."
-            " This takes about two minutes.\n"
+            " This takes about three minutes.\n"
         )
         print(_ROW.format("Job", "Step", "True energy", "In sacct", "Error", "The BMC alone"), flush=True)
         load = Part("load", "6 s of loading data", Work(150, duty=1.0), 6)
@@ -115,6 +136,7 @@ def main() -> int:
         whole_receipt(slurm, gpu_job, "COMPLETED")
         _show(slurm, f"sjoule job {gpu_job} {_RATES}")
         _show(slurm, f"sjoule job {gpu_job} --cite --carbon-intensity 250 --pue 1.2 | fold -s")
+        _show_a_limit(slurm)
         _show_a_budget(slurm)
     return 0 if all(is_right for _, is_right in jobs) else 1
 

@@ -50,6 +50,11 @@ class Gpu:
         """All that NVML has been given."""
         return [int(line) // 1000 for line in (self._folder / "limits_set").read_text().split()]
 
+    @property
+    def limit_changed(self) -> float:
+        """When, on the clock of `time.monotonic`."""
+        return (self._folder / "limit_milliwatts").stat().st_mtime - time.time() + time.monotonic()
+
     def set(self, name: str, value: object) -> None:
         _write(self._folder / name, value)
 

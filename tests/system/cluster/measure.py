@@ -14,7 +14,7 @@ from .bmc import SENSOR_RECORD
 from .jobs import HOLD, Job, Step
 from .node import IDLE_WATTS, Node
 from .records import whole_receipt
-from .slurm import Cluster, Plugin, cluster, wait_for
+from .slurm import SPANK_LINE, Cluster, Plugin, cluster, wait_for
 from .work import LIGHT, TRAINING
 
 STEP_WATTS = 500
@@ -29,6 +29,7 @@ class Setup(NamedTuple):
     acct_gather: str = ""
     #: Seconds between the plugin's readings and between Slurm's samples of a task, where not the default.
     period: int | None = None
+    has_spank_line: bool = False
 
     @contextmanager
     def cluster(self, nodes: int = 1, **slurm_conf: Any) -> Iterator[Cluster]:
@@ -36,6 +37,7 @@ class Setup(NamedTuple):
             *(self.node(f"n{number + 1}") for number in range(nodes)),
             plugin=self.plugin,
             acct_gather=self.acct_gather + (f"\nEnergyIPMIFrequency={self.period}" if self.period else ""),
+            files=SPANK_LINE if self.has_spank_line else None,
             JobAcctGatherFrequency=f"task={self.period or 30}",
             **slurm_conf,
         ) as slurm:
@@ -59,6 +61,9 @@ NO_PLUGIN = Setup("no plugin", Plugin.NONE)
 USUAL = Setup("sjoule", Plugin.SJOULE, Node.usual)
 USUAL_RECORDING = Setup("sjoule, with records", Plugin.SJOULE, Node.usual, _RECORDS)
 USUAL_GPUS = Setup("sjoule, with records and 4 GPUs", Plugin.SJOULE, partial(Node.usual, gpus=4), _RECORDS)
+USUAL_LIMITS = USUAL_GPUS._replace(
+    name="the same, with GPU limits on", acct_gather=f"{_RECORDS}\nEnergyGPULimits=yes", has_spank_line=True
+)
 STOCK_IPMI = Setup("stock ipmi", Plugin.STOCK_IPMI, Node.usual, _IPMI)
 STOCK_IPMI_TUNED = STOCK_IPMI._replace(name="stock ipmi, each second", period=1)
 COUNTER = Setup("sjoule", Plugin.SJOULE)
@@ -197,6 +202,13 @@ class Overhead(NamedTuple):
     private_kib: float
 
 
+def added_milliseconds(ours: Sequence[float], bare: Sequence[float]) -> tuple[float, float]:
+    """The median difference of paired seconds, and half the width of its 95% confidence interval."""
+    added = sorted(1000 * (one - other) for one, other in zip(ours, bare, strict=True))
+    rank = max(int(len(added) / 2 - 0.98 * len(added) ** 0.5), 0)  # the order statistics that enclose a median
+    return statistics.median(added), (added[-1 - rank] - added[rank]) / 2
+
+
 def step_overhead(setups: Sequence[Setup], rounds: int) -> dict[Setup, Overhead]:
     """Runs one step under each setup in turn, so that a change in the machine's load meets them all."""
     everyone = (NO_PLUGIN, *setups)
@@ -212,11 +224,7 @@ def step_overhead(setups: Sequence[Setup], rounds: int) -> dict[Setup, Overhead]
                 seconds[setup].append(step.returned - step.launched)
 
     def overhead(setup: Setup) -> Overhead:
-        added = sorted(1000 * (ours - bare) for ours, bare in zip(seconds[setup], seconds[NO_PLUGIN], strict=True))
-        rank = max(int(rounds / 2 - 0.98 * rounds**0.5), 0)  # the order statistics that enclose a median
-        return Overhead(
-            statistics.median(added), (added[-1 - rank] - added[rank]) / 2, memory[setup] - memory[NO_PLUGIN]
-        )
+        return Overhead(*added_milliseconds(seconds[setup], seconds[NO_PLUGIN]), memory[setup] - memory[NO_PLUGIN])
 
     return {setup: overhead(setup) for setup in setups}
 

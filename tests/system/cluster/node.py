@@ -110,6 +110,8 @@ class Node:
         self.marks.setdefault(label, []).append(self.power.add(watts))
         if not run and (work := self.work.get(label)):
             add = self.power.add if work.gpu is None else partial(self.load_gpu, work.gpu)
+            if work.gpu is not None:
+                work = work._replace(watts=min(work.watts, self.gpus[work.gpu].limit - GPU_IDLE_WATTS))
             self._runs[label] = Run(work, add, label)
 
     @contextmanager

@@ -151,8 +151,8 @@ def test_a_gpu_that_refuses_or_hangs_costs_no_job_and_its_users_are_told() -> No
 
 def test_a_job_limits_only_the_gpus_that_slurm_gave_it_alone() -> None:
     node = Node(gpus=3)
-    node.other_gres = ",shard:2"
-    gres = "Name=gpu File=/dev/nvidia2\nName=gpu File=/dev/nvidia[0-1]\nName=shard Count=2 File=/dev/nvidia0\n"
+    node.other_gres = ",shard:6"
+    gres = "".join(f"Name=gpu File=/dev/nvidia{n}\n" for n in (2, 0, 1)) + "Name=shard Count=6\n"
     settings = f"{ON}\nEnergyGPUDefaultLimit=300\nEnergyAttribution=share\nEnergyStateDir=/run/elsewhere"
     with _limiting(node, settings, gres, GresTypes="gpu,shard") as slurm:
         whole = _start(slurm, "--gres=gpu:1")
@@ -175,7 +175,7 @@ def test_tune_tries_each_limit_and_leaves_the_jobs_own_however_it_ends() -> None
         job = Job(slurm, options="--gres=gpu:1 --gpu-power-limit=300")
         srun = f"srun --jobid={job.id} --overlap {USER}"
         # The node draws far more at any other limit than 200 W.
-        work = f'[ $({SHOW}) = 200000 ] && watts=0 || watts=9000; load tune $watts sleep 1'
+        work = f"[ $({SHOW}) = 200000 ] && watts=0 || watts=9000; load tune $watts sleep 1"
         slurm.sandbox.write("/tmp/work", f"#!/bin/sh\n{work}\n", 0o755)
         slurm.run(f"{srun} sjoule tune --json --output /tmp/tune.json --limits 900,200,100 -- /tmp/work")
         found = json.loads(slurm.run("cat /tmp/tune.json"))
