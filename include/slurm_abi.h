@@ -101,7 +101,8 @@ enum sj_log_level {
 
 /* What spank_context returns. */
 enum sj_spank_context {
-    SJ_SPANK_CONTEXT_REMOTE = 2, /* slurmstepd */
+    SJ_SPANK_CONTEXT_REMOTE = 2,    /* slurmstepd */
+    SJ_SPANK_CONTEXT_ALLOCATOR = 3, /* sbatch and salloc */
     SJ_SPANK_CONTEXT_SLURMD = 4,
 };
 

@@ -28,10 +28,10 @@ pub fn epilog() -> Option<()> {
     tell_sampler(LimitRequest { asker: Asker::Epilog, ..LimitRequest::default() })
 }
 
-/// Whatever goes wrong, the job's first step tells its user, and the sampler logs what it knows.
+/// If this fails, the sampler logs that at the job's first step, and a user who named a limit is told.
 fn tell_sampler(request: LimitRequest) -> Option<()> {
     let job = env::var("SLURM_JOB_ID").ok()?.parse().ok()?;
-    LimitRequest { job, ..request }.tell_sampler(env::var("SLURMD_NODENAME").ok()?).ok()
+    LimitRequest { job, ..request }.tell_sampler(env::var("SLURMD_NODENAME").ok()?)
 }
 
 /// What a step with this value of the option prints. `ask` gives `None` where the energy plugin does not run.

@@ -105,6 +105,7 @@ pub const SJ_LOG_DEBUG: sj_log_level = 5;
 pub const SJ_LOG_DEBUG2: sj_log_level = 6;
 pub type sj_log_level = ::std::os::raw::c_uint;
 pub const SJ_SPANK_CONTEXT_REMOTE: sj_spank_context = 2;
+pub const SJ_SPANK_CONTEXT_ALLOCATOR: sj_spank_context = 3;
 pub const SJ_SPANK_CONTEXT_SLURMD: sj_spank_context = 4;
 pub type sj_spank_context = ::std::os::raw::c_uint;
 #[repr(C)]

@@ -130,7 +130,7 @@ impl Host for Slurm {
     }
 
     fn gpus(&self) -> Arc<SlurmGpus> {
-        super::spank::gpus()
+        Arc::new(super::spank::gpus())
     }
 
     fn is_profiling_energy(&self) -> bool {

@@ -1,9 +1,11 @@
 //! What Slurm looks up when plugstack.conf names the plugin's file. No hook ever fails: that could drain the node.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::ptr;
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{env, ptr};
 
+use parking_lot::Mutex;
 use sjoule_node::os;
 use sjoule_node::slurm::gpus::SlurmGpus;
 
@@ -25,15 +27,25 @@ const OPTION: sj_spank_option_t = sj_spank_option_t {
     cb: Some(take_option),
 };
 
-/// In slurmd.
-static GPUS: OnceLock<Arc<SlurmGpus>> = OnceLock::new();
+/// How the names end of the variables in which Slurm passes the option on.
+const VARIABLE_END: &[u8] = b"_SPANK_OPTION_sjoule_energy_accounting_plugin_gpu_power_limit";
+
+/// In slurmd: whether it has loaded this file through plugstack.conf, and its GPUs as they were then.
+static IS_IN_SLURMD: AtomicBool = AtomicBool::new(false);
+static FIRST_GPUS: Mutex<Option<SlurmGpus>> = Mutex::new(None);
 /// In slurmstepd: the step's value of the option, and what its first task prints.
 static VALUE: OnceLock<String> = OnceLock::new();
 static NOTICE: OnceLock<String> = OnceLock::new();
 
-/// Empty unless slurmd has loaded this file through plugstack.conf, which it does before it loads energy plugins.
-pub fn gpus() -> Arc<SlurmGpus> {
-    GPUS.get().cloned().unwrap_or_default()
+/// For each `conf_set` in slurmd. Empty without the line in plugstack.conf, which slurmd reads before it loads energy plugins.
+///
+/// The first `conf_set` may come from any thread, at any time. A later one comes from a reconfigure up to 23.02, right
+/// after the same thread has read gres.conf again.
+pub fn gpus() -> SlurmGpus {
+    // SAFETY: as above, nothing is reloading the list then.
+    let again =
+        || IS_IN_SLURMD.load(Ordering::Relaxed).then(|| unsafe { gres::gpus(exports::host_version()) })?;
+    FIRST_GPUS.lock().take().or_else(again).unwrap_or_default()
 }
 
 /// The boundary that no panic crosses.
@@ -81,7 +93,18 @@ extern "C" fn slurm_spank_init(spank: Spank, _: c_int, _: *mut *mut c_char) -> c
         if is_context(abi::SJ_SPANK_CONTEXT_SLURMD) {
             let version = Some(exports::host_version()).filter(|version| version.is_supported())?;
             // SAFETY: slurmd calls this as it starts, after it has read gres.conf and before it has other threads.
-            return GPUS.set(Arc::new(unsafe { gres::gpus(version) }?)).ok();
+            *FIRST_GPUS.lock() = Some(unsafe { gres::gpus(version) }.unwrap_or_default());
+            IS_IN_SLURMD.store(true, Ordering::Relaxed);
+            return Some(());
+        }
+        if is_context(abi::SJ_SPANK_CONTEXT_ALLOCATOR) {
+            // Slurm keeps the option in a job's environment, from which a job that it submits would inherit it.
+            for (name, _) in
+                env::vars_os().filter(|(name, _)| name.as_encoded_bytes().ends_with(VARIABLE_END))
+            {
+                // SAFETY: sbatch and salloc call this as they start, before they have other threads.
+                unsafe { env::remove_var(name) };
+            }
         }
         let mut option = OPTION;
         // SAFETY: this is its signature in spank.h, and `spank` is Slurm's.

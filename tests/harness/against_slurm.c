@@ -50,6 +50,7 @@ _Static_assert(SJ_SUCCESS == SLURM_SUCCESS && SJ_ERROR == SLURM_ERROR, "status")
 _Static_assert(SJ_PROFILE_ENERGY == ACCT_GATHER_PROFILE_ENERGY, "profile mask");
 
 _Static_assert((int)SJ_SPANK_CONTEXT_REMOTE == (int)S_CTX_REMOTE, "remote context");
+_Static_assert((int)SJ_SPANK_CONTEXT_ALLOCATOR == (int)S_CTX_ALLOCATOR, "allocator context");
 _Static_assert((int)SJ_SPANK_CONTEXT_SLURMD == (int)S_CTX_SLURMD, "slurmd context");
 _Static_assert(SJ_SPANK_TASK_ID == S_TASK_ID, "task id");
 #define SAME_PLACE(field) _Static_assert(offsetof(sj_spank_option_t, field) == offsetof(struct spank_option, field), #field)

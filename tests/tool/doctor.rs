@@ -409,4 +409,7 @@ fn the_set_up_of_gpu_limits_is_checked() {
         node.write("etc/plugstack.d/sjoule.conf", line);
         assert_finds(node, expected);
     }
+    node.write("etc/plugstack.conf", "optional acct_gather_energy_sjoule.so");
+    node.write("etc/slurm.conf", SOUND.replace("Contain", "RunInJob"));
+    assert_finds(node, &["error gpu-limits"]);
 }

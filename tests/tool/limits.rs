@@ -37,7 +37,7 @@ fn the_limits_of_all_makers_are_restored_and_one_that_somebody_has_changed_is_le
     ran(&node, "gpus --restore-limits")
         .ended(1, "/dev/nvidia2: cannot restore the power limit to 350 W: the GPU has fallen");
     nvidia[0].set("set_limit", "");
-    ran(&node, "gpus --restore-limits").ended(0, "Took back the power limit of /dev/nvidia2.");
+    ran(&node, "gpus --restore-limits").ended(0, "no longer holds on /dev/nvidia2.");
     ran(&node, "gpus --restore-limits").ended(0, "No GPU has");
     let files = [
         "gpu0/limit_milliwatts",

@@ -77,9 +77,7 @@ def _show_a_limit(slurm: Cluster) -> None:
     (node,) = slurm.nodes
     node.work["steady"] = Work(DEFAULT_LIMIT, duty=1.0, gpu=0)
     seconds = f"python3 -c 'print(15 * ({DEFAULT_LIMIT}e3 / int(input())) ** 0.16)' <{SETTINGS}/gpu0/limit_milliwatts"
-    slurm.sandbox.write(
-        "/tmp/train.sh", f"#!/bin/sh\n#SBATCH --exclusive -o /dev/null\nload steady 0 sleep $({seconds})\n"
-    )
+    slurm.sandbox.write("/tmp/train.sh", f"#!/bin/sh\n#SBATCH -o /dev/null\nload steady 0 sleep $({seconds})\n")
     jobs = []
     for options in ("-J unlimited", "-J limited --gpu-power-limit=280"):
         jobs.append(_show(slurm, f"sbatch -A {_ACCOUNT} --gres=gpu:1 {options} train.sh").split()[-1])

@@ -122,7 +122,7 @@ def test_a_gpu_that_refuses_or_hangs_costs_no_job_and_its_users_are_told() -> No
         assert "--gpu-power-limit=W" in slurm.run("salloc --help")
         told = slurm.run(f"{srun} --gpu-power-limit=20 {SHOW}")
         assert f"limit of {LEAST_LIMIT} W, the lowest" in told and told.endswith(f"{LEAST_LIMIT}000"), told
-        assert "has no GPU" in slurm.run("srun --gpu-power-limit=250 true")
+        assert "named no GPU" in slurm.run("srun --gpu-power-limit=250 true")
         _await_end(slurm)
 
         for fault, cause in (("error 3", "does not take a limit"), ("stuck", "answer")):
@@ -145,7 +145,7 @@ def test_a_gpu_that_refuses_or_hangs_costs_no_job_and_its_users_are_told() -> No
         restore = "sjoule gpus --restore-limits"
         assert slurm.run(f"{restore} || echo failed", node.name).endswith("failed")
         gpu.set("set_limit", "")
-        assert slurm.run(restore, node.name) == "Took back the power limit of /dev/nvidia0."
+        assert slurm.run(restore, node.name).endswith("no longer holds on /dev/nvidia0.")
         assert gpu.limit == OWN and not _findings(slurm)
 
 
@@ -162,12 +162,31 @@ def test_a_job_limits_only_the_gpus_that_slurm_gave_it_alone() -> None:
         second = _start(slurm, "--gres=shard:1 --gpu-power-limit=200")
         assert "while another job has it too" in _output(slurm, second)
         _await_limit(node, OWN)
-        assert "for a whole job" in slurm.run(f"srun --jobid={whole} --overlap --gpu-power-limit=200 true")
-        assert slurm.run("sjoule gpus --restore-limits", node.name).startswith("Took back")
+        assert "only when a job begins" in slurm.run(f"srun --jobid={whole} --overlap --gpu-power-limit=200 true")
+        assert "/dev/nvidia2" in slurm.run("sjoule gpus --restore-limits", node.name)
         assert node.gpus[2].limits_set == [300, DEFAULT_LIMIT] and not node.gpus[1].limits_set
         # It had no process on its GPU, and the kernel shows nothing.
         slurm.run("scancel --user=root")
         assert [gpu["name"] for gpu in whole_receipt(slurm, whole, "CANCELLED")["gpus"]] == ["gpu2"]
+
+
+def test_a_limit_follows_a_new_gres_conf_is_not_inherited_and_yields_to_the_sites_prolog() -> None:
+    with _limiting(node := Node(gpus=2), Prolog="/tmp/prolog") as slurm:
+        slurm.sandbox.write("/tmp/prolog", "#!/bin/sh\n", 0o755)
+        slurm.sandbox.write("/etc/slurm/gres.conf", "Name=gpu File=/dev/nvidia1\nName=gpu File=/dev/nvidia0\n")
+        wait_for("the first sampler", lambda: "sjoule: using" in slurm.log(node))
+        slurm.reconfigure()
+        wait_for("the new sampler", lambda: slurm.log(node).count("sjoule: using") >= 2)
+        inner = "sbatch --wait --output=/dev/null --gres=gpu:1 --wrap true"
+        slurm.run(f"salloc --gres=gpu:1 --gpu-power-limit=250 {inner}")
+        _await_end(slurm)
+        assert [gpu.limits_set for gpu in node.gpus] == [[], [250, DEFAULT_LIMIT]]
+
+        limit = f"{SETTINGS}/gpu1/limit_milliwatts"
+        slurm.sandbox.write("/tmp/prolog", f"#!/bin/sh\necho 380000 >{limit}.new; /bin/mv {limit}.new {limit}\n", 0o755)
+        assert "has been taken back" in slurm.run("srun --gres=gpu:1 --gpu-power-limit=250 true")
+        _await_end(slurm)
+        assert node.gpus[1].limit == 380
 
 
 def test_tune_tries_each_limit_and_leaves_the_jobs_own_however_it_ends() -> None:

@@ -48,8 +48,8 @@ pub fn survey(
         let (state, usage) = (&mut job.share, uses.get(&id));
         state.using.retain(|gpu| !in_use.contains(&gpu));
         state.using.extend(usage.iter().flat_map(|usage| &usage.gpus));
-        // A process on a GPU that Slurm gave to a job proves nothing, unless its own job's GPUs are unknown.
-        state.using.retain(|gpu| !(state.is_confined && given.contains(gpu)));
+        // A GPU that Slurm gave to a job is that job's, whoever has a process on it.
+        state.using.retain(|gpu| !given.contains(gpu));
         state.cpus = usage.and_then(|usage| usage.cpus).or(state.cpus);
         // A job that the survey missed has only just begun, or has ended.
         let cpu_time = usage.map_or(Some(Duration::ZERO), |usage| usage.cpu_time);
@@ -104,7 +104,7 @@ mod tests {
     use crate::*;
 
     #[test]
-    fn a_process_takes_no_gpu_that_slurm_gave_to_another_job_unless_its_own_are_unknown() {
+    fn a_process_takes_no_gpu_that_slurm_gave_to_another_job() {
         let job = |gpus: Option<&[u8]>| {
             let (mut job, gpus) =
                 (JobAccount::new(at(0.0)), gpus.map(|gpus| gpus.iter().copied().map(GpuDevice).collect()));
@@ -121,7 +121,7 @@ mod tests {
         let held = survey(&mut jobs, Some(&uses))
             .into_values()
             .map(|job| Vec::from_iter(job.activity.gpus.iter().map(|gpu| gpu.0)));
-        assert_eq!(Vec::from_iter(held), [vec![0], vec![1], vec![0, 1]]);
+        assert_eq!(Vec::from_iter(held), [vec![0], vec![1], vec![1]]);
     }
 
     #[test]

@@ -22,7 +22,7 @@ pub struct Saved {
     /// Its limit when it was last read, and the one that may have been written since.
     pub last: Power,
     pub next: Option<Power>,
-    /// The job for which both are. `None` once that job no longer wants them.
+    /// The job that `last` and `next` were set for. `None` once that job no longer wants its limit.
     pub job: Option<JobId>,
 }
 
@@ -76,6 +76,8 @@ pub(super) struct Gpu {
     /// The limit that was last written, if `seen` has what the driver made of it.
     written: Option<Power>,
     call: Option<Call>,
+    /// Whether that call began before the limit was last asked for anew.
+    is_call_outdated: bool,
     /// Whether a write may have been made since the last answer.
     is_write_in_doubt: bool,
     /// Why the GPU does not have the limit that it should.
@@ -109,10 +111,11 @@ pub enum Change {
         cause: String,
     },
     CannotSave(String),
+    NoProlog(JobId),
 }
 
 /// Shows a limit, which may be [`NO_LIMIT`].
-pub(super) struct Watts(pub Power);
+pub struct Watts(pub Power);
 
 impl fmt::Display for Watts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -135,6 +138,9 @@ impl fmt::Display for Change {
             }
             Self::Failed { gpu, restore: None, cause } => {
                 write!(f, "{gpu}: cannot set the power limit: {cause}")
+            }
+            Self::NoProlog(job) => {
+                write!(f, "no prolog has named the GPUs of job {job}, so it gets no power limit")
             }
             Self::CannotSave(cause) => {
                 write!(f, "cannot save the GPUs' power limits, so none is set: {cause}")
@@ -167,7 +173,7 @@ impl Gpu {
     }
 
     pub fn ask_anew(&mut self) {
-        (self.seen, self.written) = (None, None);
+        (self.seen, self.is_call_outdated) = (None, self.call.is_some());
         if self.failure.take().is_some() {
             self.not_before = Moment::BOOT;
         }
@@ -197,10 +203,10 @@ impl Limiter {
             Demand::Keep => return None,
         };
         let mut saved = self.stored.saved.get_mut(&gpu);
-        if let Some(saved) = saved.as_mut().filter(|saved| saved.job != job) {
-            saved.job = None;
-        }
         let state = self.gpus.entry(gpu).or_default();
+        if let Some(saved) = saved.as_mut().filter(|saved| saved.job.is_some() && saved.job != job) {
+            (saved.job, state.written) = (None, None);
+        }
         if state.call.is_some() {
             return None;
         }
@@ -248,8 +254,11 @@ impl Limiter {
         let is_restoring = self.demand(gpu, now) == Demand::Restore;
         let restore = self.stored.saved.get(&gpu).filter(|_| is_restoring).map(|saved| saved.before);
         let state = self.gpus.entry(gpu).or_default();
-        if state.failure.is_none() {
-            self.changes.push(Change::Failed { gpu, restore, cause: cause.clone() });
+        let change = Change::Failed { gpu, restore, cause: cause.clone() };
+        if state.failure.is_none()
+            && self.logged_failures.insert(gpu, change.clone()).as_ref() != Some(&change)
+        {
+            self.changes.push(change);
         }
         state.is_write_in_doubt |= call.write.is_some();
         state.failures = state.failures.saturating_add(1);
@@ -267,27 +276,29 @@ impl Limiter {
         let saved = self.stored.saved.remove(&gpu);
         let state = self.gpus.entry(gpu).or_default();
         let limit = read_back.unwrap_or(seen.limit);
-        (state.seen, state.seen_at) = (Some(Seen { limit, ..seen }), now);
+        let is_outdated = std::mem::take(&mut state.is_call_outdated);
+        (state.seen, state.seen_at) = ((!is_outdated).then_some(Seen { limit, ..seen }), now);
         state.written = state.written.filter(|_| saved.is_some_and(|saved| saved.last == limit));
         let is_write_in_doubt = std::mem::take(&mut state.is_write_in_doubt);
         let Some(saved) = saved else { return Ok(()) };
         let is_back = limit == saved.before && saved.last != limit;
         let was_restored = is_back && saved.job.is_none();
         if !(seen.may_be_lost || was_restored || saved.is_ours(seen, is_write_in_doubt)) {
-            saved
-                .job
-                .and_then(|id| self.stored.grants.get_mut(&id))
-                .into_iter()
-                .for_each(|grant| grant.overrule(gpu));
+            if let Some(grant) = saved.job.and_then(|id| self.stored.grants.get_mut(&id)) {
+                grant.overrule(gpu);
+            }
             self.changes.push(Change::Overruled { gpu, limit });
             return Ok(());
         }
         self.stored.saved.insert(gpu, Saved { last: limit, next: None, ..saved });
         let write = call.write.filter(|_| read_back.is_some());
+        if write.is_some() && limit != seen.limit {
+            self.logged_failures.remove(&gpu);
+        }
         if was_restored || (is_back && write.is_some()) {
             self.changes.push(Change::Restored { gpu, limit });
         }
-        // Another job's limit that stays in place does not count as the nearest that the driver takes.
+        // A driver that states no least may raise the value. But if another job's limit has stayed, the write did nothing.
         let is_raised = |to| {
             seen.least.is_none()
                 && (to..saved.before).contains(&limit)

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{LONGEST_WAIT, Limiter, Notice, TIME_TO_FORGET, TIME_TO_START, TRIAL_PERIOD};
+use super::{Change, LONGEST_WAIT, Limiter, Notice, TIME_TO_FORGET, TIME_TO_START, TRIAL_PERIOD};
 use crate::{GpuDevice, JobId, Moment, Power};
 
 /// What Slurm gave a job on this node, as its prolog says.
@@ -42,11 +42,24 @@ pub(super) struct Job {
     pub trial: Option<Power>,
     next_trial: Option<Moment>,
     pub told: Vec<Notice>,
+    /// Whether a step of it has asked for the outcome.
+    has_asked: bool,
+    /// The GPUs whose limits apply to it, if `ConstrainDevices` shows them.
+    confined_to: Option<Vec<GpuDevice>>,
 }
 
 impl Job {
     pub fn new(presence: Presence, now: Moment) -> Self {
-        Self { presence, since: now, asked_at: now, trial: None, next_trial: None, told: Vec::new() }
+        Self {
+            presence,
+            since: now,
+            asked_at: now,
+            trial: None,
+            next_trial: None,
+            told: Vec::new(),
+            has_asked: false,
+            confined_to: None,
+        }
     }
 
     pub fn is_inherited(&self) -> bool {
@@ -83,6 +96,13 @@ impl Limiter {
     /// Takes in a job's epilog. Returns the GPUs that it may have left limited.
     pub fn end_job(&mut self, id: JobId) -> Vec<GpuDevice> {
         let job = self.jobs.remove(&id);
+        // The epilog can overtake the end of the job's last step, which must not then count as an unknown job's.
+        if job.as_ref().is_some_and(|job| job.presence == Presence::Running) {
+            self.jobs.insert(
+                id,
+                Job { confined_to: Some(Vec::new()), ..Job::new(Presence::Running, Moment::BOOT) },
+            );
+        }
         let Some(grant) = self.stored.grants.remove(&id) else { return Vec::new() };
         let was_limited = grant.wish.is_some() || job.is_some_and(|job| job.next_trial.is_some());
         if was_limited { grant.may_limit } else { Vec::new() }
@@ -93,6 +113,23 @@ impl Limiter {
         if self.jobs.get(&id).is_none_or(|job| job.presence != Presence::Running) {
             self.note_presence(id, Presence::Starting, now);
         }
+        if self.jobs.get_mut(&id).is_none_or(|job| std::mem::replace(&mut job.has_asked, true)) {
+            return;
+        }
+        if self.policy.is_on && self.policy.knows_gpus && !self.stored.grants.contains_key(&id) {
+            self.changes.push(Change::NoProlog(id));
+        }
+        // The site's own Prolog script runs after ours, and may have changed a limit.
+        let has_failed = |notice: &Notice| matches!(notice, Notice::Failed(..));
+        if self.outcome(id, now).is_some_and(|outcome| !outcome.notices.iter().any(has_failed)) {
+            self.ask_anew(id, now);
+        }
+    }
+
+    /// Takes in the GPUs to which the kernel confines a job that has a step.
+    pub fn confine(&mut self, id: JobId, gpus: Vec<GpuDevice>, now: Moment) {
+        self.note_presence(id, Presence::Running, now);
+        self.jobs.entry(id).and_modify(|job| job.confined_to = Some(gpus));
     }
 
     /// Takes in the jobs that have a step now.
@@ -137,9 +174,10 @@ impl Limiter {
         self.stored.saved.keys().copied().collect()
     }
 
-    /// The GPUs that Slurm gave the job, if its prolog has said.
+    /// The GPUs that Slurm gave the job, if its prolog has named any. Just after a reconfigure, Slurm may name none to
+    /// the prolog of a job that has some.
     pub fn gpus_of(&self, id: JobId) -> Option<&[GpuDevice]> {
-        self.stored.grants.get(&id).map(|grant| &grant.gpus[..])
+        self.stored.grants.get(&id).map(|grant| &grant.gpus[..]).filter(|gpus| !gpus.is_empty())
     }
 
     /// Why the job can have no limit at all.
@@ -160,9 +198,12 @@ impl Limiter {
         self.stored.grants.get(&id).filter(|grant| grant.may_limit.contains(&gpu)).and(self.any_wish(id))
     }
 
-    /// Where Slurm shares GPUs, a job whose prolog was missed may be on any of them.
+    /// Where Slurm shares GPUs, a job may be on any of them if neither its prolog nor the kernel has shown its own.
     pub(super) fn runs_under(&self, id: JobId, gpu: GpuDevice) -> bool {
-        self.stored.grants.get(&id).map_or(self.policy.shares_gpus, |grant| grant.runs_under.contains(&gpu))
+        let named = self.stored.grants.get(&id).map(|grant| &grant.runs_under);
+        let confined_to = self.jobs.get(&id).and_then(|job| job.confined_to.as_ref());
+        let gpus = named.filter(|gpus| !gpus.is_empty()).or(confined_to).or(named);
+        gpus.map_or(self.policy.shares_gpus, |gpus| gpus.contains(&gpu))
     }
 
     /// The jobs that run on the GPU, or are about to.

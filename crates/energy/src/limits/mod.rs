@@ -11,7 +11,7 @@ mod notices;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-pub use self::gpus::{Answer, Call, Change, Saved, Seen, Write};
+pub use self::gpus::{Answer, Call, Change, Saved, Seen, Watts, Write};
 use self::gpus::{Demand, Gpu};
 pub use self::jobs::Grant;
 use self::jobs::{Job, Presence};
@@ -66,6 +66,8 @@ pub struct Limiter {
     /// Each GPU that has a saved value, is to be limited, or has a call running.
     gpus: BTreeMap<GpuDevice, Gpu>,
     changes: Vec<Change>,
+    /// So that a GPU which refuses every job is logged once.
+    logged_failures: BTreeMap<GpuDevice, Change>,
 }
 
 #[derive(Debug, Default)]
@@ -85,7 +87,7 @@ impl Limiter {
         let gpus = stored.saved.iter().map(|(&gpu, saved)| (gpu, Gpu::inherited(saved, now))).collect();
         let file = File { content: stored.clone(), ..File::default() };
         let stored = StoredLimits { knows_gpus: policy.knows_gpus, ..stored };
-        Self { policy, began: now, stored, file, jobs, gpus, changes: Vec::new() }
+        Self { policy, began: now, stored, file, jobs, gpus, ..Self::default() }
     }
 
     /// The calls to make now. Each must get one [`answer`](Self::answer), however late.

@@ -16,6 +16,8 @@ pub enum Notice {
     /// A step names another limit than its job did.
     OnlyForJobs,
     Shared(GpuDevice),
+    /// This job's GPUs are unknown.
+    MayBeShared(GpuDevice, JobId),
     PartOnly(GpuDevice),
     Overruled(GpuDevice),
     Failed(GpuDevice, String),
@@ -60,16 +62,17 @@ impl fmt::Display for Notice {
                 f,
                 "{NOT_SET}, because slurmd does not know the job's GPUs; ask the site to run `sjoule doctor` on this node"
             ),
-            Self::NoGpu => write!(f, "{NOT_SET}, because the job has no GPU on this node"),
+            Self::NoGpu => write!(f, "{NOT_SET}, because Slurm has named no GPU for the job on this node"),
             Self::OtherTrial => f.write_str("another `sjoule tune` is running in this job"),
             Self::OnlyForJobs => f.write_str(
-                "--gpu-power-limit is ignored for a step, because a limit is for a whole job; give it to sbatch or salloc",
+                "this --gpu-power-limit is ignored, because a limit is set only when a job begins, for all of its steps",
             ),
             Self::Shared(gpu) => write!(f, "{gpu} gets no power limit while another job has it too"),
+            Self::MayBeShared(gpu, job) => write!(f, "{gpu} gets no power limit while job {job} runs, because slurmd does not know that job's GPUs"),
             Self::PartOnly(gpu) => {
                 write!(f, "{gpu} gets no power limit, because that would cover slices or dies that the job was not given")
             }
-            Self::Overruled(gpu) => write!(f, "an administrator has taken back the power limit of {gpu}"),
+            Self::Overruled(gpu) => write!(f, "the job's power limit on {gpu} has been taken back, by an administrator or by a script of the site's"),
             Self::Failed(gpu, cause) => write!(f, "cannot set the power limit of {gpu}: {cause}"),
             Self::Least(gpu, limit) => write!(f, "{gpu} has a power limit of {limit}, the lowest that it takes"),
             Self::Most(gpu, limit) => {
@@ -106,8 +109,12 @@ impl Limiter {
                 Some(Notice::Overruled(gpu))
             } else if !grant.may_limit.contains(&gpu) {
                 Some(Notice::PartOnly(gpu))
-            } else if self.users(gpu, now).len() > 1 {
-                Some(Notice::Shared(gpu))
+            } else if let Some(other) = self.users(gpu, now).into_iter().find(|&user| user != id) {
+                Some(if self.stored.grants.contains_key(&other) {
+                    Notice::Shared(gpu)
+                } else {
+                    Notice::MayBeShared(gpu, other)
+                })
             } else if let Some(range) = self.holding(gpu, wish, now) {
                 outcome.holding.push(range);
                 let notice = if range.limit < wish { Notice::Most } else { Notice::Least };
@@ -127,7 +134,7 @@ impl Limiter {
         let mut notices = self.outcome(id, now)?.notices;
         let own = self.stored.grants.get(&id).filter(|grant| !grant.is_default).and_then(|grant| grant.wish);
         let is_tuning = self.jobs.get(&id).is_some_and(|job| job.trial.is_some());
-        // The site's default is a ceiling, and a GPU that cannot have it is no news to the user.
+        // A user who named no limit hears only of faults.
         notices.retain(|notice| match notice {
             Notice::Failed(..) | Notice::LeftOver(..) | Notice::MayBeUnder(..) => true,
             _ => own.is_some() && !is_tuning,

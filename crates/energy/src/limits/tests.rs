@@ -36,6 +36,8 @@ struct Hardware {
     hanging: Option<(Call, Option<JobId>)>,
     late: Option<(Power, Option<JobId>)>,
     was_closed: bool,
+    /// By an administrator, since the last call.
+    was_changed: bool,
     writes: Vec<Power>,
 }
 
@@ -60,6 +62,7 @@ struct Node {
     /// What is being written while the disk stalls.
     stalled: Option<Option<StoredLimits>>,
     jobs: BTreeMap<JobId, ModelJob>,
+    last_prolog: Moment,
 }
 
 impl Node {
@@ -68,7 +71,17 @@ impl Node {
         let limiter = Limiter::resume(StoredLimits::default(), policy, Moment::BOOT);
         let (gpus, jobs) = ([watts(600), DEFAULT, NO_LIMIT].map(gpu).into(), BTreeMap::new());
         let (now, file) = (at(0.0), StoredLimits::default());
-        Self { limiter, policy, now, gpus, file, is_disk_full: false, stalled: None, jobs }
+        Self {
+            limiter,
+            policy,
+            now,
+            gpus,
+            file,
+            is_disk_full: false,
+            stalled: None,
+            jobs,
+            last_prolog: Moment::BOOT,
+        }
     }
 
     fn limits(&self) -> Vec<Power> {
@@ -110,6 +123,8 @@ impl Node {
         {
             let saved = self.file.saved.get(&call.gpu).expect("it was written before anything was saved");
             assert_eq!((saved.before, saved.last, saved.next), (gpu.own, from, Some(to)));
+            let next_file = self.stalled.iter().flatten().next().unwrap_or(&self.file);
+            assert_eq!(next_file.saved.get(&call.gpu), Some(saved), "a write that is under way lacks it");
             assert!(self.policy.is_on && to < gpu.own && (to >= LEAST || number == 2));
             let Demand::Limit(id, _) = self.limiter.demand(call.gpu, self.now) else { panic!("for no job") };
             job = Some(id);
@@ -148,6 +163,7 @@ impl Node {
             }
         };
         gpu.was_closed &= answer.is_err();
+        gpu.was_changed &= answer.is_err();
         self.limiter.answer(call.gpu, answer, self.now);
     }
 
@@ -179,6 +195,7 @@ impl Node {
     fn prolog(&mut self, id: JobId, gpus: &[u8], wish: Option<u64>, is_lost: bool) {
         let (devices, wish) = (Vec::from_iter(gpus.iter().copied().map(GpuDevice)), wish.map(watts));
         let (gpus, warned_of) = (gpus.into(), Vec::new());
+        self.last_prolog = self.now;
         self.jobs.insert(id, ModelJob { gpus, wish, is_running: false, warned_of, hidden_until: self.now });
         let [gpus, runs_under, may_limit] = [(); 3].map(|()| devices.clone());
         if !is_lost {
@@ -233,7 +250,9 @@ impl Node {
 
     /// A call that hangs outlives its sampler. The steps are known at once, or when they have reconnected.
     fn restart(&mut self, policy: Policy, has_ledger: bool) {
-        self.stalled.iter_mut().for_each(|waiting| *waiting = None);
+        // A write of the file that was under way lands in half of the cases.
+        let pending = self.stalled.as_mut().and_then(Option::take);
+        self.file = pending.filter(|_| has_ledger && !self.is_disk_full).unwrap_or(self.file.clone());
         for gpu in &mut self.gpus {
             let write = gpu.hanging.take().and_then(|(call, job)| Some((call.write?, job)));
             let write = write.filter(|(write, _)| write.from == gpu.limit);
@@ -244,6 +263,32 @@ impl Node {
         self.jobs.values_mut().for_each(|job| job.hidden_until = self.now + delay);
         (self.limiter, self.policy) = (Limiter::resume(self.file.clone(), policy, self.now), policy);
         self.work();
+    }
+
+    /// After some quiet seconds, a GPU that works has the limit of its only job, or its own if it has no job.
+    fn check_settled(&self) {
+        let is_anyone_starting = self.now < self.last_prolog + TIME_TO_START;
+        for (number, gpu) in (0..).zip(&self.gpus).filter(|(_, gpu)| gpu.fault == Fault::None) {
+            let device = GpuDevice(number);
+            let jobs = Vec::from_iter(
+                self.jobs.iter().filter(|(_, job)| job.is_running && job.gpus.contains(&number)),
+            );
+            let all_known = self.jobs.keys().all(|id| self.limiter.stored.grants.contains_key(id));
+            match jobs[..] {
+                _ if is_anyone_starting && self.policy.is_on => {}
+                [(&id, _)] if self.policy.is_on => {
+                    let can_be_set = !self.is_disk_full && self.stalled.is_none() && all_known;
+                    if let Some(wish) = self.limiter.wish(id, device).filter(|_| can_be_set) {
+                        let wanted = wish.max(LEAST).min(gpu.own);
+                        assert!(
+                            gpu.limit == wanted || gpu.was_changed,
+                            "job {id} lacks its limit on {gpu:?}"
+                        );
+                    }
+                }
+                _ => assert_eq!(gpu.limit, gpu.own, "{gpu:?} is not restored"),
+            }
+        }
     }
 
     /// No job runs under another job's limit without being told.
@@ -337,7 +382,17 @@ impl Node {
                 (id, _) => id.into_iter().for_each(|id| self.limiter.end_trial(id)),
             },
             Event::Restart { is_on, has_ledger } => self.restart(Policy { is_on, ..self.policy }, has_ledger),
-            Event::Reboot => *self = Self { now: self.now, ..Self::new(self.policy) },
+            // The GPUs' faults and the full disk outlast it, and the epilogs of the jobs that it has ended come late.
+            Event::Reboot => {
+                for gpu in &mut self.gpus {
+                    let own = watts(600 + u64::from(serial));
+                    *gpu = Hardware { limit: own, own, fault: gpu.fault, ..Hardware::default() };
+                }
+                let ended = std::mem::take(&mut self.jobs);
+                (self.file, self.stalled) = Default::default();
+                self.restart(self.policy, false);
+                ended.into_keys().for_each(|id| self.end(id, true));
+            }
             Event::Fault(gpu, fault) => self.set_fault(gpu, fault),
             Event::DiskFull(is_full) => self.is_disk_full = is_full,
             Event::DiskStalls(true) => self.stalled = self.stalled.take().or(Some(None)),
@@ -353,11 +408,16 @@ impl Node {
                 let gpu = &mut self.gpus[usize::from(number)];
                 if gpu.late.is_none() && gpu.hanging.is_none() && !is_unclear {
                     gpu.own = watts(500 + u64::from(serial));
-                    (gpu.limit, gpu.written_for) = (gpu.own, None);
+                    (gpu.limit, gpu.written_for, gpu.was_changed) = (gpu.own, None, true);
                 }
             }
             Event::RestoreAll => _ = self.limiter.restore_all(),
-            Event::Wait(seconds) => self.wait(seconds),
+            Event::Wait(seconds) => {
+                self.wait(seconds);
+                if seconds > 5.0 {
+                    self.check_settled();
+                }
+            }
         }
         self.work();
     }
@@ -471,6 +531,40 @@ fn a_gpu_is_left_alone_while_two_jobs_have_it_or_one_has_only_a_part() {
     node.work();
     assert_eq!(node.limiter.outcome(3, node.now).unwrap().notices, [Notice::PartOnly(GpuDevice(1))]);
     assert_eq!(node.gpus[1].writes, []);
+}
+
+#[test]
+fn a_job_whose_prolog_was_missed_blocks_a_shared_gpus_limit_unless_the_kernel_shows_its_own() {
+    let mut node = Node::new(SHARING);
+    node.prolog(1, &[], None, true);
+    node.step(1);
+    assert_eq!(node.start(2, &[0], Some(250)), [Notice::MayBeShared(GpuDevice(0), 1)]);
+    assert_eq!(node.limiter.take_changes(), [Change::NoProlog(1)]);
+    node.limiter.confine(1, vec![GpuDevice(1)], node.now);
+    node.work();
+    assert_eq!(node.limits()[0], watts(250));
+}
+
+#[test]
+fn an_epilog_that_overtakes_its_jobs_last_step_disturbs_no_other_job() {
+    let mut node = Node::new(SHARING);
+    node.start(1, &[1], Some(250));
+    node.prolog(2, &[0], Some(250), false);
+    node.limiter.end_job(1);
+    node.work();
+    assert_eq!((node.limits()[1], &node.gpus[0].writes[..]), (DEFAULT, &[watts(250)][..]));
+}
+
+#[test]
+fn a_gpu_that_refuses_every_job_is_logged_once() {
+    let mut node = Node::new(ON);
+    node.set_fault(1, Fault::Refuses);
+    for id in 1..4 {
+        node.start(id, &[1], Some(250));
+        node.wait(20.0);
+        node.end(id, true);
+    }
+    assert_eq!(node.limiter.take_changes().len(), 1);
 }
 
 #[test]

@@ -92,21 +92,24 @@ impl LimitRequest {
     }
 
     /// Asks from a prolog or an epilog of the slurmd called `node`. A sampler that is being replaced gets time to start.
-    pub fn tell_sampler(self, node: String) -> io::Result<()> {
+    pub fn tell_sampler(self, node: String) -> Option<()> {
         let until = os::now() + if self.wish.is_some() { limits::LONGEST_WAIT } else { LONGEST_WAIT };
         // Without `-N`, slurmd names its folder after the host.
         let names = [node, os::short_host_name()];
-        let connect = move || {
-            loop {
+        loop {
+            let names = names.clone();
+            let connect = move || {
                 let dir = names.iter().find_map(|name| folder::of_node(Path::new("/"), name).open().ok());
-                match dir.map(|dir| protocol::connect(&dir, STEPS_SOCKET)) {
-                    Some(Err(_)) if os::now() + RETRY < until => std::thread::sleep(RETRY),
-                    tried => return tried.unwrap_or_else(|| Err(io::ErrorKind::NotFound.into())),
+                dir.map(|dir| protocol::connect(&dir, STEPS_SOCKET))
+            };
+            // The folder's disk may hang. Without a folder, no sampler has ever run here.
+            let socket = os::within(until.since(os::now()), connect).flatten()?;
+            match socket.and_then(|socket| self.ask(&socket, until)) {
+                Err(error) if error.kind() != io::ErrorKind::Unsupported && os::now() + RETRY < until => {
+                    std::thread::sleep(RETRY)
                 }
+                answer => return answer.ok().map(drop),
             }
-        };
-        // The folder's disk may hang.
-        let socket = os::within(until.since(os::now()), connect).ok_or(io::ErrorKind::TimedOut)??;
-        self.ask(&socket, until).map(drop)
+        }
     }
 }

@@ -49,10 +49,13 @@ impl Limits {
         }
     }
 
-    /// Gives a step the GPUs of its job's prolog, unless the kernel has shown it its own.
-    pub fn add_gpus(&self, info: &mut StepInfo) {
-        let limiter = self.shared.limiter.lock();
-        if let Some(gpus) = info.job.filter(|_| !info.is_confined).and_then(|job| limiter.gpus_of(job)) {
+    /// Gives a step the GPUs of its job's prolog. If the kernel has shown the step its own, the limiter gets those.
+    pub fn exchange_gpus(&self, info: &mut StepInfo, now: Moment) {
+        let (Some(map), Some(job)) = (&self.map, info.job) else { return };
+        let mut limiter = self.shared.limiter.lock();
+        if info.is_confined {
+            limiter.confine(job, map.boards_of(&info.gpus), now);
+        } else if let Some(gpus) = limiter.gpus_of(job) {
             (info.gpus, info.is_confined) = (gpus.into(), true);
         }
     }
@@ -142,7 +145,7 @@ impl Waiting {
 fn log(change: &Change) {
     match change {
         Change::Set { .. } | Change::Restored { .. } => log::info!("{change}"),
-        Change::Overruled { .. } => log::warn!("{change}"),
+        Change::Overruled { .. } | Change::NoProlog(_) => log::warn!("{change}"),
         Change::Failed { .. } => log::error!("{change}; trying again every few seconds"),
         Change::CannotSave(_) => {
             log::error!("{change}; make room in the state folder, or set EnergyStateDir")

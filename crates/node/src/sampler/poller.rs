@@ -171,7 +171,7 @@ impl Poller {
     fn receive(&mut self, token: u64, now: Moment) {
         match self.connections.receive(token, &self.epoll, now) {
             Some(Received::Request(mut request)) => {
-                request.info.iter_mut().for_each(|info| self.limits.add_gpus(info));
+                request.info.iter_mut().for_each(|info| self.limits.exchange_gpus(info, now));
                 let Shared { ledger, trace, .. } = &*self.shared;
                 if request.info.is_some_and(|info| trace.open_account(&mut ledger.lock(), &info, request.at))
                 {

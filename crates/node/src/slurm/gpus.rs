@@ -96,6 +96,11 @@ impl GpuMap {
             .filter(|map| !map.entries.is_empty())
     }
 
+    /// The GPUs whose limits apply to `gpus`.
+    pub fn boards_of(&self, gpus: &[GpuDevice]) -> Vec<GpuDevice> {
+        self.entries.iter().filter(|entry| gpus.contains(&entry.gpu)).map(|entry| entry.board).collect()
+    }
+
     /// What a job has whose prolog names these GPUs. `None` if a name could mean several positions, or none.
     pub fn grant(&self, named: &[u32]) -> Option<Grant> {
         let count = self.entries.iter().map(|entry| entry.position).max()? + 1;

@@ -1,20 +1,38 @@
 //! Checks that jobs can get a limit on their GPUs' power, and that no limit was left behind.
 
-use sjoule_energy::limits::{NO_LIMIT, Saved};
+use std::time::Duration;
+
+use sjoule_energy::limits::{Saved, Watts};
 use sjoule_node::config::Settings;
+use sjoule_node::config::syntax::Conf;
 use sjoule_node::limits::file::{self, SET_ASIDE};
 use sjoule_node::state::StateDir;
 use sjoule_node::state::dir::LIMITS;
 
 use super::plugstack::FILE;
-use crate::findings::Findings;
+use crate::findings::{Findings, Severity};
 use crate::hardware;
 
 const SET_UP: &str = "gpu-limits";
 const LEFT_BEHIND: &str = "gpu-limit-left";
+/// A limit whose job has only just ended is restored within this time.
+const TIME_TO_RESTORE: Duration = Duration::from_secs(1);
 
 /// `has_line` is that of plugstack.conf, if that could be read.
-pub fn check_settings(settings: &Settings, has_line: Option<bool>, findings: &mut Findings) {
+pub fn check_settings(
+    settings: &Settings,
+    slurm: Option<&Conf>,
+    has_line: Option<bool>,
+    findings: &mut Findings,
+) {
+    if has_line == Some(true) && slurm.is_some_and(|slurm| slurm.lists("PrologFlags", "runinjob")) {
+        findings.add(
+            if settings.gpu_limits { Severity::Error } else { Severity::Warning },
+            SET_UP,
+            "with PrologFlags=RunInJob, Slurm runs no SPANK prolog, so no job's GPUs are known, and none is limited",
+            "set Contain in place of RunInJob",
+        );
+    }
     if settings.gpu_limits && has_line == Some(false) {
         findings.error(
             SET_UP,
@@ -40,7 +58,7 @@ pub fn check_node(folder: &StateDir, has_line: Option<bool>, findings: &mut Find
             "compare the limits that `sjoule gpus` shows with the site's own, and then remove that file",
         );
     }
-    let Ok((stored, _)) = loaded else { return };
+    let Ok((mut stored, _)) = loaded else { return };
     let has_sampler = folder.has_sampler();
     if has_sampler && has_line == Some(true) && !stored.knows_gpus && hardware::has_gpus() {
         findings.warning(
@@ -49,9 +67,14 @@ pub fn check_node(folder: &StateDir, has_line: Option<bool>, findings: &mut Find
             "restart slurmd after a change of plugstack.conf, and give each GPU its File in gres.conf, or use AutoDetect",
         );
     }
+    if has_sampler && stored.saved.values().any(|saved| saved.job.is_none()) {
+        std::thread::sleep(TIME_TO_RESTORE);
+        let later = file::load(&dir).map(|(later, _)| later.saved).unwrap_or_default();
+        stored.saved.retain(|gpu, saved| later.get(gpu) == Some(saved));
+    }
     for (gpu, saved @ Saved { before, job, .. }) in &stored.saved {
-        let before = if *before == NO_LIMIT { "none".into() } else { before.to_string() };
-        let fact = format!("{gpu} may have a power limit of {} in place of {before}", saved.lowest());
+        let fact =
+            format!("{gpu} may have a power limit of {} in place of {}", saved.lowest(), Watts(*before));
         match job {
             Some(_) if has_sampler => {}
             Some(job) => findings.error(

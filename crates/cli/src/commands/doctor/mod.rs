@@ -131,7 +131,7 @@ fn check_configuration(
     settings::check_fake_meter(&settings, findings);
     if knows_settings {
         folders::check(&settings, findings);
-        limits::check_settings(&settings, has_spank_line, findings);
+        limits::check_settings(&settings, slurm, has_spank_line, findings);
     }
 
     let Some(slurm) = slurm else { return settings };

@@ -19,9 +19,10 @@ pub fn run(state: &setup::State, timeout: Duration) -> Outcome {
         folders.extend((!folders.contains(&found)).then_some(found));
     }
     let (mut restored, mut failures) = (Vec::new(), Vec::new());
-    for dir in folders.iter().filter_map(|folder| folder.open().ok()).filter(has_limits) {
+    for folder in folders.iter().filter(|folder| folder.path().join(LIMITS).exists()) {
+        let context = || format!("cannot restore the limits in {}", folder.path().display());
+        let Some(dir) = Some(folder.open().with_context(context)?).filter(has_limits) else { continue };
         let saved = file::load(&dir).map(|(stored, _)| stored.saved).unwrap_or_default();
-        let context = || format!("cannot restore the limits in {}", dir.path_of(LIMITS).display());
         failures.extend(limits::restore_all(&hardware, &dir).with_context(context)?);
         restored.extend(saved.keys().map(ToString::to_string));
     }
@@ -29,7 +30,7 @@ pub fn run(state: &setup::State, timeout: Duration) -> Outcome {
     match &restored[..] {
         _ if !failures.is_empty() => return Ok(FAILURE),
         [] => output::print("No GPU has a power limit that sjoule has set.")?,
-        gpus => output::print(format_args!("Took back the power limit of {}.", gpus.join(", ")))?,
+        gpus => output::print(format_args!("A job's power limit no longer holds on {}.", gpus.join(", ")))?,
     }
     Ok(SUCCESS)
 }

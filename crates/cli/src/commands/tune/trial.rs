@@ -41,7 +41,7 @@ impl Trial {
             let now = meter.filter(|meter| meter.read_at > Some(self.began)).and_then(|meter| meter.limit);
             if let Some(now) = now.filter(|now| now > limit) {
                 bail!(
-                    "the limit of {gpu} was raised to {now} during the run, by an administrator or for another job"
+                    "the limit of {gpu} was raised to {now} during the run, by an administrator or because another job shares that GPU"
                 );
             }
         }
