@@ -1,7 +1,9 @@
 """The benchmark's experiments on the line in plugstack.conf, and on a job's limit on GPU power."""
 
 import random
+import re
 import time
+from datetime import datetime
 from functools import partial
 from typing import NamedTuple
 
@@ -33,7 +35,7 @@ def command_seconds(commands: list[str], rounds: int) -> dict[str, list[tuple[fl
 
 
 class JobTimes(NamedTuple):
-    """In seconds. The first three are from srun's launch to the first process of its job."""
+    """In seconds. The first three are from Slurm's allocation of a batch job to its first process."""
 
     without_line: list[float]
     unlimited: list[float]
@@ -46,10 +48,15 @@ def _run(slurm: Cluster, options: str = "") -> tuple[float, float]:
     """Runs a job on an empty node, where NVML is closed. Returns the time to its start, and when it ended."""
     (node,) = slurm.nodes
     wait_for("an empty node", lambda: not slurm.run("squeue --noheader; pgrep -x sjoule-nvml", check=False))
-    launched = time.monotonic()
-    slurm.run(f"srun --gres=gpu:{node.gpu_count} {options} load job 0 sleep 0.1")
+    # srun would hide the prolog's time, since it asks only now and then whether that has ended.
+    job = slurm.run(f"sbatch --parsable --gres=gpu:{node.gpu_count} {options} --wrap 'load job 0 sleep 0.1'")
+    wait_for("the job", lambda: len(node.marks.get("job", [])) == 2)
     began, ended = node.marks.pop("job")
-    return began - launched, ended
+    logged = re.findall(
+        rf"\[(\S+)\] sched\S* .*(?:Allocate|Started) JobId={job} ", slurm.run("cat /var/log/slurmctld.log")
+    )
+    allocated = datetime.fromisoformat(f"{logged[0]}+00:00").timestamp() - time.time() + time.monotonic()
+    return began - allocated, ended
 
 
 def job_seconds(rounds: int) -> JobTimes:
