@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde_json::Value as Json;
-use sjoule_energy::limits::{Answer, Limiter, Policy, Seen};
+use sjoule_energy::limits::{Answer, Limiter, NO_LIMIT, Policy, Seen};
 use sjoule_energy::{Energy, Fault, Ledger, Moment, Reading, StepId, StepInfo, Summary, Value};
 use sjoule_node::config::Settings;
 use sjoule_node::ipmi::{self, Bmc, Request};
@@ -114,7 +114,9 @@ pub fn job_requests(bytes: &[u8]) {
             Ok(JobRequest::Begin) => _ = ledger.begin_measurement(1, 2, now),
             Ok(JobRequest::End) => _ = ledger.end_measurement(1, 2, now),
             Ok(JobRequest::Job) => assert_eq!(ledger.job_views([1].into_iter(), now).len(), 1),
-            Ok(JobRequest::Limit(limit)) => assert!((1..=100_000).contains(&limit.whole())),
+            Ok(JobRequest::Limit(limit)) => {
+                assert!(limit == NO_LIMIT || (1..=100_000).contains(&limit.whole()))
+            }
             Err(_) => ledger.cut(now, None),
         }
         ledger.record("xcc", &Reading::whole_node(Value::counter(Energy(now.0 as i64 * 300))), now, now);

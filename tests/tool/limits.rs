@@ -39,6 +39,8 @@ fn the_limits_of_all_makers_are_restored_and_one_that_somebody_has_changed_is_le
     nvidia[0].set("set_limit", "");
     ran(&node, "gpus --restore-limits").ended(0, "no longer holds on /dev/nvidia2.");
     ran(&node, "gpus --restore-limits").ended(0, "No GPU has");
+    node.write("run/sjoule/n1/limits.unread", "");
+    ran(&node, "gpus --restore-limits").ended(1, "limits.unread could not be read");
     let files = [
         "gpu0/limit_milliwatts",
         "gpu1/limit_milliwatts",

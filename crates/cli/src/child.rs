@@ -79,7 +79,7 @@ impl Runner {
     fn next_signal(&mut self) -> io::Result<Option<(Signal, siginfo)>> {
         let Some(arrival) = self.held.arrivals.read_signal()? else { return Ok(None) };
         let signal = Signal::try_from(arrival.ssi_signo as i32)?;
-        if matches!(signal, SIGHUP | SIGINT | SIGQUIT | SIGTERM) {
+        if matches!(signal, SIGHUP | SIGINT | SIGQUIT | SIGTERM) && !process::is_ignored(signal) {
             self.stopped_by = Some(signal);
         }
         Ok(Some((signal, arrival)))

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::io::{self, Write};
+use std::mem::MaybeUninit;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -45,6 +46,16 @@ impl HeldSignals {
 pub fn restore_default(signal: Signal) {
     // SAFETY: the default action runs no code of ours. It fails only for SIGKILL and SIGSTOP, which have it.
     let _ = unsafe { signal::signal(signal, SigHandler::SigDfl) };
+}
+
+/// Whether the process ignores `signal`, as under `nohup`.
+pub fn is_ignored(signal: Signal) -> bool {
+    let mut action = MaybeUninit::<libc::sigaction>::zeroed();
+    // SAFETY: without a new action it only fills in the present one, and the struct is valid when zeroed.
+    unsafe {
+        libc::sigaction(signal as libc::c_int, std::ptr::null(), action.as_mut_ptr());
+        action.assume_init().sa_sigaction == libc::SIG_IGN
+    }
 }
 
 /// Ends the process as `signal` would, but with no core dump.

@@ -130,7 +130,10 @@ def test_a_gpu_that_refuses_or_hangs_costs_no_job_and_its_users_are_told() -> No
             told = slurm.run(f"{srun} --gpu-power-limit=250 echo ran")
             assert cause in told and told.endswith("ran"), told
             _await_end(slurm)
-        assert "may still have a power limit of 250 W" in slurm.run(f"{srun} true")
+        # A job without a limit waits only a moment for slurmd's answer.
+        wait_for(
+            "the next job to be told", lambda: "may still have a power limit of 250 W" in slurm.run(f"{srun} true")
+        )
         gpu.set("set_limit", "")  # the stuck write is made now, unless its process has been killed
         wait_for("the limit to be settled", lambda: not _findings(slurm))
         assert gpu.limit == OWN
@@ -156,7 +159,7 @@ def test_a_job_limits_only_the_gpus_that_slurm_gave_it_alone() -> None:
     settings = f"{ON}\nEnergyGPUDefaultLimit=300\nEnergyAttribution=share\nEnergyStateDir=/run/elsewhere"
     with _limiting(node, settings, gres, GresTypes="gpu,shard") as slurm:
         whole = _start(slurm, "--gres=gpu:1")
-        assert [gpu.limit for gpu in node.gpus] == [OWN, DEFAULT_LIMIT, 300]
+        wait_for("the default", lambda: [gpu.limit for gpu in node.gpus] == [OWN, DEFAULT_LIMIT, 300])
         _start(slurm, "--gres=shard:1 --gpu-power-limit=250")
         assert [gpu.limit for gpu in node.gpus] == [250, DEFAULT_LIMIT, 300]
         second = _start(slurm, "--gres=shard:1 --gpu-power-limit=200")
@@ -194,9 +197,10 @@ def test_tune_tries_each_limit_and_leaves_the_jobs_own_however_it_ends() -> None
         job = Job(slurm, options="--gres=gpu:1 --gpu-power-limit=300")
         srun = f"srun --jobid={job.id} --overlap {USER}"
         # The node draws far more at any other limit than 200 W.
-        work = f"[ $({SHOW}) = 200000 ] && watts=0 || watts=9000; load tune $watts sleep 1"
+        work = f"read watts; [ $({SHOW}) = 200000 ] && watts=0; load tune $watts sleep 1"
         slurm.sandbox.write("/tmp/work", f"#!/bin/sh\n{work}\n", 0o755)
-        slurm.run(f"{srun} sjoule tune --json --output /tmp/tune.json --limits 900,200,100 -- /tmp/work")
+        slurm.sandbox.write("/tmp/watts", "9000\n")
+        slurm.run(f"{srun} sh -c 'sjoule tune --json -o /tmp/tune.json --limits 900,200,100 -- /tmp/work </tmp/watts'")
         found = json.loads(slurm.run("cat /tmp/tune.json"))
         assert [run["limit_watts"] for run in found["runs"]] == [OWN, 200, 100] and found["warnings"], found
         assert found["best_limit_watts"] == 200, found
@@ -205,13 +209,16 @@ def test_tune_tries_each_limit_and_leaves_the_jobs_own_however_it_ends() -> None
         tune = "sjoule tune --limits 150,120 --"
         endings = {
             "sh -c 'exit 7'": "failed at 150 W",
-            "sh -c 'trap \"exit 0\" INT; (kill -INT $PPID); while sleep 0.1; do :; done'": "",
+            "sh -c 'trap \"echo stopped; exit\" INT; (kill -INT $PPID); while sleep 0.1; do :; done'": "stopped",
             f"sh -c '{tune} true'": "another `sjoule tune`",
-            "sh -c 'kill -KILL $PPID'": "",
+            # The command lives on until the job's own limit is back.
+            f"sh -c 'kill -KILL $PPID; until [ $({SHOW}) = 300000 ]; do sleep 0.1; done; echo back'": "back",
         }
         for command, message in endings.items():
-            told = slurm.run(f"{srun} {tune} {command} || echo failed")
-            assert message in told and "run 2" not in told and told.endswith("failed"), told
+            slurm.sandbox.write("/tmp/tune", f"({tune} {command} || echo ended early) 2>&1 | cat")
+            told = slurm.run(f"{srun} sh /tmp/tune")
+            assert all(words in told for words in ("run 1 of 2, at 150 W", message, "ended early")), told
             _await_limit(node, 300)
+            assert node.gpus[0].limits_set[-2:] == [150, 300]
         assert "not part of a job" in slurm.run(f"{USER} {tune} true", node.name, check=False)
         assert 120 not in node.gpus[0].limits_set and not node.gpus[1].limits_set

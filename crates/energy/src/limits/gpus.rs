@@ -51,7 +51,7 @@ pub struct Answer {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Seen {
     pub limit: Power,
-    /// `None` if the driver does not say. It then raises a limit that is too low by itself.
+    /// `None` if the driver does not say. It then changes a limit that is out of its range by itself.
     pub least: Option<Power>,
     /// Whether the driver may forget the limit when it is closed.
     pub can_be_lost: bool,
@@ -151,9 +151,9 @@ impl fmt::Display for Change {
 
 impl Saved {
     fn is_ours(&self, seen: Seen, is_write_in_doubt: bool) -> bool {
-        let is_raised = |next| seen.least.is_none() && (next..self.before).contains(&seen.limit);
+        let may_be_adjusted = seen.least.is_none() && seen.limit < self.before;
         let next = self.next.filter(|_| is_write_in_doubt);
-        seen.limit == self.last || next.is_some_and(|next| seen.limit == next || is_raised(next))
+        seen.limit == self.last || next.is_some_and(|next| seen.limit == next || may_be_adjusted)
     }
 
     /// The lowest limit that the GPU may have.
@@ -298,15 +298,15 @@ impl Limiter {
         if was_restored || (is_back && write.is_some()) {
             self.changes.push(Change::Restored { gpu, limit });
         }
-        // A driver that states no least may raise the value. But if another job's limit has stayed, the write did nothing.
-        let is_raised = |to| {
+        // A driver that states no range may adjust the value. But if another job's limit has stayed, the write did nothing.
+        let is_adjusted = |to: Power| {
             seen.least.is_none()
-                && (to..saved.before).contains(&limit)
+                && to.max(limit) < saved.before
                 && (limit != seen.limit || saved.job.is_some())
         };
         match write {
             Some(Write { to, .. }) if to == limit && to == saved.before => {}
-            Some(Write { to, .. }) if to == limit || is_raised(to) => {
+            Some(Write { to, .. }) if to == limit || is_adjusted(to) => {
                 state.written = Some(to);
                 if let Demand::Limit(job, _) = self.demand(gpu, now) {
                     self.changes.push(Change::Set { gpu, job, limit, before: saved.before });

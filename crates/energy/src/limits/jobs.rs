@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use super::{Change, LONGEST_WAIT, Limiter, Notice, TIME_TO_FORGET, TIME_TO_START, TRIAL_PERIOD};
+use super::{
+    Change, LONGEST_WAIT, Limiter, Notice, TIME_TO_FORGET, TIME_TO_RECOVER, TIME_TO_START, TRIAL_PERIOD,
+};
 use crate::{GpuDevice, JobId, Moment, Power};
 
 /// What Slurm gave a job on this node, as its prolog says.
@@ -44,6 +46,8 @@ pub(super) struct Job {
     pub told: Vec<Notice>,
     /// Whether a step of it has asked for the outcome.
     has_asked: bool,
+    /// Whether it may have GPUs although its prolog named none.
+    may_have_gpus: bool,
     /// The GPUs whose limits apply to it, if `ConstrainDevices` shows them.
     confined_to: Option<Vec<GpuDevice>>,
 }
@@ -58,6 +62,7 @@ impl Job {
             next_trial: None,
             told: Vec::new(),
             has_asked: false,
+            may_have_gpus: false,
             confined_to: None,
         }
     }
@@ -89,7 +94,8 @@ impl Limiter {
     pub fn begin_job(&mut self, id: JobId, grant: Grant, now: Moment) {
         let wish = grant.wish.or(self.policy.default).filter(|_| self.policy.is_on);
         self.stored.grants.insert(id, Grant { wish, is_default: grant.wish.is_none(), ..grant });
-        self.jobs.insert(id, Job::new(Presence::Starting, now));
+        let may_have_gpus = self.is_successor && now < self.began + TIME_TO_RECOVER;
+        self.jobs.insert(id, Job { may_have_gpus, ..Job::new(Presence::Starting, now) });
         self.ask_anew(id, now);
     }
 
@@ -174,10 +180,10 @@ impl Limiter {
         self.stored.saved.keys().copied().collect()
     }
 
-    /// The GPUs that Slurm gave the job, if its prolog has named any. Just after a reconfigure, Slurm may name none to
-    /// the prolog of a job that has some.
+    /// The GPUs that Slurm gave the job, if its prolog has said.
     pub fn gpus_of(&self, id: JobId) -> Option<&[GpuDevice]> {
-        self.stored.grants.get(&id).map(|grant| &grant.gpus[..]).filter(|gpus| !gpus.is_empty())
+        let (gpus, job) = (&self.stored.grants.get(&id)?.gpus, self.jobs.get(&id)?);
+        (!(gpus.is_empty() && job.may_have_gpus)).then_some(gpus)
     }
 
     /// Why the job can have no limit at all.

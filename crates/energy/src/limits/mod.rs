@@ -27,6 +27,8 @@ pub const LONGEST_WAIT: Duration = Duration::from_secs(5);
 const TIME_TO_START: Duration = Duration::from_secs(60);
 /// Every running step is known this long after the sampler's start.
 const TIME_TO_RECONNECT: Duration = Duration::from_secs(3);
+/// For this long after a reconfigure, Slurm may name no GPU to the prolog of a job that has some.
+const TIME_TO_RECOVER: Duration = Duration::from_secs(10);
 /// A job whose epilog was lost is forgotten after this long without a step.
 const TIME_TO_FORGET: Duration = Duration::from_secs(24 * 3600);
 /// A job may begin one trial in this time.
@@ -59,6 +61,8 @@ pub struct StoredLimits {
 pub struct Limiter {
     policy: Policy,
     began: Moment,
+    /// Whether another sampler has served prologs before this one, since the boot.
+    is_successor: bool,
     stored: StoredLimits,
     file: File,
     /// Each job that has a grant or a step.
@@ -86,8 +90,9 @@ impl Limiter {
         let jobs = stored.grants.keys().map(|&id| (id, Job::new(Presence::Inherited, now))).collect();
         let gpus = stored.saved.iter().map(|(&gpu, saved)| (gpu, Gpu::inherited(saved, now))).collect();
         let file = File { content: stored.clone(), ..File::default() };
+        let is_successor = stored.knows_gpus;
         let stored = StoredLimits { knows_gpus: policy.knows_gpus, ..stored };
-        Self { policy, began: now, stored, file, jobs, gpus, ..Self::default() }
+        Self { policy, began: now, is_successor, stored, file, jobs, gpus, ..Self::default() }
     }
 
     /// The calls to make now. Each must get one [`answer`](Self::answer), however late.

@@ -76,7 +76,7 @@ impl fmt::Display for Notice {
             Self::Failed(gpu, cause) => write!(f, "cannot set the power limit of {gpu}: {cause}"),
             Self::Least(gpu, limit) => write!(f, "{gpu} has a power limit of {limit}, the lowest that it takes"),
             Self::Most(gpu, limit) => {
-                write!(f, "{gpu} keeps its power limit of {}, which a job cannot raise", Watts(*limit))
+                write!(f, "{gpu} has a power limit of {}, the highest that a job may have", Watts(*limit))
             }
             Self::LeftOver(gpu, limit) => {
                 write!(f, "{gpu} may still have a power limit of {limit} from earlier; slurmd is trying to undo that")

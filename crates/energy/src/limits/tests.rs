@@ -8,6 +8,7 @@ use crate::testing::{at, seeded, watts};
 const GPUS: u8 = 3;
 const DEFAULT: Power = Power::from_whole(700);
 const LEAST: Power = Power::from_whole(200);
+const MOST: Power = Power::from_whole(800);
 const ON: Policy = Policy { is_on: true, default: None, knows_gpus: true, shares_gpus: false };
 const SHARING: Policy = Policy { shares_gpus: true, ..ON };
 
@@ -279,7 +280,7 @@ impl Node {
                 [(&id, _)] if self.policy.is_on => {
                     let can_be_set = !self.is_disk_full && self.stalled.is_none() && all_known;
                     if let Some(wish) = self.limiter.wish(id, device).filter(|_| can_be_set) {
-                        let wanted = wish.max(LEAST).min(gpu.own);
+                        let wanted = wish.clamp(LEAST, MOST).min(gpu.own);
                         assert!(
                             gpu.limit == wanted || gpu.was_changed,
                             "job {id} lacks its limit on {gpu:?}"
@@ -296,7 +297,8 @@ impl Node {
         for (&id, job) in self.jobs.iter().filter(|(_, job)| job.is_running) {
             for (number, gpu) in job.gpus.iter().map(|&number| (number, &self.gpus[usize::from(number)])) {
                 let wishes = [self.limiter.any_wish(id), job.wish, self.policy.default];
-                let is_own_wish = wishes.into_iter().flatten().any(|wish| wish.max(LEAST) == gpu.limit);
+                let is_own_wish =
+                    wishes.into_iter().flatten().any(|wish| wish.clamp(LEAST, MOST) == gpu.limit);
                 let is_anothers = gpu.written_for.is_some_and(|owner| owner != id) && !is_own_wish;
                 assert!(!is_anothers || job.warned_of.contains(&GpuDevice(number)), "job {id} on {gpu:?}");
             }
@@ -307,7 +309,8 @@ impl Node {
 impl Hardware {
     fn write(&mut self, limit: Power, job: Option<JobId>) {
         self.writes.push(limit);
-        (self.limit, self.written_for) = (limit.max(LEAST), job);
+        (self.limit, self.written_for) =
+            (if limit == NO_LIMIT { limit } else { limit.clamp(LEAST, MOST) }, job);
     }
 }
 
@@ -400,11 +403,13 @@ impl Node {
                 self.stalled.take().flatten().into_iter().for_each(|content| self.save(content))
             }
             Event::Change(number) => {
-                // The one change that cannot be told from ours comes between a write and its reading back.
-                let is_unclear = |stored: &StoredLimits| {
-                    number == 2 && stored.saved.get(&GpuDevice(2)).is_some_and(|saved| saved.next.is_some())
-                };
-                let is_unclear = is_unclear(&self.file) || is_unclear(&self.limiter.stored);
+                // Intel's driver adjusts what it is given. So a change cannot be told from ours while any copy of
+                // the file, which a restart may find, announces a write.
+                let mut copies =
+                    [&self.file, &self.limiter.stored].into_iter().chain(self.stalled.iter().flatten());
+                let is_unclear = number == 2
+                    && copies
+                        .any(|copy| copy.saved.get(&GpuDevice(2)).is_some_and(|saved| saved.next.is_some()));
                 let gpu = &mut self.gpus[usize::from(number)];
                 if gpu.late.is_none() && gpu.hanging.is_none() && !is_unclear {
                     gpu.own = watts(500 + u64::from(serial));
@@ -556,6 +561,17 @@ fn an_epilog_that_overtakes_its_jobs_last_step_disturbs_no_other_job() {
 }
 
 #[test]
+fn a_prolog_that_names_no_gpu_is_believed_except_just_after_a_reconfigure() {
+    let mut node = Node::new(ON);
+    node.start(1, &[], None);
+    node.restart(ON, true);
+    node.start(2, &[], None);
+    node.wait(10.0);
+    node.start(3, &[], None);
+    assert_eq!([1, 2, 3].map(|id| node.limiter.gpus_of(id).is_some()), [true, false, true]);
+}
+
+#[test]
 fn a_gpu_that_refuses_every_job_is_logged_once() {
     let mut node = Node::new(ON);
     node.set_fault(1, Fault::Refuses);
@@ -611,4 +627,12 @@ fn a_job_has_one_trial_at_a_time_and_one_a_second_and_then_its_own_limit_again()
     node.work();
     assert_eq!((node.limits()[0], trial(&mut node, 1)), (watts(250), Ok(Some(at(1.0)))));
     assert_eq!(trial(&mut node, 2), Err(Notice::NoProlog));
+
+    node.start(2, &[2], None);
+    assert_eq!(node.limiter.begin_trial(2, NO_LIMIT, node.now), Ok(None));
+    node.work();
+    assert_eq!(
+        (node.limiter.outcome(2, node.now).unwrap().holding[0].most, node.gpus[2].writes.len()),
+        (NO_LIMIT, 0)
+    );
 }

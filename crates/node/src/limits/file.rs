@@ -1,6 +1,7 @@
 //! The file of the saved limits. It is apart from the ledger, which may be discarded.
 
 use std::io;
+use std::path::Path;
 
 use sjoule_energy::limits::StoredLimits;
 
@@ -9,6 +10,12 @@ use crate::state::envelope::{self, Decoded, Stored};
 
 /// Where a file is kept that this release could not fully read.
 pub const SET_ASIDE: &str = "limits.unread";
+pub const UNREAD_REMEDY: &str =
+    "compare the limits that `sjoule gpus --verbose` shows with the site's own, and then remove that file";
+
+pub fn unread(file: &Path) -> String {
+    format!("{} could not be read, so a GPU may have kept a job's power limit", file.display())
+}
 
 impl Stored for StoredLimits {
     const KIND: u8 = b'G';
@@ -38,11 +45,7 @@ pub fn inherit(dir: &OpenDir) -> StoredLimits {
             stored
         }
         Err(error) => {
-            log::error!(
-                "cannot read {}: {error}; a GPU's power limit may have been left behind, so compare those that `sjoule gpus` shows with the site's, and then remove {}",
-                path.display(),
-                kept.display()
-            );
+            log::error!("{}: {error}; {UNREAD_REMEDY}", unread(&kept));
             let _ = dir.remove(SET_ASIDE).and_then(|()| dir.rename(LIMITS, SET_ASIDE));
             StoredLimits::default()
         }

@@ -8,7 +8,7 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr};
-use sjoule_energy::limits::{self, Range};
+use sjoule_energy::limits::{self, NO_LIMIT, Range};
 use sjoule_energy::{JobSummary, Measured, Power};
 
 use super::codec::{Codec, Error, Reader, Writer, structs};
@@ -34,7 +34,8 @@ pub enum JobRequest {
     End,
     /// Asks for the [`JobSummary`] of the caller's job, with its phases.
     Job,
-    /// Limits the power of the job's GPUs until the caller hangs up. The answer has the [`TrialLimits`].
+    /// Limits the power of the job's GPUs until the caller hangs up. With [`NO_LIMIT`], each GPU gets the one that it
+    /// had before the job. The answer has the [`TrialLimits`].
     Limit(Power),
 }
 
@@ -83,6 +84,7 @@ impl JobRequest {
             ("begin", "") => Ok(Self::Begin),
             ("end", "") => Ok(Self::End),
             ("job", "") => Ok(Self::Job),
+            ("limit", "") => Ok(Self::Limit(NO_LIMIT)),
             ("limit", watts) => {
                 config::gpu_limit(watts).map(Self::Limit).ok_or("the limit is not whole watts")
             }
@@ -97,6 +99,7 @@ impl JobRequest {
             Self::Begin => "begin\n".into(),
             Self::End => "end\n".into(),
             Self::Job => "job\n".into(),
+            Self::Limit(NO_LIMIT) => "limit\n".into(),
             Self::Limit(limit) => format!("limit {}\n", limit.whole()),
         }
     }

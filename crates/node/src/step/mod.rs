@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use sjoule_energy::{
-    Energy, FRESH, GpuDevice, JobId, Moment, Power, Statement, StepFigure, StepId, StepInfo,
+    Energy, FRESH, GpuDevice, JobId, Moment, Power, Statement, StepFigure, StepId, StepInfo, limits,
 };
 
 use self::background::{Background, Task};
@@ -128,7 +128,7 @@ impl StepSession {
     /// waits for a GPU.
     pub fn ask_about_limit(&mut self, wish: Option<Power>) -> io::Result<Vec<String>> {
         let now = os::now();
-        let until = self.budget.begin(now);
+        let until = self.budget.begin(now).max(wish.map_or(now, |_| now + limits::LONGEST_WAIT));
         self.run(Task::ConnectForLimits, until);
         let (job, socket) = {
             let mut shared = self.shared.lock();

@@ -5,7 +5,7 @@ use std::time::Duration;
 use sjoule_energy::limits::{Saved, Watts};
 use sjoule_node::config::Settings;
 use sjoule_node::config::syntax::Conf;
-use sjoule_node::limits::file::{self, SET_ASIDE};
+use sjoule_node::limits::file::{self, SET_ASIDE, UNREAD_REMEDY};
 use sjoule_node::state::StateDir;
 use sjoule_node::state::dir::LIMITS;
 
@@ -49,14 +49,7 @@ pub fn check_node(folder: &StateDir, has_line: Option<bool>, findings: &mut Find
     let Ok(dir) = folder.open() else { return };
     let loaded = file::load(&dir);
     if let Some(name) = loaded.is_err().then_some(LIMITS).or(dir.stat(SET_ASIDE).map(|_| SET_ASIDE)) {
-        findings.warning(
-            LEFT_BEHIND,
-            format_args!(
-                "{} could not be read, so a GPU may have kept a job's limit",
-                dir.path_of(name).display()
-            ),
-            "compare the limits that `sjoule gpus` shows with the site's own, and then remove that file",
-        );
+        findings.warning(LEFT_BEHIND, file::unread(&dir.path_of(name)), UNREAD_REMEDY);
     }
     let Ok((mut stored, _)) = loaded else { return };
     let has_sampler = folder.has_sampler();

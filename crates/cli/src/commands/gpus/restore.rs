@@ -1,15 +1,17 @@
 //! `sjoule gpus --restore-limits`: takes back every power limit that was set for a job.
 
+use std::io;
 use std::time::Duration;
 
-use anyhow::Context;
 use sjoule_node::config::Settings;
-use sjoule_node::limits::{self, file, folder};
+use sjoule_node::limits::file::{self, SET_ASIDE, UNREAD_REMEDY};
+use sjoule_node::limits::{self, folder};
 use sjoule_node::meter::Hardware;
+use sjoule_node::state::StateDir;
 use sjoule_node::state::dir::{LIMITS, OpenDir};
 
 use crate::ui::output;
-use crate::{FAILURE, Outcome, SUCCESS, setup};
+use crate::{FAILURE, Outcome, SUCCESS, process, setup};
 
 pub fn run(state: &setup::State, timeout: Duration) -> Outcome {
     let hardware = Hardware::new(Settings { timeout, ..state.files.quiet_settings() });
@@ -19,12 +21,19 @@ pub fn run(state: &setup::State, timeout: Duration) -> Outcome {
         folders.extend((!folders.contains(&found)).then_some(found));
     }
     let (mut restored, mut failures) = (Vec::new(), Vec::new());
-    for folder in folders.iter().filter(|folder| folder.path().join(LIMITS).exists()) {
-        let context = || format!("cannot restore the limits in {}", folder.path().display());
-        let Some(dir) = Some(folder.open().with_context(context)?).filter(has_limits) else { continue };
-        let saved = file::load(&dir).map(|(stored, _)| stored.saved).unwrap_or_default();
-        failures.extend(limits::restore_all(&hardware, &dir).with_context(context)?);
-        restored.extend(saved.keys().map(ToString::to_string));
+    for folder in &folders {
+        if folder.path().join(SET_ASIDE).exists() {
+            failures.push(format!("{}; {UNREAD_REMEDY}", file::unread(&folder.path().join(SET_ASIDE))));
+        }
+        match restore(&hardware, folder, &mut restored) {
+            Ok(lines) => failures.extend(lines),
+            Err(error) => {
+                let hint =
+                    if error.kind() == io::ErrorKind::PermissionDenied { process::root_hint() } else { "" };
+                failures
+                    .push(format!("cannot restore the limits in {}: {error}{hint}", folder.path().display()));
+            }
+        }
     }
     failures.iter().for_each(output::error);
     match &restored[..] {
@@ -33,6 +42,14 @@ pub fn run(state: &setup::State, timeout: Duration) -> Outcome {
         gpus => output::print(format_args!("A job's power limit no longer holds on {}.", gpus.join(", ")))?,
     }
     Ok(SUCCESS)
+}
+
+/// Adds the GPUs that had a saved limit to `gpus`, and returns a line for each that still has.
+fn restore(hardware: &Hardware, folder: &StateDir, gpus: &mut Vec<String>) -> io::Result<Vec<String>> {
+    let dir = folder.path().join(LIMITS).exists().then(|| folder.open()).transpose()?;
+    let Some(dir) = dir.filter(has_limits) else { return Ok(Vec::new()) };
+    gpus.extend(file::load(&dir).iter().flat_map(|(stored, _)| stored.saved.keys().map(ToString::to_string)));
+    limits::restore_all(hardware, &dir)
 }
 
 /// Whether a GPU is limited, or a job wants one to be. A file that cannot be read may say so.

@@ -14,6 +14,8 @@ const USUAL_PERCENTS: [u64; 5] = [100, 85, 70, 55, 40];
 const SHORTEST_SECONDS: f64 = 10.0;
 /// Two runs of the same work differ by about this part.
 const LEAST_NOISE: f64 = 0.01;
+/// Very short runs have their own warning, and must not hide that one was far quicker than another.
+const MOST_NOISE: f64 = 0.2;
 /// A GPU's counter moves every 0.1 s, which is the doubt at each end of a run.
 const EDGE_SECONDS: f64 = 0.2;
 
@@ -82,7 +84,7 @@ impl<'a> Choice<'a> {
     /// Why another try might give another answer.
     pub fn doubts(&self) -> Vec<String> {
         let shortest = self.runs.iter().map(|run| run.seconds).fold(f64::INFINITY, f64::min);
-        let timing = LEAST_NOISE.max(EDGE_SECONDS / shortest);
+        let timing = (EDGE_SECONDS / shortest).clamp(LEAST_NOISE, MOST_NOISE);
         // A lower limit never makes the same work quicker, so any such gain is noise.
         let later = |(place, &higher): (usize, &&'a Run)| {
             self.runs[place + 1..].iter().map(move |&lower| (higher, lower))

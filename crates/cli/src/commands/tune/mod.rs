@@ -1,20 +1,23 @@
 //! `sjoule tune`: runs a command under several limits on its GPUs' power, and names the one that uses the least energy.
 
 mod choice;
+mod conditions;
 mod display;
 mod trial;
 
 use std::ffi::OsString;
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::Command;
+use std::time::Instant;
 
 use anyhow::{Context, ensure};
+use nix::unistd::{Whence, lseek};
 use serde_json::json;
-use sjoule_energy::{Attribution, Summary};
 use sjoule_node::config;
 
 use self::choice::{Choice, Run};
+use self::conditions::Conditions;
 use self::trial::Trial;
 use super::run::measure::Measuring;
 use crate::child::{self, Runner};
@@ -36,7 +39,8 @@ If the command fails, the tuning ends with its exit status. However it ends, the
 ///
 /// Run it inside a job of one node, with a command that does the same work each time, for a minute or
 /// so. The energy is the job's, with the rest of the node. The result goes to stderr, so the command
-/// keeps stdout. The site must have set EnergyGPULimits=yes.
+/// keeps stdout. Each run reads a file on stdin anew, but a pipe feeds only the first. The site must
+/// have set EnergyGPULimits=yes.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
@@ -89,7 +93,8 @@ pub fn run(arguments: &Arguments) -> Outcome {
     changes.iter().for_each(output::note);
     let mut out = output::beside_command(arguments.output.as_deref())?;
 
-    let (mut runner, mut runs, mut warnings) = (Runner::new()?, Vec::new(), Vec::new());
+    let (mut runner, mut runs, conditions) = (Runner::new()?, Vec::new(), Conditions::default());
+    let input_start = lseek(io::stdin(), 0, Whence::SeekCur);
     for (number, &limit_watts) in (1..).zip(&limits) {
         let trial = Trial::begin(&folder, Some(limit_watts))?;
         let measuring = Measuring::start(&settings, Some(folder.clone()))?;
@@ -97,7 +102,15 @@ pub fn run(arguments: &Arguments) -> Outcome {
             Some(_) => None,
             None => {
                 output::note(format_args!("run {number} of {}, at {limit_watts} W", limits.len()));
-                match runner.run(Command::new(program).args(its_arguments), &|| measuring.tick()) {
+                if let Ok(start) = input_start {
+                    lseek(io::stdin(), start, Whence::SeekSet).context("cannot read the input again")?;
+                }
+                conditions.begin_run(Instant::now());
+                let tick = || {
+                    measuring.tick();
+                    folder.summary().iter().for_each(|summary| conditions.look(summary, Instant::now()));
+                };
+                match runner.run(Command::new(program).args(its_arguments), &tick) {
                     Ok(status) => Some(status),
                     Err(error) => return Ok(child::report_failure(program, &error)),
                 }
@@ -115,16 +128,18 @@ pub fn run(arguments: &Arguments) -> Outcome {
         }
         let (measured, summary) = (measuring.finish()?, folder.summary()?);
         trial.ensure_held(&summary)?;
-        let joules = measured.joules.filter(|&joules| joules > 0.0).context("the run's energy is unknown")?;
-        warnings
-            .extend(doubts_of_node(&summary).filter(|doubt| !warnings.contains(doubt)).collect::<Vec<_>>());
+        let joules = measured
+            .joules
+            .filter(|&joules| joules > 0.0)
+            .context("the run was too short to measure; give the command a minute of work")?;
+        conditions.look(&summary, Instant::now());
         let estimated_joules = measured.estimated_joules.unwrap_or_default();
         runs.push(Run { limit_watts, seconds: measured.seconds, joules, estimated_joules });
         output::note(format_args!("it took {:.1} s and {}", measured.seconds, quantity::joules(joules)));
     }
 
     let choice = Choice::of(&runs, arguments.max_slowdown).context("there is no run")?;
-    let warnings = [choice.doubts(), warnings].concat();
+    let warnings = [choice.doubts(), conditions.doubts()].concat();
     let text = if arguments.json {
         let best = choice.best.limit_watts;
         serde_json::to_string_pretty(
@@ -135,16 +150,4 @@ pub fn run(arguments: &Arguments) -> Outcome {
     };
     writeln!(out, "{text}").context("cannot write the result")?;
     Ok(SUCCESS)
-}
-
-fn doubts_of_node(summary: &Summary) -> impl Iterator<Item = String> + use<> {
-    let has_company = summary.attribution == Attribution::Node && summary.jobs.len() > 1;
-    let doubts = [
-        has_company
-            .then_some("Other jobs ran on this node, and the energy includes theirs. Tune with --exclusive."),
-        summary
-            .partial
-            .then_some("The meters cover only a part of this node, so a higher limit may be the best."),
-    ];
-    doubts.into_iter().flatten().map(String::from)
 }

@@ -5,14 +5,11 @@ use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, bail, ensure};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use sjoule_energy::limits::Range;
+use sjoule_energy::limits::{NO_LIMIT, Range};
 use sjoule_energy::{Coverage, Moment, Power, Summary};
 use sjoule_node::os;
 use sjoule_node::state::StateDir;
 use sjoule_node::state::job_messages::{JobAnswer, JobRequest, TrialLimits};
-
-/// Above any GPU's own limit, which each therefore keeps.
-const HIGHEST_WATTS: u64 = 100_000;
 
 pub struct Trial {
     pub gpus: Vec<Range>,
@@ -23,7 +20,7 @@ pub struct Trial {
 impl Trial {
     /// Returns once each GPU has the limit, or the nearest that it takes. `None` asks for the highest.
     pub fn begin(folder: &StateDir, watts: Option<u64>) -> anyhow::Result<Self> {
-        let request = JobRequest::Limit(Power::from_whole(watts.unwrap_or(HIGHEST_WATTS)));
+        let request = JobRequest::Limit(watts.map_or(NO_LIMIT, Power::from_whole));
         let (answer, connection) = folder.ask_and_stay(&request).context("slurmd did not answer")?;
         if matches!(&answer, JobAnswer::Error(why) if why.starts_with("unsupported")) {
             bail!("slurmd runs an earlier release of sjoule until it is restarted");
