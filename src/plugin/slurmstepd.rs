@@ -46,7 +46,8 @@ impl Slurmstepd {
     pub fn ask_about_limit(&mut self, wish: Option<Power>) -> io::Result<Vec<String>> {
         let step = identity::step_name(&os::command_line().join(" "));
         let is_extern = step.is_some_and(|(name, _)| name.contains(".extern"));
-        if is_extern { Ok(Vec::new()) } else { self.begin().ask_about_limit(wish) }
+        let has_limits = self.hardware.settings.gpu_limits;
+        if is_extern { Ok(Vec::new()) } else { self.begin().ask_about_limit(wish, has_limits) }
     }
 
     pub fn figures(&mut self) -> Figures {

@@ -46,10 +46,8 @@ pub(super) struct Job {
     pub told: Vec<Notice>,
     /// Whether a step of it has asked for the outcome.
     has_asked: bool,
-    /// Whether it may have GPUs although its prolog named none.
-    may_have_gpus: bool,
     /// The GPUs whose limits apply to it, if `ConstrainDevices` shows them.
-    confined_to: Option<Vec<GpuDevice>>,
+    pub confined_to: Option<Vec<GpuDevice>>,
 }
 
 impl Job {
@@ -62,7 +60,6 @@ impl Job {
             next_trial: None,
             told: Vec::new(),
             has_asked: false,
-            may_have_gpus: false,
             confined_to: None,
         }
     }
@@ -92,10 +89,13 @@ impl Grant {
 impl Limiter {
     /// Takes in a job's prolog. `grant.wish` is the job's own option.
     pub fn begin_job(&mut self, id: JobId, grant: Grant, now: Moment) {
+        if grant.gpus.is_empty() && self.is_successor && now < self.began + TIME_TO_RECOVER {
+            // The job may have GPUs all the same, so it counts as one whose prolog was missed.
+            return drop(self.end_job(id));
+        }
         let wish = grant.wish.or(self.policy.default).filter(|_| self.policy.is_on);
         self.stored.grants.insert(id, Grant { wish, is_default: grant.wish.is_none(), ..grant });
-        let may_have_gpus = self.is_successor && now < self.began + TIME_TO_RECOVER;
-        self.jobs.insert(id, Job { may_have_gpus, ..Job::new(Presence::Starting, now) });
+        self.jobs.insert(id, Job::new(Presence::Starting, now));
         self.ask_anew(id, now);
     }
 
@@ -182,8 +182,7 @@ impl Limiter {
 
     /// The GPUs that Slurm gave the job, if its prolog has said.
     pub fn gpus_of(&self, id: JobId) -> Option<&[GpuDevice]> {
-        let (gpus, job) = (&self.stored.grants.get(&id)?.gpus, self.jobs.get(&id)?);
-        (!(gpus.is_empty() && job.may_have_gpus)).then_some(gpus)
+        self.stored.grants.get(&id).map(|grant| &grant.gpus[..])
     }
 
     /// Why the job can have no limit at all.

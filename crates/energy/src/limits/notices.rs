@@ -96,8 +96,10 @@ impl Limiter {
         let of_others = self.stored.saved.iter().filter(|(_, saved)| saved.job != Some(id));
         let Some((grant, job)) = self.stored.grants.get(&id).zip(self.jobs.get(&id)) else {
             let is_present = |id| self.jobs.get(&id).is_some_and(|job| job.is_present(now));
-            let may_be_under =
-                of_others.filter(|(_, saved)| self.policy.shares_gpus || !saved.job.is_some_and(is_present));
+            let confined_to = self.jobs.get(&id).and_then(|job| job.confined_to.as_ref());
+            let may_be_under = of_others
+                .filter(|(gpu, _)| confined_to.is_none_or(|gpus| gpus.contains(gpu)))
+                .filter(|(_, saved)| self.policy.shares_gpus || !saved.job.is_some_and(is_present));
             outcome.notices.extend(may_be_under.map(|(&gpu, saved)| Notice::MayBeUnder(gpu, saved.lowest())));
             return Some(outcome);
         };

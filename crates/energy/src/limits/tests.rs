@@ -547,7 +547,7 @@ fn a_job_whose_prolog_was_missed_blocks_a_shared_gpus_limit_unless_the_kernel_sh
     assert_eq!(node.limiter.take_changes(), [Change::NoProlog(1)]);
     node.limiter.confine(1, vec![GpuDevice(1)], node.now);
     node.work();
-    assert_eq!(node.limits()[0], watts(250));
+    assert_eq!((node.limits()[0], node.step(1)), (watts(250), vec![]));
 }
 
 #[test]
@@ -568,7 +568,20 @@ fn a_prolog_that_names_no_gpu_is_believed_except_just_after_a_reconfigure() {
     node.start(2, &[], None);
     node.wait(10.0);
     node.start(3, &[], None);
+    node.restart(ON, true);
     assert_eq!([1, 2, 3].map(|id| node.limiter.gpus_of(id).is_some()), [true, false, true]);
+}
+
+#[test]
+fn a_job_whose_shard_slurm_did_not_name_after_a_reconfigure_gets_no_others_limit_untold() {
+    let told = vec![Notice::MayBeUnder(GpuDevice(0), watts(250))];
+    for (fault, outcome) in [(Fault::None, (vec![], watts(600))), (Fault::Refuses, (told, watts(250)))] {
+        let mut node = Node::new(SHARING);
+        node.start(1, &[0], Some(250));
+        node.restart(SHARING, true);
+        node.set_fault(0, fault);
+        assert_eq!((node.start(2, &[], None), node.limits()[0]), outcome);
+    }
 }
 
 #[test]

@@ -63,7 +63,9 @@ pub fn take_over(root: &Path, own: &StateDir, dir: &OpenDir, stored: &mut Stored
     });
     let _lock =
         tries.find_map(Result::transpose).ok_or_else(|| io::Error::other("another slurmd holds it"))??;
-    stored.saved.extend(file::inherit(&former).saved);
+    let StoredLimits { saved, knows_gpus, .. } = file::inherit(&former);
+    stored.saved.extend(saved);
+    stored.knows_gpus |= knows_gpus;
     file::save(dir, stored)?;
     former.remove(LIMITS)
 }
@@ -80,8 +82,8 @@ mod tests {
     fn the_saved_limits_follow_each_change_of_the_state_folder() {
         let root = tempdir();
         let (root, usual) = (root.path(), default(root.path(), "n1"));
-        let saved =
-            StoredLimits { saved: [(GpuDevice(3), Saved::default())].into(), ..StoredLimits::default() };
+        let saved = [(GpuDevice(3), Saved::default())].into();
+        let saved = StoredLimits { saved, knows_gpus: true, ..StoredLimits::default() };
         file::save(&usual.create().unwrap(), &saved).unwrap();
         for own in ["a/n1", "b/n1", "run/sjoule/n1"].map(|path| StateDir::new(root.join(path))) {
             let (former, dir, mut stored) =

@@ -20,8 +20,6 @@ use crate::state::protocol::{self, LONGEST_WAIT};
 
 /// Only a slurmd that is stopped or starved takes this much longer than it may.
 const PATIENCE: Duration = Duration::from_secs(1);
-/// Only a folder on a file system that hangs takes this long. A busy node must not lose a prolog.
-const TIME_TO_CONNECT: Duration = Duration::from_secs(2);
 const RETRY: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -104,8 +102,8 @@ impl LimitRequest {
                 let dir = names.iter().find_map(|name| folder::of_node(Path::new("/"), name).open().ok());
                 dir.map(|dir| protocol::connect(&dir, STEPS_SOCKET))
             };
-            // Without a folder, no sampler has ever run here.
-            let socket = os::within(TIME_TO_CONNECT, connect).flatten()?;
+            // The folder's disk may hang. Without a folder, no sampler has ever run here.
+            let socket = os::within(until.since(os::now()), connect).flatten()?;
             match socket.and_then(|socket| self.ask(&socket, until)) {
                 Err(error) if error.kind() != io::ErrorKind::Unsupported && os::now() + RETRY < until => {
                     std::thread::sleep(RETRY)

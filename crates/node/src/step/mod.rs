@@ -124,11 +124,12 @@ impl StepSession {
         self.tell_start();
     }
 
-    /// What to tell the user of the job's power limit. `wish` is the step's own option. Only a job that is to be limited
-    /// waits for a GPU.
-    pub fn ask_about_limit(&mut self, wish: Option<Power>) -> io::Result<Vec<String>> {
+    /// What to tell the user of the job's power limit. `wish` is the step's own option. Only a job that is to be limited,
+    /// on a node that `has_limits`, waits long.
+    pub fn ask_about_limit(&mut self, wish: Option<Power>, has_limits: bool) -> io::Result<Vec<String>> {
         let now = os::now();
-        let until = self.budget.begin(now).max(wish.map_or(now, |_| now + limits::LONGEST_WAIT));
+        let usual = self.budget.begin(now);
+        let until = if has_limits && wish.is_some() { now + limits::LONGEST_WAIT } else { usual };
         self.run(Task::ConnectForLimits, until);
         let (job, socket) = {
             let mut shared = self.shared.lock();

@@ -54,6 +54,12 @@ pub fn limits_to_try(asked: &[u64], gpus: &[Range]) -> anyhow::Result<(Vec<u64>,
     Ok((limits, notes))
 }
 
+/// `wish`, unless each of `gpus` has a higher limit, or each a lower. Intel's driver states no range beforehand.
+pub fn limit_in_force(wish: u64, gpus: &[Range]) -> u64 {
+    let limits = || gpus.iter().map(|gpu| gpu.limit.whole());
+    wish.max(limits().min().unwrap_or(wish)).min(limits().max().unwrap_or(wish))
+}
+
 pub struct Choice<'a> {
     /// The highest limit first. The others are held against that one.
     pub runs: Vec<&'a Run>,
@@ -125,6 +131,14 @@ pub mod tests {
     use sjoule_energy::testing::{seeded, watts};
 
     use super::*;
+
+    #[test]
+    fn a_run_is_named_after_the_limit_that_the_driver_has_made_of_the_wish() {
+        let gpus = |limits: [u64; 2]| limits.map(|limit| Range { limit: watts(limit), ..Range::default() });
+        let in_force =
+            [[100, 100], [100, 150], [150, 120], [80, 90]].map(|limits| limit_in_force(100, &gpus(limits)));
+        assert_eq!(in_force, [100, 100, 120, 90]);
+    }
 
     /// From each run's limit, seconds and mean watts.
     pub fn runs(figures: &[(u64, f64, f64)]) -> Vec<Run> {

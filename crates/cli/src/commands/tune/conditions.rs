@@ -1,8 +1,11 @@
 //! Watches the node during the runs, for anything that makes their figures unfit to compare.
 
 use std::cell::Cell;
+use std::io::IsTerminal;
+use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use sjoule_energy::{Attribution, Summary};
 
 /// It looks each second, so after this long the job has been suspended or stopped.
@@ -14,11 +17,20 @@ pub struct Conditions {
     had_company: Cell<bool>,
     was_paused: Cell<bool>,
     was_partial: Cell<bool>,
+    had_piped_input: Cell<bool>,
 }
 
 impl Conditions {
     pub fn begin_run(&self, now: Instant) {
         self.last_look.set(Some(now));
+    }
+
+    /// srun gives every task a pipe, so only one that has something to read counts.
+    pub fn look_at_pipe(&self, input: BorrowedFd) {
+        let mut polled = [PollFd::new(input, PollFlags::POLLIN)];
+        let has_data = poll(&mut polled, PollTimeout::ZERO).is_ok()
+            && polled[0].revents().is_some_and(|events| events.contains(PollFlags::POLLIN));
+        self.had_piped_input.set(self.had_piped_input.get() || (has_data && !input.is_terminal()));
     }
 
     pub fn look(&self, summary: &Summary, now: Instant) {
@@ -44,6 +56,10 @@ impl Conditions {
                 &self.was_partial,
                 "The meters cover only a part of this node, so a higher limit may be the best.",
             ),
+            (
+                &self.had_piped_input,
+                "The input came through a pipe, which only one run can read. Tune sh -c 'CMD <FILE' instead.",
+            ),
         ];
         doubts.into_iter().filter(|(flag, _)| flag.get()).map(|(_, doubt)| doubt.into()).collect()
     }
@@ -51,7 +67,20 @@ impl Conditions {
 
 #[cfg(test)]
 mod tests {
+    use std::os::fd::AsFd;
+
     use super::*;
+
+    #[test]
+    fn a_pipe_is_warned_of_only_if_it_brings_input() {
+        for input in ["", "1 2 3"] {
+            let (conditions, (reader, writer)) = (Conditions::default(), nix::unistd::pipe().unwrap());
+            conditions.look_at_pipe(reader.as_fd());
+            nix::unistd::write(writer, input.as_bytes()).unwrap();
+            conditions.look_at_pipe(reader.as_fd());
+            assert_eq!(conditions.doubts().is_empty(), input.is_empty());
+        }
+    }
 
     #[test]
     fn a_job_that_came_and_went_and_a_suspension_are_remembered() {

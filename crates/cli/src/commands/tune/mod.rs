@@ -7,6 +7,7 @@ mod trial;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Instant;
@@ -39,8 +40,8 @@ If the command fails, the tuning ends with its exit status. However it ends, the
 ///
 /// Run it inside a job of one node, with a command that does the same work each time, for a minute or
 /// so. The energy is the job's, with the rest of the node. The result goes to stderr, so the command
-/// keeps stdout. Each run reads a file on stdin anew, but a pipe feeds only the first. The site must
-/// have set EnergyGPULimits=yes.
+/// keeps stdout. Each run reads a file on stdin anew, but a pipe, such as srun's, feeds only the first.
+/// The site must have set EnergyGPULimits=yes.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
@@ -95,8 +96,15 @@ pub fn run(arguments: &Arguments) -> Outcome {
 
     let (mut runner, mut runs, conditions) = (Runner::new()?, Vec::new(), Conditions::default());
     let input_start = lseek(io::stdin(), 0, Whence::SeekCur);
-    for (number, &limit_watts) in (1..).zip(&limits) {
-        let trial = Trial::begin(&folder, Some(limit_watts))?;
+    for (number, &wish) in (1..).zip(&limits) {
+        let trial = Trial::begin(&folder, Some(wish))?;
+        let limit_watts = choice::limit_in_force(wish, &trial.gpus);
+        if limit_watts != wish {
+            output::note(format_args!("the GPUs' driver has made {limit_watts} W of {wish} W"));
+        }
+        if runs.iter().any(|run: &Run| run.limit_watts == limit_watts) {
+            continue;
+        }
         let measuring = Measuring::start(&settings, Some(folder.clone()))?;
         let status = match runner.stopped_by()? {
             Some(_) => None,
@@ -104,6 +112,8 @@ pub fn run(arguments: &Arguments) -> Outcome {
                 output::note(format_args!("run {number} of {}, at {limit_watts} W", limits.len()));
                 if let Ok(start) = input_start {
                     lseek(io::stdin(), start, Whence::SeekSet).context("cannot read the input again")?;
+                } else {
+                    conditions.look_at_pipe(io::stdin().as_fd());
                 }
                 conditions.begin_run(Instant::now());
                 let tick = || {
