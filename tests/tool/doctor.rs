@@ -397,11 +397,15 @@ fn the_set_up_of_gpu_limits_is_checked() {
     fs::copy(plugin(), node.path("stock/acct_gather_energy_sjoule.so")).unwrap();
     let copy = format!("optional {}", node.path("stock/acct_gather_energy_sjoule.so").display());
     node.write("etc/plugstack.conf", "# optional acct_gather_energy_sjoule.so\ninclude plug*.d/*.conf\n");
+    node.write("etc/plugstack.d/.old.conf", "required acct_gather_energy_sjoule.so");
+    std::os::unix::fs::symlink(node.path(OURS), node.path("stock/link.so")).unwrap();
+    let link = format!("optional {}", node.path("stock/link.so").display());
     let unread = ["error plugstack", "error gpu-limits"];
     for (line, expected) in [
         ("\toptional  acct_gather_energy_sjoule.so # limits", &[][..]),
         ("required acct_gather_energy_sjoule.so\n", &["warning plugstack"]),
         (&copy, &["error plugstack"]),
+        (&link, &[]),
         ("optional acct_gather_energy_sjoule.so\r\n", &unread),
         ("acct_gather_energy_sjoule.so", &unread),
         ("include ../plugstack.conf", &["error gpu-limits"]),

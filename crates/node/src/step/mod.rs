@@ -140,7 +140,10 @@ impl StepSession {
             .unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into()))
             .and_then(|socket| request.ask(&socket, until));
         self.budget.end(now, os::now());
-        lines
+        match lines {
+            Err(_) if wish.is_some() && !has_limits => Ok(vec![limits::Notice::Off.to_string()]),
+            lines => lines,
+        }
     }
 
     /// The connection is made before this returns, because slurmstepd drops root's rights for moments afterwards.

@@ -20,6 +20,14 @@ const MOST_BYTES: u64 = 1 << 20;
 /// the path of slurm.conf.
 pub fn check(slurm: &Conf, beside: &Path, slurmd: Option<&Path>, findings: &mut Findings) -> Option<bool> {
     let first = beside.with_file_name("").join(slurm.value("PlugStackConfig").unwrap_or("plugstack.conf"));
+    let folders = plugin::folders(slurm, slurmd);
+    let identity = |file: &str| {
+        let found = folders.iter().map(|folder| folder.join(file)).find_map(|path| path.metadata().ok());
+        found.map(|found| (found.dev(), found.ino()))
+    };
+    let energy =
+        slurm_conf::our_name(slurm).and_then(|name| identity(&format!("acct_gather_energy_{name}.so")));
+    let is_energy_plugin = |file: &str| energy.map(|energy| identity(file) == Some(energy));
     let (mut paths, mut has_line) = (vec![first], false);
     for _ in 0..MOST_FILES {
         let Some(path) = paths.pop() else { break };
@@ -38,9 +46,11 @@ pub fn check(slurm: &Conf, beside: &Path, slurmd: Option<&Path>, findings: &mut 
                 line.split('#').next().unwrap_or_default().split([' ', '\t']).filter(|word| !word.is_empty());
             match Vec::from_iter(words)[..] {
                 ["include", pattern, ..] => paths.extend(included(&path, pattern)),
-                [kind @ ("optional" | "required"), file, ..] if Path::new(file).ends_with(FILE) => {
+                [kind @ ("optional" | "required"), file, ..]
+                    if Path::new(file).ends_with(FILE) || is_energy_plugin(file) == Some(true) =>
+                {
                     has_line = true;
-                    check_line(&place, kind, Path::new(file), (slurm, slurmd), findings);
+                    check_line(&place, kind, file, is_energy_plugin(file), findings);
                 }
                 ref words if words.iter().any(|word| word.contains(FILE)) => findings.error(
                     CHECK,
@@ -57,16 +67,14 @@ pub fn check(slurm: &Conf, beside: &Path, slurmd: Option<&Path>, findings: &mut 
 }
 
 fn included(from: &Path, pattern: &str) -> impl Iterator<Item = PathBuf> + use<> {
-    glob::glob(&from.with_file_name("").join(pattern).to_string_lossy()).into_iter().flatten().flatten()
+    let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
+    glob::glob_with(&from.with_file_name("").join(pattern).to_string_lossy(), options)
+        .into_iter()
+        .flatten()
+        .flatten()
 }
 
-fn check_line(
-    place: &str,
-    kind: &str,
-    file: &Path,
-    (slurm, slurmd): (&Conf, Option<&Path>),
-    findings: &mut Findings,
-) {
+fn check_line(place: &str, kind: &str, file: &str, is_energy_plugin: Option<bool>, findings: &mut Findings) {
     if kind == "required" {
         findings.warning(
             CHECK,
@@ -76,16 +84,10 @@ fn check_line(
             "write `optional` in place of `required`",
         );
     }
-    let folders = plugin::folders(slurm, slurmd);
-    let identity = |file: &Path| {
-        let found = folders.iter().map(|folder| folder.join(file)).find_map(|path| path.metadata().ok());
-        found.map(|found| (found.dev(), found.ino()))
-    };
-    let name = slurm_conf::our_name(slurm).map(|name| format!("acct_gather_energy_{name}.so"));
-    if name.and_then(|name| identity(Path::new(&name))).is_some_and(|energy| identity(file) != Some(energy)) {
+    if is_energy_plugin == Some(false) {
         findings.error(
             CHECK,
-            format_args!("{place}: {} is missing, or is not the file of the energy plugin", file.display()),
+            format_args!("{place}: {file} is missing, or is not the file of the energy plugin"),
             "name that very file, or a link to it; a copy does not work",
         );
     }

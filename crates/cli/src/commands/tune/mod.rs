@@ -148,6 +148,7 @@ pub fn run(arguments: &Arguments) -> Outcome {
         output::note(format_args!("it took {:.1} s and {}", measured.seconds, quantity::joules(joules)));
     }
 
+    ensure!(runs.len() > 1, "the GPUs' driver has made the same limit of each; give other --limits");
     let choice = Choice::of(&runs, arguments.max_slowdown).context("there is no run")?;
     let warnings = [choice.doubts(), conditions.doubts()].concat();
     let text = if arguments.json {
